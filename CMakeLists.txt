@@ -1,0 +1,57 @@
+cmake_minimum_required(VERSION 3.20)
+project(ferrule VERSION 0.1.0 LANGUAGES C)
+
+option(FERRULE_TESTS "Build the tests and the stand-in driver" ON)
+option(FERRULE_WERROR "Treat warnings as errors" OFF)
+set(FERRULE_SANITIZE "" CACHE STRING "Sanitizers, such as address,undefined")
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_EXTENSIONS OFF)
+set(CMAKE_C_FLAGS_RELEASE -O2)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
+add_compile_definitions(_GNU_SOURCE)
+add_compile_options(-Wall -Wextra -Wshadow -fno-math-errno $<$<BOOL:${FERRULE_WERROR}>:-Werror>)
+if(FERRULE_SANITIZE)
+  add_compile_options(-fsanitize=${FERRULE_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer -g)
+  add_link_options(-fsanitize=${FERRULE_SANITIZE})
+endif()
+
+find_package(Threads REQUIRED)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(OPENBLAS REQUIRED IMPORTED_TARGET openblas)
+pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET jansson)
+pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
+
+file(GLOB_RECURSE device_sources CONFIGURE_DEPENDS src/kernels/*.cuh)
+list(APPEND device_sources ${PROJECT_SOURCE_DIR}/src/ir/scalar_math.h)
+add_custom_command(OUTPUT embedded.c
+  COMMAND ${CMAKE_COMMAND} -DOUTPUT=embedded.c "-DINPUTS=${device_sources}" -P ${PROJECT_SOURCE_DIR}/cmake/embed.cmake
+  DEPENDS ${device_sources} cmake/embed.cmake VERBATIM)
+
+# Everything but the faces. Unit tests link this archive; all else links the shared library.
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.c)
+list(FILTER core_sources EXCLUDE REGEX "/src/cli/[^/]*$")
+add_library(ferrule_core STATIC ${core_sources} ${CMAKE_CURRENT_BINARY_DIR}/embedded.c)
+target_include_directories(ferrule_core PUBLIC include src)
+target_link_libraries(ferrule_core
+  PUBLIC PkgConfig::OPENBLAS PkgConfig::JANSSON PkgConfig::XXHASH Threads::Threads ${CMAKE_DL_LIBS} m)
+
+add_library(ferrule SHARED $<TARGET_OBJECTS:ferrule_core>)
+target_include_directories(ferrule PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_link_libraries(ferrule PRIVATE ferrule_core)
+# Worker threads outlive any call, so the library is never unloaded.
+target_link_options(ferrule PRIVATE LINKER:-z,nodelete)
+set_target_properties(ferrule PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
+
+include(src/cli/cli.cmake OPTIONAL)
+
+if(FERRULE_TESTS)
+  enable_testing()
+  include(tests/tests.cmake)
+endif()

@@ -1,0 +1,60 @@
+// The state of one compilation, and the stages that cuda_compile runs.
+#pragma once
+
+#include "base/table.h"
+#include "cuda/cuda.h"
+
+// The card that the plan is for. Without a GPU, a typical one of its architecture.
+typedef struct Target {
+  int arch;
+  int processors;
+  int block_shared_bytes, processor_shared_bytes;
+  int64_t l2_bytes;
+  const char *name;
+} Target;
+
+typedef struct Group Group;
+
+typedef struct PendingGroup {
+  const Group *group;
+  Block *block; // empty, until the tuner fills it
+} PendingGroup;
+
+typedef struct Backend {
+  Arena *arena;
+  Module *module;
+  const CudaOptions *options;
+  Target target;
+  Plan *plan;
+  Bindings *typical;         // the first profile's tuned shapes
+  Vec(const char *) sources; // the text of each of the plan's kernels
+  Table kernels, weights;    // by content, so that equal ones are shared
+  Vec(PendingGroup) pending;
+  struct Compiler *compiler;
+} Backend;
+
+// A backend like `parent`, with an empty plan of its own.
+Backend *backend_fork(const Backend *parent, Arena *arena);
+
+// A weight buffer that holds these bytes, which must last as long as the plan.
+int backend_weight(Backend *backend, const void *bytes, size_t size);
+
+// The size at the typical shapes, with a guess for anything late. For heuristics, never for correctness.
+int64_t backend_typical(const Backend *backend, Size size);
+
+// Puts the group's steps in the block, at once or, if its tactic has configurations to choose from, when it is tuned.
+void backend_emit_group(Backend *backend, Block *block, const Group *group);
+
+// ---- Stages ----
+
+// Splits the module's graph into groups, places its values in buffers, and fills plan->main. (lower.c)
+void lower_module(Backend *backend);
+
+// Emits steps that compute a tactic's group from and to its operands' places, with generic kernels alone. (lower.c)
+void lower_group_generically(Backend *backend, Block *block, const Group *group);
+
+// Fills the blocks of the pending groups. (tuner.c)
+void tune_groups(Backend *backend, CudaOutcome *outcome);
+
+// Compiles each of the plan's kernels that has no cubin yet, in parallel. (compiler.c)
+void compile_kernels(Backend *backend);

@@ -1,0 +1,29 @@
+// Compiles an optimised graph into a plan for one GPU architecture.
+#pragma once
+
+#include "base/report.h"
+#include "ir/graph.h"
+#include "plan/plan.h"
+
+// The fastest kinds of kernel to consider.
+typedef enum Tier { TIER_HOPPER, TIER_PORTABLE, TIER_GENERIC } Tier;
+
+typedef struct CudaOptions {
+  int arch;     // 90 for sm_90
+  bool use_gpu; // the current CUDA context is on such a GPU: candidates are checked and timed on it
+  Tier tier;
+  int level;                // 0 to 5: how many candidates are timed
+  bool strict;              // a candidate that gives a wrong result fails the build, and is not just passed over
+  const char *disabled;     // names of tactics, separated by commas; may be NULL
+  const char *cache_folder; // for compiled kernels and timings; may be NULL
+  const char *timing_cache; // a file that is used for timings instead; may be NULL
+  Reporter *reporter;
+} CudaOptions;
+
+typedef struct CudaOutcome {
+  int kernels_checked;       // comparisons of a tuned kernel with the generic ones, now or when its timing was cached
+  Vec(const char *) tactics; // the names of the tactics in the plan that could be disabled
+} CudaOutcome;
+
+// The plan is in the module's arena and shares its sizes. The graph is changed on the way.
+Plan *cuda_compile(Module *module, const CudaOptions *options, CudaOutcome *outcome);

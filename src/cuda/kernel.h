@@ -1,0 +1,50 @@
+// Writing a kernel and its launch together, so that the text and the arguments cannot disagree.
+//
+// The finished text is: the #define lines, #include "device.cuh", struct Arguments, and the code. The code defines the
+// entry point with the KERNEL macro of device.cuh, and reads its arguments from `args`. No text from a model may
+// reach it. Kernels with equal text are compiled once.
+#pragma once
+
+#include "cuda/tactic.h"
+
+typedef struct KernelWriter {
+  Backend *backend;
+  const char *name;
+  Text defines, fields, code;
+  Launch launch; // the caller sets the grid, the threads and any shared bytes or cluster
+  Table known;   // the arguments and functions that there already are
+} KernelWriter;
+
+KernelWriter *kernel_begin(Backend *backend, const char *name);
+void kernel_define(KernelWriter *k, const char *name, int64_t value);
+// Text that stays valid until the plan is done.
+const char *kernel_text(KernelWriter *k, const char *format, ...) PRINTF_LIKE(2);
+
+// Each of these adds an argument and returns the expression that reads it. With a NULL `name`, one is made up and
+// equal arguments are shared.
+
+// A pointer to the first element of a placement, or to an address.
+const char *kernel_pointer(KernelWriter *k, const char *name, const Placement *at, Access access);
+const char *kernel_address(KernelWriter *k, const char *name, DType type, Address address, Access access);
+// An i32 if the bounds allow and otherwise an i64. A constant size becomes a literal, or a constant field if named.
+const char *kernel_size(KernelWriter *k, const char *name, Size size);
+// An i32 argument even if it is constant, so that kernels that differ only in it are compiled once.
+const char *kernel_int(KernelWriter *k, const char *name, Size size);
+const char *kernel_tensor_map(KernelWriter *k, const char *name, const TensorMap *map, Access access);
+
+Address placement_address(const Placement *at);
+
+// Adds the launch to the block. Every kernel calls await_predecessors() before it touches anything but weights.
+Step *kernel_finish(KernelWriter *k, Block *block, const Label *label);
+
+// ---- Scalar expressions (kernel_scalar.c) ----
+
+// The name of a type in device code. Storage-only types are their bits.
+static inline const char *device_type(DType type) { return dtype_info(type)->tag; }
+
+// An expression for one element of a map node, given expressions for its operands. The function that it calls is
+// defined ahead of the code. `approximate` allows a few units in the last place of float16 for speed.
+const char *kernel_map(KernelWriter *k, const Node *map, const char *const *operands, bool approximate);
+const char *kernel_scalar(KernelWriter *k, ScalarOp op, DType type, const char *const *operands, bool approximate);
+const char *kernel_cast(KernelWriter *k, DType from, DType to, const char *operand);
+const char *kernel_literal(KernelWriter *k, DType type, const void *element);

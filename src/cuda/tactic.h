@@ -1,0 +1,86 @@
+// Tactics: the ways of running a group of nodes. Adding one is a kernel file, a host file and a row in tactics.c.
+// Nodes that no tactic claims are fused into generic kernels.
+#pragma once
+
+#include "cuda/backend.h"
+
+// Where a value's elements are on the device. The offset and the strides count elements of `type`.
+typedef struct Placement {
+  int buffer;
+  DType type; // the value's own, or float16 or bfloat16 for a float32
+  Strided walk;
+} Placement;
+
+// What a tactic needs of an operand's placement. All zeros accepts any. A value that does not lie so is copied.
+typedef struct Demand {
+  DType type;
+  // `inner_axis` has stride 1. The offset and the other strides are multiples of 16 bytes, and those strides are
+  // positive where the extent can exceed 1. If the inner extent is constant, rows are readable up to the next multiple
+  // of 16 bytes, though what is past the extent may be anything.
+  bool vector_rows;
+  int inner_axis;
+  // With `vector_rows`: these axes (a bit each), in order, step through memory as one axis would.
+  unsigned merged_axes;
+} Demand;
+
+typedef struct Operand {
+  Value *value;
+  Demand demand;
+  Placement at; // set after the claim, and before the other calls
+} Operand;
+
+typedef struct Tactic Tactic;
+
+// A group runs at the place of its last node, so whatever else reads one of its values comes after that node. Views
+// are never among its nodes: an input may be a view, and is then placed within what it views where that is possible.
+struct Group {
+  const Tactic *tactic;
+  Node *anchor;
+  Vec(Node *) nodes; // in graph order
+  // Constants that the tactic packs into weights of its own are not inputs. An output's demand is also the layout
+  // that it gets if it needs a buffer of its own; an output takes any placement if `any_output_layout`, so it can be
+  // written straight into a concatenation or a graph output.
+  Vec(Operand) inputs, outputs;
+  bool any_output_layout;
+  void *detail; // the tactic's own
+};
+
+// The values of a tactic's knobs.
+typedef struct Configuration {
+  int knobs[12];
+} Configuration;
+
+typedef struct Candidate {
+  Configuration configuration;
+  double microseconds; // the cost model's estimate
+} Candidate;
+
+typedef struct Candidates {
+  Vec(Candidate) list;
+} Candidates;
+
+struct Tactic {
+  const char *name;
+  Tier tier;
+
+  // Offered each node that is not yet in a group, last to first, with the graph's nodes numbered and
+  // owners[node->id] the group that has a node, or NULL. Fills in the group and returns true, or returns false. It
+  // does not change the graph.
+  bool (*claim)(Backend *backend, Node *anchor, Group *const *owners, Group *group);
+
+  // Lists the configurations, each of which works for every shape in range, with estimates for the bound shapes. NULL
+  // if there is only one.
+  void (*configure)(Backend *backend, const Group *group, Bindings *shapes, Candidates *candidates);
+
+  // Adds the group's steps to the block. `configuration` is NULL if `configure` is.
+  void (*emit)(Backend *backend, Block *block, const Group *group, const Configuration *configuration);
+};
+
+// Offers the node to each tactic that the options and the target allow, best first. Returns the group, or NULL.
+Group *tactics_claim(Backend *backend, Node *anchor, Group *const *owners);
+
+// True if a tactic would claim this composite; any other is expanded before groups are formed.
+bool tactics_want_composite(Backend *backend, Node *node);
+
+// A label that names the group's tactic, source nodes and operands. (label.c)
+Label *group_label(Backend *backend, const Group *group, const char *configuration);

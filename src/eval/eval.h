@@ -1,0 +1,32 @@
+// Runs a graph on the host. It is the guard's reference, the constant folder and the CPU device.
+#pragma once
+
+#include "base/report.h"
+#include "ir/graph.h"
+
+typedef struct EvalOptions {
+  // Rounds each value to its storage type, and the operands of each node to its arithmetic, as a GPU engine may.
+  bool simulate_precision;
+  // Sees each value of the main graph that `wants` (NULL: every one), once it is computed. The tensor does not last.
+  void (*observe)(void *user, const Value *value, const HostTensor *tensor);
+  bool (*wants)(void *user, const Value *value);
+  // If it returns a tensor, that is used as the value instead. May be NULL.
+  const HostTensor *(*substitute)(void *user, const Value *value);
+  void *user;
+  int64_t most_iterations; // of all loops together, before FERRULE_LIMIT_EXCEEDED; 0 is no limit
+  Reporter *reporter;      // polled for cancellation; may be NULL
+} EvalOptions;
+
+// Keeps scratch memory from one run to the next. It never changes the module, so many may share one across threads.
+typedef struct Evaluator Evaluator;
+
+Evaluator *evaluator_create(Arena *arena, const Module *module);
+
+// `bindings` come from signature_bind, and gain the late symbols. `options` may be NULL. The outputs' data is valid
+// until the evaluator's next run.
+void evaluator_run(Evaluator *evaluator, Bindings *bindings, const HostTensor *inputs, HostTensor *outputs,
+                   const EvalOptions *options);
+
+// Computes a value that depends on constants alone, into `arena`. Returns false for any other value, or if it or
+// something on the way to it has more than `most_elements` elements.
+bool eval_constant(Arena *arena, Value *value, int64_t most_elements, HostTensor *result);

@@ -1,0 +1,124 @@
+// What every kernel starts with. This file and hopper.cuh hold all the inline PTX, one thin function for each
+// instruction; the tests' stand-in driver has host versions of both.
+#pragma once
+
+#include "scalar_math.h"
+
+#define DEVICE static __device__ __forceinline__
+#define KERNEL(threads, blocks_per_processor)                                                                          \
+  extern "C" __global__ void __launch_bounds__(threads, blocks_per_processor)                                          \
+      KERNEL_NAME(const __grid_constant__ Arguments args)
+
+struct __align__(64) TensorMap {
+  u64 opaque[16];
+};
+
+// N elements that load and store as one, up to 16 bytes at a time.
+template <class T, int N> struct __align__(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack { T at[N]; };
+
+// A kernel may start before those ahead of it in the stream have ended. This returns when they have.
+DEVICE void await_predecessors() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Lets the next kernel start, as far as its own await_predecessors, once every block has called this or ended.
+DEVICE void release_successors() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+DEVICE u8 *dynamic_shared() {
+  extern __shared__ __align__(1024) u8 dynamic_shared_bytes[];
+  return dynamic_shared_bytes;
+}
+
+// The 32-bit address that instructions on shared memory take.
+DEVICE u32 shared_address(const void *pointer) { return (u32)__cvta_generic_to_shared(pointer); }
+
+// Barriers 1 to 15, each for `threads` threads, a multiple of 32.
+DEVICE void named_barrier_sync(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+DEVICE void named_barrier_arrive(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+DEVICE void prefetch_to_l2(const void *pointer) { asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer)); }
+
+// Two floats, rounded to nearest, with `low` in the low half.
+DEVICE u32 pack_f16(f32 low, f32 high) {
+#if __CUDA_ARCH__ >= 800
+  u32 both;
+  asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(both) : "f"(low), "f"(high));
+  return both;
+#else
+  return f16_encode(low) | (u32)f16_encode(high) << 16;
+#endif
+}
+
+DEVICE u32 pack_bf16(f32 low, f32 high) {
+#if __CUDA_ARCH__ >= 800
+  u32 both;
+  asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(both) : "f"(low), "f"(high));
+  return both;
+#else
+  return bf16_encode(low) | (u32)bf16_encode(high) << 16;
+#endif
+}
+
+// The larger of two, or NaN if either is: of floats, and of each half of a packed pair.
+DEVICE f32 max_or_nan(f32 a, f32 b) {
+#if __CUDA_ARCH__ >= 800
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return a > b || a != a ? a : b;
+#endif
+}
+
+DEVICE f32 min_or_nan(f32 a, f32 b) {
+#if __CUDA_ARCH__ >= 800
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return a < b || a != a ? a : b;
+#endif
+}
+
+#if __CUDA_ARCH__ >= 800
+DEVICE u32 max_or_nan_f16x2(u32 a, u32 b) {
+  asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+DEVICE u32 max_or_nan_bf16x2(u32 a, u32 b) {
+  asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+// Rounds to nearest, ties away from zero, at TF32's 10 bits of mantissa.
+DEVICE u32 round_to_tf32(f32 x) {
+  u32 bits;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+  return bits;
+}
+#endif
+
+// The special-function unit's approximations.
+DEVICE f32 fast_exp2(f32 x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE f32 fast_reciprocal(f32 x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE f32 fast_tanh(f32 x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}

@@ -1,0 +1,53 @@
+// Reading ONNX files, and importing them as graphs.
+#pragma once
+
+#include "base/file.h"
+#include "base/report.h"
+#include "ir/graph.h"
+
+typedef struct OnnxModel OnnxModel;
+
+// The model points into `bytes`, and into the external files that it maps; all must last as long as it does. `name`
+// is for messages. `folder` holds the external data, and may be NULL.
+OnnxModel *onnx_parse(Arena *arena, Bytes bytes, const char *name, const char *folder);
+
+// The declared inputs, without initializers, or outputs.
+int onnx_value_count(const OnnxModel *model, ferrule_side side);
+ferrule_tensor_info onnx_value_info(const OnnxModel *model, ferrule_side side, int index);
+
+// One run of bytes that holds the model with all its external data, and the way back.
+Bytes onnx_bundle(Arena *arena, const OnnxModel *model);
+OnnxModel *onnx_unbundle(Arena *arena, Bytes bundle, const char *name);
+
+typedef struct NamedTensor {
+  const char *name;
+  HostTensor tensor;
+} NamedTensor;
+
+typedef struct TensorSet {
+  NamedTensor *items;
+  int count;
+} TensorSet;
+
+// See ferrule_decode_onnx_value.
+TensorSet onnx_decode_value(Arena *arena, Bytes bytes, ferrule_value_kind kind, const char *name);
+
+typedef struct NamedRange {
+  const char *input;
+  int profile;
+  ShapeRange range;
+} NamedRange;
+
+typedef struct ImportOptions {
+  // An input that varies and has no range gets one that holds its sample's shape, and the log says which.
+  const NamedRange *ranges;
+  int range_count;
+  // May be empty. Gives undeclared ranks, and the values of inputs that decide a rank or an axis.
+  TensorSet sample;
+  // Set to the sample's tensors whose values were built in. The graph checks them when it runs. May be NULL.
+  TensorSet *fixed;
+  Reporter *reporter;
+} ImportOptions;
+
+// The module's constants point into the model. Everything that is unsupported is reported in one failure.
+Module *onnx_import(Arena *arena, const OnnxModel *model, const ImportOptions *options);

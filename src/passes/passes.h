@@ -1,0 +1,24 @@
+// The rewrites that take an imported graph to what a back end compiles.
+#pragma once
+
+#include "base/report.h"
+#include "base/table.h"
+#include "ir/graph.h"
+
+typedef enum Precision { PRECISION_FP32, PRECISION_TF32, PRECISION_FP16, PRECISION_BF16 } Precision;
+
+typedef struct PassOptions {
+  bool for_gpu;
+  Precision precision;
+  // From a value's name to a `const double *`: the largest magnitude that the reference saw in it. May be NULL.
+  const Table *magnitudes;
+  const char *disabled;    // names of passes, separated by commas; may be NULL
+  const char *dump_folder; // receives the graph after each pass; may be NULL
+  bool verify;             // runs the verifier after each pass
+  Reporter *reporter;
+} PassOptions;
+
+void passes_run(Module *module, const PassOptions *options);
+
+int passes_count(void);
+const char *passes_name(int index);

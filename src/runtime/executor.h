@@ -1,0 +1,40 @@
+// Following a plan on a GPU. Everything here runs with the right CUDA context current: see runtime/device.h.
+#pragma once
+
+#include "plan/plan.h"
+
+// A plan's kernels and weights, loaded into one CUDA context. Threads may share it. It is unloaded with the arena,
+// and the plan must last as long.
+typedef struct Program Program;
+
+Program *program_load(Arena *arena, const Plan *plan);
+
+// One inference at a time: bindings, addresses, activations and captured graphs. It is released with the arena.
+typedef struct Executor Executor;
+
+Executor *executor_create(Arena *arena, Program *program);
+
+// Bind the symbols that are not late here before a run. Afterwards the late ones are bound too.
+Bindings *executor_bindings(Executor *executor);
+
+void executor_set_input(Executor *executor, int index, uint64_t address);
+void executor_set_output(Executor *executor, int index, uint64_t address);
+
+// Asked for the memory of an output of late size, unless that output has an address. Returns 0 to fail the run.
+typedef uint64_t (*OutputAllocator)(void *user, int output, size_t bytes);
+void executor_set_allocator(Executor *executor, OutputAllocator allocate, void *user);
+
+// The caller's memory for the activations, or 0 for the executor's own.
+void executor_set_memory(Executor *executor, uint64_t address, size_t bytes);
+
+typedef enum LaunchMode {
+  LAUNCH_AUTOMATIC, // directly at first; from a CUDA graph once the shapes repeat
+  LAUNCH_DIRECTLY
+} LaunchMode;
+
+// `stream` is a CUstream, which the caller may be capturing.
+void executor_enqueue(Executor *executor, void *stream, LaunchMode mode);
+
+// Runs once, waiting after each step that works on the device, and reports its time.
+typedef void (*StepObserver)(void *user, const Step *step, double microseconds);
+void executor_profile(Executor *executor, void *stream, StepObserver observe, void *user);

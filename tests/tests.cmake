@@ -1,0 +1,16 @@
+# Each tests/unit/test_NAME.c is a cmocka program, linked with the folder's other files.
+pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
+
+file(GLOB unit_tests CONFIGURE_DEPENDS tests/unit/test_*.c)
+file(GLOB unit_support CONFIGURE_DEPENDS tests/unit/*.c)
+list(REMOVE_ITEM unit_support ${unit_tests})
+add_library(unit_support STATIC ${unit_support})
+target_link_libraries(unit_support PUBLIC ferrule_core PkgConfig::CMOCKA)
+
+foreach(source IN LISTS unit_tests)
+  get_filename_component(name ${source} NAME_WE)
+  add_executable(${name} ${source})
+  target_link_libraries(${name} PRIVATE unit_support)
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY tests)
+  add_test(NAME ${name} COMMAND ${name})
+endforeach()
