@@ -259,6 +259,10 @@ FERRULE_API ferrule_status ferrule_context_enqueue(ferrule_context *context, voi
 FERRULE_API ferrule_status ferrule_context_run(ferrule_context *context, const ferrule_tensor *inputs, int32_t count,
                                                const ferrule_tensor **outputs);
 
+/* Makes seeded inputs that are valid for the model, at the current shapes or else at the profile's tuned ones.
+ * `*inputs` has the engine's inputs in order, and is valid until the next such call on the context. */
+FERRULE_API ferrule_status ferrule_context_seed_inputs(ferrule_context *context, const ferrule_tensor **inputs);
+
 typedef struct ferrule_timing_options {
   size_t struct_size;
   int32_t iterations; /* at least this many timed runs, */
