@@ -7,11 +7,19 @@
 
 typedef enum Precision { PRECISION_FP32, PRECISION_TF32, PRECISION_FP16, PRECISION_BF16 } Precision;
 
+// The precision of the source nodes whose names match a pattern, in which * stands for any text.
+typedef struct PrecisionPin {
+  const char *pattern;
+  Precision precision;
+} PrecisionPin;
+
 typedef struct PassOptions {
   bool for_gpu;
   Precision precision;
   // From a value's name to a `const double *`: the largest magnitude that the reference saw in it. May be NULL.
   const Table *magnitudes;
+  const PrecisionPin *pins; // the last that matches a node holds; one that matches none is refused
+  int pin_count;
   const char *disabled;    // names of passes, separated by commas; may be NULL
   const char *dump_folder; // receives the graph after each pass; may be NULL
   bool verify;             // runs the verifier after each pass

@@ -1,0 +1,12 @@
+// The sizes that a node mentions.
+#pragma once
+
+#include "ir/graph.h"
+
+typedef void (*SizeVisitor)(void *argument, Size size);
+
+// Visits the sizes in the node's attributes, always in the same order. Shapes and bodies are not visited.
+void node_visit_attribute_sizes(const Node *node, SizeVisitor visit, void *argument);
+
+// Visits each late symbol in the node's attributes and in its outputs' shapes, perhaps more than once.
+void node_visit_late_symbols(const Node *node, void (*visit)(void *argument, const Symbol *symbol), void *argument);

@@ -1,0 +1,60 @@
+// What the passes share. Each pass rewrites one graph; passes.c takes it through the bodies.
+#pragma once
+
+#include "ir/ops.h"
+#include "passes/passes.h"
+
+typedef struct Pass {
+  Module *module;
+  const PassOptions *options;
+  Arena *scratch;      // lasts until the pass has seen every graph
+  const Table *survey; // see passes/survey.h
+  Vec(Node *) stack;
+} Pass;
+
+void remove_dead_nodes(Pass *pass, Graph *graph);
+void share_common_nodes(Pass *pass, Graph *graph);
+void simplify(Pass *pass, Graph *graph);
+void fold_constants(Pass *pass, Graph *graph);
+void delay_broadcasts(Pass *pass, Graph *graph);
+void absorb_padding(Pass *pass, Graph *graph);
+void hoist_epilogues(Pass *pass, Graph *graph);
+void fold_scales(Pass *pass, Graph *graph);
+void order_epilogues(Pass *pass, Graph *graph);
+void choose_precision(Pass *pass, Graph *graph);
+
+// ---- Rewriting (rewrite.c) ----
+
+// Moves the uses of the node's one output to `with`, then removes the node and whatever only it needed: nothing that
+// comes after it. The node that computes `with` inherits the origins of the computations that went.
+void replace_node(Pass *pass, Node *node, Value *with);
+
+// Replaces a view of a view with one view, and a view that moves nothing with its source.
+void merge_view(Pass *pass, Node *view);
+
+// Element (i0, i1, ...) of the result is x's at `walk`. It is a view of a view only if the two cannot merge.
+static inline Value *view_of(Graph *g, Value *x, Shape shape, Strided walk) { return op_view(g, x, &shape, &walk); }
+
+// x with extent 1 on these axes (a bit each).
+Value *first_along(Graph *g, Value *x, unsigned axes);
+
+// ---- Matching (match.c) ----
+
+static inline bool is_product(const Node *node) { return node->op == OP_MATMUL || node->op == OP_CONV; }
+static inline bool is_map(const Value *value, ScalarOp op) { return node_is_map(value->node, op); }
+static inline Value *operand(const Value *value, int index) { return value->node->inputs[index]; }
+
+// What the value is a view of, through any number of views; or the value itself.
+Value *beneath_views(Value *value);
+
+// The axes (a bit each) along which a view repeats itself, leaving out those of extent 1.
+unsigned repeated_axes(Value *value);
+
+// True if the value repeats one constant number.
+bool uniform_number(Value *value, double *number);
+
+// If the value is `op` of something and a constant number, in either order for ADD and MUL, returns that something.
+Value *match_with_number(Value *value, ScalarOp op, double *number);
+
+// The largest finite magnitude in a constant.
+double constant_magnitude(const Value *constant);

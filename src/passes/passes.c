@@ -1,0 +1,115 @@
+#include "base/file.h"
+#include "ir/print.h"
+#include "ir/verify.h"
+#include "passes/pass.h"
+#include "passes/survey.h"
+
+typedef enum PassId {
+  DEAD,
+  COMMON,
+  BROADCASTS,
+  FOLD,
+  SIMPLIFY,
+  PADDING,
+  HOIST,
+  SCALES,
+  ORDER,
+  PRECISION,
+  PASS_COUNT
+} PassId;
+
+static const struct {
+  const char *name;
+  void (*run)(Pass *pass, Graph *graph);
+  bool gpu_only;
+} passes[PASS_COUNT] = {
+    [DEAD] = {"dead", remove_dead_nodes, false},
+    [COMMON] = {"common", share_common_nodes, false},
+    [BROADCASTS] = {"broadcasts", delay_broadcasts, false},
+    [FOLD] = {"fold", fold_constants, false},
+    [SIMPLIFY] = {"simplify", simplify, false},
+    [PADDING] = {"padding", absorb_padding, false},
+    [HOIST] = {"hoist", hoist_epilogues, false},
+    [SCALES] = {"scales", fold_scales, false},
+    [ORDER] = {"order", order_epilogues, true},
+    [PRECISION] = {"precision", choose_precision, true},
+};
+
+// Dead nodes are also removed after each of these.
+// clang-format off
+static const PassId schedule[] = {
+    DEAD, COMMON, BROADCASTS, FOLD, SIMPLIFY, BROADCASTS, FOLD, SIMPLIFY, COMMON, // tidy what the importer made
+    PADDING, HOIST, SCALES,                                                       // shape the products
+    BROADCASTS, FOLD, SIMPLIFY, COMMON,                                           // tidy again
+    ORDER, PRECISION};
+// clang-format on
+
+int passes_count(void) { return PASS_COUNT; }
+const char *passes_name(int index) { return passes[index].name; }
+
+static _Noreturn void refuse_name(Arena *arena, const char *name, size_t length) {
+  Text names = {.arena = arena};
+  for (int id = 0; id < PASS_COUNT; ++id) text_printf(&names, "%s%s", id ? ", " : "", passes[id].name);
+  fail(FERRULE_INVALID_ARGUMENT, "there is no pass '%.*s'; the passes are %s", (int)length, name, text_string(&names));
+}
+
+// A bit for each pass.
+static unsigned parse_disabled(Arena *arena, const char *list) {
+  unsigned disabled = 0;
+  for (const char *at = list ? list : ""; *(at += strspn(at, ", "));) {
+    const size_t length = strcspn(at, ", ");
+    int id = 0;
+    while (id < PASS_COUNT && (strlen(passes[id].name) != length || strncmp(passes[id].name, at, length) != 0)) ++id;
+    if (id == PASS_COUNT) refuse_name(arena, at, length);
+    disabled |= 1u << id;
+    at += length;
+  }
+  return disabled;
+}
+
+static void run_on_graph(Pass *pass, PassId id, Graph *graph) {
+  for_each_node (node, graph) {
+    for (int i = 0; i < 2 && node->bodies[i]; ++i) run_on_graph(pass, id, node->bodies[i]);
+  }
+  passes[id].run(pass, graph);
+  graph->cursor = NULL;
+}
+
+static void dump(const Pass *pass, int step, const char *name) {
+  const char *folder = pass->options->dump_folder;
+  if (!folder) return;
+  Text text = {.arena = pass->scratch};
+  module_print(&text, pass->module);
+  folder_create(folder);
+  file_replace(arena_printf(pass->scratch, "%s/%02d-%s.txt", folder, step, name),
+               &(Bytes){(const uint8_t *)text.chars, text.length}, 1, false);
+}
+
+static void run_step(Pass pass, int step, bool sweep) {
+  const PassId id = schedule[step];
+  pass.scratch = arena_open();
+  Cleanup note;
+  note_push(&note, arena_printf(pass.scratch, "pass '%s'", passes[id].name));
+  run_on_graph(&pass, id, pass.module->graph);
+  if (sweep && id != DEAD) run_on_graph(&pass, DEAD, pass.module->graph);
+  dump(&pass, step + 1, passes[id].name);
+  if (pass.options->verify) module_verify(pass.module);
+  cleanup_pop(&note);
+  arena_close(pass.scratch);
+}
+
+void passes_run(Module *module, const PassOptions *options) {
+  Arena *arena = arena_open();
+  const unsigned disabled = parse_disabled(arena, options->disabled);
+  const Pass pass = {module, options, arena, survey_module(arena, module, options), {0}};
+  dump(&pass, 0, "imported");
+  if (options->verify) module_verify(module);
+  for (int step = 0; step < COUNT_OF(schedule); ++step) {
+    if (disabled >> schedule[step] & 1 || (passes[schedule[step]].gpu_only && !options->for_gpu)) continue;
+    report_progress(options->reporter, "optimising", step, COUNT_OF(schedule));
+    run_step(pass, step, !(disabled >> DEAD & 1));
+  }
+  report_progress(options->reporter, "optimising", COUNT_OF(schedule), COUNT_OF(schedule));
+  module->origin = (Origin){0};
+  arena_close(arena);
+}
