@@ -20,15 +20,29 @@ typedef struct PendingGroup {
   Block *block; // empty, until the tuner fills it
 } PendingGroup;
 
+// A kernel's text and, after compiler_run, what came of it.
+typedef struct KernelSource {
+  const char *name, *text;
+  int least_registers; // that it must have at entry, or 0
+  Bytes cubin;
+  bool spills, starved; // slower than it should be; unable to run
+} KernelSource;
+
+// Where a launch takes what link_neighbours knows: see kernel_neighbours.
+typedef struct NeighbourSlots {
+  int first_argument;
+} NeighbourSlots;
+
 typedef struct Backend {
   Arena *arena;
   Module *module;
   const CudaOptions *options;
   Target target;
   Plan *plan;
-  Bindings *typical;         // the first profile's tuned shapes
-  Vec(const char *) sources; // the text of each of the plan's kernels
-  Table kernels, weights;    // by content, so that equal ones are shared
+  Bindings *typical;           // the first profile's tuned shapes
+  Vec(KernelSource *) sources; // for each of the plan's kernels
+  Table kernels, weights;      // by content, so that equal ones are shared
+  Table neighbour_slots;       // by step
   Vec(PendingGroup) pending;
   struct Compiler *compiler;
 } Backend;
@@ -56,5 +70,8 @@ void lower_group_generically(Backend *backend, Block *block, const Group *group)
 // Fills the blocks of the pending groups. (tuner.c)
 void tune_groups(Backend *backend, CudaOutcome *outcome);
 
-// Compiles each of the plan's kernels that has no cubin yet, in parallel. (compiler.c)
-void compile_kernels(Backend *backend);
+// Tells each launch that asked about the ones round it. (neighbours.c)
+void link_neighbours(Backend *backend);
+
+// Compiles the plan's kernels and plans its memory, after which it can run.
+void backend_finish(Backend *backend);

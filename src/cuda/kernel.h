@@ -1,8 +1,8 @@
 // Writing a kernel and its launch together, so that the text and the arguments cannot disagree.
 //
-// The finished text is: the #define lines, #include "device.cuh", struct Arguments, and the code. The code defines the
-// entry point with the KERNEL macro of device.cuh, and reads its arguments from `args`. No text from a model may
-// reach it. Kernels with equal text are compiled once.
+// The finished text is: the #define lines, #include "device.cuh", struct Arguments, the functions, and the code. The
+// code defines the entry point with the KERNEL macro of device.cuh, and reads its arguments from `args`. No text from a
+// model may reach it. Kernels with equal text are compiled once.
 #pragma once
 
 #include "cuda/tactic.h"
@@ -10,9 +10,11 @@
 typedef struct KernelWriter {
   Backend *backend;
   const char *name;
-  Text defines, fields, code;
-  Launch launch; // the caller sets the grid, the threads and any shared bytes or cluster
-  Table known;   // the arguments and functions that there already are
+  Text defines, fields, functions, code;
+  Launch launch;       // the caller sets the grid, the threads and any shared bytes or cluster
+  Table known;         // the arguments and functions that there already are
+  int least_registers; // that it needs at entry, if it moves registers between warpgroups
+  NeighbourSlots *neighbour_slots;
 } KernelWriter;
 
 KernelWriter *kernel_begin(Backend *backend, const char *name);
@@ -31,6 +33,11 @@ const char *kernel_size(KernelWriter *k, const char *name, Size size);
 // An i32 argument even if it is constant, so that kernels that differ only in it are compiled once.
 const char *kernel_int(KernelWriter *k, const char *name, Size size);
 const char *kernel_tensor_map(KernelWriter *k, const char *name, const TensorMap *map, Access access);
+
+// Adds three arguments that are filled in once the whole plan is known. `args.next_weights` and
+// `args.next_weight_bytes` are what the next such kernel will read, to fetch into L2 meanwhile. `args.backwards`
+// alternates, so that a kernel can start on the rows that its predecessor wrote last, which are still in L2.
+void kernel_neighbours(KernelWriter *k);
 
 Address placement_address(const Placement *at);
 

@@ -68,19 +68,28 @@ struct Tactic {
   // does not change the graph.
   bool (*claim)(Backend *backend, Node *anchor, Group *const *owners, Group *group);
 
-  // Lists the configurations, each of which works for every shape in range, with estimates for the bound shapes. NULL
-  // if there is only one.
+  // Lists the configurations, always the same ones in the same order, each of which works for every shape in range,
+  // with estimates for the bound shapes. The list is in backend->arena. NULL if there is only one.
   void (*configure)(Backend *backend, const Group *group, Bindings *shapes, Candidates *candidates);
 
   // Adds the group's steps to the block. `configuration` is NULL if `configure` is.
   void (*emit)(Backend *backend, Block *block, const Group *group, const Configuration *configuration);
+
+  // True if `claim` will take this composite. May be NULL.
+  bool (*wants_composite)(Backend *backend, Node *node);
 };
 
 // Offers the node to each tactic that the options and the target allow, best first. Returns the group, or NULL.
 Group *tactics_claim(Backend *backend, Node *anchor, Group *const *owners);
+
+bool tactics_has(const char *name);
 
 // True if a tactic would claim this composite; any other is expanded before groups are formed.
 bool tactics_want_composite(Backend *backend, Node *node);
 
 // A label that names the group's tactic, source nodes and operands. (label.c)
 Label *group_label(Backend *backend, const Group *group, const char *configuration);
+const char *placement_describe(Backend *backend, const Shape *shape, const Placement *at);
+
+// Adds a node to the group, keeping graph order.
+void group_add_node(Backend *backend, Group *group, Node *node);

@@ -71,6 +71,14 @@ DEVICE void bulk_load(u32 to, const void *from, u32 bytes, u32 barrier) {
                : "memory");
 }
 
+// The bytes land at the same place, and count on the same barrier, in each block of the cluster whose bit is set.
+DEVICE void bulk_multicast(u32 to, const void *from, u32 bytes, u32 barrier, u16 blocks) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+               " [%0], [%1], %2, [%3], %4;" ::"r"(to),
+               "l"(from), "r"(bytes), "r"(barrier), "h"(blocks)
+               : "memory");
+}
+
 DEVICE void bulk_prefetch_to_l2(const void *from, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }

@@ -1,0 +1,133 @@
+#include "cuda/compiler.h"
+#include "cuda/tactic.h"
+#include "runtime/device.h"
+
+// A common card of each architecture, for builds without a GPU. Any newer one gets the last row.
+static const Target typical_cards[] = {
+    {75, 40, 64 << 10, 64 << 10, 4 << 20, "T4"},          {80, 108, 163 << 10, 164 << 10, 40 << 20, "A100"},
+    {86, 68, 99 << 10, 100 << 10, 5 << 20, "RTX 3080"},   {87, 16, 163 << 10, 164 << 10, 4 << 20, "Orin"},
+    {89, 128, 99 << 10, 100 << 10, 72 << 20, "RTX 4090"}, {90, 132, 227 << 10, 228 << 10, 50 << 20, "H100"},
+    {100, 148, 227 << 10, 228 << 10, 126 << 20, "B200"},  {120, 188, 99 << 10, 100 << 10, 128 << 20, "RTX PRO 6000"}};
+
+static Target typical_target(int arch) {
+  if (arch < typical_cards[0].arch) fail(FERRULE_UNSUPPORTED, "sm_%d is too old: Ferrule needs sm_75 or newer", arch);
+  int row = 0;
+  while (row < COUNT_OF(typical_cards) - 1 && typical_cards[row].arch != arch) ++row;
+  Target target = typical_cards[row];
+  target.arch = arch;
+  return target;
+}
+
+Backend *backend_fork(const Backend *parent, Arena *arena) {
+  Backend *backend = arena_new(arena, Backend, 1);
+  *backend = (Backend){.arena = arena,
+                       .module = parent->module,
+                       .options = parent->options,
+                       .target = parent->target,
+                       .plan = arena_new(arena, Plan, 1),
+                       .typical = parent->typical,
+                       .compiler = parent->compiler};
+  backend->kernels.arena = backend->weights.arena = backend->neighbour_slots.arena = arena;
+  *backend->plan = (Plan){.arena = arena, .sizes = parent->module->sizes, .arch = parent->target.arch};
+  return backend;
+}
+
+int backend_weight(Backend *backend, const void *bytes, size_t size) {
+  // Two keys of different lengths: the place, which spares hashing the same weights again, and the content.
+  const uint64_t place[] = {(uintptr_t)bytes, size, 0};
+  const int *buffer = table_get(&backend->weights, place, sizeof place);
+  if (buffer) return *buffer;
+  const Digest content = digest_of(bytes, size);
+  buffer = table_get(&backend->weights, &content, sizeof content);
+  if (!buffer) {
+    Plan *plan = backend->plan;
+    const int added = plan_add_buffer(plan, BUFFER_WEIGHT, plan->weights.count, size_of((int64_t)size));
+    vec_push(plan->arena, &plan->weights, (Bytes){bytes, size});
+    buffer = arena_copy(backend->arena, &added, sizeof added);
+    table_put(&backend->weights, &content, sizeof content, buffer);
+  }
+  table_put(&backend->weights, place, sizeof place, buffer);
+  return *buffer;
+}
+
+static bool guess_if_unbound(const Symbol *symbol, const void *bindings) {
+  int64_t value;
+  if (!bindings_get(bindings, symbol, &value))
+    bindings_set((Bindings *)bindings, symbol, max_i64(symbol->min, min_i64(symbol->max, 64)));
+  return false;
+}
+
+int64_t backend_typical(const Backend *backend, Size size) {
+  if (size_is_late(size)) size_any_symbol(size, guess_if_unbound, backend->typical);
+  return size_eval(size, backend->typical);
+}
+
+void backend_emit_group(Backend *backend, Block *block, const Group *group) {
+  if (!group->tactic->configure) {
+    group->tactic->emit(backend, block, group, NULL);
+    return;
+  }
+  Step *place = plan_add_step(backend->plan, block, STEP_IF);
+  place->size = size_of(1);
+  vec_push(backend->arena, &backend->pending, (PendingGroup){group, &place->bodies[0]});
+}
+
+// Replaces each branch whose condition is known with its steps.
+static void flatten(Plan *plan, Block *block) {
+  const Block nested = *block;
+  *block = (Block){0};
+  vec_each (item, &nested.steps) {
+    Step *step = *item;
+    flatten(plan, &step->bodies[0]);
+    flatten(plan, &step->bodies[1]);
+    if (step->kind == STEP_IF && size_is_constant(step->size))
+      vec_each (inner, &step->bodies[!step->size.constant].steps) vec_push(plan->arena, &block->steps, *inner);
+    else
+      vec_push(plan->arena, &block->steps, step);
+  }
+}
+
+void backend_finish(Backend *backend) {
+  compiler_run(backend->compiler, backend->sources.items, backend->sources.count);
+  for (int i = 0; i < backend->sources.count; ++i)
+    backend->plan->kernels.items[i].cubin = backend->sources.items[i]->cubin;
+  flatten(backend->plan, &backend->plan->main);
+  link_neighbours(backend);
+  plan_memory(backend->plan);
+}
+
+static void list_tactics(Arena *arena, const Block *block, Table *seen, CudaOutcome *outcome) {
+  vec_each (step, &block->steps) {
+    const char *name = (*step)->label ? (*step)->label->tactic : NULL;
+    if (name && tactics_has(name) && !table_get_string(seen, name)) {
+      table_put_string(seen, name, name);
+      vec_push(arena, &outcome->tactics, name);
+    }
+    for (int i = 0; i < 2; ++i) list_tactics(arena, &(*step)->bodies[i], seen, outcome);
+  }
+}
+
+Plan *cuda_compile(Module *module, const CudaOptions *options, CudaOutcome *outcome) {
+  Arena *arena = module->arena;
+  Backend root = {
+      .module = module, .options = options, .target = typical_target(options->arch), .typical = bindings_create(arena)};
+  int driver_version = 0;
+  if (options->use_gpu) {
+    const DeviceProperties card = device_properties(DEFAULT_DEVICE);
+    root.target = (Target){options->arch,           card.processors,
+                           card.block_shared_bytes, card.processor_shared_bytes,
+                           card.l2_bytes,           arena_string(arena, card.name)};
+    driver_version = card.driver_version;
+  }
+  root.compiler = compiler_create(arena, options, driver_version);
+  signature_bind_point(&module->signature, 0, POINT_OPT, root.typical);
+
+  Backend *backend = backend_fork(&root, arena);
+  backend->plan->signature = module->signature;
+  *outcome = (CudaOutcome){0};
+  lower_module(backend);
+  tune_groups(backend, outcome);
+  backend_finish(backend);
+  list_tactics(arena, &backend->plan->main, &(Table){.arena = arena}, outcome);
+  return backend->plan;
+}

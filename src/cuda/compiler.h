@@ -1,0 +1,17 @@
+// Turns kernels' text into cubins: each distinct text once, in parallel, through a cache on disk.
+#pragma once
+
+#include "cuda/backend.h"
+
+typedef struct Compiler Compiler;
+
+Compiler *compiler_create(Arena *arena, const CudaOptions *options, int driver_version);
+
+// The one record of this text. It copies the strings.
+KernelSource *compiler_request(Compiler *compiler, const char *name, const char *text, int least_registers);
+
+// Compiles those that have no cubin yet. With FERRULE_DUMP_KERNELS set to a folder, their text is written there.
+void compiler_run(Compiler *compiler, KernelSource *const *sources, int count);
+
+// Stands for all that decides a cubin but its own text: the embedded code, the compiler and the architecture.
+Digest compiler_identity(Compiler *compiler);

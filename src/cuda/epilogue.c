@@ -1,0 +1,224 @@
+#include "cuda/epilogue.h"
+
+enum { MOST_MAPS = 48, MOST_INPUTS = 6 };
+
+static Size rows_of(const Shape *shape, int column_axis) {
+  return size_mul(shape_product(shape, 0, column_axis), shape_product(shape, column_axis + 1, shape->rank));
+}
+
+bool epilogue_fits(const Value *root, int column_axis) {
+  const int64_t most = INT32_MAX - (1 << 20); // leaves room for the tiles that hang over the end
+  return root->type == DTYPE_F32 && size_upper_bound(rows_of(&root->shape, column_axis)) <= most &&
+         size_upper_bound(root->shape.dims[column_axis]) <= most;
+}
+
+Size epilogue_rows(const Epilogue *epilogue) { return rows_of(&epilogue->root->shape, epilogue->column_axis); }
+
+// ---- Claiming ----
+
+// The root, and then the result of each map.
+typedef struct Chain {
+  Value *values[MOST_MAPS + 1];
+  int count;
+} Chain;
+
+static int chain_find(const Chain *chain, const Node *node) {
+  for (int i = 0; i < chain->count; ++i)
+    if (chain->values[i]->node == node) return i;
+  return -1;
+}
+
+static bool is_read_outside(const Chain *chain, const Value *value) {
+  for_each_use (use, value) {
+    if (chain_find(chain, use->node) < 0) return true;
+  }
+  return false;
+}
+
+static Node *first_outside_reader(const Chain *chain) {
+  Node *first = NULL;
+  for (int i = 0; i < chain->count; ++i)
+    for_each_use (use, chain->values[i]) {
+      if (chain_find(chain, use->node) < 0 && (!first || use->node->position < first->position)) first = use->node;
+    }
+  return first;
+}
+
+static bool needs_loading(const Chain *chain, Value *value) {
+  return chain_find(chain, value->node) < 0 && !value_uniform_element(value);
+}
+
+// Takes readers in graph order, which keeps all the others after the group. Of the possible ends it picks the last of
+// those that leave the fewest values to store.
+static Chain find_chain(Group *const *owners, Value *root) {
+  Chain chain = {{root}, 1};
+  int best_count = 1, fewest_outputs = 1, inputs = 0;
+  for (Node *next; chain.count <= MOST_MAPS && (next = first_outside_reader(&chain));) {
+    if (next->op != OP_MAP || owners[next->id]) break;
+    for (int i = 0; i < next->input_count; ++i) inputs += needs_loading(&chain, next->inputs[i]);
+    if (inputs > MOST_INPUTS) break;
+    chain.values[chain.count++] = next->outputs[0];
+    int outputs = 0;
+    for (int i = 0; i < chain.count; ++i) outputs += is_read_outside(&chain, chain.values[i]);
+    if (outputs && outputs <= fewest_outputs) best_count = chain.count, fewest_outputs = outputs;
+  }
+  chain.count = best_count;
+  return chain;
+}
+
+static int find_input(const Group *group, const Epilogue *epilogue, const Value *value) {
+  for (int i = epilogue->first_input; i < group->inputs.count; ++i)
+    if (group->inputs.items[i].value == value) return i;
+  return -1;
+}
+
+void epilogue_claim(Backend *backend, Group *group, Group *const *owners, Value *root, int column_axis,
+                    Epilogue *epilogue) {
+  *epilogue = (Epilogue){.root = root, .column_axis = column_axis, .first_input = group->inputs.count};
+  const Chain chain = find_chain(owners, root);
+  for (int i = 1; i < chain.count; ++i) {
+    Node *map = chain.values[i]->node;
+    group_add_node(backend, group, map);
+    vec_push(backend->arena, &epilogue->nodes, map);
+    for (int j = 0; j < map->input_count; ++j)
+      if (needs_loading(&chain, map->inputs[j]) && find_input(group, epilogue, map->inputs[j]) < 0)
+        vec_push(backend->arena, &group->inputs, (Operand){.value = map->inputs[j]});
+  }
+  const unsigned row_axes = ((1u << root->shape.rank) - 1) & ~(1u << column_axis);
+  const Demand layout = {.vector_rows = true, .inner_axis = column_axis, .merged_axes = row_axes};
+  for (int i = chain.count - 1; i >= 0; --i)
+    if (i == chain.count - 1 || is_read_outside(&chain, chain.values[i]))
+      vec_push(backend->arena, &group->outputs, (Operand){.value = chain.values[i], .demand = layout});
+  group->any_output_layout = true;
+}
+
+// ---- Writing ----
+
+int epilogue_natural_width(const Group *group) { return 16 / dtype_bytes(group->outputs.items[0].at.type); }
+
+static bool varies_along(const Operand *operand, int axis) {
+  return !size_is(operand->value->shape.dims[axis], 1) && !size_is(operand->at.walk.strides[axis], 0);
+}
+
+// What is the same in every row, such as a bias, is in a cache and is not worth registers.
+static bool is_loaded_early(const Operand *operand, int column_axis) {
+  for (int axis = 0; axis < operand->value->shape.rank; ++axis)
+    if (axis != column_axis && varies_along(operand, axis)) return true;
+  return false;
+}
+
+int epilogue_loaded_registers(const Group *group, const Epilogue *epilogue, int width) {
+  int registers = 0;
+  for (int i = epilogue->first_input; i < group->inputs.count; ++i) {
+    const Operand *input = &group->inputs.items[i];
+    if (is_loaded_early(input, epilogue->column_axis))
+      registers += (int)ceil_div((int64_t)width * dtype_bytes(input->at.type), 4);
+  }
+  return registers;
+}
+
+// The offset of a row, with neighbouring axes merged where they step as one.
+static const char *row_offset(KernelWriter *k, const Operand *operand, int column_axis) {
+  const Shape *shape = &operand->value->shape;
+  const Size *strides = operand->at.walk.strides;
+  Size extents[MAX_RANK], steps[MAX_RANK], inside = size_of(1);
+  int count = 0;
+  for (int axis = shape->rank - 1; axis >= 0; --axis) {
+    if (axis == column_axis || size_is(shape->dims[axis], 1)) continue;
+    if (count && size_same(strides[axis], size_mul(steps[count - 1], extents[count - 1]))) {
+      extents[count - 1] = size_mul(extents[count - 1], shape->dims[axis]);
+    } else {
+      extents[count] = shape->dims[axis];
+      steps[count++] = strides[axis];
+    }
+  }
+  const char *offset = "0";
+  for (int run = 0; run < count; inside = size_mul(inside, extents[run++])) {
+    if (size_is(steps[run], 0)) continue;
+    const char *position = run ? kernel_text(k, "(u32)row / (u32)%s", kernel_size(k, NULL, inside)) : "row";
+    if (run < count - 1) position = kernel_text(k, "(u32)%s %% (u32)%s", position, kernel_size(k, NULL, extents[run]));
+    offset = kernel_text(k, "%s + (i64)(%s) * %s", offset, position, kernel_size(k, NULL, steps[run]));
+  }
+  return offset;
+}
+
+static bool takes_vectors(const Operand *operand, int column_axis, int width) {
+  const Size alignment = size_of(min_i64(width, 16 / dtype_bytes(operand->at.type)));
+  bool aligned =
+      size_is(operand->at.walk.strides[column_axis], 1) && size_divides(operand->at.walk.offset, alignment, NULL);
+  for (int axis = 0; axis < operand->value->shape.rank; ++axis)
+    if (axis != column_axis && varies_along(operand, axis))
+      aligned &= size_divides(operand->at.walk.strides[axis], alignment, NULL);
+  return aligned;
+}
+
+// A call of one of the functions of epilogue.cuh that move columns.
+static const char *transfer(KernelWriter *k, const Operand *operand, const Epilogue *epilogue, int width, Access access,
+                            const char *pack) {
+  const int axis = epilogue->column_axis;
+  const Size columns = epilogue->root->shape.dims[axis];
+  const char *stride = kernel_size(k, NULL, operand->at.walk.strides[axis]);
+  const char *pointer = kernel_pointer(k, NULL, &operand->at, access), *offset = row_offset(k, operand, axis);
+  const char *left = size_divides(columns, size_of(width), NULL)
+                         ? kernel_text(k, "%d", width)
+                         : kernel_text(k, "%s - column", kernel_size(k, NULL, columns));
+  return kernel_text(k, "  %s<%d>(%s, %s + (%s) + (i64)column * %s, %s, %s);\n",
+                     access == ACCESS_READ ? "load_columns" : "store_columns", takes_vectors(operand, axis, width),
+                     pack, pointer, offset, stride, stride, left);
+}
+
+static const char *element_of(KernelWriter *k, const Group *group, const Epilogue *epilogue, Value *value) {
+  if (value == epilogue->root) return "results[i]";
+  for (int i = 0; i < epilogue->nodes.count; ++i)
+    if (epilogue->nodes.items[i] == value->node) return kernel_text(k, "v%d", i);
+  const int input = find_input(group, epilogue, value);
+  if (input < 0) return kernel_literal(k, value->type, value_uniform_element(value));
+  const Operand *operand = &group->inputs.items[input];
+  const char *element =
+      kernel_text(k, "column_at(%sin%d, i)", is_loaded_early(operand, epilogue->column_axis) ? "loaded." : "", input);
+  return kernel_cast(k, operand->at.type, value->type, element);
+}
+
+static void write_maps(KernelWriter *k, Text *finish, const Group *group, const Epilogue *epilogue, int width) {
+  bool approximate = true;
+  for (int i = 0; i < group->outputs.count; ++i) {
+    const Operand *output = &group->outputs.items[i];
+    approximate &= output->at.type == DTYPE_F16 || output->at.type == DTYPE_BF16;
+    text_printf(finish, "  %s out%d[%d];\n", device_type(output->value->type), i, width);
+  }
+  text_printf(finish, "#pragma unroll\n  for (int i = 0; i < %d; ++i) {\n", width);
+  for (int i = 0; i < epilogue->nodes.count; ++i) {
+    const Node *map = epilogue->nodes.items[i];
+    const char *operands[3];
+    for (int j = 0; j < map->input_count; ++j) operands[j] = element_of(k, group, epilogue, map->inputs[j]);
+    text_printf(finish, "    const %s v%d = %s;\n", device_type(map->outputs[0]->type), i,
+                kernel_map(k, map, operands, approximate));
+  }
+  for (int i = 0; i < group->outputs.count; ++i)
+    text_printf(finish, "    out%d[i] = %s;\n", i, element_of(k, group, epilogue, group->outputs.items[i].value));
+  text_printf(finish, "  }\n");
+}
+
+void epilogue_write(KernelWriter *k, const Group *group, const Epilogue *epilogue, int width) {
+  Text fields = {.arena = k->backend->arena}, load = fields, finish = fields;
+  for (int i = epilogue->first_input; i < group->inputs.count; ++i) {
+    const Operand *input = &group->inputs.items[i];
+    const bool early = is_loaded_early(input, epilogue->column_axis);
+    text_printf(early ? &fields : &finish, "  Columns<%s, %d> in%d;\n", device_type(input->at.type), width, i);
+    text_printf(early ? &load : &finish, "%s",
+                transfer(k, input, epilogue, width, ACCESS_READ, kernel_text(k, "%sin%d", early ? "loaded." : "", i)));
+  }
+  write_maps(k, &finish, group, epilogue, width);
+  for (int i = 0; i < group->outputs.count; ++i) {
+    const Operand *output = &group->outputs.items[i];
+    const char *packed = kernel_text(k, "%s_columns(out%d)",
+                                     output->at.type == output->value->type ? "same" : device_type(output->at.type), i);
+    text_printf(&finish, "%s", transfer(k, output, epilogue, width, ACCESS_WRITE, packed));
+  }
+  text_printf(&k->functions,
+              "#include \"epilogue.cuh\"\n\nstruct EpilogueLoaded {\n%s};\n\n"
+              "DEVICE void epilogue_load(const Arguments &args, int row, int column, EpilogueLoaded &loaded) {\n%s}\n\n"
+              "DEVICE void epilogue_finish(const Arguments &args, int row, int column, const f32 *results,\n"
+              "                            const EpilogueLoaded &loaded) {\n%s}\n\n",
+              text_string(&fields), text_string(&load), text_string(&finish));
+}

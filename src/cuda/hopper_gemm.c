@@ -1,0 +1,242 @@
+// The tactic for convolutions and matmuls with constant weights on Hopper.
+#include "cuda/hopper_gemm.h"
+
+#include "base/parallel.h"
+
+// A tile may hang over the last column by up to WIDEST_TILE; what it multiplies there is never stored.
+enum { COLUMN_MULTIPLE = 64, WIDEST_TILE = 256 };
+
+// ---- Claiming ----
+
+// The far corner of the box that windows start in, relative to the image's, as an im2col tensor map wants it.
+static Size upper_corner(const Product *p, int which) {
+  const Size reach = size_times(image_extent(&p->node->outputs[0]->shape, which), p->stride[which]);
+  return size_sub(size_plus(reach, -p->before[which]), image_extent(&p->node->inputs[0]->shape, which));
+}
+
+static bool copy_engine_can_fetch(const Product *p) {
+  const Shape *input = &p->node->inputs[0]->shape;
+  if (size_upper_bound(shape_count(input)) >= 1ll << 38 || p->channels * p->taps[0] * p->taps[1] > 1 << 28)
+    return false;
+  for (int which = 0; which < 2 && !p->pointwise; ++which) {
+    const Size upper = upper_corner(p, which);
+    if (p->stride[which] > 8 || (p->taps[which] - 1) * p->dilation[which] > 255 || p->before[which] > 128 ||
+        p->before[which] < -127 || !size_proves_le(size_of(-128), upper) || !size_proves_le(upper, size_of(127)) ||
+        size_upper_bound(image_extent(input, which)) > INT32_MAX || size_lower_bound(image_extent(input, which)) < 1)
+      return false;
+  }
+  return true;
+}
+
+static int64_t channel_steps(const Gemm *gemm, const Product *p, int row_bytes) {
+  return ceil_div(p->channels * dtype_bytes(gemm->format.storage), row_bytes);
+}
+
+// Wide steps are the most efficient, but multiply more padding.
+static void choose_steps(Gemm *gemm) {
+  int64_t least = INT64_MAX;
+  for (int row_bytes = 128; row_bytes >= 32; row_bytes /= 2) {
+    int64_t cost = 0;
+    for (const Product *p = gemm->sum.products; p < gemm->sum.products + gemm->sum.product_count; ++p)
+      cost += channel_steps(gemm, p, row_bytes) * p->taps[0] * p->taps[1] * (row_bytes + 40);
+    if (cost < least) least = cost, gemm->row_bytes = row_bytes;
+  }
+  for (int i = 0; i < gemm->sum.product_count; ++i) {
+    const Product *p = &gemm->sum.products[i];
+    gemm->channel_steps[i] = (int)channel_steps(gemm, p, gemm->row_bytes);
+    gemm->steps[i] = (int)(gemm->channel_steps[i] * p->taps[0] * p->taps[1]);
+  }
+}
+
+static bool claim(Backend *backend, Node *anchor, Group *const *owners, Group *group) {
+  Product first;
+  const OperandFormat format = operand_format(anchor->arithmetic);
+  if (!format.storage || !product_of(anchor, &first) || !copy_engine_can_fetch(&first) ||
+      !epilogue_fits(anchor->outputs[0], first.column_axis) || size_is(shape_count(&anchor->outputs[0]->shape), 0))
+    return false;
+  Gemm *gemm = group->detail = arena_new(backend->arena, Gemm, 1);
+  gemm->arena = backend->arena;
+  gemm->format = format;
+  gemm->sum = linear_sum_claim(backend, group, owners, &first, copy_engine_can_fetch);
+  for (const Product *p = gemm->sum.products; p < gemm->sum.products + gemm->sum.product_count; ++p) {
+    Value *input = p->node->inputs[0];
+    const unsigned row_axes = ((1u << input->shape.rank) - 1) & ~(1u << p->column_axis);
+    vec_push(backend->arena, &group->inputs,
+             (Operand){input, {format.storage, true, p->column_axis, p->pointwise ? row_axes : 0}, {0}});
+  }
+  choose_steps(gemm);
+  epilogue_claim(backend, group, owners, gemm->sum.root, first.column_axis, &gemm->epilogue);
+  return true;
+}
+
+// ---- Weights ----
+
+static int64_t padded_columns(const Gemm *gemm) { return round_up(gemm->sum.products[0].columns, COLUMN_MULTIPLE); }
+
+typedef struct Packing {
+  const Gemm *gemm;
+  int width;
+  uint8_t *bytes;
+} Packing;
+
+// A step's weights are a row for each column, swizzled. wgmma leaves columns 2q and 2q + 1 of every 8 with the q-th
+// thread of four, so the rows are ordered to make each thread's `width` columns neighbours.
+static void pack_step(void *argument, int64_t step) {
+  const Packing *packing = argument;
+  const Gemm *gemm = packing->gemm;
+  const int which = step >= gemm->steps[0], size = dtype_bytes(gemm->format.storage), width = packing->width;
+  const Product *p = &gemm->sum.products[which];
+  const int64_t own_step = step - (which ? gemm->steps[0] : 0), tap = own_step / gemm->channel_steps[which];
+  const int64_t first = own_step % gemm->channel_steps[which] * (gemm->row_bytes / size);
+  const int64_t count = min_i64(gemm->row_bytes / size, p->channels - first), y = tap / p->taps[1],
+                x = tap % p->taps[1];
+  uint8_t *tile = packing->bytes + step * padded_columns(gemm) * gemm->row_bytes;
+  for (int64_t column = 0; column < p->columns; ++column) {
+    const int64_t within = column % (4 * (int64_t)width), i = within % width;
+    const int64_t row = column - within + i / 2 * 8 + within / width * 2 + i % 2;
+    for (int64_t c = 0; c < count; ++c)
+      operand_store(gemm->format, tile + swizzled_offset(row * gemm->row_bytes + c * size, gemm->row_bytes),
+                    product_weight(p, column, first + c, y, x));
+  }
+}
+
+static void pack(Gemm *gemm, int width) {
+  const int64_t steps = gemm->steps[0] + gemm->steps[1], columns = gemm->sum.products[0].columns;
+  const size_t size = (size_t)((steps * padded_columns(gemm) + WIDEST_TILE) * gemm->row_bytes);
+  Packing packing = {gemm, width, arena_alloc(gemm->arena, size, 1)};
+  parallel_for(steps, pack_step, &packing);
+  float *bias = arena_new(gemm->arena, float, columns + WIDEST_TILE);
+  for (int64_t column = 0; column < columns; ++column) bias[column] = linear_sum_bias(&gemm->sum, column);
+  gemm->weights = (Bytes){packing.bytes, size};
+  gemm->bias = (Bytes){(const uint8_t *)bias, (size_t)(columns + WIDEST_TILE) * sizeof *bias};
+}
+
+// ---- Emitting ----
+
+// An axis of extent 1 may have any stride, but the driver wants a valid one.
+static Size stride_in_bytes(const Operand *input, Size extent, Size stride) {
+  return size_upper_bound(extent) <= 1 ? size_of(16) : size_times(stride, dtype_bytes(input->at.type));
+}
+
+static TensorMap input_map(const Gemm *gemm, const Product *p, const Operand *input, int rows) {
+  const Shape *shape = &input->value->shape;
+  const int size = dtype_bytes(input->at.type);
+  TensorMap map = {.base = placement_address(&input->at),
+                   .element_bytes = size,
+                   .rank = p->pointwise ? 2 : 4,
+                   .round_to_tf32 = input->at.type == DTYPE_F32,
+                   .swizzle_bytes = gemm->row_bytes,
+                   .extents = {size_of(p->channels)},
+                   .element_strides = {1, 1, 1, 1, 1},
+                   .box = {gemm->row_bytes / size, rows},
+                   .im2col = !p->pointwise};
+  if (p->pointwise) {
+    int axis = shape->rank - 1; // the innermost of the rows' axes that moves
+    while (axis > 0 && (axis == p->column_axis || size_is(shape->dims[axis], 1))) --axis;
+    map.extents[1] = epilogue_rows(&gemm->epilogue);
+    map.strides[1] = stride_in_bytes(input, map.extents[1], input->at.walk.strides[axis]);
+    return map;
+  }
+  for (int which = 0; which < 2; ++which) {
+    map.extents[2 - which] = image_extent(shape, which);
+    map.strides[2 - which] = stride_in_bytes(input, map.extents[2 - which], image_stride(shape, &input->at, which));
+    map.element_strides[2 - which] = (int)p->stride[which];
+    map.lower_corner[1 - which] = size_of(-p->before[which]);
+    map.upper_corner[1 - which] = upper_corner(p, which);
+  }
+  map.extents[3] = shape->dims[0];
+  map.strides[3] = stride_in_bytes(input, shape->dims[0], input->at.walk.strides[0]);
+  return map;
+}
+
+static void write_segments(KernelWriter *k, const Group *group, int rows) {
+  const Gemm *gemm = group->detail;
+  bool windows = false;
+  for (int i = 0; i < MOST_PRODUCTS; ++i) {
+    const int used = i < gemm->sum.product_count ? i : 0;
+    const Product *p = &gemm->sum.products[used];
+    text_printf(&k->code, "constexpr Segment %s = {%d, %d, %d, %d, %d, %d, %d, %d, %d, %d};\n", i ? "SECOND" : "FIRST",
+                gemm->steps[i], gemm->channel_steps[used], !p->pointwise, (int)p->taps[1], (int)p->stride[0],
+                (int)p->stride[1], (int)p->dilation[0], (int)p->dilation[1], (int)p->before[0], (int)p->before[1]);
+    if (used != i) continue;
+    const TensorMap map = input_map(gemm, p, &group->inputs.items[i], rows);
+    kernel_tensor_map(k, i ? "second" : "first", &map, ACCESS_READ);
+    windows |= !p->pointwise;
+  }
+  text_printf(&k->code, "#define SECOND_MAP %s\n", gemm->sum.product_count > 1 ? "second" : "first");
+  kernel_size(k, "height", windows ? image_extent(&gemm->sum.root->shape, 0) : size_of(1));
+  kernel_size(k, "width", windows ? image_extent(&gemm->sum.root->shape, 1) : size_of(1));
+}
+
+static void write_constants(KernelWriter *k, const Gemm *gemm, const Tiling *t, const Resources *r, int width) {
+  const struct {
+    const char *name;
+    int64_t value;
+  } constants[] = {{"GROUPS", t->groups},
+                   {"MREP", t->blocks},
+                   {"BN", t->columns},
+                   {"OCCUPANCY", t->occupancy},
+                   {"TURNS", t->turns},
+                   {"PAIRED", t->paired},
+                   {"SPLIT", t->split},
+                   {"EARLY", t->early},
+                   {"STAGES", r->stages},
+                   {"THREADS", r->threads},
+                   {"AHEAD", r->ahead},
+                   {"WIDTH", width},
+                   {"PRODUCER_REGISTERS", r->producer_registers},
+                   {"CONSUMER_REGISTERS", r->consumer_registers},
+                   {"KB", gemm->row_bytes},
+                   {"ELEMENT_BYTES", dtype_bytes(gemm->format.storage)},
+                   {"COLUMNS", gemm->sum.products[0].columns},
+                   {"PADDED_COLUMNS", padded_columns(gemm)},
+                   {"HAS_BIAS", gemm->sum.bias_count > 0}};
+  for (int i = 0; i < COUNT_OF(constants); ++i) kernel_define(k, constants[i].name, constants[i].value);
+}
+
+static const char *describe(KernelWriter *k, const Gemm *gemm, const Tiling *t, const Resources *r) {
+  return kernel_text(k, "%s %dx%d tiles, %d warpgroup%s%s, %d stages, %d per SM%s%s%s", gemm->format.name, r->rows,
+                     t->columns, t->groups, t->groups > 1 ? "s" : "", t->turns ? " in turn" : "", r->stages,
+                     t->occupancy, t->paired ? ", paired" : "",
+                     t->split > 1 ? kernel_text(k, ", K split %d ways", t->split) : "",
+                     t->early ? ", early release" : "");
+}
+
+static void emit(Backend *backend, Block *block, const Group *group, const Configuration *configuration) {
+  Gemm *gemm = group->detail;
+  const Tiling t = tiling_of(configuration);
+  const int width = gemm_width(group);
+  Resources r;
+  ensure(gemm_resources(backend, group, &t, &r));
+  if (!gemm->weights.size) pack(gemm, width);
+
+  KernelWriter *k = kernel_begin(backend, group->anchor->op == OP_CONV ? "hopper_conv" : "hopper_matmul");
+  const Size rows = epilogue_rows(&gemm->epilogue);
+  write_constants(k, gemm, &t, &r, width);
+  write_segments(k, group, r.rows);
+  kernel_int(k, "rows", rows);
+  kernel_address(k, "weights", DTYPE_U8,
+                 (Address){.buffer = backend_weight(backend, gemm->weights.data, gemm->weights.size)}, ACCESS_READ);
+  kernel_address(k, "bias", DTYPE_F32, (Address){.buffer = backend_weight(backend, gemm->bias.data, gemm->bias.size)},
+                 ACCESS_READ);
+  kernel_neighbours(k);
+  wgmma_define(k, "mma", gemm->format, t.columns, false, false);
+  epilogue_write(k, group, &gemm->epilogue, width);
+  text_printf(&k->code, "#include \"hopper_gemm.cuh\"\n");
+
+  const int cluster = t.paired ? 2 : t.split;
+  Size units = size_times(size_ceil_div(rows, size_of((int64_t)r.rows << t.paired)),
+                          ceil_div(gemm->sum.products[0].columns, t.columns));
+  if (t.split == 1) units = size_min(units, size_of(max_i64(1, backend->target.processors * t.occupancy / cluster)));
+  k->launch.grid[0] = size_times(units, cluster);
+  k->launch.cluster = cluster > 1 ? cluster : 0;
+  k->launch.threads = r.threads;
+  k->launch.shared_bytes = r.shared_bytes;
+  k->least_registers = r.entry_registers;
+  Label *label = group_label(backend, group, describe(k, gemm, &t, &r));
+  label->bytes = size_plus(label->bytes, (int64_t)gemm->weights.size);
+  kernel_finish(k, block, label);
+}
+
+const Tactic hopper_gemm_tactic = {
+    .name = "hopper_gemm", .tier = TIER_HOPPER, .claim = claim, .configure = gemm_configure, .emit = emit};

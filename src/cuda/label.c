@@ -1,0 +1,70 @@
+// What a group's steps say about themselves.
+#include "cuda/tactic.h"
+
+// The axes from the slowest in memory to the fastest: by letter for images, else by number. Nothing if row-major.
+static void print_layout(Backend *backend, Text *text, const Shape *shape, const Strided *walk) {
+  int order[MAX_RANK], count = 0;
+  int64_t strides[MAX_RANK];
+  bool row_major = true, channels_last = shape->rank == 4 && size_is(walk->strides[1], 1);
+  for (int axis = 0; axis < shape->rank; ++axis) {
+    strides[axis] = backend_typical(backend, walk->strides[axis]);
+    if (size_is(shape->dims[axis], 1) || !strides[axis]) continue;
+    int place = count++;
+    for (; place && strides[order[place - 1]] < strides[axis]; --place) order[place] = order[place - 1];
+    order[place] = axis;
+    row_major &= place == count - 1;
+  }
+  if (channels_last && !row_major)
+    text_printf(text, " NHWC");
+  else if (row_major)
+    text_printf(text, "%s", shape->rank == 4 ? " NCHW" : "");
+  else
+    for (int i = 0; i < count; ++i) text_printf(text, i ? ",%d" : " order %d", order[i]);
+}
+
+const char *placement_describe(Backend *backend, const Shape *shape, const Placement *at) {
+  Text text = {.arena = backend->arena};
+  text_printf(&text, "%s ", dtype_name(at->type));
+  shape_print(&text, shape);
+  print_layout(backend, &text, shape, &at->walk);
+  return text_string(&text);
+}
+
+static Size bytes_touched(const Operand *operand) {
+  Size bytes = size_of(dtype_bytes(operand->at.type));
+  for (int axis = 0; axis < operand->value->shape.rank; ++axis)
+    if (!size_is(operand->at.walk.strides[axis], 0)) bytes = size_mul(bytes, operand->value->shape.dims[axis]);
+  return bytes;
+}
+
+static Size operations_of(const Node *node) {
+  if (node->op != OP_MATMUL && node->op != OP_CONV && node->op != OP_ATTENTION) return size_of(0);
+  const Shape *first = &node->inputs[0]->shape, *second = &node->inputs[1]->shape, *result = &node->outputs[0]->shape;
+  if (node->op == OP_MATMUL) return size_times(size_mul(shape_count(result), first->dims[first->rank - 1]), 2);
+  if (node->op == OP_ATTENTION)
+    return size_times(size_mul(size_add(shape_count(first), shape_count(result)), second->dims[2]), 2);
+  return size_times(
+      size_mul(shape_count(node->as.conv.transposed ? first : result), shape_product(second, 1, second->rank)), 2);
+}
+
+Label *group_label(Backend *backend, const Group *group, const char *configuration) {
+  Arena *arena = backend->arena;
+  Label *label = arena_new(arena, Label, 1);
+  label->tactic = group->tactic ? group->tactic->name : "generic";
+  label->configuration = configuration ? configuration : "";
+  Origin origin = {0};
+  vec_each (node, &group->nodes) {
+    origin = origin_merge(backend->module, origin, (*node)->origin);
+    label->operations = size_add(label->operations, operations_of(*node));
+  }
+  for (int i = 0; i < origin.count; ++i) vec_push(arena, &label->nodes, origin.sources[i]->name);
+  vec_each (input, &group->inputs) {
+    vec_push(arena, &label->inputs, placement_describe(backend, &input->value->shape, &input->at));
+    label->bytes = size_add(label->bytes, bytes_touched(input));
+  }
+  vec_each (output, &group->outputs) {
+    vec_push(arena, &label->outputs, placement_describe(backend, &output->value->shape, &output->at));
+    label->bytes = size_add(label->bytes, bytes_touched(output));
+  }
+  return label;
+}

@@ -1,0 +1,52 @@
+// The table of tactics.
+#include "cuda/tactic.h"
+
+extern const Tactic hopper_gemm_tactic;
+
+// Best first.
+static const Tactic *const tactics[] = {
+    &hopper_gemm_tactic,
+};
+
+bool tactics_has(const char *name) {
+  for (int i = 0; i < COUNT_OF(tactics); ++i)
+    if (!strcmp(tactics[i]->name, name)) return true;
+  return false;
+}
+
+static bool list_has(const char *list, const char *name) {
+  const size_t length = strlen(name);
+  for (const char *at = list; at && (at = strstr(at, name)); ++at)
+    if ((at == list || at[-1] == ',') && (!at[length] || at[length] == ',')) return true;
+  return false;
+}
+
+static bool is_allowed(const Backend *backend, const Tactic *tactic) {
+  return tactic->tier >= backend->options->tier && (tactic->tier != TIER_HOPPER || backend->target.arch == 90) &&
+         !list_has(backend->options->disabled, tactic->name);
+}
+
+Group *tactics_claim(Backend *backend, Node *anchor, Group *const *owners) {
+  for (int i = 0; i < COUNT_OF(tactics); ++i) {
+    Group group = {.tactic = tactics[i], .anchor = anchor};
+    if (is_allowed(backend, tactics[i]) && tactics[i]->claim(backend, anchor, owners, &group))
+      return arena_copy(backend->arena, &group, sizeof group);
+  }
+  return NULL;
+}
+
+bool tactics_want_composite(Backend *backend, Node *node) {
+  for (int i = 0; i < COUNT_OF(tactics); ++i)
+    if (is_allowed(backend, tactics[i]) && tactics[i]->wants_composite && tactics[i]->wants_composite(backend, node))
+      return true;
+  return false;
+}
+
+void group_add_node(Backend *backend, Group *group, Node *node) {
+  vec_push(backend->arena, &group->nodes, node);
+  Node **nodes = group->nodes.items;
+  for (int i = group->nodes.count - 1; i > 0 && nodes[i - 1]->position > node->position; --i) {
+    nodes[i] = nodes[i - 1];
+    nodes[i - 1] = node;
+  }
+}

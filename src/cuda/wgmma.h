@@ -1,0 +1,24 @@
+// Host support for kernels that use wgmma.
+#pragma once
+
+#include "cuda/kernel.h"
+
+// How tensor cores take the operands of a float32 node, if its arithmetic lets them.
+typedef struct OperandFormat {
+  DType storage;    // of an operand in memory; DTYPE_NONE if the arithmetic must be exact
+  const char *name; // in PTX
+} OperandFormat;
+
+OperandFormat operand_format(Arithmetic arithmetic);
+
+// Writes a weight in the format, rounded to nearest.
+void operand_store(OperandFormat format, void *place, float weight);
+
+// Defines `name`, a 64 x n product as hopper.cuh describes, and includes wgmma.cuh.
+void wgmma_define(KernelWriter *k, const char *name, OperandFormat format, int n, bool from_registers,
+                  bool transposed_b);
+
+// Where a byte of a tile with rows of `row_bytes` lies once the tile is swizzled.
+static inline int64_t swizzled_offset(int64_t offset, int row_bytes) {
+  return offset ^ (offset >> 7 & (row_bytes / 16 - 1)) << 4;
+}

@@ -1,0 +1,80 @@
+// Moving the neighbouring columns of one row, for generated epilogues.
+#pragma once
+
+template <int BYTES> struct WordOf { typedef u32 Type; };
+template <> struct WordOf<1> { typedef u8 Type; };
+template <> struct WordOf<2> { typedef u16 Type; };
+
+// N elements, kept in whole words so that narrow ones share registers.
+template <class T, int N> struct Columns {
+  typedef typename WordOf<sizeof(T) * N>::Type Word;
+  typedef Pack<Word, sizeof(T) * N / sizeof(Word)> Words;
+  Words words;
+};
+
+template <class T, int N> DEVICE T column_at(const Columns<T, N> &columns, int i) {
+  if constexpr (sizeof(T) < 4) {
+    return (T)(columns.words.at[i * sizeof(T) / 4] >> i * sizeof(T) % 4 * 8);
+  } else {
+    union {
+      u32 words[sizeof(T) / 4];
+      T value;
+    } both;
+#pragma unroll
+    for (int w = 0; w < (int)sizeof(T) / 4; ++w) both.words[w] = columns.words.at[i * sizeof(T) / 4 + w];
+    return both.value;
+  }
+}
+
+template <class T, int N> DEVICE Columns<T, N> same_columns(const T (&values)[N]) {
+  Columns<T, N> columns = {};
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    if constexpr (sizeof(T) < 4) {
+      columns.words.at[i * sizeof(T) / 4] |= (u32)(typename WordOf<sizeof(T)>::Type)values[i] << i * sizeof(T) % 4 * 8;
+    } else {
+      union {
+        T value;
+        u32 words[sizeof(T) / 4];
+      } both = {values[i]};
+#pragma unroll
+      for (int w = 0; w < (int)sizeof(T) / 4; ++w) columns.words.at[i * sizeof(T) / 4 + w] = both.words[w];
+    }
+  }
+  return columns;
+}
+
+#define HALF_COLUMNS(Half)                                                                                             \
+  template <int N> DEVICE Columns<Half, N> Half##_columns(const f32(&values)[N]) {                                     \
+    Columns<Half, N> columns;                                                                                          \
+    _Pragma("unroll") for (int i = 0; i < N; i += 2) columns.words.at[i / 2] =                                         \
+        pack_##Half(values[i], values[N > 1 ? i + 1 : i]);                                                             \
+    return columns;                                                                                                    \
+  }
+HALF_COLUMNS(f16)
+HALF_COLUMNS(bf16)
+
+// `left` is the number of columns from the first of these to the row's end. VECTOR says that the stride is 1 and the
+// address aligned.
+template <bool VECTOR, class T, int N>
+DEVICE void load_columns(Columns<T, N> &columns, const T *from, i64 stride, int left) {
+  if (VECTOR && left >= N) {
+    columns.words = *(const typename Columns<T, N>::Words *)from;
+  } else {
+    T values[N];
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] = i < left ? from[i * stride] : T();
+    columns = same_columns(values);
+  }
+}
+
+template <bool VECTOR, class T, int N>
+DEVICE void store_columns(const Columns<T, N> &columns, T *to, i64 stride, int left) {
+  if (VECTOR && left >= N) {
+    *(typename Columns<T, N>::Words *)to = columns.words;
+  } else {
+#pragma unroll
+    for (int i = 0; i < N; ++i)
+      if (i < left) to[i * stride] = column_at(columns, i);
+  }
+}

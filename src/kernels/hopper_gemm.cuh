@@ -1,0 +1,275 @@
+// Convolution and matmul with constant weights, as an implicit GEMM on Hopper's tensor cores.
+//
+// One producer thread fills a ring of shared-memory stages: rows of the input through a tensor map (in im2col mode for
+// a convolution), and weights that the host laid out as they lie in a stage. GROUPS warpgroups multiply, together on
+// one tile or, with TURNS, each on its own, so that one's epilogue runs under the other's products. The host also
+// orders the weights' columns so that a thread ends up with WIDTH neighbouring ones, and stores them as one vector.
+//
+// K is one or two segments, FIRST and SECOND, each with its own input: a sum of two convolutions is one GEMM.
+// In a cluster, either two blocks on neighbouring rows each fetch half of the weights for both (PAIRED), or SPLIT
+// blocks each take a part of K and then add up a part of the tile, in a fixed order.
+
+constexpr int TILE_GROUPS = TURNS ? 1 : GROUPS, BM = 64 * MREP * TILE_GROUPS, CONSUMERS = 128 * GROUPS;
+constexpr int A_BYTES = BM * KB, B_BYTES = BN * KB, STAGE_BYTES = A_BYTES + B_BYTES;
+constexpr int STEPS = FIRST.steps + SECOND.steps, COLUMN_TILES = (COLUMNS + BN - 1) / BN;
+constexpr int CLUSTER = PAIRED ? 2 : SPLIT;
+
+// A chunk is what a thread holds of one row and 4 * WIDTH columns.
+constexpr int ROW_CHUNKS = BN / (4 * WIDTH), CHUNKS = 2 * MREP * ROW_CHUNKS, OWN_CHUNKS = CHUNKS / SPLIT;
+constexpr int INBOX_BYTES = (SPLIT - 1) * OWN_CHUNKS * WIDTH * 4 * CONSUMERS;
+
+typedef RingPosition<STAGES> Position;
+
+struct Layout {
+  u32 base;
+  __device__ u32 stage(u32 s) const { return base + s * STAGE_BYTES; }
+  __device__ u32 inbox() const { return stage(STAGES); }
+  __device__ u32 full(u32 s) const { return inbox() + INBOX_BYTES + 8 * s; }
+  __device__ u32 empty(u32 s) const { return full(STAGES + s); }
+  __device__ u32 delivered() const { return full(2 * STAGES); }
+};
+
+// What this block does: units first, first + stride, ... A unit is the tile, or the pair of tiles, of one cluster.
+struct Work {
+  int rank, first, stride, units, first_step, end_step;
+  bool backwards;
+
+  __device__ void locate(int unit, int &row, int &column) const {
+    const u32 place = backwards ? units - 1 - unit : unit;
+    row = (PAIRED ? place / COLUMN_TILES * 2 + rank : place / COLUMN_TILES) * BM;
+    column = place % COLUMN_TILES * BN;
+  }
+};
+
+// ---- The producer ----
+
+DEVICE void load_weights(const Arguments &args, Layout shared, const Work &work, u32 stage, int step, int column) {
+  const u8 *from = args.weights + ((i64)step * PADDED_COLUMNS + column) * KB;
+  const u32 to = shared.stage(stage) + A_BYTES, half = work.rank * (B_BYTES / 2);
+  barrier_arrive_expecting(shared.full(stage), STAGE_BYTES);
+  if (PAIRED)
+    bulk_multicast(to + half, from + half, B_BYTES / 2, shared.full(stage), 3);
+  else
+    bulk_load(to, from, B_BYTES, shared.full(stage));
+}
+
+struct Pixel {
+  int row, image, y, x;
+};
+
+DEVICE void load_rows(const Segment segment, const TensorMap &map, u32 to, u32 barrier, u32 step, Pixel at) {
+  const int channel = step % segment.channel_steps * (KB / ELEMENT_BYTES), tap = step / segment.channel_steps;
+  if (!segment.im2col)
+    tma_load(to, map, barrier, channel, at.row);
+  else
+    tma_load_im2col(to, map, barrier, channel, at.x * segment.stride_x - segment.before_x,
+                    at.y * segment.stride_y - segment.before_y, at.image, tap % segment.taps_x * segment.dilation_x,
+                    tap / segment.taps_x * segment.dilation_y);
+}
+
+DEVICE void produce(const Arguments &args, Layout shared, const Work &work) {
+  // Weights do not depend on the kernel before this one, so the ring is primed with them while it ends.
+  int row, column, primed = min(STAGES, work.end_step - work.first_step);
+  work.locate(work.first, row, column);
+#pragma unroll 1
+  for (int s = 0; s < primed; ++s) load_weights(args, shared, work, s, work.first_step + s, column);
+  await_predecessors();
+  if (EARLY) release_successors();
+
+  Position at;
+  for (int unit = work.first; unit < work.units; unit += work.stride) {
+    work.locate(unit, row, column);
+    const u32 line = (u32)row / args.width;
+    const Pixel pixel = {row, int(line / args.height), int(line % args.height), int(row - line * args.width)};
+#pragma unroll 1
+    for (int step = work.first_step; step < work.end_step; ++step, at.advance()) {
+      if (primed) {
+        --primed;
+      } else {
+        barrier_wait(shared.empty(at.stage), at.parity ^ 1);
+        load_weights(args, shared, work, at.stage, step, column);
+      }
+      if (!SECOND.steps || step < FIRST.steps)
+        load_rows(FIRST, args.first, shared.stage(at.stage), shared.full(at.stage), step, pixel);
+      else
+        load_rows(SECOND, args.SECOND_MAP, shared.stage(at.stage), shared.full(at.stage), step - FIRST.steps, pixel);
+    }
+    if (unit == work.first) prefetch_share(args.next_weights, args.next_weight_bytes, blockIdx.x, gridDim.x);
+  }
+  // The other block still arrives at this one's barriers, so this one must outlast that.
+  for (int s = 0; PAIRED && s < STAGES; ++s, at.advance()) barrier_wait(shared.empty(at.stage), at.parity ^ 1);
+}
+
+// ---- The consumers ----
+
+typedef f32 Sums[MREP][BN / 2];
+
+DEVICE f32 &sum_at(Sums &sums, int chunk, int i) {
+  const int half = chunk / ROW_CHUNKS;
+  return sums[half / 2][(chunk % ROW_CHUNKS * WIDTH + i) / 2 * 4 + half % 2 * 2 + i % 2];
+}
+
+DEVICE int chunk_row(int chunk) { return chunk / ROW_CHUNKS / 2 * 64 + chunk / ROW_CHUNKS % 2 * 8; }
+DEVICE int chunk_column(int chunk) { return chunk % ROW_CHUNKS * 4 * WIDTH; }
+
+DEVICE void start_sums(const Arguments &args, Sums &sums, int column, bool with_bias) {
+#pragma unroll
+  for (int c = 0; c < ROW_CHUNKS; ++c) {
+    Pack<f32, WIDTH> bias = {};
+    if (with_bias) bias = *(const Pack<f32, WIDTH> *)(args.bias + column + chunk_column(c));
+#pragma unroll
+    for (int i = 0; i < 2 * MREP * WIDTH; ++i) sum_at(sums, i / WIDTH * ROW_CHUNKS + c, i % WIDTH) = bias.at[i % WIDTH];
+  }
+}
+
+DEVICE void release_stage(Layout shared, u32 stage) {
+  const u32 lane = threadIdx.x % 32;
+  if (PAIRED && lane < 2) barrier_arrive_remote(cluster_address(shared.empty(stage), lane));
+  if (!PAIRED && lane == 0) barrier_arrive(shared.empty(stage));
+}
+
+// Leaves the last step's products in flight, and returns its stage.
+DEVICE u32 multiply(Sums &sums, Layout shared, Position &at, int steps, int first_row) {
+  u32 previous = 0;
+#pragma unroll
+  for (int m = 0; m < MREP; ++m) pin_all(sums[m]);
+#pragma unroll 1
+  for (int step = 0; step < steps; ++step, at.advance()) {
+    const u64 a = swizzled_tile<KB>(shared.stage(at.stage) + first_row * KB),
+              b = swizzled_tile<KB>(shared.stage(at.stage) + A_BYTES);
+    barrier_wait(shared.full(at.stage), at.parity);
+    wgmma_fence();
+#pragma unroll
+    for (int i = 0; i < KB / 32 * MREP; ++i)
+      mma(sums[i % MREP], a + i % MREP * 4 * KB + i / MREP * 2, b + i / MREP * 2, 1);
+    wgmma_commit();
+    wgmma_wait<1>();
+    if (step) release_stage(shared, previous);
+    previous = at.stage;
+  }
+  return previous;
+}
+
+// Sends each chunk to the block that owns it, and adds what the others sent to this block's own.
+DEVICE void exchange(Sums &sums, Layout shared, int rank, f32 (&own)[OWN_CHUNKS][WIDTH]) {
+  const auto slot = [](int sender, int chunk, int i) {
+    return (((sender * OWN_CHUNKS + chunk) * WIDTH + i) / 4 * CONSUMERS + threadIdx.x) * 16;
+  };
+#pragma unroll
+  for (int owner = 0; owner < SPLIT; ++owner) {
+    const u32 inbox = cluster_address(shared.inbox(), owner), delivered = cluster_address(shared.delivered(), owner);
+#pragma unroll
+    for (int n = 0; n < OWN_CHUNKS * WIDTH; n += 4) {
+      const int c = n / WIDTH, i = n % WIDTH;
+      f32 four[4];
+#pragma unroll
+      for (int j = 0; j < 4; ++j) four[j] = sum_at(sums, owner * OWN_CHUNKS + c, i + j);
+#pragma unroll
+      for (int j = 0; j < 4; ++j)
+        if (owner == 0 || owner == rank) own[c][i + j] = four[j];
+      if (owner != rank)
+        store_remote(inbox + slot(rank - (rank > owner), c, i), bits_of_float(four[0]), bits_of_float(four[1]),
+                     bits_of_float(four[2]), bits_of_float(four[3]), delivered);
+    }
+  }
+  barrier_wait(shared.delivered(), 0);
+  const u8 *inbox = dynamic_shared() + (shared.inbox() - shared_address(dynamic_shared()));
+#pragma unroll
+  for (int n = 0; n < (SPLIT - 1) * OWN_CHUNKS * WIDTH; n += 4) {
+    const int c = n / WIDTH % OWN_CHUNKS, i = n % WIDTH;
+    const Pack<f32, 4> four = *(const Pack<f32, 4> *)(inbox + slot(n / (OWN_CHUNKS * WIDTH), c, i));
+#pragma unroll
+    for (int j = 0; j < 4; ++j) own[c][i + j] += four.at[j];
+  }
+}
+
+DEVICE void consume(const Arguments &args, Layout shared, const Work &work, int group) {
+  const int lane = threadIdx.x % 32, first_row = TURNS ? 0 : group * 64 * MREP, steps = work.end_step - work.first_step;
+  const int first_chunk = SPLIT > 1 ? work.rank * OWN_CHUNKS : 0;
+  Position at;
+  if (TURNS) at.skip(group * STEPS);
+  for (int unit = work.first + (TURNS ? group * work.stride : 0); unit < work.units;
+       unit += (TURNS ? GROUPS : 1) * work.stride) {
+    int row, column;
+    work.locate(unit, row, column);
+    row += first_row + threadIdx.x / 32 % 4 * 16 + lane / 4;
+    column += lane % 4 * WIDTH;
+    const auto is_inside = [&](int chunk) {
+      return row + chunk_row(chunk) < args.rows && (COLUMNS % BN == 0 || column + chunk_column(chunk) < COLUMNS);
+    };
+    // The epilogue's operands are fetched AHEAD chunks before they are used.
+    EpilogueLoaded loaded[AHEAD];
+    const auto fetch = [&](int c) {
+      const int chunk = first_chunk + c;
+      if (is_inside(chunk))
+        epilogue_load(args, row + chunk_row(chunk), column + chunk_column(chunk), loaded[c % AHEAD]);
+    };
+
+    Sums sums;
+    start_sums(args, sums, column, HAS_BIAS && (SPLIT == 1 || work.rank == 0));
+    await_predecessors();
+#pragma unroll
+    for (int c = 0; c < AHEAD; ++c) fetch(c);
+
+    if (TURNS && unit != work.first) named_barrier_sync(1 + group, 256);
+    const u32 last_stage = multiply(sums, shared, at, steps, first_row);
+    if (TURNS && unit + work.stride < work.units) named_barrier_arrive(1 + (group + 1) % GROUPS, 256);
+    wgmma_wait<0>();
+#pragma unroll
+    for (int m = 0; m < MREP; ++m) pin_all(sums[m]);
+    release_stage(shared, last_stage);
+    if (TURNS) at.skip((GROUPS - 1) * STEPS);
+
+    f32 own[OWN_CHUNKS][WIDTH];
+    if constexpr (SPLIT > 1) exchange(sums, shared, work.rank, own);
+#pragma unroll
+    for (int c = 0; c < OWN_CHUNKS; ++c) {
+      const int chunk = first_chunk + c;
+#pragma unroll
+      for (int i = 0; SPLIT == 1 && i < WIDTH; ++i) own[c][i] = sum_at(sums, c, i);
+      if (is_inside(chunk))
+        epilogue_finish(args, row + chunk_row(chunk), column + chunk_column(chunk), own[c], loaded[c % AHEAD]);
+      if (c + AHEAD < OWN_CHUNKS) fetch(c + AHEAD);
+    }
+    if (SPLIT > 1) break; // the grid has a cluster for each unit
+  }
+}
+
+KERNEL(THREADS, OCCUPANCY) {
+  const Layout shared = {(shared_address(dynamic_shared()) + 1023) & ~1023u};
+  const int rank = CLUSTER > 1 ? cluster_rank() : 0, part = SPLIT > 1 ? rank : 0, unit_rows = PAIRED ? 2 * BM : BM;
+  const Work work = {rank,
+                     int(blockIdx.x / CLUSTER),
+                     int(gridDim.x / CLUSTER),
+                     (args.rows + unit_rows - 1) / unit_rows * COLUMN_TILES,
+                     STEPS * part / SPLIT,
+                     STEPS * (part + 1) / SPLIT,
+                     args.backwards != 0};
+  const int group = __shfl_sync(~0u, threadIdx.x / 128, 0);
+
+  if (threadIdx.x == CONSUMERS) {
+    tensor_map_prefetch(args.first);
+    if (SECOND.steps) tensor_map_prefetch(args.SECOND_MAP);
+  }
+  if (threadIdx.x < STAGES) {
+    barrier_init(shared.full(threadIdx.x), 1);
+    barrier_init(shared.empty(threadIdx.x), 4 * TILE_GROUPS * (PAIRED ? 2 : 1));
+    if (SPLIT > 1 && threadIdx.x == 0) {
+      barrier_init(shared.delivered(), 1);
+      barrier_arrive_expecting(shared.delivered(), INBOX_BYTES);
+    }
+    fence_async_proxy();
+  }
+  if (CLUSTER > 1)
+    cluster_arrive(), cluster_wait();
+  else
+    __syncthreads();
+
+  if (group == GROUPS) {
+    if constexpr (CONSUMER_REGISTERS > 0) registers_lower<PRODUCER_REGISTERS>();
+    if (threadIdx.x == CONSUMERS) produce(args, shared, work);
+  } else {
+    if constexpr (CONSUMER_REGISTERS > 0) registers_raise<CONSUMER_REGISTERS>();
+    consume(args, shared, work, group);
+  }
+}

@@ -1,0 +1,44 @@
+// What the kernels built on wgmma share.
+#pragma once
+
+#include "hopper.cuh"
+
+// A tile with K innermost, whose rows are ROW_BYTES wide and swizzled at that width, as the copy engine leaves it.
+// Adding 2 moves 32 bytes along K.
+template <int ROW_BYTES> DEVICE u64 swizzled_tile(u32 address) {
+  constexpr u64 mode = ROW_BYTES == 128 ? 1 : ROW_BYTES == 64 ? 2 : 3;
+  return (address & 0x3FFFF) >> 4 | 1ull << 16 | u64(8 * ROW_BYTES >> 4) << 32 | mode << 62;
+}
+
+// A tile without swizzle, made of blocks of 8 rows of 16 bytes that lie the given distances apart.
+DEVICE u64 plain_tile(u32 address, u32 along_k, u32 along_rows) {
+  return (address & 0x3FFFF) >> 4 | u64(along_k >> 4) << 16 | u64(along_rows >> 4) << 32;
+}
+
+// A place in a ring of buffers, and the parity of its barriers' current phase.
+template <int STAGE_COUNT> struct RingPosition {
+  u32 stage = 0, parity = 0;
+  __device__ __forceinline__ void advance() {
+    if (++stage == STAGE_COUNT) stage = 0, parity ^= 1;
+  }
+  __device__ __forceinline__ void skip(u32 count) {
+    parity ^= (stage + count) / STAGE_COUNT & 1;
+    stage = (stage + count) % STAGE_COUNT;
+  }
+};
+
+template <class T, int N> DEVICE void pin_all(T (&registers)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) pin(registers[i]);
+}
+
+// This block's share of the next kernel's weights.
+DEVICE void prefetch_share(const u8 *weights, int bytes, int block, int blocks) {
+  const int share = min((bytes / blocks + 127) & ~127, 1 << 17), start = block * share;
+  if (start < bytes && share) bulk_prefetch_to_l2(weights + start, min(share, bytes - start));
+}
+
+// One input of an implicit GEMM: `steps` slices of K, `channel_steps` of them for each tap of its window.
+struct Segment {
+  int steps, channel_steps, im2col, taps_x, stride_y, stride_x, dilation_y, dilation_x, before_y, before_x;
+};
