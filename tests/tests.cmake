@@ -1,4 +1,7 @@
-# Each tests/unit/test_NAME.c is a cmocka program, linked with the folder's other files.
+include(${CMAKE_CURRENT_LIST_DIR}/standin/standin.cmake)
+
+# Each tests/unit/test_NAME.c is a cmocka program, linked with the folder's other files. One that includes
+# standin.h is linked with the stand-in libraries too, which the product then finds already loaded.
 pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
 
 file(GLOB unit_tests CONFIGURE_DEPENDS tests/unit/test_*.c)
@@ -11,6 +14,10 @@ foreach(source IN LISTS unit_tests)
   get_filename_component(name ${source} NAME_WE)
   add_executable(${name} ${source})
   target_link_libraries(${name} PRIVATE unit_support)
+  file(STRINGS ${source} uses_standin REGEX "#include \"standin.h\"")
+  if(uses_standin)
+    target_link_libraries(${name} PRIVATE -Wl,--no-as-needed standin_cuda standin_nvrtc)
+  endif()
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY tests)
   add_test(NAME ${name} COMMAND ${name})
 endforeach()

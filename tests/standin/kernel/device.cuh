@@ -1,0 +1,52 @@
+// The host version of src/kernels/device.cuh, which says what each function does.
+#pragma once
+
+#define DEVICE static inline
+#define STANDIN_PASTE(a, b) a##b
+#define STANDIN_FACTS(name) STANDIN_PASTE(facts_of_, name)
+#define KERNEL(threads, blocks_per_processor)                                                                          \
+  extern "C" __attribute__((visibility("default"), section(".standin")))                                               \
+  const StandinKernel STANDIN_FACTS(KERNEL_NAME) = {threads, blocks_per_processor, sizeof(Arguments)};                 \
+  extern "C" __attribute__((visibility("default"))) void KERNEL_NAME(const Arguments &args)
+
+struct __align__(64) TensorMap {
+  u64 opaque[16];
+};
+
+template <class T, int N> struct __align__(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack { T at[N]; };
+
+DEVICE void await_predecessors() { standin_await_predecessors(); }
+DEVICE void release_successors() {}
+
+DEVICE u8 *dynamic_shared() { return standin_dynamic_shared(); }
+DEVICE u32 shared_address(const void *pointer) { return standin_shared_address(pointer); }
+
+DEVICE void named_barrier_sync(int id, int threads) { standin_named_barrier(id, threads, 1); }
+DEVICE void named_barrier_arrive(int id, int threads) { standin_named_barrier(id, threads, 0); }
+
+DEVICE void prefetch_to_l2(const void *) {}
+
+DEVICE u32 pack_f16(f32 low, f32 high) { return f16_encode(low) | (u32)f16_encode(high) << 16; }
+DEVICE u32 pack_bf16(f32 low, f32 high) { return bf16_encode(low) | (u32)bf16_encode(high) << 16; }
+
+DEVICE f32 max_or_nan(f32 a, f32 b) { return a > b || a != a ? a : b; }
+DEVICE f32 min_or_nan(f32 a, f32 b) { return a < b || a != a ? a : b; }
+
+#if __CUDA_ARCH__ >= 800
+DEVICE u32 max_or_nan_f16x2(u32 a, u32 b) {
+  return pack_f16(max_or_nan(f16_decode(a), f16_decode(b)), max_or_nan(f16_decode(a >> 16), f16_decode(b >> 16)));
+}
+
+DEVICE u32 max_or_nan_bf16x2(u32 a, u32 b) {
+  return pack_bf16(max_or_nan(bf16_decode(a), bf16_decode(b)), max_or_nan(bf16_decode(a >> 16), bf16_decode(b >> 16)));
+}
+
+DEVICE u32 round_to_tf32(f32 x) { return x != x ? 0x7FFFE000u : (bits_of_float(x) + 0x1000) & ~0x1FFFu; }
+#endif
+
+DEVICE f32 standin_flush(f32 x) { return fabs(x) < 0x1p-126f ? copysign(0.f, x) : x; }
+DEVICE f32 fast_exp2(f32 x) { return standin_flush(exp2(x)); }
+DEVICE f32 fast_reciprocal(f32 x) { return standin_flush(1 / standin_flush(x)); }
+
+// The instruction is good to 11 bits, and so is this.
+DEVICE f32 fast_tanh(f32 x) { return x != x ? x : float_of_bits((bits_of_float(tanh(x)) + 0x800) & ~0xFFFu); }
