@@ -45,6 +45,7 @@ typedef struct Backend {
   Table neighbour_slots;       // by step
   Vec(PendingGroup) pending;
   struct Compiler *compiler;
+  const Symbol *trial_phase; // made on first use
 } Backend;
 
 // A backend like `parent`, with an empty plan of its own.

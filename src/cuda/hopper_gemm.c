@@ -169,29 +169,26 @@ static void write_segments(KernelWriter *k, const Group *group, int rows) {
 }
 
 static void write_constants(KernelWriter *k, const Gemm *gemm, const Tiling *t, const Resources *r, int width) {
-  const struct {
-    const char *name;
-    int64_t value;
-  } constants[] = {{"GROUPS", t->groups},
-                   {"MREP", t->blocks},
-                   {"BN", t->columns},
-                   {"OCCUPANCY", t->occupancy},
-                   {"TURNS", t->turns},
-                   {"PAIRED", t->paired},
-                   {"SPLIT", t->split},
-                   {"EARLY", t->early},
-                   {"STAGES", r->stages},
-                   {"THREADS", r->threads},
-                   {"AHEAD", r->ahead},
-                   {"WIDTH", width},
-                   {"PRODUCER_REGISTERS", r->producer_registers},
-                   {"CONSUMER_REGISTERS", r->consumer_registers},
-                   {"KB", gemm->row_bytes},
-                   {"ELEMENT_BYTES", dtype_bytes(gemm->format.storage)},
-                   {"COLUMNS", gemm->sum.products[0].columns},
-                   {"PADDED_COLUMNS", padded_columns(gemm)},
-                   {"HAS_BIAS", gemm->sum.bias_count > 0}};
-  for (int i = 0; i < COUNT_OF(constants); ++i) kernel_define(k, constants[i].name, constants[i].value);
+  const KernelConstant constants[] = {{"GROUPS", t->groups},
+                                      {"MREP", t->blocks},
+                                      {"BN", t->columns},
+                                      {"OCCUPANCY", t->occupancy},
+                                      {"TURNS", t->turns},
+                                      {"PAIRED", t->paired},
+                                      {"SPLIT", t->split},
+                                      {"EARLY", t->early},
+                                      {"STAGES", r->stages},
+                                      {"THREADS", r->threads},
+                                      {"AHEAD", r->ahead},
+                                      {"WIDTH", width},
+                                      {"PRODUCER_REGISTERS", r->producer_registers},
+                                      {"CONSUMER_REGISTERS", r->consumer_registers},
+                                      {"KB", gemm->row_bytes},
+                                      {"ELEMENT_BYTES", dtype_bytes(gemm->format.storage)},
+                                      {"COLUMNS", gemm->sum.products[0].columns},
+                                      {"PADDED_COLUMNS", padded_columns(gemm)},
+                                      {"HAS_BIAS", gemm->sum.bias_count > 0}};
+  kernel_define_all(k, constants, COUNT_OF(constants));
 }
 
 static const char *describe(KernelWriter *k, const Gemm *gemm, const Tiling *t, const Resources *r) {
@@ -215,10 +212,8 @@ static void emit(Backend *backend, Block *block, const Group *group, const Confi
   write_constants(k, gemm, &t, &r, width);
   write_segments(k, group, r.rows);
   kernel_int(k, "rows", rows);
-  kernel_address(k, "weights", DTYPE_U8,
-                 (Address){.buffer = backend_weight(backend, gemm->weights.data, gemm->weights.size)}, ACCESS_READ);
-  kernel_address(k, "bias", DTYPE_F32, (Address){.buffer = backend_weight(backend, gemm->bias.data, gemm->bias.size)},
-                 ACCESS_READ);
+  kernel_weights(k, "weights", DTYPE_U8, gemm->weights);
+  kernel_weights(k, "bias", DTYPE_F32, gemm->bias);
   kernel_neighbours(k);
   wgmma_define(k, "mma", gemm->format, t.columns, false, false);
   epilogue_write(k, group, &gemm->epilogue, width);

@@ -19,6 +19,10 @@ void kernel_define(KernelWriter *k, const char *name, int64_t value) {
   text_printf(&k->defines, value < 0 ? "#define %s (%" PRId64 ")\n" : "#define %s %" PRId64 "\n", name, value);
 }
 
+void kernel_define_all(KernelWriter *k, const KernelConstant *constants, int count) {
+  for (int i = 0; i < count; ++i) kernel_define(k, constants[i].name, constants[i].value);
+}
+
 const char *kernel_text(KernelWriter *k, const char *format, ...) {
   Text text = {.arena = k->backend->arena};
   va_list arguments;
@@ -61,15 +65,22 @@ const char *kernel_pointer(KernelWriter *k, const char *name, const Placement *a
   return kernel_address(k, name, at->type, placement_address(at), access);
 }
 
+const char *kernel_weights(KernelWriter *k, const char *name, DType type, Bytes bytes) {
+  return kernel_address(k, name, type, (Address){.buffer = backend_weight(k->backend, bytes.data, bytes.size)},
+                        ACCESS_READ);
+}
+
 const char *kernel_int(KernelWriter *k, const char *name, Size size) {
   return add_argument(k, name, "i32", (Argument){.kind = ARGUMENT_I32, .value = size});
 }
 
+const char *kernel_long(KernelWriter *k, const char *name, Size size) {
+  return add_argument(k, name, "i64", (Argument){.kind = ARGUMENT_I64, .value = size});
+}
+
 const char *kernel_size(KernelWriter *k, const char *name, Size size) {
   const bool narrow = size_lower_bound(size) > INT32_MIN && size_upper_bound(size) <= INT32_MAX;
-  if (!size_is_constant(size))
-    return narrow ? kernel_int(k, name, size)
-                  : add_argument(k, name, "i64", (Argument){.kind = ARGUMENT_I64, .value = size});
+  if (!size_is_constant(size)) return (narrow ? kernel_int : kernel_long)(k, name, size);
   const char *literal = narrow ? kernel_text(k, size.constant < 0 ? "(%" PRId64 ")" : "%" PRId64, size.constant)
                                : kernel_literal(k, DTYPE_I64, &size.constant);
   if (!name) return literal;
@@ -83,11 +94,10 @@ const char *kernel_tensor_map(KernelWriter *k, const char *name, const TensorMap
 }
 
 void kernel_neighbours(KernelWriter *k) {
-  static const int64_t nothing[2];
+  static const uint8_t nothing[16];
   k->neighbour_slots = arena_new(k->backend->arena, NeighbourSlots, 1);
   k->neighbour_slots->first_argument = k->launch.arguments.count;
-  kernel_address(k, "next_weights", DTYPE_U8, (Address){.buffer = backend_weight(k->backend, nothing, sizeof nothing)},
-                 ACCESS_READ);
+  kernel_weights(k, "next_weights", DTYPE_U8, (Bytes){nothing, sizeof nothing});
   kernel_int(k, "next_weight_bytes", size_of(0));
   kernel_int(k, "backwards", size_of(0));
 }

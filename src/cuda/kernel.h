@@ -19,6 +19,14 @@ typedef struct KernelWriter {
 
 KernelWriter *kernel_begin(Backend *backend, const char *name);
 void kernel_define(KernelWriter *k, const char *name, int64_t value);
+
+typedef struct KernelConstant {
+  const char *name;
+  int64_t value;
+} KernelConstant;
+
+void kernel_define_all(KernelWriter *k, const KernelConstant *constants, int count);
+
 // Text that stays valid until the plan is done.
 const char *kernel_text(KernelWriter *k, const char *format, ...) PRINTF_LIKE(2);
 
@@ -28,10 +36,13 @@ const char *kernel_text(KernelWriter *k, const char *format, ...) PRINTF_LIKE(2)
 // A pointer to the first element of a placement, or to an address.
 const char *kernel_pointer(KernelWriter *k, const char *name, const Placement *at, Access access);
 const char *kernel_address(KernelWriter *k, const char *name, DType type, Address address, Access access);
+// A pointer to bytes that become one of the plan's weights, and must last as long.
+const char *kernel_weights(KernelWriter *k, const char *name, DType type, Bytes bytes);
 // An i32 if the bounds allow and otherwise an i64. A constant size becomes a literal, or a constant field if named.
 const char *kernel_size(KernelWriter *k, const char *name, Size size);
 // An i32 argument even if it is constant, so that kernels that differ only in it are compiled once.
 const char *kernel_int(KernelWriter *k, const char *name, Size size);
+const char *kernel_long(KernelWriter *k, const char *name, Size size); // likewise, an i64
 const char *kernel_tensor_map(KernelWriter *k, const char *name, const TensorMap *map, Access access);
 
 // Adds three arguments that are filled in once the whole plan is known. `args.next_weights` and

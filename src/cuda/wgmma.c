@@ -13,9 +13,20 @@ OperandFormat operand_format(Arithmetic arithmetic) {
 
 void operand_store(OperandFormat format, void *place, float weight) {
   if (format.storage == DTYPE_F32)
-    *(u32 *)place = weight != weight ? 0x7FC00000u : (bits_of_float(weight) + 0x1000) & ~0x1FFFu;
+    *(f32 *)place = weight != weight ? weight : float_of_bits((bits_of_float(weight) + 0x1000) & ~0x1FFFu);
   else
     *(u16 *)place = format.storage == DTYPE_F16 ? f16_encode(weight) : bf16_encode(weight);
+}
+
+float operand_round(OperandFormat format, float weight) {
+  union {
+    f32 wide;
+    u16 half;
+  } stored;
+  operand_store(format, &stored, weight);
+  return format.storage == DTYPE_F32   ? stored.wide
+         : format.storage == DTYPE_F16 ? f16_decode(stored.half)
+                                       : bf16_decode(stored.half);
 }
 
 void wgmma_define(KernelWriter *k, const char *name, OperandFormat format, int n, bool from_registers,

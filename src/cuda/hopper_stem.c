@@ -1,0 +1,220 @@
+// The tactic for a convolution over an image of a few channels on Hopper: see kernels/hopper_stem.cuh.
+#include <math.h>
+#include <stdlib.h>
+
+#include "cuda/epilogue.h"
+#include "cuda/product.h"
+#include "cuda/wgmma.h"
+
+enum { MOST_CHANNELS = 4, MOST_STEPS = 40, STEP_BYTES = 2048, FILTER_BLOCK = 64, HEADER_BYTES = 128 };
+
+typedef struct Stem {
+  LinearSum sum;
+  Epilogue epilogue;
+  OperandFormat format;
+  Value *floor;       // the uniform constant that results are clamped to from below, or NULL
+  const Window *pool; // or NULL
+  int planes, span, steps;
+  Arena *arena;
+  Bytes weights, bias; // packed on first use
+} Stem;
+
+typedef struct Band {
+  int pixels, rows; // of the convolution across; of the result down
+} Band;
+
+static int64_t band_lines(const Stem *stem, Band band) {
+  const Product *p = &stem->sum.products[0];
+  const int64_t conv_rows = stem->pool ? 2 * (band.rows - 1ll) + stem->pool->taps[0] : band.rows;
+  return (conv_rows - 1) * p->stride[0] + (p->taps[0] - 1) * p->dilation[0] + 1;
+}
+
+static int64_t shared_bytes(const Stem *stem, Band band) {
+  return HEADER_BYTES + (int64_t)stem->steps * STEP_BYTES +
+         band_lines(stem, band) * stem->planes * (band.pixels + stem->span - 1) * 16;
+}
+
+// The result's columns that a band covers.
+static int strip_width(const Stem *stem, Band band) {
+  return !stem->pool ? band.pixels : band.pixels / 2 - (stem->pool->taps[1] == 3);
+}
+
+// ---- Claiming ----
+
+static bool can_fuse_pool(const Node *node) {
+  if (node->op != OP_WINDOW || node->as.pool.kind != REDUCE_MAX) return false;
+  const Window *w = &node->as.pool.window;
+  for (int axis = 0; axis < 2; ++axis)
+    if (w->taps[axis] < 2 || w->taps[axis] > 3 || w->stride[axis] != 2 || w->dilation[axis] != 1 ||
+        !(size_is(w->before[axis], 0) || size_is(w->before[axis], 1)))
+      return false;
+  return true;
+}
+
+// Adding a bias and clamping both keep order, so the kernel may pool first. Returns the value that it computes.
+static Value *claim_pool(Backend *backend, Group *group, Group *const *owners, Stem *stem) {
+  Node *clamp = NULL, *next = value_sole_user(stem->sum.root);
+  if (next && !owners[next->id] && node_is_map(next, SCALAR_MAX) && value_uniform_element(next->inputs[1])) {
+    clamp = next;
+    next = value_sole_user(clamp->outputs[0]);
+  }
+  if (!next || owners[next->id] || !can_fuse_pool(next)) return stem->sum.root;
+  if (clamp) {
+    stem->floor = clamp->inputs[1];
+    group_add_node(backend, group, clamp);
+  }
+  stem->pool = &next->as.pool.window;
+  group_add_node(backend, group, next);
+  return next->outputs[0];
+}
+
+static bool claim(Backend *backend, Node *anchor, Group *const *owners, Group *group) {
+  Product p;
+  const OperandFormat format = operand_format(anchor->arithmetic);
+  if (!format.storage || anchor->op != OP_CONV || anchor->as.conv.window.rank != 2 || !product_of(anchor, &p) ||
+      p.channels > MOST_CHANNELS || p.pointwise || p.stride[0] > 4 || p.stride[1] > 4 || p.taps[0] > 16 ||
+      p.taps[1] > 16 || p.dilation[0] > 2 || p.dilation[1] > 2 || !epilogue_fits(anchor->outputs[0], 1) ||
+      !epilogue_fits(anchor->inputs[0], 1) || p.columns > 1024 || llabs(p.before[0]) + llabs(p.before[1]) > 1 << 16 ||
+      size_is(shape_count(&anchor->outputs[0]->shape), 0))
+    return false;
+  Stem stem = {.format = format, .arena = backend->arena};
+  stem.planes = (int)ceil_div(p.stride[1] * p.channels * dtype_bytes(format.storage), 16);
+  stem.span = (int)round_up(ceil_div((p.taps[1] - 1) * p.dilation[1] + 1, p.stride[1]), 2);
+  stem.steps = (int)p.taps[0] * stem.planes * stem.span / 2;
+  if (stem.steps > MOST_STEPS) return false;
+  stem.sum = linear_sum_claim(backend, group, owners, &p, NULL);
+  vec_push(backend->arena, &group->inputs, (Operand){.value = anchor->inputs[0]});
+  epilogue_claim(backend, group, owners, claim_pool(backend, group, owners, &stem), 1, &stem.epilogue);
+  group->detail = arena_copy(backend->arena, &stem, sizeof stem);
+  return true;
+}
+
+// ---- Configurations ----
+
+static int occupancy(const Backend *backend, const Stem *stem, Band band) {
+  return (int)min_i64(backend->target.processor_shared_bytes / (shared_bytes(stem, band) + 1024),
+                      band.pixels > 64 ? 3 : 4);
+}
+
+static void configure(Backend *backend, const Group *group, Bindings *shapes, Candidates *candidates) {
+  static const int widths[] = {32, 64, 88, 112, 120}, heights[] = {1, 2, 3, 4, 7};
+  const Stem *stem = group->detail;
+  const Shape *shape = &stem->epilogue.root->shape;
+  int64_t dims[4];
+  for (int axis = 0; axis < 4; ++axis)
+    if (!size_try_eval(shape->dims[axis], shapes, &dims[axis]))
+      dims[axis] = backend_typical(backend, shape->dims[axis]);
+  for (int i = 0; i < COUNT_OF(widths) * COUNT_OF(heights); ++i) {
+    const Band band = {widths[i / COUNT_OF(heights)], heights[i % COUNT_OF(heights)]};
+    const int resident = occupancy(backend, stem, band);
+    if (!resident) continue;
+    const int64_t blocks = dims[0] * ceil_div(dims[1], FILTER_BLOCK) * ceil_div(dims[2], band.rows) *
+                           ceil_div(dims[3], strip_width(stem, band));
+    const double conv_rows = stem->pool ? 2.0 * band.rows + (double)stem->pool->taps[0] - 2 : band.rows;
+    const double products = conv_rows * stem->steps * fmax(band.pixels / 2.0, 16 + band.pixels / 4.0);
+    const double alone =
+        2500 + products + conv_rows * (150 + band.pixels * 4.0) + (double)band_lines(stem, band) * band.pixels * 1.5;
+    const double rounds = (double)ceil_div(blocks, backend->target.processors);
+    const double cycles = alone + (rounds - 1) * fmax(products * 1.2, alone / resident);
+    vec_push(backend->arena, &candidates->list, (Candidate){{{band.pixels, band.rows}}, 2 + cycles / 1750});
+  }
+}
+
+// ---- Emitting ----
+
+// A step is two cells, each 64 rows of 16 bytes. A thread has rows r and r + 8, which hold neighbouring filters.
+static void pack(Stem *stem) {
+  const Product *p = &stem->sum.products[0];
+  const int64_t size = dtype_bytes(stem->format.storage), per_cell = 16 / size,
+                filters = round_up(p->columns, FILTER_BLOCK);
+  const size_t bytes = (size_t)(filters / FILTER_BLOCK * stem->steps * STEP_BYTES);
+  uint8_t *weights = arena_alloc(stem->arena, bytes, 1);
+  float *bias = arena_new(stem->arena, float, filters);
+  for (int64_t filter = 0; filter < p->columns; ++filter) {
+    const int64_t row = filter % FILTER_BLOCK / 16 * 16 + filter % 16 / 2 + filter % 2 * 8;
+    uint8_t *first = weights + filter / FILTER_BLOCK * stem->steps * STEP_BYTES + row * 16;
+    bias[filter] = linear_sum_bias(&stem->sum, filter);
+    for (int64_t i = 0; i < p->taps[0] * p->taps[1] * p->channels; ++i) {
+      const int64_t channel = i % p->channels, x = i / p->channels % p->taps[1], y = i / p->channels / p->taps[1];
+      const int64_t across = x * p->dilation[1], element = across % p->stride[1] * p->channels + channel;
+      const int64_t cell = (y * stem->planes + element / per_cell) * stem->span + across / p->stride[1];
+      operand_store(stem->format, first + cell * (STEP_BYTES / 2) + element % per_cell * size,
+                    product_weight(p, filter, channel, y, x));
+    }
+  }
+  stem->weights = (Bytes){weights, bytes};
+  stem->bias = (Bytes){(const uint8_t *)bias, (size_t)filters * sizeof *bias};
+}
+
+static void write_constants(KernelWriter *k, const Stem *stem, Band band) {
+  const Product *p = &stem->sum.products[0];
+  const Window *pool = stem->pool ? stem->pool : &(Window){0};
+  const KernelConstant constants[] = {{"PIXELS", band.pixels},
+                                      {"ROWS", band.rows},
+                                      {"STRIP", strip_width(stem, band)},
+                                      {"SPAN", stem->span},
+                                      {"OCCUPANCY", occupancy(k->backend, stem, band)},
+                                      {"CHANNELS", p->channels},
+                                      {"FILTERS", p->columns},
+                                      {"TAPS_Y", p->taps[0]},
+                                      {"DILATION_Y", p->dilation[0]},
+                                      {"STRIDE_Y", p->stride[0]},
+                                      {"STRIDE_X", p->stride[1]},
+                                      {"BEFORE_Y", p->before[0]},
+                                      {"BEFORE_X", p->before[1]},
+                                      {"POOLED", stem->pool != NULL},
+                                      {"POOL_Y", pool->taps[0]},
+                                      {"POOL_X", pool->taps[1]},
+                                      {"POOL_BEFORE_Y", pool->before[0].constant},
+                                      {"POOL_BEFORE_X", pool->before[1].constant}};
+  kernel_define_all(k, constants, COUNT_OF(constants));
+}
+
+static void write_image(KernelWriter *k, const Stem *stem, const Operand *image) {
+  static const char *const strides[] = {"image_stride", "channel_stride", "y_stride", "x_stride"};
+  const Shape *shapes[] = {&image->value->shape, &stem->sum.root->shape, &stem->epilogue.root->shape};
+  static const char *const extents[][2] = {
+      {"height", "width"}, {"conv_height", "conv_width"}, {"out_height", "out_width"}};
+  kernel_pointer(k, "image", &image->at, ACCESS_READ);
+  for (int axis = 0; axis < 4; ++axis) kernel_size(k, strides[axis], image->at.walk.strides[axis]);
+  for (int i = 0; i < 6; ++i) kernel_size(k, extents[i / 2][i % 2], shapes[i / 2]->dims[2 + i % 2]);
+  text_printf(&k->code, "typedef %s Image;\ntypedef %s Operand;\n#define DECODE(x) %s\n", device_type(image->at.type),
+              device_type(stem->format.storage), kernel_cast(k, image->at.type, DTYPE_F32, "(x)"));
+  if (stem->format.storage == DTYPE_F32)
+    text_printf(&k->code, "#define ENCODE_WORD(from, i) round_to_tf32(from[i])\n");
+  else
+    text_printf(&k->code, "#define ENCODE_WORD(from, i) pack_%s(from[2 * i], from[2 * i + 1])\n", stem->format.name);
+  if (!stem->floor)
+    text_printf(&k->code, "#define CLAMP(x) (x)\n");
+  else
+    text_printf(&k->code, "#define CLAMP(x) max_or_nan(x, %s)\n",
+                kernel_literal(k, DTYPE_F32, value_uniform_element(stem->floor)));
+}
+
+static void emit(Backend *backend, Block *block, const Group *group, const Configuration *configuration) {
+  Stem *stem = group->detail;
+  const Band band = {configuration->knobs[0], configuration->knobs[1]};
+  const Size *dims = stem->epilogue.root->shape.dims;
+  if (!stem->weights.size) pack(stem);
+  KernelWriter *k = kernel_begin(backend, "hopper_stem");
+  write_constants(k, stem, band);
+  write_image(k, stem, &group->inputs.items[0]);
+  kernel_weights(k, "weights", DTYPE_U8, stem->weights);
+  kernel_weights(k, "bias", DTYPE_F32, stem->bias);
+  kernel_neighbours(k);
+  wgmma_define(k, "mma", stem->format, band.pixels, false, false);
+  epilogue_write(k, group, &stem->epilogue, 2);
+  text_printf(&k->code, "#include \"hopper_stem.cuh\"\n");
+  k->launch.grid[0] = size_mul(dims[0], size_mul(size_ceil_div(dims[2], size_of(band.rows)),
+                                                 size_ceil_div(dims[3], size_of(strip_width(stem, band)))));
+  k->launch.grid[1] = size_of(ceil_div(stem->sum.products[0].columns, FILTER_BLOCK));
+  k->launch.threads = 128;
+  k->launch.shared_bytes = (int)shared_bytes(stem, band);
+  kernel_finish(
+      k, block,
+      group_label(backend, group,
+                  kernel_text(k, "%s bands of %dx%d", stem->format.name, band.rows, strip_width(stem, band))));
+}
+
+const Tactic hopper_stem_tactic = {
+    .name = "hopper_stem", .tier = TIER_HOPPER, .claim = claim, .configure = configure, .emit = emit};
