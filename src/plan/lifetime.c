@@ -1,0 +1,78 @@
+#include "plan/lifetime.h"
+
+#include "plan/walk.h"
+
+typedef struct Loop {
+  Lifetime span;
+  const struct Loop *outer;
+} Loop;
+
+typedef struct Usage {
+  const Loop *first_loop, *last_loop; // the innermost round its first and its last use
+  bool carried;                       // its first use may not replace what an earlier trip left in it
+} Usage;
+
+typedef struct Survey {
+  Arena *arena;
+  Lifetime *lifetimes;
+  Usage *usages;
+  int now;
+  const Loop *loop;
+  bool conditional; // within a loop, in a branch that only some trips may take
+} Survey;
+
+static void note_use(void *argument, Address address, Access access) {
+  const Survey *survey = argument;
+  Lifetime *lifetime = &survey->lifetimes[address.buffer];
+  Usage *usage = &survey->usages[address.buffer];
+  if (!lifetime->first) {
+    lifetime->first = survey->now;
+    usage->first_loop = survey->loop;
+  }
+  if (lifetime->first == survey->now)
+    usage->carried |= access != ACCESS_WRITE || size_is_late(address.offset) || survey->conditional;
+  lifetime->last = survey->now;
+  usage->last_loop = survey->loop;
+}
+
+static void survey_block(Survey *survey, const Block *block) {
+  const bool conditional = survey->conditional;
+  vec_each (item, &block->steps) {
+    const Step *step = *item;
+    ++survey->now;
+    step_each_address(step, note_use, survey);
+    if (step->kind == STEP_IF) {
+      survey->conditional = conditional || (survey->loop && size_is_late(step->size));
+      for (int i = 0; i < 2; ++i) survey_block(survey, &step->bodies[i]);
+      survey->conditional = conditional;
+    } else if (step->kind == STEP_WHILE) {
+      Loop *loop = arena_new(survey->arena, Loop, 1);
+      *loop = (Loop){.span.first = survey->now, .outer = survey->loop};
+      survey->loop = loop;
+      survey_block(survey, &step->bodies[0]);
+      survey->loop = loop->outer;
+      loop->span.last = survey->now;
+    }
+  }
+}
+
+static void cover(Lifetime *lifetime, const Loop *loop) {
+  if (loop->span.first < lifetime->first) lifetime->first = loop->span.first;
+  if (loop->span.last > lifetime->last) lifetime->last = loop->span.last;
+}
+
+Lifetime *plan_lifetimes(Arena *arena, const Plan *plan) {
+  Survey survey = {.arena = arena,
+                   .lifetimes = arena_new(arena, Lifetime, plan->buffers.count),
+                   .usages = arena_new(arena, Usage, plan->buffers.count)};
+  survey_block(&survey, &plan->main);
+  for (int i = 0; i < plan->buffers.count; ++i) {
+    Lifetime *lifetime = &survey.lifetimes[i];
+    const Usage *usage = &survey.usages[i];
+    for (const Loop *loop = usage->first_loop; loop; loop = loop->outer)
+      if (usage->carried || lifetime->last > loop->span.last) cover(lifetime, loop);
+    for (const Loop *loop = usage->last_loop; loop; loop = loop->outer)
+      if (lifetime->first <= loop->span.first) cover(lifetime, loop);
+  }
+  return survey.lifetimes;
+}

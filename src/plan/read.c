@@ -1,0 +1,212 @@
+// From sections to a plan. This checks what decoding itself relies on, and plan_validate checks the rest.
+#include <limits.h>
+
+#include "plan/format.h"
+
+typedef struct Reader {
+  const EngineFile *file;
+  Arena *arena;
+  Plan *plan;
+  Decoder in;
+  SizeTable sizes;
+  Vec(const Label *) labels;
+} Reader;
+
+static int read_int(Reader *reader) { return get_bounded(&reader->in, INT_MIN, INT_MAX, "number"); }
+static bool read_flag(Reader *reader) { return get_bounded(&reader->in, 0, 1, "flag"); }
+static Size read_size(Reader *reader) { return get_size(&reader->sizes, &reader->in); }
+
+// Reads a count, and pushes that many values of the expression.
+#define read_list(reader, vec, ...)                                                                                    \
+  for (int left_ = get_count(&(reader)->in); left_; --left_) vec_push((reader)->arena, vec, __VA_ARGS__)
+
+static Address read_address(Reader *reader) {
+  const int buffer = read_int(reader);
+  return (Address){buffer, read_size(reader)};
+}
+
+static Port read_port(Reader *reader) {
+  Port port = {.name = get_string(&reader->in)};
+  port.type = get_bounded(&reader->in, 0, DTYPE_END, "element type");
+  port.kind = get_bounded(&reader->in, FERRULE_TENSOR, FERRULE_OPTIONAL_SEQUENCE, "kind of value");
+  port.shape.rank = get_bounded(&reader->in, 0, MAX_RANK, "rank");
+  for (int axis = 0; axis < port.shape.rank; ++axis) port.shape.dims[axis] = read_size(reader);
+  return port;
+}
+
+static ShapeRange *read_profile(Reader *reader, int input_count) {
+  ShapeRange *ranges = arena_new(reader->arena, ShapeRange, input_count);
+  for (ShapeRange *range = ranges; range < ranges + input_count; ++range) {
+    range->rank = get_bounded(&reader->in, 0, MAX_RANK, "rank");
+    for (int axis = 0; axis < range->rank; ++axis) {
+      range->min[axis] = get_int(&reader->in);
+      range->opt[axis] = get_int(&reader->in);
+      range->max[axis] = get_int(&reader->in);
+    }
+  }
+  return ranges;
+}
+
+static void read_signature(Reader *reader, Signature *signature) {
+  read_list(reader, &signature->inputs, read_port(reader));
+  read_list(reader, &signature->outputs, read_port(reader));
+  read_list(reader, &signature->profiles, read_profile(reader, signature->inputs.count));
+  signature->run_counter = get_symbol(&reader->sizes, &reader->in);
+}
+
+static const char *read_text(Reader *reader) {
+  const char *text = get_string(&reader->in);
+  return text ? text : "";
+}
+
+static const Label *read_label(Reader *reader) {
+  const int number = get_bounded(&reader->in, 0, reader->labels.count + 1, "label");
+  if (number <= reader->labels.count) return number ? reader->labels.items[number - 1] : NULL;
+  Label *label = arena_new(reader->arena, Label, 1);
+  label->tactic = get_string(&reader->in);
+  label->configuration = get_string(&reader->in);
+  read_list(reader, &label->nodes, read_text(reader));
+  read_list(reader, &label->inputs, read_text(reader));
+  read_list(reader, &label->outputs, read_text(reader));
+  label->operations = read_size(reader);
+  label->bytes = read_size(reader);
+  const int64_t bits = get_int(&reader->in);
+  memcpy(&label->microseconds, &bits, sizeof bits);
+  vec_push(reader->arena, &reader->labels, label);
+  return label;
+}
+
+static const TensorMap *read_tensor_map(Reader *reader) {
+  TensorMap *map = arena_new(reader->arena, TensorMap, 1);
+  map->base = read_address(reader);
+  map->element_bytes = read_int(reader);
+  map->rank = get_bounded(&reader->in, 1, COUNT_OF(map->extents), "rank of a tensor map");
+  map->round_to_tf32 = read_flag(reader);
+  map->swizzle_bytes = read_int(reader);
+  map->im2col = read_flag(reader);
+  for (int axis = 0; axis < map->rank; ++axis) {
+    map->extents[axis] = read_size(reader);
+    if (axis) map->strides[axis] = read_size(reader);
+    map->element_strides[axis] = read_int(reader);
+    map->box[axis] = read_int(reader);
+  }
+  for (int axis = 0; map->im2col && axis < map->rank - 2; ++axis) {
+    map->lower_corner[axis] = read_size(reader);
+    map->upper_corner[axis] = read_size(reader);
+  }
+  return map;
+}
+
+static Argument read_argument(Reader *reader) {
+  Argument argument = {.kind = get_bounded(&reader->in, ARGUMENT_ADDRESS, ARGUMENT_TENSOR_MAP, "kind of argument")};
+  argument.position = read_int(reader);
+  if (argument.kind == ARGUMENT_I32 || argument.kind == ARGUMENT_I64) {
+    argument.value = read_size(reader);
+    return argument;
+  }
+  argument.access = get_bounded(&reader->in, 0, ACCESS_BOTH, "access");
+  if (argument.kind == ARGUMENT_ADDRESS)
+    argument.address = read_address(reader);
+  else
+    argument.map = read_tensor_map(reader);
+  return argument;
+}
+
+static void read_launch(Reader *reader, Launch *launch) {
+  launch->kernel = read_int(reader);
+  for (int axis = 0; axis < 3; ++axis) launch->grid[axis] = read_size(reader);
+  launch->threads = read_int(reader);
+  launch->shared_bytes = read_int(reader);
+  launch->cluster = read_int(reader);
+  launch->overlaps = read_flag(reader);
+  launch->argument_bytes = read_int(reader);
+  read_list(reader, &launch->arguments, read_argument(reader));
+}
+
+static void read_block(Reader *reader, Block *block, int depth);
+
+static Step *read_step(Reader *reader, int depth) {
+  Step *step = arena_new(reader->arena, Step, 1);
+  const StepKind kind = step->kind = get_bounded(&reader->in, STEP_LAUNCH, STEP_WHILE, "kind of step");
+  step->label = read_label(reader);
+  if (kind == STEP_LAUNCH) read_launch(reader, &step->launch);
+  if (kind == STEP_COPY || kind == STEP_FILL || kind == STEP_ALLOCATE) step->to = read_address(reader);
+  if (kind == STEP_COPY || kind == STEP_READ) step->from = read_address(reader);
+  if (kind == STEP_READ || kind == STEP_BIND) {
+    for (int left = get_count(&reader->in); left; --left) {
+      vec_push(reader->arena, &step->symbols, get_symbol(&reader->sizes, &reader->in));
+      if (kind == STEP_BIND) vec_push(reader->arena, &step->values, read_size(reader));
+    }
+  } else if (kind != STEP_LAUNCH) {
+    step->size = read_size(reader);
+  }
+  if (kind == STEP_CHECK) step->message = get_string(&reader->in);
+  if (kind == STEP_IF || kind == STEP_WHILE) read_block(reader, &step->bodies[0], depth + 1);
+  if (kind == STEP_IF) read_block(reader, &step->bodies[1], depth + 1);
+  return step;
+}
+
+static void read_block(Reader *reader, Block *block, int depth) {
+  expect(depth <= MOST_BLOCK_DEPTH, "depth of blocks");
+  read_list(reader, &block->steps, read_step(reader, depth));
+}
+
+static Buffer read_buffer(Reader *reader) {
+  Buffer buffer = {.kind = get_bounded(&reader->in, BUFFER_INPUT, BUFFER_COUNTERS, "kind of buffer")};
+  buffer.index = read_int(reader);
+  buffer.bytes = read_size(reader);
+  read_list(reader, &buffer.above, read_int(reader));
+  return buffer;
+}
+
+// Reads a size, and takes that many bytes and their padding from what is left of a section.
+static Bytes read_blob(Reader *reader, Bytes *section) {
+  const int64_t size = get_int(&reader->in);
+  expect(size >= 0 && (uint64_t)round_up(size, BLOB_ALIGNMENT) <= section->size, "size of a kernel or a weight");
+  const Bytes blob = {section->data, (size_t)size};
+  const size_t padded = (size_t)round_up(size, BLOB_ALIGNMENT);
+  *section = (Bytes){section->data + padded, section->size - padded};
+  return blob;
+}
+
+static Kernel read_kernel(Reader *reader, Bytes *section) {
+  const char *name = get_string(&reader->in);
+  return (Kernel){name, read_blob(reader, section)};
+}
+
+static void read_plan(void *argument) {
+  Reader *reader = argument;
+  Plan *plan = reader->plan;
+  Bytes kernels = engine_file_find(reader->file, "kernels"), weights = engine_file_find(reader->file, "weights");
+  expect(kernels.data && weights.data, "set of sections");
+  const int version = read_int(reader);
+  if (version != PLAN_VERSION)
+    fail(FERRULE_INVALID_ENGINE,
+         "the engine's plan has version %d, and Ferrule " FERRULE_VERSION " reads version %d: use a later release",
+         version, PLAN_VERSION);
+  reader->sizes = get_size_table(&reader->in, plan->sizes);
+  plan->arch = read_int(reader);
+  read_signature(reader, &plan->signature);
+  read_list(reader, &plan->kernels, read_kernel(reader, &kernels));
+  read_list(reader, &plan->weights, read_blob(reader, &weights));
+  read_list(reader, &plan->buffers, read_buffer(reader));
+  read_list(reader, &plan->arena_order, read_int(reader));
+  read_block(reader, &plan->main, 0);
+  expect(reader->in.cursor == reader->in.end && !kernels.size && !weights.size, "length");
+  plan_validate(plan);
+}
+
+Plan *plan_from_sections(const EngineFile *file) {
+  const Bytes section = engine_file_find(file, "plan");
+  if (!section.data) return NULL;
+  Plan *plan = arena_new(file->arena, Plan, 1);
+  *plan = (Plan){.arena = file->arena, .sizes = size_pool_create(file->arena)};
+  Reader reader = {
+      .file = file, .arena = file->arena, .plan = plan, .in = {file->arena, section.data, section.data + section.size}};
+  Error error;
+  if (attempt(read_plan, &reader, &error)) return plan;
+  // Arithmetic on sizes fails in words of its own.
+  if (error.status == FERRULE_INVALID_ENGINE || error.status == FERRULE_OUT_OF_MEMORY)
+    fail(error.status, "%s", error.message);
+  fail(FERRULE_INVALID_ENGINE, "the engine's plan is invalid: %s", error.message);
+}

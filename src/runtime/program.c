@@ -1,0 +1,125 @@
+// Loading a plan's kernels and weights.
+#include "runtime/program.h"
+
+#include "base/table.h"
+#include "plan/walk.h"
+
+enum { WEIGHT_ALIGNMENT = 256, LARGEST_PORTABLE_CLUSTER = 8 };
+
+// The most that any launch asks of a kernel.
+typedef struct KernelNeeds {
+  int shared_bytes, cluster;
+} KernelNeeds;
+
+typedef struct Survey {
+  Arena *arena;
+  Program *program;
+  KernelNeeds *needs;
+  Table bound;
+} Survey;
+
+static void raise_to(int *most, int value) {
+  if (value > *most) *most = value;
+}
+
+static void survey_step(void *argument, Step *step) {
+  Survey *survey = argument;
+  Program *program = survey->program;
+  ++program->step_count;
+  raise_to(&program->most_symbols, step->symbols.count);
+  if (step->kind == STEP_LAUNCH) {
+    raise_to(&program->most_argument_bytes, step->launch.argument_bytes);
+    raise_to(&survey->needs[step->launch.kernel].shared_bytes, step->launch.shared_bytes);
+    raise_to(&survey->needs[step->launch.kernel].cluster, step->launch.cluster);
+  }
+  if (step->kind != STEP_BIND) return;
+  vec_each (symbol, &step->symbols) {
+    if (!table_get_pointer(&survey->bound, *symbol)) vec_push(survey->arena, &program->bound_symbols, *symbol);
+    table_put_pointer(&survey->bound, *symbol, *symbol);
+  }
+}
+
+static void survey_interface(Arena *arena, Program *program) {
+  const Plan *plan = program->plan;
+  program->input_count = plan->signature.inputs.count;
+  program->output_count = plan->signature.outputs.count;
+  vec_each (buffer, &plan->buffers) {
+    if (buffer->kind == BUFFER_INPUT) raise_to(&program->input_count, buffer->index + 1);
+    if (buffer->kind == BUFFER_OUTPUT) raise_to(&program->output_count, buffer->index + 1);
+  }
+  for (int id = 0; plan->sizes && id < size_pool_atom_count(plan->sizes); ++id) {
+    const Atom *atom = size_pool_atom(plan->sizes, id);
+    if (atom->kind == ATOM_SYMBOL && !atom->late && atom != plan->signature.run_counter)
+      vec_push(arena, &program->shape_symbols, atom);
+  }
+}
+
+static void unload_module(void *module) { driver()->ModuleUnload(module); }
+
+static CudaFunction load_kernel(Arena *arena, const Kernel *kernel, KernelNeeds needs) {
+  ensure(kernel->cubin.size);
+  CudaModule module;
+  const CudaResult result = driver()->ModuleLoadData(&module, kernel->cubin.data);
+  if (result == DRIVER_INVALID_IMAGE || result == DRIVER_NO_BINARY_FOR_GPU)
+    fail(FERRULE_INVALID_ENGINE,
+         "the NVIDIA driver, which supports CUDA %d.%d, cannot load kernel %s (error %d): update the driver, or "
+         "rebuild the engine on this machine",
+         driver()->version / 1000, driver()->version % 1000 / 10, kernel->name, result);
+  driver_check("cuModuleLoadData", result);
+  device_defer(arena, unload_module, module);
+  Cleanup note;
+  note_push(&note, kernel->name);
+  CudaFunction function;
+  DRIVER_CALL(ModuleGetFunction, &function, module, kernel->name);
+  if (needs.shared_bytes)
+    DRIVER_CALL(FuncSetAttribute, function, FUNCTION_MAX_DYNAMIC_SHARED_BYTES, needs.shared_bytes);
+  if (needs.cluster > LARGEST_PORTABLE_CLUSTER) DRIVER_CALL(FuncSetAttribute, function, FUNCTION_LARGE_CLUSTERS, 1);
+  cleanup_pop(&note);
+  return function;
+}
+
+static size_t padded_size(Bytes weight) { return (size_t)round_up((int64_t)weight.size, WEIGHT_ALIGNMENT); }
+
+static void load_weights(Arena *arena, Arena *scratch, Program *program) {
+  const Plan *plan = program->plan;
+  if (!plan->weights.count) return;
+  size_t total = 0;
+  vec_each (weight, &plan->weights) total += padded_size(*weight);
+  DeviceAddress address = device_alloc(arena, total);
+  CudaStream stream = device_stream(scratch);
+  program->weights = arena_new(arena, DeviceAddress, plan->weights.count);
+  for (int i = 0; i < plan->weights.count; ++i) {
+    const Bytes weight = plan->weights.items[i];
+    program->weights[i] = address;
+    device_upload(address, weight.data, weight.size, stream);
+    address += padded_size(weight);
+  }
+  device_wait(stream);
+}
+
+static void free_arena(void *arena) { arena_free(arena); }
+
+Program *program_load(Arena *arena, const Plan *plan) {
+  const DeviceProperties device = device_properties(DEFAULT_DEVICE);
+  if (device.arch != plan->arch)
+    fail(FERRULE_INVALID_ENGINE,
+         "the engine was built for sm_%d, but GPU %d (%s) is sm_%d: build it again for this GPU, or build a portable "
+         "engine",
+         plan->arch, device.ordinal, device.name, device.arch);
+  // A failed load gives its device memory back at once, though `arena` may live on.
+  Arena *owner = arena_open(), *scratch = arena_open();
+  Program *program = arena_new(owner, Program, 1);
+  program->plan = plan;
+  DRIVER_CALL(CtxGetCurrent, &program->context);
+  Survey survey = {owner, program, arena_new(scratch, KernelNeeds, plan->kernels.count), {.arena = scratch}};
+  plan_each_step(&plan->main, survey_step, &survey);
+  survey_interface(owner, program);
+  program->functions = arena_new(owner, CudaFunction, plan->kernels.count);
+  for (int i = 0; i < plan->kernels.count; ++i)
+    program->functions[i] = load_kernel(owner, &plan->kernels.items[i], survey.needs[i]);
+  load_weights(owner, scratch, program);
+  arena_close(scratch);
+  arena_keep(owner);
+  arena_defer(arena, free_arena, owner);
+  return program;
+}

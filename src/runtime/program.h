@@ -1,0 +1,16 @@
+// The inside of a Program, for the executor. Nothing in it changes once it is loaded.
+#pragma once
+
+#include "runtime/device.h"
+#include "runtime/executor.h"
+
+struct Program {
+  const Plan *plan;
+  CudaContext context;
+  CudaFunction *functions; // for each kernel
+  DeviceAddress *weights;
+  int input_count, output_count;
+  Vec(const Symbol *) shape_symbols; // those that are bound before a run, but for the run counter
+  Vec(const Symbol *) bound_symbols; // those that a STEP_BIND binds
+  int step_count, most_symbols, most_argument_bytes;
+};

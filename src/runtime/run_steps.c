@@ -1,0 +1,214 @@
+// Following a plan's steps, either to queue them or to record them.
+#include <inttypes.h>
+#include <string.h>
+
+#include "plan/walk.h"
+#include "runtime/run.h"
+
+// A recording unrolls loops, by up to this many steps.
+enum { MOST_UNROLLED = 20000, MOST_GRID_YZ = 65535 };
+
+typedef struct Walker {
+  const Run *run;
+  const Plan *plan;
+  Bindings *bindings;
+  Recording *recording; // NULL if steps are queued
+  bool abandoned;       // the recording met something that it cannot hold
+  int64_t steps_left;   // for the recording
+  bool after_transfer;  // the latest work was a copy or a fill, which no kernel can overlap
+} Walker;
+
+static int64_t evaluate(void *argument, Size size) {
+  Walker *walker = argument;
+  if (size_is_constant(size)) return size.constant;
+  if (walker->recording && plan_counts_runs(walker->plan, size)) walker->abandoned = true;
+  return size_eval(size, walker->bindings);
+}
+
+static void add_relocation(const Walker *walker, int slot, Relocation relocation) {
+  relocation.command->movable = true;
+  vec_push(walker->recording->arena, &walker->recording->slots[slot].relocations, relocation);
+}
+
+// Finds an address of which `bytes` will be used, or an unknown amount if that is 0. A recording notes that it is kept
+// where `relocation` says.
+static DeviceAddress locate(Walker *walker, Address address, int64_t bytes, Relocation relocation) {
+  const Region region = run_region(walker->run, address.buffer);
+  const int64_t offset = evaluate(walker, address.offset);
+  if (bytes && (offset < 0 || offset > region.bytes || bytes > region.bytes - offset))
+    fail(FERRULE_INVALID_ENGINE, "a step uses %" PRId64 " bytes at offset %" PRId64 " of a buffer of %" PRId64, bytes,
+         offset, region.bytes);
+  const DeviceAddress found = region.start + (uint64_t)offset;
+  if (walker->recording && region.slot >= 0) {
+    relocation.offset = (int64_t)(found - walker->run->executor->slots[region.slot]);
+    add_relocation(walker, region.slot, relocation);
+  }
+  walker->abandoned |= walker->recording && walker->plan->buffers.items[address.buffer].kind == BUFFER_GROWING;
+  return found;
+}
+
+// ---- Commands ----
+
+static void fill_argument(Walker *walker, Command *command, const Argument *argument) {
+  Relocation relocation = {.command = command, .where = command->arguments + argument->position};
+  if (argument->kind == ARGUMENT_ADDRESS) {
+    const DeviceAddress address = locate(walker, argument->address, 0, relocation);
+    memcpy(relocation.where, &address, sizeof address);
+  } else if (argument->kind == ARGUMENT_TENSOR_MAP) {
+    const MapGeometry geometry = tensor_map_geometry(argument->map, evaluate, walker);
+    if (walker->recording) relocation.geometry = arena_copy(walker->recording->arena, &geometry, sizeof geometry);
+    tensor_map_encode(&geometry, locate(walker, argument->map->base, 0, relocation), relocation.where);
+  } else if (walker->recording && !size_is_late(argument->value) && plan_counts_runs(walker->plan, argument->value)) {
+    relocation.counted = argument;
+    add_relocation(walker, counter_slot(walker->run->executor->program), relocation);
+    argument_store(argument, size_eval(argument->value, walker->bindings), relocation.where);
+  } else {
+    argument_store(argument, evaluate(walker, argument->value), relocation.where);
+  }
+}
+
+// Each of these two returns false if there is nothing to do.
+static bool resolve_launch(Walker *walker, Command *command) {
+  const Launch *launch = &command->step->launch;
+  const Executor *executor = walker->run->executor;
+  int64_t grid[3];
+  for (int axis = 0; axis < 3; ++axis)
+    if ((grid[axis] = evaluate(walker, launch->grid[axis])) <= 0) return false;
+  if (grid[0] > INT32_MAX || grid[1] > MOST_GRID_YZ || grid[2] > MOST_GRID_YZ)
+    fail(FERRULE_LIMIT_EXCEEDED, "kernel %s needs a grid of %" PRId64 "x%" PRId64 "x%" PRId64 ", which is too large",
+         walker->plan->kernels.items[launch->kernel].name, grid[0], grid[1], grid[2]);
+  for (int axis = 0; axis < 3; ++axis) command->grid[axis] = (unsigned)grid[axis];
+  command->function = executor->program->functions[launch->kernel];
+  command->overlaps = launch->overlaps && walker->plan->arch >= 90 && !walker->after_transfer && !walker->run->observe;
+  command->arguments = walker->recording ? command_arguments(walker->recording->arena, launch->argument_bytes)
+                                         : memset(executor->arguments, 0, (size_t)launch->argument_bytes);
+  vec_each (argument, &launch->arguments) fill_argument(walker, command, argument);
+  return true;
+}
+
+static bool resolve_transfer(Walker *walker, Command *command) {
+  const Step *step = command->step;
+  const int64_t bytes = evaluate(walker, step->size);
+  if (bytes <= 0) return false;
+  command->bytes = (size_t)bytes;
+  command->to = locate(walker, step->to, bytes, (Relocation){.command = command, .where = &command->to});
+  if (step->kind == STEP_COPY)
+    command->from = locate(walker, step->from, bytes, (Relocation){.command = command, .where = &command->from});
+  return true;
+}
+
+static void issue_timed(const Run *run, const Command *command) {
+  const CudaEvent *marks = run->executor->marks;
+  DRIVER_CALL(EventRecord, marks[0], run->stream);
+  command_issue(command, run->stream);
+  DRIVER_CALL(EventRecord, marks[1], run->stream);
+  run->observe(run->observer_user, command->step, device_elapsed_microseconds(marks[0], marks[1]));
+}
+
+static void follow_command(Walker *walker, const Step *step) {
+  Recording *recording = walker->recording;
+  Command passing = {0}, *command = recording ? arena_new(recording->arena, Command, 1) : &passing;
+  command->step = step;
+  if (!(step->kind == STEP_LAUNCH ? resolve_launch(walker, command) : resolve_transfer(walker, command))) return;
+  walker->after_transfer = step->kind != STEP_LAUNCH;
+  if (recording)
+    vec_push(recording->arena, &recording->commands, command);
+  else if (walker->run->observe)
+    issue_timed(walker->run, command);
+  else
+    command_issue(command, walker->run->stream);
+}
+
+// ---- Control ----
+
+static void bind_all(const Walker *walker, const Step *step, const int64_t *values) {
+  for (int i = 0; i < step->symbols.count; ++i) bindings_set(walker->bindings, step->symbols.items[i], values[i]);
+}
+
+static void follow_read(Walker *walker, const Step *step) {
+  const Run *run = walker->run;
+  Executor *executor = run->executor;
+  if (run->capturing)
+    fail(FERRULE_INVALID_ARGUMENT, "this engine cannot run while its stream is being captured: it waits for data that "
+                                   "decides a shape or a branch");
+  if (!executor->read_back)
+    executor->read_back =
+        device_alloc_pinned(executor->arena, (size_t)executor->program->most_symbols * sizeof(int64_t));
+  const size_t bytes = (size_t)step->symbols.count * sizeof(int64_t);
+  device_download(executor->read_back, locate(walker, step->from, (int64_t)bytes, (Relocation){0}), bytes, run->stream);
+  device_wait(run->stream);
+  bind_all(walker, step, executor->read_back);
+}
+
+static void follow_bind(Walker *walker, const Step *step) {
+  int64_t *values = walker->run->executor->values;
+  for (int i = 0; i < step->symbols.count; ++i) values[i] = evaluate(walker, step->values.items[i]);
+  bind_all(walker, step, values);
+}
+
+// False once a recording is abandoned.
+static bool go_on(Walker *walker) {
+  if (walker->recording && --walker->steps_left < 0) walker->abandoned = true;
+  return !walker->abandoned;
+}
+
+static void follow_block(Walker *walker, const Block *block);
+
+static void follow_step(Walker *walker, const Step *step) {
+  if (walker->recording && (step->kind == STEP_READ || step->kind == STEP_ALLOCATE)) {
+    walker->abandoned = true;
+    return;
+  }
+  switch (step->kind) {
+  case STEP_LAUNCH:
+  case STEP_COPY:
+  case STEP_FILL: follow_command(walker, step); break;
+  case STEP_READ: follow_read(walker, step); break;
+  case STEP_BIND: follow_bind(walker, step); break;
+  case STEP_CHECK:
+    if (!evaluate(walker, step->size)) fail(FERRULE_INVALID_ARGUMENT, "%s", step->message);
+    break;
+  case STEP_ALLOCATE:
+    run_allocate(walker->run, step->to.buffer, evaluate(walker, step->size), evaluate(walker, step->to.offset));
+    break;
+  case STEP_IF: follow_block(walker, &step->bodies[!evaluate(walker, step->size)]); break;
+  case STEP_WHILE:
+    while (go_on(walker) && evaluate(walker, step->size)) follow_block(walker, &step->bodies[0]);
+    break;
+  }
+}
+
+static void follow_block(Walker *walker, const Block *block) {
+  for (int i = 0; i < block->steps.count && go_on(walker); ++i) follow_step(walker, block->steps.items[i]);
+}
+
+static Walker start_walker(const Run *run) {
+  return (Walker){.run = run, .plan = run->executor->program->plan, .bindings = run->executor->bindings};
+}
+
+void run_steps(const Run *run) {
+  Walker walker = start_walker(run);
+  follow_block(&walker, &walker.plan->main);
+}
+
+static void free_recording(void *recording) { recording_free(recording); }
+
+Recording *run_record(const Run *run) {
+  const Program *program = run->executor->program;
+  Walker walker = start_walker(run);
+  walker.steps_left = (int64_t)program->step_count + MOST_UNROLLED;
+  Recording *recording = walker.recording = recording_create(program, run->executor->slots);
+  Cleanup created;
+  cleanup_push(&created, free_recording, recording);
+  follow_block(&walker, &walker.plan->main);
+  if (walker.abandoned) {
+    cleanup_run(&created);
+    return NULL;
+  }
+  vec_each (symbol, &program->bound_symbols) {
+    Binding result = {.symbol = *symbol};
+    if (bindings_get(walker.bindings, *symbol, &result.value)) vec_push(recording->arena, &recording->results, result);
+  }
+  cleanup_pop(&created);
+  return recording;
+}
