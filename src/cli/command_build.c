@@ -1,0 +1,28 @@
+#include "commands.h"
+#include "feed.h"
+#include "terminal.h"
+
+bool command_build(const Settings *settings) {
+  Pool *pool = settings->pool;
+  const char *path = settings->operands.items[0];
+  if (!settings->output) refuse_usage("build needs -o ENGINE, the file to write");
+  if (same_file(path, settings->output)) refuse_usage("-o %s would overwrite the model", settings->output);
+  Subject *subject = subject_open(pool, settings, path, model_file);
+  file_check_writable(pool, settings->output);
+  feed_prepare(feed_open(subject, settings->inputs), false);
+  subject_build(subject);
+  subject_save(subject, settings->output);
+
+  json_t *report = subject_describe(subject);
+  if (settings->json) {
+    json_put(report, "build_s", json_finite(subject->build_s));
+    json_print(report);
+    return true;
+  }
+  bool on_gpu = ferrule_engine_uses_gpu(subject->engine);
+  print_line("Built %s in %.1f s: %s for %s, %zu %s, %s of weights", settings->output, subject->build_s,
+             text_of(report, "precision"), on_gpu ? text_of(report, "arch") : "the CPU",
+             json_array_size(json_object_get(report, "kernels")), on_gpu ? "kernels" : "operations",
+             quantity_text(pool, number_of(report, "weight_bytes"), "B"));
+  return true;
+}

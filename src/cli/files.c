@@ -1,0 +1,156 @@
+#include "files.h"
+
+#include <ctype.h>
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <libgen.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "terminal.h"
+
+static _Noreturn void refuse_io(const char *verb, const char *path, int error) {
+  refuse_as(FERRULE_IO_ERROR, "cannot %s %s: %s", verb, path, strerror(error));
+}
+
+static void close_file(void *file) { fclose(file); }
+static void close_folder(void *folder) { closedir(folder); }
+
+Bytes file_read(Pool *pool, const char *path) {
+  Pool *open_files = pool_child(pool);
+  FILE *file = fopen(path, "rb");
+  if (!file) refuse_io("read", path, errno);
+  pool_own(open_files, file, close_file);
+  struct stat status;
+  size_t capacity = !fstat(fileno(file), &status) && S_ISREG(status.st_mode) ? (size_t)status.st_size + 1 : 65536;
+  uint8_t *data = pool_array(pool, uint8_t, capacity);
+  size_t size = 0;
+  while ((size += fread(data + size, 1, capacity - size, file)) == capacity) {
+    capacity *= 2;
+    data = memcpy(pool_array(pool, uint8_t, capacity), data, size);
+  }
+  if (ferror(file)) refuse_io("read", path, errno);
+  pool_empty(open_files);
+  return (Bytes){data, size};
+}
+
+/* Returns errno, or 0. */
+static int write_parts(const char *path, const Bytes *parts, int count) {
+  FILE *file = fopen(path, "wb");
+  if (!file) return errno;
+  int error = 0;
+  for (int i = 0; i < count && !error; i++)
+    if (parts[i].size && fwrite(parts[i].data, parts[i].size, 1, file) != 1) error = errno;
+  return fclose(file) && !error ? errno : error;
+}
+
+void file_write(Pool *pool, const char *path, const Bytes *parts, int count) {
+  struct stat status;
+  bool is_stream = !stat(path, &status) && !S_ISREG(status.st_mode); /* such as /dev/stdout: not to be replaced */
+  const char *target = is_stream ? path : pool_format(pool, "%s.%d.tmp", path, (int)getpid());
+  terminal_begin_work();
+  int error = write_parts(target, parts, count);
+  if (!is_stream && !error && rename(target, path)) error = errno;
+  if (!is_stream && error) unlink(target);
+  terminal_end_work();
+  if (error) refuse_io("write", path, error);
+}
+
+void file_check_writable(Pool *pool, const char *path) {
+  struct stat status;
+  if (is_folder(path)) refuse_io("write", path, EISDIR);
+  if (!stat(path, &status) && !S_ISREG(status.st_mode)) return;
+  if (access(dirname(pool_format(pool, "%s", path)), W_OK | X_OK)) refuse_io("write", path, errno);
+}
+
+Texts file_lines(Pool *pool, const char *path) {
+  Bytes bytes = file_read(pool, path);
+  if (bytes_start_with(bytes, "\xff\xfe") || bytes_start_with(bytes, "\xfe\xff"))
+    refuse("%s is in UTF-16: save it as UTF-8", path);
+  if (memchr(bytes.data, 0, bytes.size) || bytes_start_with(bytes, "version https://git-lfs") ||
+      bytes_start_with(bytes, "<!DOCTYPE"))
+    refuse_contents(path, bytes, "a text file");
+  char *text = (char *)bytes.data + (bytes_start_with(bytes, "\xef\xbb\xbf") ? 3 : 0), *rest;
+  Texts lines = {0};
+  for (char *line = strtok_r(text, "\r\n", &rest); line; line = strtok_r(NULL, "\r\n", &rest)) {
+    line += strspn(line, " \t");
+    for (size_t end = strlen(line); end && isblank((unsigned char)line[end - 1]);) line[--end] = 0;
+    if (*line) list_add(pool, lines, line);
+  }
+  return lines;
+}
+
+bool file_exists(const char *path) { return !access(path, F_OK); }
+
+bool same_file(const char *path, const char *other) {
+  struct stat a, b;
+  return !stat(path, &a) && !stat(other, &b) && a.st_dev == b.st_dev && a.st_ino == b.st_ino;
+}
+
+bool is_folder(const char *path) {
+  struct stat status;
+  return !stat(path, &status) && S_ISDIR(status.st_mode);
+}
+
+void folder_create(Pool *pool, const char *path) {
+  if (is_folder(path)) return;
+  const char *parent = dirname(pool_format(pool, "%s", path));
+  if (!file_exists(parent) && strlen(parent) < strlen(path)) folder_create(pool, parent);
+  if (mkdir(path, 0777) == 0) return;
+  int error = errno;
+  if (!is_folder(path)) refuse_io("create the folder", path, error);
+}
+
+static int natural_order(const void *a, const void *b) {
+  return strverscmp(*(const char *const *)a, *(const char *const *)b);
+}
+
+Texts folder_list(Pool *pool, const char *path) {
+  Pool *open_folders = pool_child(pool);
+  DIR *folder = opendir(path);
+  if (!folder) refuse_io("list", path, errno);
+  pool_own(open_folders, folder, close_folder);
+  const char *separator = path[strlen(path) - 1] == '/' ? "" : "/";
+  Texts paths = {0};
+  for (const struct dirent *entry; (entry = readdir(folder));)
+    if (entry->d_name[0] != '.') list_add(pool, paths, pool_format(pool, "%s%s%s", path, separator, entry->d_name));
+  pool_empty(open_folders);
+  if (paths.count) qsort((void *)paths.items, (size_t)paths.count, sizeof *paths.items, natural_order);
+  return paths;
+}
+
+bool path_has_extension(const char *path, const char *extension) {
+  const char *dot = strrchr(path, '.');
+  return dot && !strcasecmp(dot, extension);
+}
+
+const char *path_name(Pool *pool, const char *path) { return basename(pool_format(pool, "%s", path)); }
+
+bool bytes_start_with(Bytes bytes, const char *prefix) {
+  return bytes.size >= strlen(prefix) && !memcmp(bytes.data, prefix, strlen(prefix));
+}
+
+void refuse_contents(const char *path, Bytes bytes, const char *expected) {
+  static const struct {
+    const char *start, *kind;
+  } kinds[] = {
+      {"version https://git-lfs", "a Git LFS pointer (run git lfs pull)"},
+      {"<!DOCTYPE", "an HTML page"},
+      {"<!doctype", "an HTML page"},
+      {"<html", "an HTML page"},
+      {"RIFF", "a WebP picture or another RIFF file"},
+      {"GIF8", "a GIF picture"},
+      {"BM", "a BMP picture"},
+      {"\x93NUMPY", "a .npy file"},
+      {"PK\x03\x04", "a zip archive"},
+  };
+  if (!bytes.size) refuse("%s is empty, not %s", path, expected);
+  for (int i = 0; i < length_of(kinds); i++)
+    if (bytes_start_with(bytes, kinds[i].start)) refuse("%s is %s, not %s", path, kinds[i].kind, expected);
+  refuse("%s is not %s", path, expected);
+}

@@ -1,0 +1,71 @@
+/* What the command line asks for, in either spelling. */
+#pragma once
+
+#include "picture.h"
+#include "tensor.h"
+
+/* Bits, so that a flag can list the commands that take it. */
+typedef enum CommandBit {
+  for_build = 1,
+  for_run = 2,
+  for_bench = 4,
+  for_inspect = 8,
+  for_verify = 16,
+  for_test = 32,
+  for_trtexec = 64,
+  for_all = 127,
+} CommandBit;
+
+typedef enum ShapeRole { shape_min, shape_opt, shape_max, shape_in_use } ShapeRole;
+
+typedef struct ShapeFlag {
+  const char *flag;
+  const char *pattern; /* an input's name, perhaps with one *; NULL for the first input */
+  ShapeRole role;
+  int profile, rank;
+  int64_t dims[MAX_RANK];
+} ShapeFlag;
+typedef List(ShapeFlag) ShapeFlags;
+
+/* For ferrule_options_set. */
+typedef struct LibraryOption {
+  const char *flag, *name, *value;
+} LibraryOption;
+
+typedef List(double) Numbers;
+
+/* A number that was not given is negative. */
+typedef struct Settings {
+  Pool *pool;
+  CommandBit command;
+  Texts operands;
+  bool help, json, verbose, quiet;
+
+  List(LibraryOption) options;
+  ShapeFlags shapes;
+  int shape_profile; /* the one that the next shape flags belong to */
+  int profile_in_use;
+  const char *output, *model, *samples;
+
+  Texts inputs; /* each FILE or NAME=FILE */
+  ResizeMode resize;
+  Numbers mean, deviation;
+  bool bgr;
+  const char *output_folder, *labels, *html;
+  int top;
+
+  int iterations;
+  double duration_s, warm_up_ms;
+  bool transfers, no_graph, per_kernel;
+
+  double rtol, atol;
+  int jobs;
+
+  struct {
+    const char *load_engine, *export_output, *export_times, *export_profile, *export_layers;
+    Texts raw_inputs, raw_references;
+    Numbers percentiles;
+    int precision_rank, streams, averaged_runs;
+    bool skip_inference, dump_output, dump_layers;
+  } trtexec;
+} Settings;

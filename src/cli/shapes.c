@@ -1,0 +1,177 @@
+#include "shapes.h"
+
+#include <ctype.h>
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "flag.h"
+
+enum { MAX_PROFILES = 1024 };
+
+static const char *skip_padding(const char *at) { return at + strspn(at, " \t()[]"); }
+
+/* Extents stand between x, X, a multiplication sign or blanks. */
+static void append_extents(ShapeFlag *shape, const char *extents, const char *whole) {
+  const char *at = skip_padding(extents);
+  if (!strcmp(at, "scalar")) return;
+  bool expecting = true;
+  while (isdigit((unsigned char)*at)) {
+    if (shape->rank == MAX_RANK) refuse_usage("%s: \"%s\" has more than %d axes", shape->flag, whole, MAX_RANK);
+    char *end;
+    errno = 0;
+    shape->dims[shape->rank++] = strtoll(at, &end, 10);
+    if (errno) refuse_usage("%s: an extent of \"%s\" is too large", shape->flag, whole);
+    at = skip_padding(end);
+    size_t sign = *at == 'x' || *at == 'X' ? 1 : !strncmp(at, "\xc3\x97", 2) ? 2 : 0;
+    expecting = sign > 0;
+    at = skip_padding(at + sign);
+  }
+  if (*at || expecting)
+    refuse_usage("%s: \"%s\" is not a shape; write whole numbers, as in data=1x3x224x224", shape->flag, whole);
+}
+
+void shapes_parse(Pool *pool, const char *text, ShapeFlag common, ShapeFlags *shapes) {
+  Texts parts = split_list(pool, text);
+  if (!parts.count) refuse_usage("%s: \"%s\" is not a shape", common.flag, text);
+  for (int i = 0; i < parts.count; i++) {
+    const char *part = parts.items[i], *extents = part + strlen(part);
+    while (extents > part && extents[-1] != ':' && extents[-1] != '=') extents--;
+    /* A later part without a name goes on from the one before, as in data=1,3,224,224. */
+    if (extents > part || i == 0) {
+      common.pattern = extents > part ? unquoted(pool, part, (size_t)(extents - part - 1)) : NULL;
+      list_add(pool, *shapes, common);
+    }
+    append_extents(&shapes->items[shapes->count - 1], extents, text);
+  }
+}
+
+int infos_find(TensorInfos infos, const char *name) {
+  for (int i = 0; i < infos.count; i++)
+    if (!strcmp(infos.items[i].name, name)) return i;
+  return -1;
+}
+
+const char *infos_names(Pool *pool, TensorInfos infos) {
+  const char *names = infos.count ? "" : "none";
+  for (int i = 0; i < infos.count; i++)
+    names = pool_format(pool, "%s%s'%s'", names, i ? ", " : "", infos.items[i].name);
+  return names;
+}
+
+/* 0 for no match, 1 for one through a wildcard, 2 for an exact one. */
+static int match_strength(const ShapeFlag *shape, TensorInfos inputs, int input) {
+  const char *name = inputs.items[input].name, *pattern = shape->pattern;
+  if (pattern ? !strcmp(pattern, name) : input == 0) return 2;
+  const char *star = pattern ? strchr(pattern, '*') : NULL;
+  if (!star) return 0;
+  size_t before = (size_t)(star - pattern), after = strlen(star + 1), length = strlen(name);
+  return length >= before + after && !strncmp(name, pattern, before) && !strcmp(name + length - after, star + 1);
+}
+
+const ShapeFlag *shapes_find(const Settings *settings, TensorInfos inputs, int input, ShapeRole role, int profile) {
+  const ShapeFlag *found = NULL;
+  int strongest = 1;
+  for (int i = 0; i < settings->shapes.count; i++) {
+    const ShapeFlag *shape = &settings->shapes.items[i];
+    int strength = shape->role == role && shape->profile == profile ? match_strength(shape, inputs, input) : 0;
+    if (strength < strongest) continue;
+    strongest = strength;
+    found = shape;
+  }
+  return found;
+}
+
+void shapes_check(const Settings *settings, TensorInfos inputs) {
+  Pool *pool = settings->pool;
+  for (int i = 0; i < settings->shapes.count; i++) {
+    const ShapeFlag *shape = &settings->shapes.items[i];
+    if (shape->profile >= MAX_PROFILES) refuse_usage("an engine has at most %d profiles", MAX_PROFILES);
+    bool matched = false;
+    for (int input = 0; input < inputs.count; input++) {
+      const ferrule_tensor_info *info = &inputs.items[input];
+      matched |= match_strength(shape, inputs, input) > 0;
+      if (shapes_find(settings, inputs, input, shape->role, shape->profile) != shape) continue;
+      if (info->kind == FERRULE_TENSOR && info->rank >= 0 && info->rank != shape->rank)
+        refuse("%s gives input '%s' the shape %s, but its shape is %s", shape->flag, info->name,
+               shape_text(pool, shape->rank, shape->dims), shape_text(pool, info->rank, info->dims));
+    }
+    if (!matched)
+      refuse("%s: there is no input '%s'; the inputs are %s", shape->flag, shape->pattern ? shape->pattern : "",
+             infos_names(pool, inputs));
+  }
+}
+
+static Span *spans_find(Spans spans, const char *name) {
+  for (int i = 0; i < spans.count; i++)
+    if (!strcmp(spans.items[i].name, name)) return &spans.items[i];
+  return NULL;
+}
+
+static void lower_to(int64_t *dims, const int64_t *other, int rank) {
+  for (int axis = 0; axis < rank; axis++)
+    if (other[axis] < dims[axis]) dims[axis] = other[axis];
+}
+
+static void raise_to(int64_t *dims, const int64_t *other, int rank) {
+  for (int axis = 0; axis < rank; axis++)
+    if (other[axis] > dims[axis]) dims[axis] = other[axis];
+}
+
+void spans_cover(Pool *pool, Spans *spans, const ferrule_tensor *tensor) {
+  if (tensor->rank > MAX_RANK) refuse("input '%s' has more than %d axes", tensor->name, MAX_RANK);
+  Span *span = spans_find(*spans, tensor->name);
+  if (!span) {
+    list_add(pool, *spans, (Span){.name = pool_format(pool, "%s", tensor->name), .rank = tensor->rank});
+    span = &spans->items[spans->count - 1];
+    for (int role = shape_min; role <= shape_max; role++) raise_to(span->dims[role], tensor->dims, tensor->rank);
+  }
+  if (span->rank != tensor->rank)
+    refuse("input '%s' is given with %d axes and with %d, and an engine takes one rank", tensor->name, span->rank,
+           tensor->rank);
+  lower_to(span->dims[shape_min], tensor->dims, span->rank);
+  raise_to(span->dims[shape_max], tensor->dims, span->rank);
+}
+
+static void set_range(ferrule_options *options, int profile, const Span *range) {
+  check(ferrule_options_set_shape_range(options, profile, range->name, range->rank, range->dims[shape_min],
+                                        range->dims[shape_opt], range->dims[shape_max]));
+}
+
+/* Returns false if the flags say nothing of this input. `span` may be NULL. */
+static bool set_flagged_range(const Settings *settings, TensorInfos inputs, int input, int profile, const Span *span,
+                              ferrule_options *options) {
+  const ShapeFlag *given[3];
+  for (int role = shape_min; role <= shape_max; role++)
+    given[role] = shapes_find(settings, inputs, input, (ShapeRole)role, profile);
+  const ShapeFlag *opt = given[shape_opt] ? given[shape_opt] : given[shape_max] ? given[shape_max] : given[shape_min];
+  if (!opt) return false;
+  Span range = {.name = inputs.items[input].name, .rank = opt->rank};
+  for (int role = shape_min; role <= shape_max; role++) {
+    const ShapeFlag *shape = given[role] ? given[role] : opt;
+    if (shape->rank != opt->rank) refuse("%s and %s give '%s' different ranks", shape->flag, opt->flag, range.name);
+    raise_to(range.dims[role], shape->dims, range.rank);
+  }
+  if (span && span->rank == range.rank) {
+    if (!given[shape_min]) lower_to(range.dims[shape_min], span->dims[shape_min], range.rank);
+    if (!given[shape_max]) raise_to(range.dims[shape_max], span->dims[shape_max], range.rank);
+  }
+  set_range(options, profile, &range);
+  return true;
+}
+
+void shapes_set_ranges(const Settings *settings, TensorInfos inputs, Spans spans, ferrule_options *options) {
+  int profiles = 1;
+  for (int i = 0; i < settings->shapes.count; i++)
+    if (settings->shapes.items[i].profile >= profiles) profiles = settings->shapes.items[i].profile + 1;
+  for (int profile = 0; profile < profiles; profile++) {
+    for (int input = 0; input < inputs.count; input++) {
+      const Span *span = spans_find(spans, inputs.items[input].name);
+      if (!set_flagged_range(settings, inputs, input, profile, profiles == 1 ? span : NULL, options) && span)
+        set_range(options, profile, span);
+    }
+    /* The parts of sequences and optionals, which the model does not list. */
+    for (int i = 0; i < spans.count; i++)
+      if (infos_find(inputs, spans.items[i].name) < 0) set_range(options, profile, &spans.items[i]);
+  }
+}

@@ -1,0 +1,163 @@
+/* trtexec's flags, from TensorRT 10 and 11. */
+#include <ctype.h>
+#include <string.h>
+
+#include "flag.h"
+#include "terminal.h"
+
+/* Each flag only allows a precision, so the one that allows most wins. A row's number is its place here. */
+static const char *const precisions[] = {NULL, "fp32", "bf16", "fp16", "fp8", "int8", "best"};
+
+static void allow_precision(Settings *settings, const Flag *flag, const char *value) {
+  if (value) refuse_usage("%s takes no value", flag->name);
+  if ((int)flag->number < settings->trtexec.precision_rank) return;
+  settings->trtexec.precision_rank = (int)flag->number;
+  add_option(settings, flag, "precision", precisions[flag->number]);
+}
+
+static void pin_layers(Settings *settings, const Flag *flag, const char *value) {
+  Texts pins = split_list(settings->pool, value);
+  /* A named layer outranks a wildcard wherever it stands, and the library lets the last match win. */
+  for (int named = 0; named < 2; named++)
+    for (int i = 0; i < pins.count; i++) {
+      const char *pin = pins.items[i], *colon = strrchr(pin, ':');
+      if (!colon) refuse_usage("%s takes NAME:PRECISION, not \"%s\"", flag->name, pin);
+      const char *name = unquoted(settings->pool, pin, (size_t)(colon - pin));
+      if (named == !strchr(name, '*'))
+        add_option(settings, flag, "pin", pool_format(settings->pool, "%s=%s", name, colon + 1));
+    }
+}
+
+static void set_device(Settings *settings, const Flag *flag, const char *value) {
+  bool numbered = isdigit((unsigned char)value[0]);
+  add_option(settings, flag, "device", numbered ? pool_format(settings->pool, "cuda:%s", value) : value);
+}
+
+static void set_compatibility(Settings *settings, const Flag *flag, const char *value) {
+  bool portable = !strcmp(value, "ampere+");
+  if (!portable && strcmp(value, "none") != 0 && strcmp(value, "sameComputeCapability") != 0)
+    refuse_usage("%s takes none, sameComputeCapability or ampere+, not \"%s\"", flag->name, value);
+  add_option(settings, flag, "portable", portable ? "true" : "false");
+}
+
+static void add_list(Settings *settings, const Flag *flag, const char *value) {
+  Texts parts = split_list(settings->pool, value);
+  for (int i = 0; i < parts.count; i++) add_text(settings, flag, parts.items[i]);
+}
+
+static void set_percentiles(Settings *settings, const Flag *flag, const char *value) {
+  set_numbers(settings, flag, value);
+  Numbers given = settings->trtexec.percentiles;
+  for (int i = 0; i < given.count; i++)
+    if (given.items[i] < 0 || given.items[i] > 100) refuse_usage("%s takes numbers from 0 to 100", flag->name);
+}
+
+static void check_formats(Settings *settings, const Flag *flag, const char *value) {
+  Texts formats = split_list(settings->pool, value);
+  for (int i = 0; i < formats.count; i++)
+    if (strcmp(formats.items[i], "fp32:chw") != 0)
+      refuse("%s=%s is not supported: inputs and outputs keep the model's types, row-major", flag->name,
+             formats.items[i]);
+}
+
+static void ignore(Settings *settings, const Flag *flag, const char *value) {
+  (void)settings, (void)value;
+  note("%s has no effect: %s", flag->name, flag->help);
+}
+
+static void decline(Settings *settings, const Flag *flag, const char *value) {
+  (void)settings, (void)value;
+  refuse("%s is not supported: %s", flag->name, flag->help);
+}
+
+/* Where a row's text starts with a hyphen, it is Ferrule's own spelling, suggested to those who mix the two. */
+#define PRECISION(rank) allow_precision, rank, "--precision"
+#define IGNORED ignore, 0, NULL
+#define DECLINED decline, 0, NULL
+
+static const Flag rows[] = {
+    {.help = "Files"},
+    {"--onnx", "FILE", for_trtexec, "the model to build", FIELD(set_text, model)},
+    {"--saveEngine", "FILE", for_trtexec, "where to save the engine", set_text, offsetof(Settings, output), "--output"},
+    {"--loadEngine", "FILE", for_trtexec, "an engine to run", FIELD(set_text, trtexec.load_engine)},
+    {"--timingCacheFile", "FILE", for_trtexec, "keep the tuner's timings here", OPTION("timing_cache")},
+
+    {.help = "Shapes"},
+    {"--minShapes", "NAME:DIMS,...", for_trtexec, "the smallest shapes that the engine takes", SHAPES(shape_min)},
+    {"--optShapes", "NAME:DIMS,...", for_trtexec, "the shapes to tune for", SHAPES(shape_opt)},
+    {"--maxShapes", "NAME:DIMS,...", for_trtexec, "the largest shapes that the engine takes", SHAPES(shape_max)},
+    {"--shapes", "NAME:DIMS,...", for_trtexec, "the shapes to run", SHAPES(shape_in_use)},
+    {"--profile", "N", for_trtexec, "the ranges that follow belong to profile N", FIELD(set_index, shape_profile)},
+    {"--useProfile", "N", for_trtexec, "run this profile", FIELD(set_index, profile_in_use)},
+
+    {.help = "Types"},
+    {"--noTF32", NULL, for_trtexec, "exact FP32", PRECISION(1)},
+    {"--bf16", NULL, for_trtexec, "allow BF16", PRECISION(2)},
+    {"--fp16", NULL, for_trtexec, "allow FP16", PRECISION(3)},
+    {"--fp8", NULL, for_trtexec, "allow FP8", PRECISION(4)},
+    {"--int8", NULL, for_trtexec, "allow INT8", PRECISION(5)},
+    {"--best", NULL, for_trtexec, "allow the fastest precision there is", PRECISION(6)},
+    {"--layerPrecisions", "NAME:TYPE,...", for_trtexec, "the precision of some nodes", pin_layers, 0, "--pin"},
+    {"--inputIOFormats", "fp32:chw", for_trtexec, "only this format", check_formats, 0, NULL},
+    {"--outputIOFormats", "fp32:chw", for_trtexec, "only this format", check_formats, 0, NULL},
+
+    {.help = "Building"},
+    {"--builderOptimizationLevel", "0..5", for_trtexec, "how many candidates the tuner times", OPTION("level")},
+    {"--hardwareCompatibilityLevel", "L", for_trtexec, "ampere+ makes a portable engine", set_compatibility, 0,
+     "--portable"},
+    {"--skipInference", NULL, for_trtexec, "stop once the engine is built", FIELD(set_switch, trtexec.skip_inference)},
+    {"--buildOnly", NULL, for_trtexec, "the same", FIELD(set_switch, trtexec.skip_inference)},
+
+    {.help = "Timing"},
+    {"--device", "N|cpu", for_trtexec, "where to run", set_device, 0, NULL},
+    {"--warmUp", "MS", for_trtexec, "untimed running first (200)", FIELD(set_number, warm_up_ms)},
+    {"--duration", "SECONDS", for_trtexec, "time at least this long (3)", FIELD(set_number, duration_s)},
+    {"--iterations", "N", for_trtexec, "and at least this many runs (10)", FIELD(set_count, iterations)},
+    {"--avgRuns", "N", for_trtexec, "also print the mean of each N runs", FIELD(set_count, trtexec.averaged_runs)},
+    {"--percentile", "P,...", for_trtexec, "percentiles to print (90,95,99)",
+     FIELD(set_percentiles, trtexec.percentiles)},
+    {"--infStreams", "N", for_trtexec, "run this many contexts at once (1)", FIELD(set_count, trtexec.streams)},
+    {"--streams", "N", for_trtexec, "the same", FIELD(set_count, trtexec.streams)},
+    {"--useCudaGraph", NULL, for_trtexec, "replay a CUDA graph (the default)", FIELD(clear_switch, no_graph)},
+    {"--noCudaGraph", NULL, for_trtexec, "launch kernels directly", FIELD(set_switch, no_graph)},
+    {"--noDataTransfers", NULL, for_trtexec, "leave data on the device (the default)", FIELD(clear_switch, transfers)},
+    {"--includeDataTransfers", NULL, for_trtexec, "copy inputs and outputs in every run", FIELD(set_switch, transfers)},
+
+    {.help = "Data"},
+    {"--loadInputs", "NAME:FILE,...", for_trtexec, "inputs as raw bytes", FIELD(add_list, trtexec.raw_inputs)},
+    {"--loadRefOutputs", "NAME:FILE,...", for_trtexec, "expected outputs as raw bytes",
+     FIELD(add_list, trtexec.raw_references)},
+    {"--atol", "X", for_trtexec, "absolute tolerance for them (1e-5)", FIELD(set_number, atol)},
+    {"--rtol", "X", for_trtexec, "relative tolerance for them (1e-5)", FIELD(set_number, rtol)},
+    {"--dumpOutput", NULL, for_trtexec, "print the outputs", FIELD(set_switch, trtexec.dump_output)},
+    {"--exportOutput", "FILE", for_trtexec, "write them as JSON", FIELD(set_text, trtexec.export_output)},
+
+    {.help = "Reports"},
+    {"--dumpProfile", NULL, for_trtexec, "print each kernel's time", FIELD(set_switch, per_kernel)},
+    {"--dumpLayerInfo", NULL, for_trtexec, "print each kernel", FIELD(set_switch, trtexec.dump_layers)},
+    {"--exportTimes", "FILE", for_trtexec, "write each run's times as JSON", FIELD(set_text, trtexec.export_times)},
+    {"--exportProfile", "FILE", for_trtexec, "write each kernel's time as JSON",
+     FIELD(set_text, trtexec.export_profile)},
+    {"--exportLayerInfo", "FILE", for_trtexec, "write the kernels as JSON", FIELD(set_text, trtexec.export_layers)},
+
+    {.help = "Accepted, with no effect"},
+    {"--memPoolSize", "POOL:N", for_trtexec, "there is no workspace pool", IGNORED},
+    {"--workspace", "N", for_trtexec, "there is no workspace pool", IGNORED},
+    {"--tacticSources", "LIST", for_trtexec, "all kernels are Ferrule's own", IGNORED},
+    {"--stronglyTyped", NULL, for_trtexec, "a model's own casts are always kept", IGNORED},
+    {"--precisionConstraints", "MODE", for_trtexec, "--layerPrecisions is always obeyed", IGNORED},
+    {"--versionCompatible", NULL, for_trtexec, "later releases always load an engine", IGNORED},
+    {"--profilingVerbosity", "LEVEL", for_trtexec, "an engine always describes its kernels", IGNORED},
+    {"--separateProfileRun", NULL, for_trtexec, "kernels are always timed in a run of their own", IGNORED},
+    {"--useSpinWait", NULL, for_trtexec, "runs are timed by the device", IGNORED},
+    {"--explicitBatch", NULL, for_trtexec, "the batch is always explicit", IGNORED},
+
+    {.help = "Refused"},
+    {"--calib", "FILE", for_trtexec, "there is no calibration; export the model with Q/DQ nodes", DECLINED},
+    {"--plugins", "FILE", for_trtexec, "TensorRT's plugins cannot be loaded; the NMS ones are built in", DECLINED},
+    {"--staticPlugins", "FILE", for_trtexec, "TensorRT's plugins cannot be loaded; the NMS ones are built in",
+     DECLINED},
+    {"--refit", NULL, for_trtexec, "an engine's weights cannot be replaced", DECLINED},
+};
+
+const FlagTable trtexec_flags = {rows, length_of(rows)};
