@@ -15,6 +15,7 @@ set(CMAKE_C_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
+set(CMAKE_BUILD_RPATH ${PROJECT_BINARY_DIR}/nvrtc) # where tools/setup.sh links the one that it installs
 add_compile_definitions(_GNU_SOURCE)
 add_compile_options(-Wall -Wextra -Wshadow -fno-math-errno $<$<BOOL:${FERRULE_WERROR}>:-Werror>)
 if(FERRULE_SANITIZE)
@@ -50,6 +51,9 @@ target_link_options(ferrule PRIVATE LINKER:-z,nodelete)
 set_target_properties(ferrule PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
 
 include(src/cli/cli.cmake OPTIONAL)
+if(TARGET ferrule_cli)
+  include(cmake/install.cmake)
+endif()
 
 if(FERRULE_TESTS)
   enable_testing()

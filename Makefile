@@ -1,0 +1,82 @@
+# Each target first installs what it lacks: see tools/setup.sh. Set PYTHON to use an environment of your own, and ARGS
+# to pass options to the benchmark, the demonstration or pytest.
+BUILD ?= build
+PREFIX ?= /usr/local
+JOBS ?= $(shell nproc)
+VENV_PYTHON := .venv/bin/python
+PYTHON ?= $(VENV_PYTHON)
+
+SETUP := tools/setup.sh
+comma := ,
+python_packages = $(if $(filter $(VENV_PYTHON),$(PYTHON)),$(SETUP) python $(1))
+# The system's Python if it has these modules, so that a machine with no network needs no more; else the usual one.
+python_having = $(if $(filter file,$(origin PYTHON)),$(shell python3 -c 'import $(1)' 2>/dev/null && echo python3 || echo $(PYTHON)),$(PYTHON))
+configure = cmake -S . -B $(1) -G Ninja --log-level=WARNING $(2) $(CMAKE_FLAGS)
+SOURCES = $(shell find include src tests examples -name '*.[ch]' -o -name '*.cuh')
+
+.PHONY: all everything test sanitize gpu-test bench demo lint format install clean
+
+all:
+	@$(SETUP) build
+	@test -f $(BUILD)/build.ninja || $(call configure,$(BUILD),-DFERRULE_TESTS=OFF)
+	@$(SETUP) nvrtc-if-gpu $(BUILD)
+	cmake --build $(BUILD) -j $(JOBS) --target ferrule_cli
+
+# The product, its examples, its tests and the stand-in driver.
+everything:
+	@$(SETUP) test
+	@$(call configure,$(BUILD),-DFERRULE_TESTS=ON -DFERRULE_WERROR=ON)
+	cmake --build $(BUILD) -j $(JOBS)
+
+test: everything
+	@$(SETUP) nvrtc $(BUILD)
+	@$(call python_packages,test)
+	ctest --test-dir $(BUILD) -j $(JOBS) --output-on-failure --no-tests=error
+	$(PYTHON) -m pytest -q -n $(JOBS) $(ARGS)
+
+# The tests again, under AddressSanitizer and UBSan, which then also watch the kernels that the stand-in runs.
+sanitize:
+	@$(SETUP) test
+	@$(call python_packages,test)
+	@$(call configure,$(BUILD)-asan,-DFERRULE_SANITIZE=address$(comma)undefined -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS_DEBUG=-Og)
+	cmake --build $(BUILD)-asan -j $(JOBS)
+	ctest --test-dir $(BUILD)-asan -j $(JOBS) --output-on-failure --no-tests=error
+
+gpu-test: override PYTHON := $(if $(filter gpu-test,$(MAKECMDGOALS)),$(call python_having,pytest$(comma)hypothesis$(comma)onnx$(comma)onnxruntime$(comma)PIL))
+gpu-test: all
+	@$(call python_packages,test)
+	tools/gpu_test.sh $(PYTHON) $(ARGS)
+
+bench: override PYTHON := $(if $(filter bench,$(MAKECMDGOALS)),$(call python_having,torchvision$(comma)transformers$(comma)onnx))
+bench: all
+	@$(call python_packages,bench)
+	$(PYTHON) bench/compare.py --ferrule $(BUILD)/ferrule $(ARGS)
+
+demo: all
+	@$(call python_packages,demo)
+	$(PYTHON) tools/demo.py $(ARGS)
+
+lint:
+	@$(SETUP) lint
+	@$(call python_packages,lint)
+	@$(call configure,$(BUILD),-DFERRULE_TESTS=ON)
+	@echo clang-format; clang-format-14 --dry-run --Werror $(SOURCES)
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m mypy
+	$(PYTHON) tools/check_includes.py
+	shellcheck .ci/run tools/*.sh
+	@echo clang-tidy; echo $(filter %.c,$(SOURCES)) | xargs -n 1 -P $(JOBS) clang-tidy-14 -p $(BUILD) --quiet --extra-arg=-fno-caret-diagnostics
+
+format:
+	@$(SETUP) lint
+	@$(call python_packages,lint)
+	@clang-format-14 -i $(SOURCES)
+	$(PYTHON) -m ruff format .
+
+install: all
+	cmake --install $(BUILD) --prefix $(PREFIX)
+	@if [ -z "$(DESTDIR)" ] && [ "$$(id -u)" = 0 ]; then ldconfig; fi
+
+clean:
+	rm -rf $(BUILD) $(BUILD)-asan

@@ -1,0 +1,100 @@
+#!/usr/bin/env bash
+# Installs what a Makefile target needs, if it is missing. It uses apt on Debian and Ubuntu, and elsewhere only says
+# what to install.
+#
+#   setup.sh build | test | lint          system packages
+#   setup.sh python GROUP                 tools/requirements/GROUP.txt, into .venv
+#   setup.sh nvrtc | nvrtc-if-gpu BUILD   NVIDIA's run-time compiler, into .venv, with a link to it in BUILD
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+missing=()
+need_program() { command -v "$1" >/dev/null || missing+=("${2:-$1}"); }
+need_library() { pkg-config --exists "$1" 2>/dev/null || missing+=("$2"); }
+
+install_missing() {
+  ((${#missing[@]})) || return 0
+  if ! command -v apt-get >/dev/null; then
+    echo "Install your system's equivalents of these Debian packages: ${missing[*]}" >&2
+    exit 1
+  fi
+  local apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq)
+  ((EUID == 0)) || apt=(sudo "${apt[@]}")
+  echo "Installing ${missing[*]}"
+  "${apt[@]}" update
+  "${apt[@]}" install -y --no-install-recommends "${missing[@]}" >/dev/null
+  missing=()
+}
+
+need_to_build() {
+  need_program cc build-essential
+  need_program cmake
+  need_program ninja ninja-build
+  need_program pkg-config
+  need_library openblas libopenblas-dev
+  need_library jansson libjansson-dev
+  need_library libxxhash libxxhash-dev
+  need_library libjpeg libjpeg-dev
+  need_library libpng libpng-dev
+  need_library zlib zlib1g-dev
+}
+
+need_to_test() {
+  need_to_build
+  need_program g++
+  need_library cmocka libcmocka-dev
+}
+
+make_venv() {
+  [[ -x .venv/bin/pip ]] && return
+  python3 -c 'import ensurepip, venv' 2>/dev/null || missing+=(python3 python3-venv ca-certificates)
+  install_missing
+  python3 -m venv .venv
+}
+
+install_python() {
+  local stamp=.venv/installed-$1 wanted
+  wanted=$(cat tools/requirements/*.txt | cksum)
+  [[ -f $stamp && $(<"$stamp") == "$wanted" ]] && return
+  make_venv
+  echo "Installing the Python packages of tools/requirements/$1.txt"
+  .venv/bin/pip install -q --disable-pip-version-check -r "tools/requirements/$1.txt"
+  echo "$wanted" >"$stamp"
+}
+
+# Drivers before 580 cannot run what NVRTC 13 compiles.
+install_nvrtc() {
+  local driver major=13 package='nvidia-cuda-nvrtc==13.0.*' folder known
+  driver=$(nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | head -n 1) || driver=
+  if [[ $driver =~ ^[0-9]+ ]] && ((BASH_REMATCH[0] < 580)); then major=12 package='nvidia-cuda-nvrtc-cu12==12.9.*'; fi
+  known=$(/sbin/ldconfig -p)
+  [[ -n ${FERRULE_NVRTC:-} || $known == *libnvrtc.so.$major* ]] && return
+  local libraries=${LD_LIBRARY_PATH:-}
+  # shellcheck disable=SC2086 # the list is split on purpose
+  for folder in "$1/nvrtc" "${CUDA_HOME:-}/lib64" "${CUDA_PATH:-}/lib64" /usr/local/cuda/lib64 ${libraries//:/ }; do
+    [[ -e $folder/libnvrtc.so.$major ]] && return
+  done
+  make_venv
+  echo "Installing $package"
+  .venv/bin/pip install -q --disable-pip-version-check "$package"
+  ln -sfn "$(dirname "$(find "$PWD/.venv" -name "libnvrtc.so.$major" -print -quit)")" "$1/nvrtc"
+}
+
+case ${1:-} in
+build) need_to_build ;;
+test) need_to_test ;;
+lint)
+  need_to_test
+  need_program clang-format-14
+  need_program clang-tidy-14
+  need_program shellcheck
+  ;;
+python) install_python "$2" ;;
+nvrtc) install_nvrtc "$2" ;;
+nvrtc-if-gpu) if nvidia-smi -L &>/dev/null; then install_nvrtc "$2"; fi ;;
+*)
+  echo "usage: $0 build | test | lint | python GROUP | nvrtc BUILD | nvrtc-if-gpu BUILD" >&2
+  exit 2
+  ;;
+esac
+install_missing
