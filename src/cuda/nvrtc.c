@@ -30,12 +30,13 @@ struct Nvrtc {
 enum { NVRTC_OUT_OF_MEMORY = 1, NVRTC_INVALID_OPTION = 5 };
 
 // NVRTC opens its built-ins by bare name, which fails outside the loader's path unless they are already loaded.
-static void load_builtins_beside(const Nvrtc *nvrtc, const char *path) {
-  const char *slash = strrchr(path, '/');
+static void load_builtins(const Nvrtc *nvrtc) {
+  Dl_info library;
+  const char *slash = dladdr(*(void *const *)&nvrtc->Version, &library) ? strrchr(library.dli_fname, '/') : NULL;
   char builtins[4200];
   if (!slash) return;
-  snprintf(builtins, sizeof builtins, "%.*s/libnvrtc-builtins.so.%d.%d", (int)(slash - path), path,
-           nvrtc->version / 1000, nvrtc->version % 1000 / 10);
+  snprintf(builtins, sizeof builtins, "%.*s/libnvrtc-builtins.so.%d.%d", (int)(slash - library.dli_fname),
+           library.dli_fname, nvrtc->version / 1000, nvrtc->version % 1000 / 10);
   (void)dlopen(builtins, RTLD_NOW | RTLD_LOCAL);
 }
 
@@ -49,7 +50,7 @@ static bool open_library(Nvrtc *nvrtc, const char *path) {
   int major, minor;
   if (!whole || nvrtc->Version(&major, &minor)) return false;
   nvrtc->version = 1000 * major + 10 * minor;
-  load_builtins_beside(nvrtc, path);
+  load_builtins(nvrtc);
   return true;
 }
 
