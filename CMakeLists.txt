@@ -17,7 +17,7 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
 set(CMAKE_BUILD_RPATH ${PROJECT_BINARY_DIR}/nvrtc) # where tools/setup.sh links the one that it installs
 add_compile_definitions(_GNU_SOURCE)
-add_compile_options(-Wall -Wextra -Wshadow -fno-math-errno $<$<BOOL:${FERRULE_WERROR}>:-Werror>)
+add_compile_options(-Wall -Wextra -Wshadow -fno-math-errno -fno-trapping-math -fopenmp-simd $<$<BOOL:${FERRULE_WERROR}>:-Werror>)
 if(FERRULE_SANITIZE)
   add_compile_options(-fsanitize=${FERRULE_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer -g)
   add_link_options(-fsanitize=${FERRULE_SANITIZE})

@@ -10,7 +10,8 @@ typedef struct EvalOptions {
   // Sees each value of the main graph that `wants` (NULL: every one), once it is computed. The tensor does not last.
   void (*observe)(void *user, const Value *value, const HostTensor *tensor);
   bool (*wants)(void *user, const Value *value);
-  // If it returns a tensor, that is used as the value instead. May be NULL.
+  // Asked about the same values, after `observe`. A tensor that it returns is copied, and used as the
+  // value from then on. May be NULL.
   const HostTensor *(*substitute)(void *user, const Value *value);
   void *user;
   int64_t most_iterations; // of all loops together, before FERRULE_LIMIT_EXCEEDED; 0 is no limit
@@ -28,5 +29,7 @@ void evaluator_run(Evaluator *evaluator, Bindings *bindings, const HostTensor *i
                    const EvalOptions *options);
 
 // Computes a value that depends on constants alone, into `arena`. Returns false for any other value, or if it or
-// something on the way to it has more than `most_elements` elements.
+// something on the way to it has more than `most_elements` elements, comes from an If or a Loop, or is hundreds of
+// nodes away. The result's extents are known even if the value's are late, as those of a constant mask's OP_COMPACT
+// are.
 bool eval_constant(Arena *arena, Value *value, int64_t most_elements, HostTensor *result);
