@@ -62,6 +62,11 @@ int64_t backend_typical(const Backend *backend, Size size) {
   return size_eval(size, backend->typical);
 }
 
+int64_t backend_extent(const Backend *backend, Size size, Bindings *shapes) {
+  int64_t value;
+  return !size_is_late(size) && size_try_eval(size, shapes, &value) ? value : backend_typical(backend, size);
+}
+
 void backend_emit_group(Backend *backend, Block *block, const Group *group) {
   if (!group->tactic->configure) {
     group->tactic->emit(backend, block, group, NULL);

@@ -57,6 +57,9 @@ int backend_weight(Backend *backend, const void *bytes, size_t size);
 // The size at the typical shapes, with a guess for anything late. For heuristics, never for correctness.
 int64_t backend_typical(const Backend *backend, Size size);
 
+// Likewise at other shapes, where those decide it.
+int64_t backend_extent(const Backend *backend, Size size, Bindings *shapes);
+
 // Puts the group's steps in the block, at once or, if its tactic has configurations to choose from, when it is tuned.
 void backend_emit_group(Backend *backend, Block *block, const Group *group);
 

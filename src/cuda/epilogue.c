@@ -142,7 +142,7 @@ static const char *row_offset(KernelWriter *k, const Operand *operand, int colum
   return offset;
 }
 
-static bool takes_vectors(const Operand *operand, int column_axis, int width) {
+bool operand_takes_vectors(const Operand *operand, int column_axis, int width) {
   const Size alignment = size_of(min_i64(width, 16 / dtype_bytes(operand->at.type)));
   bool aligned =
       size_is(operand->at.walk.strides[column_axis], 1) && size_divides(operand->at.walk.offset, alignment, NULL);
@@ -163,8 +163,8 @@ static const char *transfer(KernelWriter *k, const Operand *operand, const Epilo
                          ? kernel_text(k, "%d", width)
                          : kernel_text(k, "%s - column", kernel_size(k, NULL, columns));
   return kernel_text(k, "  %s<%d>(%s, %s + (%s) + (i64)column * %s, %s, %s);\n",
-                     access == ACCESS_READ ? "load_columns" : "store_columns", takes_vectors(operand, axis, width),
-                     pack, pointer, offset, stride, stride, left);
+                     access == ACCESS_READ ? "load_columns" : "store_columns",
+                     operand_takes_vectors(operand, axis, width), pack, pointer, offset, stride, stride, left);
 }
 
 static const char *element_of(KernelWriter *k, const Group *group, const Epilogue *epilogue, Value *value) {

@@ -36,3 +36,6 @@ int epilogue_loaded_registers(const Group *group, const Epilogue *epilogue, int 
 
 // `width` is 1, 2, 4, 8 or 16.
 void epilogue_write(KernelWriter *k, const Group *group, const Epilogue *epilogue, int width);
+
+// True if each run of `width` elements along the axis, from a multiple of `width`, can move as aligned vectors.
+bool operand_takes_vectors(const Operand *operand, int column_axis, int width);

@@ -113,11 +113,6 @@ static void pack(Gemm *gemm, int width) {
 
 // ---- Emitting ----
 
-// An axis of extent 1 may have any stride, but the driver wants a valid one.
-static Size stride_in_bytes(const Operand *input, Size extent, Size stride) {
-  return size_upper_bound(extent) <= 1 ? size_of(16) : size_times(stride, dtype_bytes(input->at.type));
-}
-
 static TensorMap input_map(const Gemm *gemm, const Product *p, const Operand *input, int rows) {
   const Shape *shape = &input->value->shape;
   const int size = dtype_bytes(input->at.type);
@@ -134,18 +129,19 @@ static TensorMap input_map(const Gemm *gemm, const Product *p, const Operand *in
     int axis = shape->rank - 1; // the innermost of the rows' axes that moves
     while (axis > 0 && (axis == p->column_axis || size_is(shape->dims[axis], 1))) --axis;
     map.extents[1] = epilogue_rows(&gemm->epilogue);
-    map.strides[1] = stride_in_bytes(input, map.extents[1], input->at.walk.strides[axis]);
+    map.strides[1] = tensor_map_stride(&input->at, map.extents[1], input->at.walk.strides[axis]);
     return map;
   }
   for (int which = 0; which < 2; ++which) {
     map.extents[2 - which] = image_extent(shape, which);
-    map.strides[2 - which] = stride_in_bytes(input, map.extents[2 - which], image_stride(shape, &input->at, which));
+    map.strides[2 - which] =
+        tensor_map_stride(&input->at, map.extents[2 - which], image_stride(shape, &input->at, which));
     map.element_strides[2 - which] = (int)p->stride[which];
     map.lower_corner[1 - which] = size_of(-p->before[which]);
     map.upper_corner[1 - which] = upper_corner(p, which);
   }
   map.extents[3] = shape->dims[0];
-  map.strides[3] = stride_in_bytes(input, shape->dims[0], input->at.walk.strides[0]);
+  map.strides[3] = tensor_map_stride(&input->at, shape->dims[0], input->at.walk.strides[0]);
   return map;
 }
 

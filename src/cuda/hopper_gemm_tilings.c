@@ -89,8 +89,7 @@ void gemm_configure(Backend *backend, const Group *group, Bindings *shapes_in_us
   const Gemm *gemm = group->detail;
   const Size rows = epilogue_rows(&gemm->epilogue);
   const int64_t columns = gemm->sum.products[0].columns;
-  int64_t row_count;
-  if (!size_try_eval(rows, shapes_in_use, &row_count)) row_count = backend_typical(backend, rows);
+  const int64_t row_count = backend_extent(backend, rows, shapes_in_use);
   for (int i = 0; i < COUNT_OF(shapes); ++i)
     for (int variant = 0; variant < 10; ++variant) {
       const int *s = shapes[i], way = variant / 2;

@@ -101,9 +101,7 @@ static void configure(Backend *backend, const Group *group, Bindings *shapes, Ca
   const Stem *stem = group->detail;
   const Shape *shape = &stem->epilogue.root->shape;
   int64_t dims[4];
-  for (int axis = 0; axis < 4; ++axis)
-    if (!size_try_eval(shape->dims[axis], shapes, &dims[axis]))
-      dims[axis] = backend_typical(backend, shape->dims[axis]);
+  for (int axis = 0; axis < 4; ++axis) dims[axis] = backend_extent(backend, shape->dims[axis], shapes);
   for (int i = 0; i < COUNT_OF(widths) * COUNT_OF(heights); ++i) {
     const Band band = {widths[i / COUNT_OF(heights)], heights[i % COUNT_OF(heights)]};
     const int resident = occupancy(backend, stem, band);

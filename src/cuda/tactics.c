@@ -1,10 +1,11 @@
 // The table of tactics.
 #include "cuda/tactic.h"
 
-extern const Tactic hopper_stem_tactic, hopper_gemm_tactic;
+extern const Tactic hopper_attention_tactic, hopper_stem_tactic, hopper_gemm_tactic;
 
 // Best first.
 static const Tactic *const tactics[] = {
+    &hopper_attention_tactic,
     &hopper_stem_tactic,
     &hopper_gemm_tactic,
 };

@@ -23,3 +23,8 @@ void wgmma_define(KernelWriter *k, const char *name, OperandFormat format, int n
 static inline int64_t swizzled_offset(int64_t offset, int row_bytes) {
   return offset ^ (offset >> 7 & (row_bytes / 16 - 1)) << 4;
 }
+
+// A stride in bytes. An axis of extent 1 may have any stride in a placement, but the driver wants a valid one.
+static inline Size tensor_map_stride(const Placement *at, Size extent, Size stride) {
+  return size_upper_bound(extent) <= 1 ? size_of(16) : size_times(stride, dtype_bytes(at->type));
+}

@@ -10,6 +10,12 @@ template <int ROW_BYTES> DEVICE u64 swizzled_tile(u32 address) {
   return (address & 0x3FFFF) >> 4 | 1ull << 16 | u64(8 * ROW_BYTES >> 4) << 32 | mode << 62;
 }
 
+// The same bytes as a B operand with N innermost: a row for each K, and further slabs of N `slab_bytes` apart. Adding
+// ROW_BYTES moves 16 along K.
+template <int ROW_BYTES> DEVICE u64 transposed_tile(u32 address, u32 slab_bytes) {
+  return (swizzled_tile<ROW_BYTES>(address) & ~(1ull << 16)) | u64(slab_bytes >> 4) << 16;
+}
+
 // A tile without swizzle, made of blocks of 8 rows of 16 bytes that lie the given distances apart.
 DEVICE u64 plain_tile(u32 address, u32 along_k, u32 along_rows) {
   return (address & 0x3FFFF) >> 4 | u64(along_k >> 4) << 16 | u64(along_rows >> 4) << 32;

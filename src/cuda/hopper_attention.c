@@ -1,0 +1,188 @@
+// The tactic for attention in half floats on Hopper: see kernels/hopper_attention.cuh.
+#include <math.h>
+
+#include "cuda/epilogue.h"
+#include "cuda/wgmma.h"
+
+enum { QUERY, KEY, VALUE, MASK };
+enum { WIDEST_HEAD = 128, LONGEST = 1 << 28, FIXED_BYTES = 1024 + 256 };
+
+// The knobs of a Configuration.
+typedef struct Blocking {
+  int groups, keys, early;
+} Blocking;
+
+// What follows from the node and a blocking.
+typedef struct Geometry {
+  int depth, width, row_bytes, padded_depth, padded_width;
+  int stages, shared_bytes, occupancy;
+} Geometry;
+
+static bool is_head_size(Size size) {
+  return size_is_constant(size) && size.constant > 0 && size.constant <= WIDEST_HEAD;
+}
+
+static bool wants(Backend *backend, Node *node) {
+  (void)backend;
+  if (node->op != OP_ATTENTION || node->outputs[0]->type != DTYPE_F32 ||
+      (node->arithmetic != ARITHMETIC_F16 && node->arithmetic != ARITHMETIC_BF16))
+    return false;
+  const Shape *q = &node->inputs[QUERY]->shape, *v = &node->inputs[VALUE]->shape;
+  const AttentionAttributes *as = &node->as.attention;
+  return is_head_size(q->dims[3]) && is_head_size(v->dims[3]) && size_lower_bound(v->dims[1]) > 0 && as->scale > 0 &&
+         isfinite(as->scale) && size_upper_bound(shape_product(q, 0, 3)) <= INT32_MAX &&
+         size_upper_bound(q->dims[2]) <= LONGEST && size_upper_bound(v->dims[2]) <= LONGEST &&
+         size_upper_bound(as->causal_offset) <= LONGEST && size_lower_bound(as->causal_offset) >= -LONGEST;
+}
+
+static bool claim(Backend *backend, Node *anchor, Group *const *owners, Group *group) {
+  (void)owners;
+  if (!wants(backend, anchor)) return false;
+  const Demand rows = {.type = operand_format(anchor->arithmetic).storage, .vector_rows = true, .inner_axis = 3};
+  group_add_node(backend, group, anchor);
+  for (int i = 0; i < anchor->input_count; ++i)
+    vec_push(backend->arena, &group->inputs,
+             (Operand){.value = anchor->inputs[i], .demand = i == MASK ? (Demand){0} : rows});
+  vec_push(backend->arena, &group->outputs,
+           (Operand){.value = anchor->outputs[0], .demand = {.vector_rows = true, .inner_axis = 3}});
+  group->any_output_layout = true;
+  return true;
+}
+
+static bool mask_varies_by_query(const Group *group) {
+  return group->inputs.count > MASK && !size_is(group->inputs.items[MASK].at.walk.strides[2], 0) &&
+         !size_is(group->anchor->inputs[MASK]->shape.dims[2], 1);
+}
+
+static Geometry geometry_of(const Backend *backend, const Group *group, Blocking b) {
+  const Shape *q = &group->anchor->inputs[QUERY]->shape, *v = &group->anchor->inputs[VALUE]->shape;
+  Geometry g = {.depth = (int)q->dims[3].constant, .width = (int)v->dims[3].constant};
+  g.padded_depth = (int)round_up(g.depth, 32);
+  g.padded_width = (int)round_up(g.width, 32);
+  g.row_bytes = g.padded_depth % 64 || g.padded_width % 64 ? 64 : 128;
+  const int stage = 2 * b.keys * (g.padded_depth + g.padded_width);
+  g.stages = (int)max_i64(1, min_i64(ceil_div(size_upper_bound(v->dims[2]), b.keys), stage > 16 << 10 ? 2 : 4));
+  g.shared_bytes = FIXED_BYTES + 128 * b.groups * g.padded_depth + g.stages * stage;
+  const int mask_registers = group->inputs.count <= MASK ? 0 : mask_varies_by_query(group) ? b.keys / 2 : b.keys / 4;
+  const int registers =
+      (int)round_up(b.keys / 2 + (int)max_i64(mask_registers, b.keys / 8) + g.padded_width / 2 + 40, 8);
+  g.occupancy = registers > 255 ? 0
+                                : (int)min_i64(512 / (registers * (int64_t)b.groups),
+                                               backend->target.processor_shared_bytes / (g.shared_bytes + 1024));
+  return g;
+}
+
+static void configure(Backend *backend, const Group *group, Bindings *shapes, Candidates *candidates) {
+  static const int key_counts[] = {32, 64, 80, 112, 128, 160, 208, 256};
+  const Shape *q = &group->anchor->inputs[QUERY]->shape;
+  const int64_t heads = backend_extent(backend, shape_product(q, 0, 2), shapes),
+                queries = backend_extent(backend, q->dims[2], shapes);
+  const int64_t keys = backend_extent(backend, group->anchor->inputs[KEY]->shape.dims[2], shapes);
+  for (int i = 0; i < 4 * COUNT_OF(key_counts); ++i) {
+    const Blocking b = {1 + i % 2, key_counts[i / 4], i / 2 % 2};
+    const Geometry g = geometry_of(backend, group, b);
+    if (!g.occupancy) continue;
+    const double steps =
+        (double)ceil_div(keys, b.keys) * (group->anchor->as.attention.causal && queries > 128 ? 0.6 : 1);
+    const double rounds = (double)ceil_div(heads * ceil_div(queries, 64ll * b.groups), backend->target.processors);
+    const double softmax = b.groups * b.keys * 5.0,
+                 products = b.groups * b.keys * (g.padded_depth + g.padded_width) / 32.0;
+    const double alone = 2200 + steps * (350 + softmax + products),
+                 loads = steps * b.keys * (g.padded_depth + g.padded_width) / 20.0;
+    const double cycles = alone + (rounds - 1) * fmax(fmax(steps * (softmax + 100), loads), alone / g.occupancy);
+    vec_push(backend->arena, &candidates->list,
+             (Candidate){{{b.groups, b.keys, b.early}},
+                         2 + cycles / 1750 +
+                             (!b.early     ? 0
+                              : rounds > 1 ? 0.4
+                                           : -0.4)});
+  }
+}
+
+static void write_operand(KernelWriter *k, const char *name, const Operand *operand, int row_bytes, int rows) {
+  TensorMap map = {.base = placement_address(&operand->at),
+                   .element_bytes = 2,
+                   .rank = 4,
+                   .swizzle_bytes = row_bytes,
+                   .element_strides = {1, 1, 1, 1, 1},
+                   .box = {row_bytes / 2, rows, 1, 1}};
+  for (int i = 0; i < 4; ++i) {
+    map.extents[i] = operand->value->shape.dims[3 - i];
+    if (i) map.strides[i] = tensor_map_stride(&operand->at, map.extents[i], operand->at.walk.strides[3 - i]);
+  }
+  kernel_tensor_map(k, name, &map, ACCESS_READ);
+}
+
+static void write_strided(KernelWriter *k, const char *name, const Operand *operand, Access access) {
+  static const char *const axes[] = {"batch", "head", "row", "column"};
+  kernel_pointer(k, name, &operand->at, access);
+  for (int axis = 0; axis < 4; ++axis)
+    kernel_size(k, kernel_text(k, "%s_%s", name, axes[axis]), operand->at.walk.strides[axis]);
+}
+
+static void write_conversions(KernelWriter *k, const Group *group, OperandFormat format, int width) {
+  const Operand *output = &group->outputs.items[0];
+  text_printf(&k->code, "#define SCALE %s\n#define PACK_OPERAND pack_%s\n",
+              kernel_literal(k, DTYPE_F32, &group->anchor->as.attention.scale), format.name);
+  if (output->at.type != DTYPE_F32 && width % 8 == 0 && operand_takes_vectors(output, 3, 8))
+    text_printf(&k->code, "#define PACK_RESULT pack_%s\n", device_type(output->at.type));
+  else
+    text_printf(&k->code, "#define ENCODE_RESULT(x) %s\n", kernel_cast(k, DTYPE_F32, output->at.type, "(x)"));
+  if (group->inputs.count > MASK)
+    text_printf(&k->code, "#define DECODE_MASK(x) %s\n",
+                kernel_cast(k, group->inputs.items[MASK].at.type, DTYPE_F32, "(x)"));
+}
+
+static void emit(Backend *backend, Block *block, const Group *group, const Configuration *configuration) {
+  const Blocking b = {configuration->knobs[0], configuration->knobs[1], configuration->knobs[2]};
+  const Geometry g = geometry_of(backend, group, b);
+  const AttentionAttributes *as = &group->anchor->as.attention;
+  const OperandFormat format = operand_format(group->anchor->arithmetic);
+  const Operand *inputs = group->inputs.items;
+  const Size *q = inputs[QUERY].value->shape.dims, *keys = inputs[KEY].value->shape.dims;
+
+  KernelWriter *k = kernel_begin(backend, "hopper_attention");
+  const KernelConstant constants[] = {{"GROUPS", b.groups},
+                                      {"KEYS", b.keys},
+                                      {"EARLY", b.early},
+                                      {"DEPTH", g.depth},
+                                      {"WIDTH", g.width},
+                                      {"ROW_BYTES", g.row_bytes},
+                                      {"STAGES", g.stages},
+                                      {"OCCUPANCY", g.occupancy},
+                                      {"CAUSAL", as->causal},
+                                      {"ZERO_MASKED_ROWS", as->zero_masked_rows},
+                                      {"MASKED", group->inputs.count > MASK},
+                                      {"MASK_VARIES_BY_QUERY", mask_varies_by_query(group)}};
+  kernel_define_all(k, constants, COUNT_OF(constants));
+  write_operand(k, "q", &inputs[QUERY], g.row_bytes, 64 * b.groups);
+  write_operand(k, "k", &inputs[KEY], g.row_bytes, b.keys);
+  write_operand(k, "v", &inputs[VALUE], g.row_bytes, b.keys);
+  if (group->inputs.count > MASK) write_strided(k, "mask", &inputs[MASK], ACCESS_READ);
+  write_strided(k, "out", &group->outputs.items[0], ACCESS_WRITE);
+  kernel_size(k, "heads", q[1]);
+  kernel_size(k, "heads_per_key", size_div(q[1], keys[1]));
+  kernel_size(k, "queries", q[2]);
+  kernel_size(k, "keys", keys[2]);
+  kernel_size(k, "causal_offset", as->causal_offset);
+  wgmma_define(k, "score", format, b.keys, false, false);
+  wgmma_define(k, "gather", format, g.padded_width, true, true);
+  write_conversions(k, group, format, g.width);
+  text_printf(&k->code, "#include \"hopper_attention.cuh\"\n");
+
+  k->launch.grid[0] = size_mul(size_mul(q[0], q[1]), size_ceil_div(q[2], size_of(64ll * b.groups)));
+  k->launch.threads = 128 * b.groups;
+  k->launch.shared_bytes = g.shared_bytes;
+  kernel_finish(
+      k, block,
+      group_label(backend, group,
+                  kernel_text(k, "%s %d queries by %d keys, %d stages, %d per SM%s", format.name, 64 * b.groups, b.keys,
+                              g.stages, g.occupancy, b.early ? ", early release" : "")));
+}
+
+const Tactic hopper_attention_tactic = {.name = "hopper_attention",
+                                        .tier = TIER_HOPPER,
+                                        .claim = claim,
+                                        .configure = configure,
+                                        .emit = emit,
+                                        .wants_composite = wants};
