@@ -12,7 +12,7 @@ typedef struct CudaOptions {
   int arch;     // 90 for sm_90
   bool use_gpu; // the current CUDA context is on such a GPU: candidates are checked and timed on it
   Tier tier;
-  int level;                // 0 to 5: how many candidates are timed
+  int level;                // how many candidates are checked and timed: none at 0, all at 5
   bool strict;              // a candidate that gives a wrong result fails the build, and is not just passed over
   const char *disabled;     // names of tactics, separated by commas; may be NULL
   const char *cache_folder; // for compiled kernels and timings; may be NULL

@@ -360,7 +360,7 @@ void tune_groups(Backend *backend, CudaOutcome *outcome) {
     report_progress(options->reporter, "packing weights", i, backend->pending.count);
     dispatches[i] = pose_problems(&tuner, backend->pending.items[i].group, &points);
   }
-  if (options->use_gpu) {
+  if (options->use_gpu && options->level > 0) {
     enter_contests(&tuner);
     hold_contests(&tuner);
   }
