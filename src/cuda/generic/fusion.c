@@ -1,0 +1,95 @@
+// What the kinds of generic kernel share.
+#include "cuda/generic/fusion.h"
+
+void reshape_coordinates(Emitter *e, const Index *at, const Shape *from, const Shape *to, Index *result) {
+  const Strided dense = strided_dense(from);
+  if (shape_same(from, to))
+    memcpy(result, at, (size_t)to->rank * sizeof *at);
+  else
+    index_through_view(e, at, from, &dense, to, result);
+}
+
+Expression result_compute(Emitter *e, const Result *result, const Shape *shape, const Index *at, Expression guard) {
+  Index own[MAX_RANK];
+  reshape_coordinates(e, at, shape, &result->value->shape, own);
+  if (!result->defines) return emit_element(e, result->value, own, guard);
+  const Expression element = emit_computation(e, result->value, own, guard);
+  emit_bind(e, result->value, element);
+  return element;
+}
+
+void result_store(Emitter *e, const Result *result, const Shape *shape, const Index *at, Expression element,
+                  Expression guard) {
+  if (!result->stored) return;
+  Index own[MAX_RANK];
+  reshape_coordinates(e, at, shape, &result->value->shape, own);
+  emit_store(e, result->value, &result->at, own, element, guard);
+}
+
+Survey fusion_survey(Context *context, const Fusion *fusion, const Shape *shape) {
+  Backend *backend = context->backend;
+  Index at[MAX_RANK];
+  Emitter *probe = probe_begin(context, shape, at);
+  Survey survey = {.approximate = true};
+  int narrowest = 16, widest = 1;
+  vec_each (item, &fusion->results) {
+    const Result *result = *item;
+    if (result->role == ROLE_ELEMENT) result_compute(probe, result, shape, at, ALWAYS);
+    if (result->role == ROLE_REDUCTION) emit_element(probe, result->value->node->inputs[0], at, ALWAYS);
+    if (result->role == ROLE_ROW) {
+      const Index origin[MAX_RANK] = {0};
+      result_compute(probe, result, &result->value->shape, origin, ALWAYS);
+    }
+    if (result->role == ROLE_REDUCTION) emit_bind(probe, result->value, (Expression){"total", false});
+    if (!result->stored) continue;
+    survey.approximate &= result->at.type == DTYPE_F16 || result->at.type == DTYPE_BF16;
+    if (result->role != ROLE_ELEMENT) continue;
+    narrowest = (int)min_i64(narrowest, dtype_bytes(result->at.type));
+    widest = (int)max_i64(widest, dtype_bytes(result->at.type));
+  }
+  survey.order = probe_order(probe, shape, at, &survey.read_count);
+  survey.approximate &= !probe->discontinuous;
+  vec_each (read, &probe->reads) {
+    if (backend_typical(backend, shape_count(&read->value->shape)) >= survey.read_count)
+      narrowest = (int)min_i64(narrowest, dtype_bytes(read->at->type));
+  }
+  survey.lanes = (int)min_i64(min_i64(16 / narrowest, 32 / widest), 8);
+  return survey;
+}
+
+int activation_buffer(Backend *backend, Size bytes) {
+  enum { LARGEST_USABLE_BOUND = 64 << 20 };
+  if (size_is_late(bytes) && size_upper_bound(bytes) <= LARGEST_USABLE_BOUND)
+    bytes = size_of(max_i64(size_upper_bound(bytes), 0));
+  return plan_add_buffer(backend->plan, size_is_late(bytes) ? BUFFER_GROWING : BUFFER_ACTIVATION, 0, bytes);
+}
+
+void emit_allocation(Backend *backend, Block *block, int buffer, Size kept_bytes, Size bytes) {
+  Step *step = plan_add_step(backend->plan, block, STEP_ALLOCATE);
+  step->to = (Address){buffer, kept_bytes};
+  step->size = bytes;
+}
+
+int scratch_buffer(Backend *backend, Block *block, Size bytes) {
+  const int buffer = activation_buffer(backend, bytes);
+  if (backend->plan->buffers.items[buffer].kind == BUFFER_GROWING)
+    emit_allocation(backend, block, buffer, size_of(0), bytes);
+  return buffer;
+}
+
+void fusion_emit(Context *context, Block *block, const Fusion *fusion) {
+  const Result *first = fusion->results.items[0];
+  const Op op = first->defines ? first->value->node->op : OP_VIEW;
+  bool writes = op == OP_COMPACT;
+  vec_each (result, &fusion->results)
+    writes |= (*result)->stored && !size_is(shape_count(&(*result)->value->shape), 0);
+  if (!writes) return;
+  switch (op) {
+  case OP_SCAN:
+  case OP_COMPACT:
+  case OP_SORT:
+  case OP_SCATTER:
+  case OP_SUPPRESS: fail(FERRULE_UNSUPPORTED, "there is no GPU kernel for %s", op_name(op));
+  default: (fusion->reduced_axes ? emit_row_kernel : emit_map_kernel)(context, block, fusion);
+  }
+}

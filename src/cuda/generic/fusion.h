@@ -1,0 +1,91 @@
+// Generic kernels: what each computes, and the functions that write them.
+#pragma once
+
+#include "cuda/generic/emitter.h"
+
+typedef struct Fusion Fusion;
+
+// How a result lines up with its kernel's domain. Shapes may differ: elements correspond in row-major order.
+typedef enum Role {
+  ROLE_ELEMENT,  // one for each element of the domain
+  ROLE_ROW,      // one for each row
+  ROLE_REDUCTION // a row's elements, reduced
+} Role;
+
+// A value that a kernel has in registers, and may write to memory.
+typedef struct Result {
+  Value *value;
+  Placement at;
+  bool defines; // this is where the value is computed, and not a further copy of it
+  bool stored;  // something outside the kernel reads it
+  Role role;
+  int level; // how many sweeps along the row it waits for
+  Fusion *fusion;
+} Result;
+
+// Results that one kernel computes, in order. Each reads those before it only at its own element or row. A node that
+// has kernels of its own (see op_stands_alone) is a fusion of one result.
+struct Fusion {
+  Vec(Result *) results;
+  Shape domain;
+  unsigned reduced_axes; // of the domain; 0 if it has no rows
+  bool columns;          // a row's elements are not neighbours in memory
+};
+
+static inline bool op_stands_alone(Op op) { return op >= OP_SCATTER ? op <= OP_SUPPRESS : op == OP_SCAN; }
+static inline bool op_is_contraction(Op op) { return op == OP_WINDOW || op == OP_MATMUL || op == OP_CONV; }
+
+// The window, convolution or matrix product that the kernel computes, if any. It is always the first result.
+static inline const Node *fusion_contraction(const Fusion *fusion) {
+  const Result *first = fusion->results.items[0];
+  return first->defines && op_is_contraction(first->value->node->op) ? first->value->node : NULL;
+}
+
+// ---- fusion.c ----
+
+// Adds the fusion's steps to the block.
+void fusion_emit(Context *context, Block *block, const Fusion *fusion);
+
+// The coordinates in a shape that correspond to those in another with as many elements.
+void reshape_coordinates(Emitter *e, const Index *at, const Shape *from, const Shape *to, Index *result);
+// Computes an element or row result at coordinates in `shape`, and makes it known to those after it.
+Expression result_compute(Emitter *e, const Result *result, const Shape *shape, const Index *at, Expression guard);
+void result_store(Emitter *e, const Result *result, const Shape *shape, const Index *at, Expression element,
+                  Expression guard);
+
+// What a dry run of the whole kernel finds.
+typedef struct Survey {
+  Axes order;         // of the axes of the shape, in the largest thing read
+  int64_t read_count; // how large that typically is
+  int lanes;          // that make an access to the narrowest large operand 16 bytes, at most 8
+  bool approximate;
+} Survey;
+
+Survey fusion_survey(Context *context, const Fusion *fusion, const Shape *shape);
+
+// A buffer that is allocated, if need be, by a step that this adds to the block.
+int scratch_buffer(Backend *backend, Block *block, Size bytes);
+// A buffer for a value. If its kind is BUFFER_GROWING, it needs a STEP_ALLOCATE.
+int activation_buffer(Backend *backend, Size bytes);
+void emit_allocation(Backend *backend, Block *block, int buffer, Size kept_bytes, Size bytes);
+
+static inline int64_t power_of_two_from(int64_t least) {
+  int64_t power = 1;
+  while (power < least && power < INT64_MAX / 2) power *= 2;
+  return power;
+}
+
+// ---- A file each ----
+
+void emit_map_kernel(Context *context, Block *block, const Fusion *fusion);
+// Returns false, having done nothing, unless the results are read along one axis and written along another.
+bool emit_transpose_kernel(Context *context, Block *block, const Fusion *fusion, const Result *main,
+                           const Survey *survey);
+void emit_row_kernel(Context *context, Block *block, const Fusion *fusion);
+// True if the rows are so few and long that several blocks should share each; no result can then wait for another.
+bool rows_want_splitting(Backend *backend, const Fusion *fusion);
+void emit_scan(Context *context, Block *block, const Result *result);
+void emit_compact(Context *context, Block *block, const Result *result);
+void emit_sort(Context *context, Block *block, const Result *result);
+void emit_scatter(Context *context, Block *block, const Result *result);
+void emit_suppress(Context *context, Block *block, const Result *result);

@@ -1,0 +1,36 @@
+// Dry runs of the emitter, which tell how an expression walks through memory.
+#include "cuda/generic/emitter.h"
+
+Emitter *probe_begin(Context *context, const Shape *shape, Index *at) {
+  // The writer's text goes to the context's arena, so that it does not outlive the lowering.
+  Backend *scratch = arena_copy(context->arena, context->backend, sizeof *scratch);
+  scratch->arena = context->arena;
+  Emitter *e = emitter_begin(&(Context){scratch, context->arena, {0}}, "probe", 1);
+  e->context = context;
+  for (int axis = 0; axis < shape->rank; ++axis)
+    at[axis] = size_is(shape->dims[axis], 1) ? (Index){0} : index_define(e, shape->dims[axis], "axis%d", axis);
+  return e;
+}
+
+Axes probe_order(Emitter *probe, const Shape *shape, const Index *at, int64_t *count) {
+  Axes best = axes_in_order(shape->rank);
+  const Axes plain = best;
+  double best_score = 0, best_count = 0;
+  vec_each (read, &probe->reads) {
+    double strides[MAX_RANK] = {0}, elements = 1;
+    for (int axis = 0; axis < shape->rank; ++axis) {
+      if (at[axis].count) strides[axis] = index_slope(probe, read->address, at[axis].terms[0].variable);
+      if (strides[axis] != 0) elements *= (double)backend_typical(probe->context->backend, shape->dims[axis]);
+    }
+    const Axes order = axes_by_stride(shape->rank, strides);
+    // Among equals, an order that something chose wins over the default, and any activation over a constant.
+    const bool chosen = memcmp(&order, &plain, sizeof order) != 0;
+    const double score = elements * (value_is(read->value, OP_CONSTANT) ? 0.9 : chosen ? 1.1 : 1);
+    if (score <= best_score) continue;
+    best = order;
+    best_score = score;
+    best_count = elements;
+  }
+  if (count) *count = best_count < 0x1p62 ? (int64_t)best_count : INT64_MAX;
+  return best;
+}

@@ -1,0 +1,174 @@
+// From a graph to steps: forms the tactics' groups, and walks the nodes in order.
+#include "cuda/lower/lowering.h"
+#include "ir/composite.h"
+#include "ir/ops.h"
+
+Slot *slot_of(Lowering *l, const Value *value) {
+  Slot *slot = table_get_pointer(&l->slots, value);
+  if (slot) return slot;
+  slot = arena_new(l->context.arena, Slot, 1);
+  table_put_pointer(&l->slots, value, slot);
+  return slot;
+}
+
+static bool is_dead(const Node *node) {
+  const bool only_computes = node->op > OP_OUTPUT && !op_steers(node->op) && !node->binds.count;
+  return only_computes && !node->outputs[0]->uses;
+}
+
+static void remove_dead_nodes(Graph *graph) {
+  for_each_node_backwards (node, graph) {
+    if (is_dead(node)) node_remove(node);
+  }
+}
+
+static void expand_composites(Backend *backend, Graph *graph, bool uses_tactics) {
+  remove_dead_nodes(graph);
+  for_each_node (node, graph) {
+    for (int i = 0; i < 2; ++i)
+      if (node->bodies[i]) expand_composites(backend, node->bodies[i], uses_tactics);
+    if (op_is_composite(node->op) && !(uses_tactics && tactics_want_composite(backend, node))) composite_expand(node);
+  }
+  graph->cursor = NULL;
+  remove_dead_nodes(graph);
+}
+
+static void form_groups(Lowering *l) {
+  graph_number_nodes(l->graph);
+  l->owners = arena_new(l->context.arena, Group *, l->graph->module->node_count);
+  if (!l->uses_tactics) return;
+  for_each_node_backwards (node, l->graph) {
+    if (l->owners[node->id]) continue;
+    Group *group = tactics_claim(l->backend, node, l->owners);
+    if (!group) continue;
+    vec_each (member, &group->nodes) l->owners[(*member)->id] = group;
+  }
+}
+
+static void schedule_group(Lowering *l, Group *group) {
+  vec_each (input, &group->inputs) {
+    input->at = place_operand(l, input->value, &input->demand);
+    placement_tidy(&input->at, &input->value->shape, &input->demand);
+  }
+  vec_each (output, &group->outputs) {
+    Value *value = output->value;
+    const Layout natural = layout_of_demand(&output->demand, value->storage, value->shape.rank);
+    output->at = place_output(l, value, natural, group, &output->demand);
+    if (placement_meets(&output->at, &value->shape, &output->demand, l->backend->plan->buffers.items[output->at.buffer].bytes))
+      placement_tidy(&output->at, &value->shape, &output->demand);
+  }
+  vec_push(l->context.arena, &l->tasks, (Task){.group = group});
+}
+
+static void schedule_node(Lowering *l, Node *node) {
+  Group *group = l->owners[node->id];
+  if (group) {
+    if (node == group->nodes.items[group->nodes.count - 1]) schedule_group(l, group);
+  } else if (op_steers(node->op)) {
+    schedule_control(l, node);
+  } else if (node->op > OP_CONSTANT && slot_of(l, node->outputs[0])->kept) {
+    ensure(!op_is_composite(node->op));
+    if (slot_of(l, node->outputs[0])->assembled)
+      assemble_concat(l, node->outputs[0]);
+    else
+      fuse_node(l, node);
+  }
+}
+
+static void emit_task(Lowering *l, Block *block, const Task *task) {
+  if (task->node) {
+    emit_control(l, block, task);
+  } else if (task->group) {
+    vec_each (output, &task->group->outputs) allocate_now(l, block, output->at.buffer);
+    backend_emit_group(l->backend, block, task->group);
+  } else {
+    vec_each (result, &task->fusion->results) {
+      if ((*result)->stored) allocate_now(l, block, (*result)->at.buffer);
+    }
+    fusion_emit(&l->context, block, task->fusion);
+  }
+}
+
+void lower_graph(Backend *backend, Graph *graph, bool uses_tactics, Block *block, const Placement *inputs,
+                 const Destinations *destinations) {
+  Arena *arena = arena_open();
+  Lowering *l = arena_new(arena, Lowering, 1);
+  *l = (Lowering){.context = {backend, arena, {.arena = arena}}, .backend = backend, .graph = graph, .uses_tactics = uses_tactics};
+  l->slots.arena = l->unallocated.arena = arena;
+  form_groups(l);
+  for (int i = 0; i < graph->inputs.count; ++i) placement_record(l, graph->inputs.items[i], &inputs[i]);
+  vec_each (to, &destinations->list) {
+    const Size start = placement_address(&to->at).offset;
+    if (to->grows)
+      allocate_later(l, to->at.buffer, start, size_add(start, size_times(shape_count(&to->value->shape), dtype_bytes(to->at.type))));
+  }
+  survey_graph(l, destinations);
+  for_each_node (node, graph) schedule_node(l, node);
+  vec_each (to, &destinations->list) {
+    Result *result = deliver(l, to->value, &to->at);
+    if (result) result->stored = true;
+  }
+  fuse_close_all(l);
+  vec_each (task, &l->tasks) emit_task(l, block, task);
+  vec_each (to, &destinations->list) allocate_now(l, block, to->at.buffer);
+  arena_close(arena);
+}
+
+static Placement place_port(Backend *backend, BufferKind kind, int index, const Value *value) {
+  const Layout layout = layout_dense(value->type, value->shape.rank);
+  Size bytes;
+  Placement at = layout_place(&layout, &value->shape, &bytes);
+  at.buffer = plan_add_buffer(backend->plan, kind, index, bytes);
+  return at;
+}
+
+void lower_module(Backend *backend) {
+  Graph *graph = backend->module->graph;
+  Placement *inputs = arena_new(backend->arena, Placement, graph->inputs.count);
+  for (int i = 0; i < graph->inputs.count; ++i) inputs[i] = place_port(backend, BUFFER_INPUT, i, graph->inputs.items[i]);
+  expand_composites(backend, graph, true);
+  const Node *end = graph_output(graph);
+  Destinations destinations = {0};
+  for (int i = 0; i < end->input_count; ++i) {
+    Value *value = end->inputs[i];
+    vec_push(backend->arena, &destinations.list,
+             (Destination){value, place_port(backend, BUFFER_OUTPUT, i, value), shape_is_late(&value->shape)});
+  }
+  lower_graph(backend, graph, true, &backend->plan->main, inputs, &destinations);
+}
+
+static Value *clone_into(Graph *graph, Table *clones, const Value *value) {
+  Value *clone = table_get_pointer(clones, value);
+  if (clone) return clone;
+  const Node *node = value->node;
+  ensure(node->op != OP_INPUT && node->output_count == 1);
+  Value **inputs = arena_new(clones->arena, Value *, node->input_count);
+  for (int i = 0; i < node->input_count; ++i) inputs[i] = clone_into(graph, clones, node->inputs[i]);
+  clone = node_clone(graph, node, inputs)->outputs[0];
+  table_put_pointer(clones, value, clone);
+  return clone;
+}
+
+void lower_group_generically(Backend *backend, Block *block, const Group *group) {
+  // The group is copied to a module of its own, where composites can be expanded.
+  Arena *arena = backend->arena;
+  Module *module = arena_new(arena, Module, 1);
+  *module = (Module){.arena = arena, .sizes = backend->module->sizes, .graph = arena_new(arena, Graph, 1)};
+  Graph *graph = module->graph;
+  graph->module = module;
+  Table clones = {.arena = arena};
+  Placement *inputs = arena_new(arena, Placement, group->inputs.count);
+  for (int i = 0; i < group->inputs.count; ++i) {
+    const Operand *input = &group->inputs.items[i];
+    table_put_pointer(&clones, input->value, op_input(graph, input->value->type, &input->value->shape));
+    inputs[i] = input->at;
+  }
+  Value **outputs = arena_new(arena, Value *, group->outputs.count);
+  for (int i = 0; i < group->outputs.count; ++i) outputs[i] = clone_into(graph, &clones, group->outputs.items[i].value);
+  op_output(graph, outputs, group->outputs.count);
+  expand_composites(backend, graph, false);
+  Destinations destinations = {0};
+  for (int i = 0; i < group->outputs.count; ++i)
+    vec_push(arena, &destinations.list, (Destination){graph_output(graph)->inputs[i], group->outputs.items[i].at, false});
+  lower_graph(backend, graph, false, block, inputs, &destinations);
+}

@@ -1,0 +1,177 @@
+// What is decided before scheduling: which values are computed once and kept, the layouts that their readers want, and
+// the places that they could be computed straight into.
+#include <math.h>
+
+#include "cuda/lower/lowering.h"
+
+enum {
+  MOST_INLINED_COST = 200,
+  MOST_INLINED_LOADS = 16,
+  MOST_INLINED_PARTS = 8,
+  CHEAP_COST = 2,        // worth repeating to save a trip through memory
+  CHEAP_INDEX_COST = 32, // the same, when nothing is loaded at all
+  MANY = 1000000            // evaluations of an element
+};
+
+static bool is_computed(const Value *value) { return value->node->op > OP_CONSTANT; }
+
+// ---- Demands and destinations ----
+
+static void note_demand(Lowering *l, Value *value, const Demand *demand) {
+  Slot *slot = slot_of(l, beneath_views(value));
+  Layout layout;
+  if (!layout_for_demand(l, value, demand, &layout)) return;
+  slot->kept = true;
+  if (slot->demanded || !(demand->type || demand->vector_rows)) return;
+  slot->demanded = value;
+  slot->demand = *demand;
+  slot->wish = layout;
+}
+
+static void note_demands(Lowering *l, Node *node) {
+  const Group *group = l->owners[node->id];
+  if (group && node == group->nodes.items[0]) {
+    vec_each (input, &group->inputs) note_demand(l, input->value, &input->demand);
+  }
+  if (!node->bodies[0]) return;
+  for (int i = node->op == OP_IF ? 1 : node->as.loop.carried; i < node->input_count; ++i)
+    note_demand(l, node->inputs[i], &(Demand){0});
+}
+
+static void note_destination(Lowering *l, const Destination *to) {
+  Value *source = beneath_views(to->value);
+  Slot *slot = slot_of(l, source);
+  Placement at;
+  // A view's extents may be bound only after what it views is computed.
+  if (slot->destination || !is_computed(source) || (source != to->value && shape_is_late(&to->value->shape))) return;
+  if (to->at.type != source->type && source->type != DTYPE_F32) return;
+  if (!placement_beneath_views(l->backend, to->value, &to->at, &at)) return;
+  slot->destination = to;
+  slot->kept = true;
+}
+
+// ---- What is computed on the spot ----
+
+static double typical_count(Lowering *l, const Value *value) {
+  return fmax((double)backend_typical(l->backend, shape_count(&value->shape)), 1);
+}
+
+static bool is_first_use_by_node(const Use *use) {
+  for (int i = 0; i < use->index && use->node->op == OP_MAP; ++i)
+    if (use->node->inputs[i] == use->node->inputs[use->index]) return false;
+  return true;
+}
+
+// How many times each element would be computed if all its readers did so on the spot.
+static double evaluations(Lowering *l, const Value *value) {
+  double total = 0;
+  for_each_use (use, value) {
+    const Node *user = use->node;
+    if (l->owners[user->id] || !user->output_count || user->bodies[0]) {
+      total += 1;
+      continue;
+    }
+    const double ratio = typical_count(l, user->outputs[0]) / typical_count(l, value);
+    double taps = 1;
+    switch (user->op) {
+    case OP_VIEW: total += fmin(ratio, 100) * evaluations(l, user->outputs[0]); break;
+    case OP_GATHER: total += fmin(ratio, 100); break;
+    case OP_WINDOW:
+      for (int i = 0; i < user->as.pool.window.rank; ++i) taps *= (double)user->as.pool.window.taps[i];
+      total += ratio * taps;
+      break;
+    case OP_CONV:
+    case OP_MATMUL:
+    case OP_SUPPRESS: total += MANY; break;
+    default: total += is_first_use_by_node(use);
+    }
+  }
+  return total;
+}
+
+static int cost_of(const Node *node) {
+  if (node->op != OP_MAP) return node->op == OP_VIEW ? 0 : node->op == OP_GATHER ? 4 : 1;
+  const ScalarOp op = node->as.scalar;
+  if (op >= SCALAR_SQRT && op <= SCALAR_GELU) return 8;
+  return op == SCALAR_POW || op == SCALAR_REM ? 16 : op == SCALAR_DIV ? 4 : 1;
+}
+
+static bool is_worth_keeping(Lowering *l, const Value *value, const Slot *slot) {
+  if (slot->cost > MOST_INLINED_COST || slot->loads > MOST_INLINED_LOADS) return true;
+  const double times = evaluations(l, value);
+  if (times < 1.1) return false;
+  if (!slot->loads) return slot->cost > CHEAP_INDEX_COST;
+  return times >= MANY || slot->loads > 1 || slot->cost > CHEAP_COST;
+}
+
+static bool is_worth_assembling(Lowering *l, const Node *concat, const Slot *slot) {
+  if (concat->input_count > MOST_INLINED_PARTS || slot->loads > 2 * MOST_INLINED_LOADS) return true;
+  if (shape_is_late(&concat->outputs[0]->shape)) return false;
+  for (int i = 0; i < concat->input_count; ++i) {
+    Value *part = concat->inputs[i], *source = beneath_views(part);
+    const Slot *own = slot_of(l, source);
+    const bool has_own_kernel = l->owners[source->node->id] || own->assembled || op_is_contraction(source->node->op);
+    if (has_own_kernel && size_same(shape_count(&part->shape), shape_count(&source->shape))) return true;
+  }
+  return false;
+}
+
+static void weigh(Lowering *l, Node *node) {
+  const Op op = node->op;
+  const bool inlines = op >= OP_SIZES && (op <= OP_MAP || op == OP_GATHER) && !l->owners[node->id];
+  for (int i = 0; i < node->output_count && !inlines; ++i)
+    slot_of(l, node->outputs[i])->kept = op != OP_CONSTANT || !value_uniform_element(node->outputs[i]);
+  if (!inlines) return;
+  Slot *slot = slot_of(l, node->outputs[0]);
+  slot->cost = cost_of(node);
+  for (int i = 0; i < node->input_count; ++i) {
+    const Slot *input = slot_of(l, node->inputs[i]);
+    if (!is_first_use_by_node(&node->uses[i])) continue;
+    slot->cost += input->kept ? 0 : input->cost;
+    slot->loads += input->kept ? 1 : input->loads;
+  }
+  if (op == OP_CONCAT) slot->assembled = is_worth_assembling(l, node, slot);
+  if (op != OP_VIEW) slot->kept |= slot->assembled || is_worth_keeping(l, node->outputs[0], slot);
+}
+
+// ---- Concatenations ----
+
+// If the parts already lie side by side in a later concatenation, this one is that stretch of it.
+static bool lies_within_later(Lowering *l, Node *concat) {
+  const Slot *first = slot_of(l, beneath_views(concat->inputs[0]));
+  Slot *slot = slot_of(l, concat->outputs[0]);
+  if (slot->whole || slot->destination || !first->whole || first->whole->node->as.axis != concat->as.axis) return false;
+  Size start = first->start;
+  for (int i = 0; i < concat->input_count; ++i) {
+    const Slot *part = slot_of(l, beneath_views(concat->inputs[i]));
+    if (part->whole != first->whole || part->part != concat->inputs[i] || !size_same(part->start, start)) return false;
+    start = size_add(start, concat->inputs[i]->shape.dims[concat->as.axis]);
+  }
+  slot->whole = first->whole;
+  slot->part = concat->outputs[0];
+  slot->start = first->start;
+  return true;
+}
+
+static void offer_places(Lowering *l, Node *concat) {
+  if (shape_is_late(&concat->outputs[0]->shape) || lies_within_later(l, concat)) return;
+  Size start = size_of(0);
+  for (int i = 0; i < concat->input_count; ++i) {
+    Slot *slot = slot_of(l, beneath_views(concat->inputs[i]));
+    if (!slot->whole) {
+      slot->whole = concat->outputs[0];
+      slot->part = concat->inputs[i];
+      slot->start = start;
+    }
+    start = size_add(start, concat->inputs[i]->shape.dims[concat->as.axis]);
+  }
+}
+
+void survey_graph(Lowering *l, const Destinations *destinations) {
+  for_each_node (node, l->graph) note_demands(l, node);
+  vec_each (to, &destinations->list) note_destination(l, to);
+  for_each_node (node, l->graph) weigh(l, node);
+  for_each_node_backwards (node, l->graph) {
+    if (node->op == OP_CONCAT && slot_of(l, node->outputs[0])->assembled) offer_places(l, node);
+  }
+}
