@@ -28,6 +28,31 @@ Value *match_with_number(Value *value, ScalarOp op, double *number) {
   return commutes && uniform_number(operand(value, 0), number) ? operand(value, 1) : NULL;
 }
 
+Value *match_scaling(Value *value, double *factor) {
+  Value *x = match_with_number(value, SCALAR_MUL, factor);
+  if (!x && (x = match_with_number(value, SCALAR_DIV, factor))) *factor = 1 / *factor;
+  return x;
+}
+
+const float *match_per_channel(Value *value, int axis, int64_t *step) {
+  Strided walk;
+  const float *data = value_constant_data(value, &walk);
+  if (!data || !size_is_constant(walk.offset) || !size_is_constant(walk.strides[axis])) return NULL;
+  for (int i = 0; i < value->shape.rank; ++i)
+    if (i != axis && !size_is(value->shape.dims[i], 1) && !size_is(walk.strides[i], 0)) return NULL;
+  *step = walk.strides[axis].constant;
+  return data + walk.offset.constant;
+}
+
+bool is_private_constant(Value *value) {
+  enum { SMALL = 1 << 16 };
+  const Value *source = beneath_views(value);
+  if (!value_is(source, OP_CONSTANT)) return false;
+  bool shared = source->use_count > 1;
+  for (; value != source; value = operand(value, 0)) shared |= value->use_count > 1;
+  return !shared || shape_count(&source->shape).constant <= SMALL;
+}
+
 double constant_magnitude(const Value *constant) {
   ensure(constant->type == DTYPE_F32);
   const float *data = constant->node->as.constant.data;

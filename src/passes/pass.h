@@ -17,7 +17,16 @@ void share_common_nodes(Pass *pass, Graph *graph);
 void simplify(Pass *pass, Graph *graph);
 void fold_constants(Pass *pass, Graph *graph);
 void delay_broadcasts(Pass *pass, Graph *graph);
+void simplify_indices(Pass *pass, Graph *graph);
+void spell_out_powers(Pass *pass, Graph *graph);
+void recover_gelu(Pass *pass, Graph *graph);
+void recover_softmax(Pass *pass, Graph *graph);
+void recover_attention(Pass *pass, Graph *graph);
+void simplify_masks(Pass *pass, Graph *graph);
+void merge_matmuls(Pass *pass, Graph *graph);
+void multiply_by_reciprocals(Pass *pass, Graph *graph);
 void absorb_padding(Pass *pass, Graph *graph);
+void multiply_patches(Pass *pass, Graph *graph);
 void hoist_epilogues(Pass *pass, Graph *graph);
 void fold_scales(Pass *pass, Graph *graph);
 void order_epilogues(Pass *pass, Graph *graph);
@@ -31,9 +40,6 @@ void replace_node(Pass *pass, Node *node, Value *with);
 
 // Replaces a view of a view with one view, and a view that moves nothing with its source.
 void merge_view(Pass *pass, Node *view);
-
-// Element (i0, i1, ...) of the result is x's at `walk`. It is a view of a view only if the two cannot merge.
-static inline Value *view_of(Graph *g, Value *x, Shape shape, Strided walk) { return op_view(g, x, &shape, &walk); }
 
 // x with extent 1 on these axes (a bit each).
 Value *first_along(Graph *g, Value *x, unsigned axes);
@@ -55,6 +61,15 @@ bool uniform_number(Value *value, double *number);
 
 // If the value is `op` of something and a constant number, in either order for ADD and MUL, returns that something.
 Value *match_with_number(Value *value, ScalarOp op, double *number);
+
+// If the value is something times or divided by a constant number, returns that something.
+Value *match_scaling(Value *value, double *factor);
+
+// The elements, `*step` apart, of a float32 constant that varies along one axis alone; or NULL.
+const float *match_per_channel(Value *value, int axis, int64_t *step);
+
+// True for a constant, or a view of one, that can be replaced without keeping two copies of something large.
+bool is_private_constant(Value *value);
 
 // The largest finite magnitude in a constant.
 double constant_magnitude(const Value *constant);

@@ -10,9 +10,18 @@ typedef enum PassId {
   BROADCASTS,
   FOLD,
   SIMPLIFY,
+  INDICES,
+  POWERS,
+  GELU,
+  SOFTMAX,
+  ATTENTION,
+  MASKS,
   PADDING,
+  PATCHES,
   HOIST,
   SCALES,
+  MATMULS,
+  RECIPROCALS,
   ORDER,
   PRECISION,
   PASS_COUNT
@@ -28,9 +37,18 @@ static const struct {
     [BROADCASTS] = {"broadcasts", delay_broadcasts, false},
     [FOLD] = {"fold", fold_constants, false},
     [SIMPLIFY] = {"simplify", simplify, false},
+    [INDICES] = {"indices", simplify_indices, false},
+    [POWERS] = {"powers", spell_out_powers, false},
+    [GELU] = {"gelu", recover_gelu, false},
+    [SOFTMAX] = {"softmax", recover_softmax, false},
+    [ATTENTION] = {"attention", recover_attention, false},
+    [MASKS] = {"masks", simplify_masks, false},
     [PADDING] = {"padding", absorb_padding, false},
+    [PATCHES] = {"patches", multiply_patches, true},
     [HOIST] = {"hoist", hoist_epilogues, false},
     [SCALES] = {"scales", fold_scales, false},
+    [MATMULS] = {"matmuls", merge_matmuls, true},
+    [RECIPROCALS] = {"reciprocals", multiply_by_reciprocals, true},
     [ORDER] = {"order", order_epilogues, true},
     [PRECISION] = {"precision", choose_precision, true},
 };
@@ -38,9 +56,12 @@ static const struct {
 // Dead nodes are also removed after each of these.
 // clang-format off
 static const PassId schedule[] = {
-    DEAD, COMMON, BROADCASTS, FOLD, SIMPLIFY, BROADCASTS, FOLD, SIMPLIFY, COMMON, // tidy what the importer made
-    PADDING, HOIST, SCALES,                                                       // shape the products
-    BROADCASTS, FOLD, SIMPLIFY, COMMON,                                           // tidy again
+    DEAD, COMMON, BROADCASTS, FOLD, INDICES, SIMPLIFY,     // tidy what the importer made
+    BROADCASTS, FOLD, INDICES, SIMPLIFY, POWERS, COMMON,   // and what that uncovered
+    GELU, SOFTMAX, ATTENTION, MASKS,                       // recover what exporters took apart
+    PADDING, PATCHES, HOIST, SCALES,                       // shape each product and its epilogue
+    BROADCASTS, FOLD, COMMON, MATMULS, RECIPROCALS,        // merge products
+    BROADCASTS, FOLD, SIMPLIFY, COMMON,                    // tidy again
     ORDER, PRECISION};
 // clang-format on
 

@@ -79,9 +79,10 @@ static void measure(const Chooser *c, Node *node) {
 
 // A value that the reference did not see is judged by its source nodes and by its inputs.
 static void infer_range(const Chooser *c, const Node *node, const SourceFacts *facts, Traits *traits) {
-  // An attention's sources include its masked scores. A product may have been merged from several, of which only some
-  // were seen again.
-  const bool by_sources = node->op != OP_ATTENTION && facts->unfit && (!traits->measured || node->op == OP_MATMUL);
+  // An attention's sources include its masked scores. A value that is known through views alone may have parts that
+  // were not seen.
+  const bool by_sources = node->op != OP_ATTENTION && facts->unfit && node->op != OP_CONSTANT &&
+                          !magnitude_of(c->pass->options, node->outputs[0]);
   if (by_sources && !traits->unfit) {
     traits->unfit = true;
     traits->name = facts->unfit;

@@ -34,6 +34,7 @@ Value *first_along(Graph *g, Value *x, unsigned axes) {
   for (int axis = 0; axis < shape.rank; ++axis)
     if (axes >> axis & 1) shape.dims[axis] = size_of(1);
   // Going by the view's own walk needs no proof that two walks compose.
-  if (value_is(x, OP_VIEW)) return view_of(g, operand(x, 0), shape, x->node->as.view);
-  return view_of(g, x, shape, strided_dense(&x->shape));
+  if (value_is(x, OP_VIEW)) return op_view(g, operand(x, 0), &shape, &x->node->as.view);
+  const Strided dense = strided_dense(&x->shape);
+  return op_view(g, x, &shape, &dense);
 }

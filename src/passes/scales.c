@@ -13,17 +13,6 @@ typedef struct Affine {
   Node *last;
 } Affine;
 
-// The elements of a constant that varies along the channel axis alone, `*step` apart; or NULL.
-static const float *per_channel(Value *value, int axis, int64_t *step) {
-  Strided walk;
-  const float *data = value_constant_data(value, &walk);
-  if (!data || !size_is_constant(walk.offset) || !size_is_constant(walk.strides[axis])) return NULL;
-  for (int i = 0; i < value->shape.rank; ++i)
-    if (i != axis && !size_is(value->shape.dims[i], 1) && !size_is(walk.strides[i], 0)) return NULL;
-  *step = walk.strides[axis].constant;
-  return data + walk.offset.constant;
-}
-
 // Far from the ends of float32's range, so that the order of the operations cannot decide what overflows.
 static bool is_moderate(double number) { return number == 0 || (fabs(number) > 0x1p-40 && fabs(number) < 0x1p40); }
 
@@ -46,7 +35,7 @@ static bool absorb(Affine *affine, Node *map, bool may_scale) {
   const bool reversed = map->inputs[0] != affine->last->outputs[0], shifts = op == SCALAR_ADD || op == SCALAR_SUB;
   const bool scales = op == SCALAR_MUL || op == (reversed ? SCALAR_SUB : SCALAR_DIV);
   int64_t step;
-  const float *numbers = per_channel(map->inputs[!reversed], affine->axis, &step);
+  const float *numbers = match_per_channel(map->inputs[!reversed], affine->axis, &step);
   if (!numbers || !(scales ? may_scale : shifts)) return false;
   for (int64_t c = 0; c < affine->channels; ++c) {
     double scale = affine->scale[c], shift = affine->shift[c];
@@ -60,16 +49,6 @@ static bool absorb(Affine *affine, Node *map, bool may_scale) {
   affine->last = map;
   ++affine->steps;
   return true;
-}
-
-// Large weights that others read too would have to be kept twice.
-static bool may_scale_weights(Value *weights) {
-  enum { SMALL = 1 << 16 };
-  const Value *source = beneath_views(weights);
-  if (!value_is(source, OP_CONSTANT)) return false;
-  bool shared = source->use_count > 1;
-  for (; weights != source; weights = operand(weights, 0)) shared |= weights->use_count > 1;
-  return !shared || shape_count(&source->shape).constant <= SMALL;
 }
 
 static Value *channel_constant(Graph *g, const Affine *affine, const double *numbers, int axis, int rank) {
@@ -122,7 +101,7 @@ static void fold_after(Pass *pass, Node *product) {
   affine.scale = arena_new(arena, double, affine.channels);
   affine.shift = arena_new(arena, double, affine.channels);
   for (int64_t c = 0; c < affine.channels; ++c) affine.scale[c] = 1;
-  const bool may_scale = may_scale_weights(product->inputs[1]);
+  const bool may_scale = is_private_constant(product->inputs[1]);
   while (affine.last->outputs[0]->use_count == 1 && absorb(&affine, affine.last->outputs[0]->uses->node, may_scale)) {
   }
   if (affine.scales || affine.steps > 1) rewrite(pass, product, &affine);
