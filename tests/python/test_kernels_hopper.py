@@ -1,0 +1,146 @@
+"""The Hopper tactics on awkward shapes. On a card the tuner also checks each candidate that it times."""
+
+import numpy as np
+import pytest
+from harness import make_model, onnxruntime_outputs
+from onnx import helper
+
+pytestmark = pytest.mark.kernels
+
+# Relative to the largest expected value.
+TOLERANCES = {"fp16": 3e-3, "tf32": 3e-3, "bf16": 2.5e-2}
+
+
+def normal(rng, *shape, scale=1.0):
+    return (rng.standard_normal(shape) * scale).astype(np.float32)
+
+
+def check(gpu, model, feeds, precision, tactic, *flags):
+    """Builds one engine, compares it with ONNX Runtime on each feed, and returns its kernels."""
+    engine = gpu.build(model, "--precision", precision, *flags)
+    report = gpu.report("inspect", engine)
+    if report["arch"] != "sm_90":
+        pytest.skip("not a Hopper card")
+    assert tactic in {kernel["tactic"] for kernel in report["kernels"]}
+    for feed in feeds:
+        for actual, expected in zip(gpu.run(engine, feed), onnxruntime_outputs(model, feed), strict=True):
+            largest = np.abs(expected[np.isfinite(expected)]).max()
+            np.testing.assert_allclose(actual, expected, rtol=0, atol=TOLERANCES[precision] * largest)
+    return report["kernels"]
+
+
+def conv(rng, constants, source, result, channels, filters, taps, **attributes):
+    constants[f"{result}_w"] = normal(rng, filters, channels, *taps, scale=(channels * np.prod(taps)) ** -0.5)
+    constants[f"{result}_b"] = normal(rng, filters)
+    return helper.make_node("Conv", [source, f"{result}_w", f"{result}_b"], [result], name=result, **attributes)
+
+
+CONVOLUTIONS = {
+    "pointwise": ("fp16", (2, 64, 9, 7), 96, (1, 1), {}),
+    "padded": ("fp16", (3, 64, 9, 7), 64, (3, 3), {"pads": [1, 1, 1, 1]}),
+    "odd_channels": ("fp16", (2, 21, 11, 6), 37, (3, 2), {"pads": [0, 1, 2, 0], "strides": [2, 1]}),
+    "dilated": ("bf16", (1, 40, 17, 19), 24, (3, 5), {"pads": [6, 0, 5, 3], "dilations": [6, 2], "strides": [1, 3]}),
+    "strided_pointwise": ("tf32", (2, 72, 7, 8), 130, (1, 1), {"strides": [2, 2]}),
+    "deep": ("fp16", (1, 256, 4, 4), 64, (3, 3), {"pads": [1, 1, 1, 1]}),
+    "one_dimension": ("tf32", (2, 10, 150), 33, (5,), {"pads": [2, 1], "strides": [2]}),
+    "padded_pointwise": ("fp16", (1, 8, 5, 5), 8, (1, 1), {"pads": [2, 0, 1, 3]}),
+}
+
+
+@pytest.mark.parametrize("case", CONVOLUTIONS)
+def test_convolution(gpu, rng, case):
+    precision, shape, filters, taps, attributes = CONVOLUTIONS[case]
+    feed, constants = {"x": normal(rng, *shape)}, {}
+    nodes = [
+        conv(rng, constants, "x", "c", shape[1], filters, taps, **attributes),
+        helper.make_node("Relu", ["c"], ["y"]),
+    ]
+    check(gpu, make_model(nodes, feed, ["y"], constants), [feed], precision, "hopper_gemm")
+
+
+@pytest.mark.parametrize("precision", ["fp16", "tf32"])
+def test_residual_blocks_take_a_kernel_for_each_layer(gpu, rng, precision):
+    constants = {}
+    nodes = [
+        conv(rng, constants, "x", "a", 24, 32, (3, 3), pads=[1, 1, 1, 1], strides=[2, 2]),
+        helper.make_node("Relu", ["a"], ["a1"]),
+        conv(rng, constants, "a1", "b", 32, 64, (1, 1)),
+        conv(rng, constants, "x", "shortcut", 24, 64, (1, 1), strides=[2, 2]),
+        helper.make_node("Add", ["b", "shortcut"], ["sum"]),
+        helper.make_node("Relu", ["sum"], ["block"]),
+        conv(rng, constants, "block", "c", 64, 64, (3, 3), pads=[1, 1, 1, 1]),
+        helper.make_node("Add", ["c", "block"], ["sum2"]),
+        helper.make_node("Relu", ["sum2"], ["y"]),
+    ]
+    feeds = [{"x": normal(rng, *shape)} for shape in [(1, 24, 5, 4), (2, 24, 12, 13), (5, 24, 21, 16)]]
+    model = make_model(nodes, feeds[0], ["y"], constants, shapes={"x": ["n", 24, "h", "w"]})
+    ranges = ["--min-shape", "x=1x24x4x4", "--opt-shape", "x=2x24x12x12", "--max-shape", "x=5x24x21x21"]
+    kernels = check(gpu, model, feeds, precision, "hopper_gemm", *ranges)
+    assert any({"b", "shortcut"} <= set(kernel["nodes"]) for kernel in kernels)
+
+
+@pytest.mark.parametrize(
+    ("precision", "rows", "depth", "columns"),
+    [("fp16", (3, 70), 200, 1000), ("fp16", (1,), 2048, 10), ("bf16", (2, 2, 33), 7, 65), ("tf32", (130,), 100, 3)],
+)
+def test_matmul_with_an_epilogue_of_two_outputs(gpu, rng, precision, rows, depth, columns):
+    feed = {"x": normal(rng, *rows, depth), "skip": normal(rng, *rows, columns), "gate": normal(rng, *rows, 1)}
+    constants = {"w": normal(rng, depth, columns, scale=depth**-0.5), "b": normal(rng, columns)}
+    nodes = [
+        helper.make_node("MatMul", ["x", "w"], ["p"]),
+        helper.make_node("Add", ["b", "p"], ["q"]),
+        helper.make_node("Gelu", ["q"], ["g"]),
+        helper.make_node("Mul", ["g", "gate"], ["h"]),
+        helper.make_node("Add", ["h", "skip"], ["y"]),
+    ]
+    check(gpu, make_model(nodes, feed, ["y", "g"], constants), [feed], precision, "hopper_gemm")
+
+
+STEMS = {
+    "seven_and_pool": ("fp16", (2, 3, 45, 70), 64, (7, 7), {"pads": [3] * 4, "strides": [2, 2]}, {"pads": [1] * 4}),
+    "in_tf32": ("tf32", (1, 3, 30, 31), 70, (7, 7), {"pads": [3] * 4, "strides": [2, 2]}, {"ceil_mode": 1}),
+    "grey": ("bf16", (3, 1, 14, 150), 6, (5, 5), {}, {"kernel_shape": [2, 2]}),
+    "no_pool": ("fp16", (2, 3, 19, 37), 33, (3, 3), {"pads": [0, 0, 1, 1], "strides": [2, 2]}, None),
+    "wide_stride": ("fp16", (1, 4, 40, 50), 16, (11, 6), {"strides": [4, 3], "dilations": [1, 2]}, None),
+}
+
+
+@pytest.mark.parametrize("case", STEMS)
+def test_stem(gpu, rng, case):
+    precision, shape, filters, taps, attributes, pool = STEMS[case]
+    feed, constants = {"x": normal(rng, *shape)}, {}
+    nodes = [
+        conv(rng, constants, "x", "c", shape[1], filters, taps, **attributes),
+        helper.make_node("Relu", ["c"], ["r"]),
+    ]
+    if pool is not None:
+        nodes.append(helper.make_node("MaxPool", ["r"], ["y"], **{"kernel_shape": [3, 3], "strides": [2, 2], **pool}))
+    kernels = check(gpu, make_model(nodes, feed, nodes[-1].output, constants), [feed], precision, "hopper_stem")
+    assert len(kernels) == 1
+
+
+ATTENTIONS = {
+    # precision, heads, key heads, queries, keys, depth, width, mask's shape, causal
+    "plain": ("fp16", 2, 2, 70, 197, 64, 64, None, 0),
+    "padding_mask": ("fp16", 3, 3, 100, 300, 32, 32, (2, 1, 1, 300), 0),
+    "full_mask": ("bf16", 2, 1, 33, 41, 80, 40, (1, 2, 33, 41), 0),
+    "causal": ("fp16", 4, 2, 150, 150, 128, 128, None, 1),
+    "one_query": ("fp16", 2, 2, 1, 5, 20, 12, None, 0),
+}
+
+
+@pytest.mark.parametrize("case", ATTENTIONS)
+def test_attention(gpu, rng, case):
+    precision, heads, key_heads, queries, keys, depth, width, mask_shape, causal = ATTENTIONS[case]
+    feed = {
+        "q": normal(rng, 2, heads, queries, depth),
+        "k": normal(rng, 2, key_heads, keys, depth),
+        "v": normal(rng, 2, key_heads, keys, width),
+    }
+    nodes = []
+    if mask_shape:
+        feed["m"] = np.where(rng.random(mask_shape) < 0.3, np.finfo(np.float32).min, normal(rng, *mask_shape))
+        nodes.append(helper.make_node("Expand", ["m", "mask_shape"], ["mask"]))
+    nodes.append(helper.make_node("Attention", ["q", "k", "v", *(["mask"] * len(nodes))], ["y"], is_causal=causal))
+    constants = {"mask_shape": np.array([2, heads, queries, keys])} if mask_shape else {}
+    check(gpu, make_model(nodes, feed, ["y"], constants, opset=23), [feed], precision, "hopper_attention")
