@@ -121,11 +121,14 @@ void emit_open(Emitter *e, const char *format, ...) {
   push_scope(e);
 }
 
-void emit_close(Emitter *e) {
+static void pop_scope(Emitter *e, const char *text) {
   e->scope = e->scope->outer;
   --e->depth;
-  emit_line(e, "}");
+  emit_line(e, "%s", text);
 }
+
+void emit_close(Emitter *e) { pop_scope(e, "}"); }
+void emit_close_function(Emitter *e) { pop_scope(e, "};"); }
 
 Index emit_loop(Emitter *e, Size extent, int unroll) {
   const char *name = emit_text(e, "i%d", e->name_count++);

@@ -85,6 +85,7 @@ void emit_guarded(Emitter *e, Expression guard, bool varies, const char *format,
 // Opens and closes braces. What is defined between them is forgotten.
 void emit_open(Emitter *e, const char *format, ...) PRINTF_LIKE(2);
 void emit_close(Emitter *e);
+void emit_close_function(Emitter *e); // of a lambda that is being named
 // Opens a loop from 0. `unroll` is how many rounds to unroll; 0 for all.
 Index emit_loop(Emitter *e, Size extent, int unroll);
 
@@ -146,7 +147,8 @@ Expression emit_element(Emitter *e, Value *value, const Index *at, Expression gu
 Expression emit_computation(Emitter *e, Value *value, const Index *at, Expression guard);
 // Until the scope closes, this is the element that is read of the value, whatever the coordinates.
 void emit_bind(Emitter *e, const Value *value, Expression element);
-void emit_store(Emitter *e, Value *value, const Placement *place, const Index *at, Expression element, Expression guard);
+void emit_store(Emitter *e, Value *value, const Placement *place, const Index *at, Expression element,
+                Expression guard);
 // Turns an element of an index tensor into a coordinate. `*guard` is narrowed to where that is within `extent`.
 Index emit_lookup(Emitter *e, Expression index, Size extent, Index follows, Expression *guard);
 Expression emit_cast(Emitter *e, Expression element, DType from, DType to);
@@ -167,3 +169,5 @@ const char *reduction_identity(Emitter *e, Reduction kind, DType type);
 Emitter *probe_begin(Context *context, const Shape *shape, Index *at);
 // The order of the axes in the largest thing that it read. `*count`, unless NULL, is its typical number of elements.
 Axes probe_order(Emitter *probe, const Shape *shape, const Index *at, int64_t *count);
+// The same, for a value that may be computed on the spot.
+Axes order_in_memory(Context *context, Value *value);

@@ -81,15 +81,14 @@ void fusion_emit(Context *context, Block *block, const Fusion *fusion) {
   const Result *first = fusion->results.items[0];
   const Op op = first->defines ? first->value->node->op : OP_VIEW;
   bool writes = op == OP_COMPACT;
-  vec_each (result, &fusion->results)
-    writes |= (*result)->stored && !size_is(shape_count(&(*result)->value->shape), 0);
+  vec_each (result, &fusion->results) writes |= (*result)->stored && !size_is(shape_count(&(*result)->value->shape), 0);
   if (!writes) return;
   switch (op) {
-  case OP_SCAN:
-  case OP_COMPACT:
-  case OP_SORT:
-  case OP_SCATTER:
-  case OP_SUPPRESS: fail(FERRULE_UNSUPPORTED, "there is no GPU kernel for %s", op_name(op));
+  case OP_SCAN: emit_scan(context, block, first); break;
+  case OP_COMPACT: emit_compact(context, block, first); break;
+  case OP_SORT: emit_sort(context, block, first); break;
+  case OP_SCATTER: emit_scatter(context, block, first); break;
+  case OP_SUPPRESS: emit_suppress(context, block, first); break;
   default: (fusion->reduced_axes ? emit_row_kernel : emit_map_kernel)(context, block, fusion);
   }
 }

@@ -89,3 +89,19 @@ void emit_compact(Context *context, Block *block, const Result *result);
 void emit_sort(Context *context, Block *block, const Result *result);
 void emit_scatter(Context *context, Block *block, const Result *result);
 void emit_suppress(Context *context, Block *block, const Result *result);
+
+// Writes, for each place along an axis, the position of the key that sorts there.
+typedef struct Sorting {
+  Node *node;
+  Value *keys;
+  int axis;
+  bool descending;
+  bool wraps; // the keys are indices, to be sorted as emit_target gives them for `extent`
+  Size extent;
+  Value *positions; // of the keys' shape, or with extent 1 along axes on which they are the same
+  const Placement *at;
+} Sorting;
+
+void emit_sorting(Context *context, Block *block, const Sorting *sorting);
+// Where an index points, or `extent` if it is out of range. (scatter_kernel.c)
+Expression emit_target(Emitter *e, Expression index, Size extent);

@@ -34,3 +34,10 @@ Axes probe_order(Emitter *probe, const Shape *shape, const Index *at, int64_t *c
   if (count) *count = best_count < 0x1p62 ? (int64_t)best_count : INT64_MAX;
   return best;
 }
+
+Axes order_in_memory(Context *context, Value *value) {
+  Index at[MAX_RANK];
+  Emitter *probe = probe_begin(context, &value->shape, at);
+  emit_element(probe, value, at, ALWAYS);
+  return probe_order(probe, &value->shape, at, NULL);
+}

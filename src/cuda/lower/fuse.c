@@ -60,7 +60,8 @@ static bool find_role(Fusion *fusion, Result *result, bool columns) {
   int reductions = 0;
   vec_each (other, &fusion->results) reductions += (*other)->role == ROLE_REDUCTION;
   if (reductions)
-    return reductions < MOST_REDUCTIONS && axes == fusion->reduced_axes && shape_same(domain_of(result), &fusion->domain);
+    return reductions < MOST_REDUCTIONS && axes == fusion->reduced_axes &&
+           shape_same(domain_of(result), &fusion->domain);
   if (!size_same(count, shape_count(&fusion->domain)) || fusion_contraction(fusion)) return false;
   fusion->domain = *domain_of(result);
   fusion->reduced_axes = axes;
@@ -176,13 +177,6 @@ Result *fuse_copy(Lowering *l, Value *value, const Placement *at) {
 
 // ---- Nodes ----
 
-static Axes order_of_operand(Lowering *l, Value *value) {
-  Index at[MAX_RANK];
-  Emitter *probe = probe_begin(&l->context, &value->shape, at);
-  emit_element(probe, value, at, ALWAYS);
-  return probe_order(probe, &value->shape, at, NULL);
-}
-
 // Neighbouring threads of a convolution or a matrix product read neighbouring weights, if those are constant.
 static void arrange_weights(Lowering *l, const Node *node, const Placement *output) {
   Value *weights = node->inputs[1], *source = beneath_views(weights);
@@ -191,7 +185,8 @@ static void arrange_weights(Lowering *l, const Node *node, const Placement *outp
       !size_is(output->walk.strides[inner], 1))
     return;
   const bool by_filter = node->op == OP_CONV && (!node->as.conv.transposed || size_is(weights->shape.dims[1], 1));
-  Layout layout = layout_of_demand(&(Demand){.vector_rows = true, .inner_axis = by_filter ? 0 : inner}, source->storage, rank);
+  Layout layout =
+      layout_of_demand(&(Demand){.vector_rows = true, .inner_axis = by_filter ? 0 : inner}, source->storage, rank);
   layout.padded = false;
   for (const Value *view = weights; view != source; view = view->node->inputs[0])
     layout = layout_before_view(l->backend, view->node, layout);
@@ -218,7 +213,8 @@ static void fuse_alone(Lowering *l, Node *node, Result *result) {
     vec_each (read, &operand->reads) vec_push(l->context.arena, &probe->reads, *read);
   }
   const bool inherits = node->op == OP_SCAN || node->op == OP_SCATTER;
-  result->at = place_result(l, node, inherits ? order_of_operand(l, node->inputs[0]) : axes_in_order(result->value->shape.rank));
+  result->at = place_result(
+      l, node, inherits ? order_in_memory(&l->context, node->inputs[0]) : axes_in_order(result->value->shape.rank));
   add_result(l, result, probe, false);
   fuse_settle(l, result);
 }
@@ -233,7 +229,9 @@ void fuse_node(Lowering *l, Node *node) {
   }
   const bool multiplies = node->op == OP_CONV || node->op == OP_MATMUL;
   if (multiplies) {
-    result->at = place_result(l, node, node->op == OP_CONV ? order_of_operand(l, node->inputs[0]) : axes_in_order(value->shape.rank));
+    result->at = place_result(l, node,
+                              node->op == OP_CONV ? order_in_memory(&l->context, node->inputs[0])
+                                                  : axes_in_order(value->shape.rank));
     arrange_weights(l, node, &result->at);
   }
   const Shape *domain = domain_of(result);

@@ -137,7 +137,8 @@ static Layout own_layout(Lowering *l, const Value *value, Layout natural, const 
 Placement place_output(Lowering *l, Value *value, Layout natural, const Group *group, const Demand *demand) {
   const Destination *to = slot_of(l, value)->destination;
   Placement at;
-  bool lodged = to && placement_beneath_views(l->backend, to->value, &to->at, &at) && can_lodge(l, value, &at, group, demand);
+  bool lodged =
+      to && placement_beneath_views(l->backend, to->value, &to->at, &at) && can_lodge(l, value, &at, group, demand);
   if (!lodged) lodged = find_place_in_whole(l, value, natural, &at) && can_lodge(l, value, &at, group, demand);
   if (!lodged) {
     const Layout layout = own_layout(l, value, natural, demand);
@@ -239,10 +240,7 @@ Result *deliver(Lowering *l, Value *value, const Placement *at) {
 void assemble_concat(Lowering *l, Value *whole) {
   const Node *node = whole->node;
   if (!placement_of(l, whole)) {
-    Index at[MAX_RANK];
-    Emitter *probe = probe_begin(&l->context, &node->inputs[0]->shape, at);
-    emit_element(probe, node->inputs[0], at, ALWAYS);
-    const Layout natural = {whole->storage, probe_order(probe, &node->inputs[0]->shape, at, NULL), false};
+    const Layout natural = {whole->storage, order_in_memory(&l->context, node->inputs[0]), false};
     place_output(l, whole, natural, NULL, NULL);
   }
   Result **writers = arena_new(l->context.arena, Result *, node->input_count);
