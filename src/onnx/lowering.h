@@ -140,6 +140,7 @@ unsigned axis_mask(IntList axes, int rank);
 // Removes axes of extent 1.
 Value *drop_axes(Graph *g, Value *x, unsigned axes);
 Value *flatten_all(Graph *g, Value *x);
+Value *move_axis(Graph *g, Value *x, int from, int to); // the others keep their order
 // A vector [C], as a tensor of rank `rank` that runs along `axis`.
 Value *along_axis(Graph *g, Value *vector, int axis, int rank);
 Value *filled(Graph *g, DType type, const Shape *shape, double number);
