@@ -42,6 +42,7 @@ typedef struct ImportOptions {
   // An input that varies and has no range gets one that holds its sample's shape, and the log says which.
   const NamedRange *ranges;
   int range_count;
+  bool override_extents; // a range may contradict the extents that the model declares for its input
   // May be empty. Gives undeclared ranks, and the values of inputs that decide a rank or an axis.
   TensorSet sample;
   // Set to the sample's tensors whose values were built in. The graph checks them when it runs. May be NULL.

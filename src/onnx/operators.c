@@ -3,6 +3,16 @@
 // One line for each family: the name of its table, and its heading in docs/operators.md.
 // clang-format off
 #define FAMILIES(X) \
+  X(elementwise_operators, "Arithmetic and logic") \
+  X(activation_operators, "Activations") \
+  X(cast_operators, "Casts") \
+  X(constant_operators, "Constants and shapes") \
+  X(shape_operators, "Rearranging") \
+  X(slice_operators, "Slicing and joining") \
+  X(reduce_operators, "Reductions") \
+  X(linear_operators, "Matrix products and convolutions") \
+  X(pool_operators, "Pooling") \
+  X(normalize_operators, "Normalisation") \
   X(refused_operators, "Refused")
 // clang-format on
 

@@ -113,6 +113,9 @@ static void attach_range(Entrances *entrances, const NamedRange *named) {
   Entrance *entrance = find_entrance(entrances, named->input);
   const ShapeRange *range = &named->range;
   settle_rank(entrance, range->rank);
+  for (int axis = 0; axis < range->rank && entrances->importer->options->override_extents; ++axis)
+    if (range->min[axis] != entrance->declared[axis] || range->max[axis] != entrance->declared[axis])
+      entrance->declared[axis] = -1;
   require_declared(scratch, entrance, range->rank, range->min);
   require_declared(scratch, entrance, range->rank, range->max);
   for (int axis = 0; axis < range->rank; ++axis)
@@ -143,7 +146,8 @@ static void settle_element_rank(Entrances *entrances, Entrance *shapes, const On
 static Span usual_span(const Entrance *entrance, int axis) {
   if (kind_is_sequence(entrance->kind)) return entrance->rank == 1 ? (Span){0, 1024, 1 << 24} : (Span){0, 4, 1024};
   const int rank = entrance->rank;
-  const bool picture = rank >= 4 && entrance->declared[2] < 0 && (entrance->declared[3] < 0 || entrance->declared[1] < 0) &&
+  const bool picture = rank >= 4 && entrance->declared[2] < 0 &&
+                       (entrance->declared[3] < 0 || entrance->declared[1] < 0) &&
                        (entrance->declared[1] < 0 || entrance->declared[1] <= 4) &&
                        (entrance->declared[3] <= 4 || entrance->declared[1] >= 0);
   if (!axis && rank > 1) return (Span){1, 1, 32};
@@ -191,7 +195,8 @@ static void find_dimensions(Entrances *entrances, Entrance *entrance) {
   if (sample) settle_rank(entrance, sample->rank);
   if (entrance->rank < 0)
     fail(FERRULE_INVALID_ARGUMENT, "the model does not declare the rank of input '%s': give its shape", entrance->name);
-  if (sample) require_declared(entrances->importer->scratch, entrance, sample->rank, sample->dims);
+  if (sample && (sample->rank != entrance->rank || !entrances->importer->options->override_extents))
+    require_declared(entrances->importer->scratch, entrance, sample->rank, sample->dims);
   for (int axis = 0; axis < entrance->rank; ++axis) {
     if (entrance->declared[axis] >= 0) continue;
     Dimension *dimension = entrance->dimensions[axis] = dimension_for(entrances, entrance, axis);
@@ -330,7 +335,8 @@ void export_outputs(Importer *importer, const Datum *outputs) {
     module->origin = (Origin){0};
     for (int part = 0; part < layout_part_count(&layout); ++part) {
       const char *name = part_name(module->arena, graph->outputs[i].name, layout.kind, part);
-      vec_push(module->arena, &module->signature.outputs, (Port){name, parts[part]->type, parts[part]->shape, layout.kind});
+      vec_push(module->arena, &module->signature.outputs,
+               (Port){name, parts[part]->type, parts[part]->shape, layout.kind});
       vec_push(importer->scratch, &results, parts[part]);
     }
   }
