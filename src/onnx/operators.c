@@ -13,6 +13,8 @@
   X(linear_operators, "Matrix products and convolutions") \
   X(pool_operators, "Pooling") \
   X(normalize_operators, "Normalisation") \
+  X(control_operators, "Control flow") \
+  X(sequence_operators, "Sequences and optionals") \
   X(refused_operators, "Refused")
 // clang-format on
 
