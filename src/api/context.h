@@ -1,0 +1,46 @@
+// The state of one inference at a time.
+#pragma once
+
+#include "api/api.h"
+
+struct ferrule_context {
+  Arena *arena;
+  ferrule_engine *owner;
+  const Engine *engine;
+  const Signature *signature;
+
+  CudaContext cuda; // NULL on the CPU, as are the next two
+  Executor *executor;
+  Staging *staging; // made on first use
+  Evaluator *evaluator;
+
+  int profile;
+  HostTensor *inputs; // their shapes, with a rank of -1 until one is set, and the caller's addresses
+  void **output_addresses;
+  Bindings *bindings;
+  bool bound; // to the present shapes
+  int64_t run_counter;
+  ferrule_allocate_fn allocate;
+  void *allocate_user;
+
+  HostTensor *results; // of the latest run on the host's memory
+  ferrule_tensor *public_results;
+  Arena *seeded; // holds what ferrule_context_seed_inputs gave
+};
+
+// Makes the context's CUDA context current, if it has one.
+void context_enter(const ferrule_context *context, DeviceScope *scope);
+void context_leave(const ferrule_context *context, DeviceScope *scope);
+
+// Binds the present shapes and the run counter. Fails if a shape is not set.
+void context_bind(ferrule_context *context);
+
+// Checks the caller's tensors, and puts them in the signature's order. Those left out have no type.
+HostTensor *context_gather(Arena *arena, const ferrule_context *context, const ferrule_tensor *tensors, int32_t count);
+// Fills in those that were left out.
+void context_seed(Arena *arena, const ferrule_context *context, HostTensor *inputs);
+// Makes the shapes of a whole set of inputs the present ones, and binds them.
+void context_adopt_shapes(ferrule_context *context, const HostTensor *inputs);
+
+// Within context_enter.
+Staging *context_staging(ferrule_context *context);

@@ -1,0 +1,188 @@
+// Inference, from the caller's addresses or from tensors in host memory.
+#include "api/context.h"
+
+static void count_run(ferrule_context *context) { context->run_counter = (int64_t)((uint64_t)context->run_counter + 1) & INT64_MAX; }
+
+// ---- From addresses ----
+
+static void require_addresses(ferrule_context *context) {
+  const Signature *signature = context->signature;
+  for (int i = 0; i < signature->inputs.count; ++i)
+    if (!context->inputs[i].data && host_tensor_count(&context->inputs[i]))
+      fail(FERRULE_INVALID_ARGUMENT, "input '%s' has no address", signature->inputs.items[i].name);
+  for (int i = 0; i < signature->outputs.count; ++i) {
+    const Port *port = &signature->outputs.items[i];
+    if (context->output_addresses[i]) continue;
+    if (shape_is_late(&port->shape)) {
+      if (!context->allocate)
+        fail(FERRULE_INVALID_ARGUMENT, "the size of output '%s' depends on data, so it needs an allocator", port->name);
+    } else {
+      const HostTensor output = tensor_of_port(port, context->bindings);
+      if (host_tensor_count(&output)) fail(FERRULE_INVALID_ARGUMENT, "output '%s' has no address", port->name);
+    }
+  }
+}
+
+// An empty output asks for a byte, so that NULL always means a refusal.
+static void *allocate(const ferrule_context *context, int output, size_t bytes) {
+  const char *name = context->signature->outputs.items[output].name;
+  void *memory = context->allocate(context->allocate_user, name, bytes ? bytes : 1);
+  if (!memory) fail(FERRULE_OUT_OF_MEMORY, "the allocator gave no memory for the %zu bytes of output '%s'", bytes, name);
+  return memory;
+}
+
+static uint64_t allocate_on_device(void *context, int output, size_t bytes) {
+  return (uintptr_t)allocate(context, output, bytes);
+}
+
+static void enqueue_on_gpu(ferrule_context *context, void *stream) {
+  Executor *executor = context->executor;
+  DeviceScope scope;
+  device_enter(&scope, context->cuda);
+  for (int i = 0; i < context->signature->inputs.count; ++i) executor_set_input(executor, i, (uintptr_t)context->inputs[i].data);
+  for (int i = 0; i < context->signature->outputs.count; ++i)
+    executor_set_output(executor, i, (uintptr_t)context->output_addresses[i]);
+  executor_set_allocator(executor, context->allocate ? allocate_on_device : NULL, context);
+  executor_enqueue(executor, stream, LAUNCH_AUTOMATIC);
+  device_leave(&scope);
+}
+
+static void run_on_cpu(ferrule_context *context) {
+  evaluator_run(context->evaluator, context->bindings, context->inputs, context->results, NULL);
+  for (int i = 0; i < context->signature->outputs.count; ++i) {
+    const size_t bytes = host_tensor_bytes(&context->results[i]);
+    void *address = context->output_addresses[i];
+    if (!address && shape_is_late(&context->signature->outputs.items[i].shape)) address = allocate(context, i, bytes);
+    if (address && bytes) memmove(address, context->results[i].data, bytes);
+  }
+}
+
+typedef struct Enqueueing {
+  ferrule_context *context;
+  void *stream;
+} Enqueueing;
+
+static void enqueue(void *argument) {
+  const Enqueueing *call = argument;
+  ferrule_context *context = call->context;
+  api_require(context, "context");
+  context_bind(context);
+  require_addresses(context);
+  if (context->cuda)
+    enqueue_on_gpu(context, call->stream);
+  else
+    run_on_cpu(context);
+  count_run(context);
+}
+
+ferrule_status ferrule_context_enqueue(ferrule_context *context, void *stream) {
+  return api_call(enqueue, &(Enqueueing){context, stream});
+}
+
+// ---- From host tensors ----
+
+HostTensor *context_gather(Arena *arena, const ferrule_context *context, const ferrule_tensor *tensors, int32_t count) {
+  if (count < 0) fail(FERRULE_INVALID_ARGUMENT, "the number of inputs is negative");
+  if (count) api_require(tensors, "inputs");
+  HostTensor *inputs = arena_new(arena, HostTensor, context->signature->inputs.count);
+  for (int i = 0; i < count; ++i) {
+    HostTensor tensor = tensor_from_public(&tensors[i]);
+    if ((uintptr_t)tensor.data % (uintptr_t)dtype_bytes(tensor.type)) tensor = tensor_copy(arena, &tensor);
+    inputs_place(context->signature, tensors[i].name, &tensor, inputs);
+  }
+  return inputs;
+}
+
+// A dimension that any input has been given holds for the others too.
+void context_seed(Arena *arena, const ferrule_context *context, HostTensor *inputs) {
+  const Signature *signature = context->signature;
+  Bindings *bindings = bindings_create(arena);
+  signature_bind_point(signature, context->profile, POINT_OPT, bindings);
+  for (int given = 0; given < 2; ++given)
+    for (int i = 0; i < signature->inputs.count; ++i) {
+      const HostTensor *known = given ? &inputs[i] : &context->inputs[i];
+      if (known->type == DTYPE_NONE || known->rank < 0) continue;
+      signature_check_shape(signature, context->profile, i, known->rank, known->dims);
+      for (int axis = 0; axis < known->rank; ++axis) {
+        const Symbol *symbol = size_as_symbol(signature->inputs.items[i].shape.dims[axis]);
+        if (symbol) bindings_set(bindings, symbol, known->dims[axis]);
+      }
+    }
+  for (int i = 0; i < signature->inputs.count; ++i) {
+    if (inputs[i].type != DTYPE_NONE) continue;
+    inputs[i] = tensor_of_port(&signature->inputs.items[i], bindings);
+    seed_fill(arena, &context->engine->seeds[i], (uint64_t)i, &inputs[i]);
+  }
+}
+
+void context_adopt_shapes(ferrule_context *context, const HostTensor *inputs) {
+  context->bound = false;
+  signature_bind(context->signature, context->profile, inputs, context->bindings);
+  for (int i = 0; i < context->signature->inputs.count; ++i) {
+    void *address = context->inputs[i].data;
+    context->inputs[i] = inputs[i];
+    context->inputs[i].data = address;
+  }
+  context_bind(context);
+}
+
+Staging *context_staging(ferrule_context *context) {
+  if (!context->staging) context->staging = staging_create(context->arena, context->signature, context->executor);
+  return context->staging;
+}
+
+typedef struct Running {
+  ferrule_context *context;
+  const ferrule_tensor *inputs;
+  int32_t count;
+  const ferrule_tensor **result;
+} Running;
+
+static void run(void *argument) {
+  const Running *call = argument;
+  ferrule_context *context = call->context;
+  api_require(context, "context");
+  api_require((void *)call->result, "outputs");
+  Arena *scratch = arena_open();
+  const HostTensor *inputs = context_gather(scratch, context, call->inputs, call->count), *outputs = context->results;
+  inputs_require_all(context->signature, inputs);
+  context_adopt_shapes(context, inputs);
+  DeviceScope scope;
+  context_enter(context, &scope);
+  if (context->cuda)
+    outputs = staging_run(context_staging(context), inputs);
+  else
+    evaluator_run(context->evaluator, context->bindings, inputs, context->results, NULL);
+  context_leave(context, &scope);
+  count_run(context);
+  for (int i = 0; i < context->signature->outputs.count; ++i)
+    context->public_results[i] = tensor_to_public(context->signature->outputs.items[i].name, &outputs[i]);
+  arena_close(scratch);
+  *call->result = context->public_results;
+}
+
+ferrule_status ferrule_context_run(ferrule_context *context, const ferrule_tensor *inputs, int32_t count,
+                                   const ferrule_tensor **outputs) {
+  return api_call(run, &(Running){context, inputs, count, outputs});
+}
+
+static void seed_inputs(void *argument) {
+  const Running *call = argument;
+  ferrule_context *context = call->context;
+  api_require(context, "context");
+  api_require((void *)call->result, "inputs");
+  Arena *arena = arena_open();
+  HostTensor *inputs = context_gather(arena, context, NULL, 0);
+  context_seed(arena, context, inputs);
+  ferrule_tensor *tensors = arena_new(arena, ferrule_tensor, context->signature->inputs.count);
+  for (int i = 0; i < context->signature->inputs.count; ++i)
+    tensors[i] = tensor_to_public(context->signature->inputs.items[i].name, &inputs[i]);
+  arena_keep(arena);
+  arena_free(context->seeded);
+  context->seeded = arena;
+  *call->result = tensors;
+}
+
+ferrule_status ferrule_context_seed_inputs(ferrule_context *context, const ferrule_tensor **inputs) {
+  return api_call(seed_inputs, &(Running){.context = context, .result = inputs});
+}

@@ -1,0 +1,135 @@
+// An engine's life: building, loading, saving and sharing it.
+#include "api/api.h"
+
+typedef struct Making {
+  const ferrule_model *model;
+  const char *path;
+  Bytes bytes;
+  const ferrule_options *options;
+  ferrule_engine **engine;
+} Making;
+
+static void *public_extents(Arena *arena, const Port *ports, int count) {
+  int64_t(*extents)[MAX_RANK] = arena_alloc(arena, (size_t)count, sizeof *extents);
+  for (int i = 0; i < count; ++i)
+    for (int axis = 0; axis < ports[i].shape.rank; ++axis)
+      extents[i][axis] = size_is_constant(ports[i].shape.dims[axis]) ? ports[i].shape.dims[axis].constant : -1;
+  return extents;
+}
+
+static ferrule_engine *hand_over(Arena *arena, const Engine *made, int ordinal) {
+  const Signature *signature = made->signature;
+  ferrule_engine *engine = arena_new(arena, ferrule_engine, 1);
+  *engine = (ferrule_engine){.arena = arena, .engine = made, .ordinal = ordinal, .owners = 1, .lock = PTHREAD_MUTEX_INITIALIZER};
+  engine->extents[FERRULE_INPUT] = public_extents(arena, signature->inputs.items, signature->inputs.count);
+  engine->extents[FERRULE_OUTPUT] = public_extents(arena, signature->outputs.items, signature->outputs.count);
+  arena_keep(arena);
+  return engine;
+}
+
+static void build(void *argument) {
+  const Making *call = argument;
+  api_require(call->model, "model");
+  api_require(call->engine, "engine");
+  Arena *arena = arena_open();
+  const Options *options = api_options(arena, call->options);
+  *call->engine = hand_over(arena, engine_build(arena, api_model(call->model), options), options->ordinal);
+}
+
+ferrule_status ferrule_build(const ferrule_model *model, const ferrule_options *options, ferrule_engine **engine) {
+  return api_call(build, &(Making){.model = model, .options = options, .engine = engine});
+}
+
+// A file is copied too: a mapping would end the process if someone overwrote it.
+static void load(void *argument) {
+  const Making *call = argument;
+  api_require(call->engine, "engine");
+  if (!call->path) api_require(call->bytes.data, call->bytes.size ? "bytes" : "path or bytes");
+  Arena *arena = arena_open(), *scratch = arena_open();
+  Bytes bytes = call->path ? file_map(scratch, call->path) : call->bytes;
+  bytes.data = arena_copy(arena, bytes.data, bytes.size);
+  arena_close(scratch);
+
+  const Options *options = api_options(arena, call->options);
+  Cleanup note;
+  if (call->path) note_push(&note, call->path);
+  const Engine *engine = engine_load(arena, bytes, options);
+  if (call->path) cleanup_pop(&note);
+  *call->engine = hand_over(arena, engine, options->ordinal);
+}
+
+ferrule_status ferrule_engine_load(const char *path, const ferrule_options *options, ferrule_engine **engine) {
+  return api_call(load, &(Making){.path = path, .options = options, .engine = engine});
+}
+
+ferrule_status ferrule_engine_deserialize(const void *bytes, size_t size, const ferrule_options *options,
+                                          ferrule_engine **engine) {
+  return api_call(load, &(Making){.bytes = {bytes, size}, .options = options, .engine = engine});
+}
+
+typedef struct Saving {
+  const ferrule_engine *engine;
+  const char *path;
+  void **bytes;
+  size_t *size;
+} Saving;
+
+static void save(void *argument) {
+  const Saving *call = argument;
+  api_require(call->engine, "engine");
+  api_require(call->path, "path");
+  Arena *scratch = arena_open();
+  const Pieces pieces = engine_write(scratch, call->engine->engine);
+  file_replace(call->path, pieces.items, pieces.count, true);
+  arena_close(scratch);
+}
+
+ferrule_status ferrule_engine_save(const ferrule_engine *engine, const char *path) {
+  return api_call(save, &(Saving){.engine = engine, .path = path});
+}
+
+static void serialize(void *argument) {
+  const Saving *call = argument;
+  api_require(call->engine, "engine");
+  api_require((void *)call->bytes, "bytes");
+  api_require(call->size, "size");
+  Arena *scratch = arena_open();
+  const Pieces pieces = engine_write(scratch, call->engine->engine);
+  *call->bytes = heap_alloc(pieces_size(&pieces));
+  *call->size = pieces_size(&pieces);
+  pieces_copy(&pieces, *call->bytes);
+  arena_close(scratch);
+}
+
+ferrule_status ferrule_engine_serialize(const ferrule_engine *engine, void **bytes, size_t *size) {
+  return api_call(serialize, &(Saving){.engine = engine, .bytes = bytes, .size = size});
+}
+
+void ferrule_engine_destroy(ferrule_engine *engine) {
+  if (!engine || atomic_fetch_sub(&engine->owners, 1) > 1) return;
+  for (Loaded *loaded = engine->loaded, *next; loaded; loaded = next) {
+    next = loaded->next;
+    arena_free(loaded->arena);
+  }
+  pthread_mutex_destroy(&engine->lock);
+  arena_free(engine->arena);
+}
+
+static void unlock(void *lock) { pthread_mutex_unlock(lock); }
+
+Program *api_engine_program(ferrule_engine *engine, CudaContext cuda) {
+  Cleanup locked;
+  pthread_mutex_lock(&engine->lock);
+  cleanup_push(&locked, unlock, &engine->lock);
+  Loaded *loaded = engine->loaded;
+  while (loaded && loaded->cuda != cuda) loaded = loaded->next;
+  if (!loaded) {
+    Arena *arena = arena_open();
+    loaded = arena_new(arena, Loaded, 1);
+    *loaded = (Loaded){engine->loaded, arena, cuda, program_load(arena, engine->engine->plan)};
+    arena_keep(arena);
+    engine->loaded = loaded;
+  }
+  cleanup_run(&locked);
+  return loaded->program;
+}

@@ -1,0 +1,37 @@
+// Timing a context. Times are in milliseconds.
+#pragma once
+
+#include "api/context.h"
+
+// One inference, from the start of the first.
+typedef struct TimedRun {
+  double enqueue_start, enqueue_end, upload_start, compute_start, compute_end, download_end;
+} TimedRun;
+
+// A step of the plan, or a node on the CPU, and its time on each occasion.
+typedef struct TimedKernel {
+  const Step *step;
+  const Node *node;
+  Vec(double) times;
+} TimedKernel;
+
+typedef struct Timing {
+  Arena *arena;
+  ferrule_context *context;
+  ferrule_timing_options options;
+  const HostTensor *inputs, *outputs;
+  Vec(TimedRun) runs;
+  double wall;
+  Vec(TimedKernel *) kernels;
+  Table kernel_index;
+  int profile_runs;
+} Timing;
+
+// Whether to start another run, when `done` have been started since `start` on the clock of seconds_now().
+bool timing_wants_more(const Timing *timing, int done, double start);
+bool timing_wants_profile(const Timing *timing, double start);
+void timing_add_kernel(Timing *timing, const Step *step, const Node *node, double time);
+
+// Each fills in the outputs, the runs, the wall time and the kernels. The context is entered and bound.
+void timing_measure_gpu(Timing *timing);
+void timing_measure_cpu(Timing *timing);

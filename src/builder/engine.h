@@ -1,0 +1,49 @@
+// Engines: building, saving, loading, describing and verifying them.
+#pragma once
+
+#include "builder/job.h"
+#include "builder/seed.h"
+#include "plan/engine_file.h"
+
+// Immutable once it is made. All of it is in the arena that it was made in.
+typedef struct Engine {
+  const Signature *signature;
+  const Plan *plan;     // of a GPU engine,
+  const Module *module; // or of a CPU one
+  Bytes bundle;         // the model; `data` is NULL if the engine does not hold it
+  const json_t *about;  // the "about" section: see docs/formats.md
+  Bytes about_text;
+  const Seed *seeds;
+  Bytes file; // the whole file, if it has been put together
+} Engine;
+
+// (build.c)
+Engine *engine_build(Arena *arena, Model model, const Options *options);
+
+// Checks the bytes, which must last as long as the arena, and makes an engine that suits the options' device.
+Engine *engine_load(Arena *arena, Bytes bytes, const Options *options);
+
+// The engine's file. The pieces point into the engine.
+Pieces engine_write(Arena *arena, const Engine *engine);
+
+// Fills `object` as docs/c-api.md says. (describe.c)
+void engine_describe(json_t *object, const Engine *engine);
+void engine_log_kernels(const Engine *engine, Reporter *reporter);
+// One entry of the list of kernels, with its counts at the bound shapes.
+void describe_step(json_t *object, const Plan *plan, const Step *step, Bindings *bindings);
+void describe_node(json_t *object, const Node *node);
+int64_t engine_weight_bytes(const Engine *engine);
+
+// Compares the engine with a model, or with its own if `model` is NULL, and fills `object` with the verdict. Returns
+// false if they disagree. (verify.c)
+bool engine_verify(json_t *object, const Engine *engine, const Model *model, const Options *options);
+
+// ---- For the files above ----
+
+// A GPU engine that has `draft`'s content, and none of its memory.
+Engine *engine_copy(Arena *arena, const Engine *draft);
+// The model that the engine holds.
+Model engine_model(Arena *arena, const Engine *engine);
+Digest engine_model_identity(const Engine *engine);
+// Fails unless the engine's kernels are for that GPU.
+void engine_require_device(const Engine *engine, int ordinal);

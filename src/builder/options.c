@@ -1,0 +1,256 @@
+#include "builder/options.h"
+
+#include <locale.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "builder/tensors.h"
+
+enum { OLDEST_ARCH = 75, MOST_PROFILES = 256 };
+
+static const char *const precisions[] = {"fp32", "tf32", "fp16", "bf16", NULL};
+static const char *const tiers[] = {"hopper", "portable", "generic", NULL};
+static const char *const guard_levels[] = {"off", "quick", "full", NULL};
+static const char *const switches[] = {"false", "true", NULL};
+
+const char *precision_name(Precision precision) { return precisions[precision]; }
+const char *tier_name(Tier tier) { return tiers[tier]; }
+const char *guard_level_name(GuardLevel level) { return guard_levels[level]; }
+
+Options *options_create(Arena *arena) {
+  Options *options = arena_new(arena, Options, 1);
+  *options = (Options){.arena = arena, .ordinal = -1, .guard = GUARD_QUICK, .tier = TIER_HOPPER, .level = 3};
+  options->choices.precision = PRECISION_TF32;
+  options->reporter = arena_new(arena, Reporter, 1);
+  return options;
+}
+
+// A vector with no spare capacity moves before it grows, so a copy of it never writes to the original.
+Choices choices_copy(const Choices *choices) {
+  Choices copy = *choices;
+  copy.pins.capacity = 0;
+  return copy;
+}
+
+Options *options_derive(Arena *arena, const Options *options) {
+  Options *copy = arena_copy(arena, options, sizeof *options);
+  copy->arena = arena;
+  copy->choices = choices_copy(&options->choices);
+  copy->value_ranges.capacity = copy->samples.capacity = copy->ranges.capacity = 0;
+  copy->ranges.items = arena_copy(arena, options->ranges.items, (size_t)options->ranges.count * sizeof(NamedRange));
+  return copy;
+}
+
+const char *name_list_add(Arena *arena, const char *list, const char *name) {
+  if (name_list_has(list, name)) return list;
+  return list ? arena_printf(arena, "%s,%s", list, name) : arena_string(arena, name);
+}
+
+bool name_list_has(const char *list, const char *name) {
+  while (list) {
+    const size_t length = strcspn(list, ",");
+    if (length == strlen(name) && !memcmp(list, name, length)) return true;
+    list = list[length] ? list + length + 1 : NULL;
+  }
+  return false;
+}
+
+static _Noreturn void refuse(const char *value, const char *expected) {
+  fail(FERRULE_INVALID_ARGUMENT, "'%s' is not %s", value, expected);
+}
+
+static int choose(const char *value, const char *const *words, const char *expected) {
+  for (int i = 0; words[i]; ++i)
+    if (!strcmp(value, words[i])) return i;
+  refuse(value, expected);
+}
+
+// The number that follows `prefix` and makes up the rest of the text, or -1.
+static int number_after(const char *text, const char *prefix) {
+  if (strncmp(text, prefix, strlen(prefix)) != 0) return -1;
+  text += strlen(prefix);
+  const size_t digits = strspn(text, "0123456789");
+  return digits && digits <= 4 && !text[digits] ? (int)strtol(text, NULL, 10) : -1;
+}
+
+static void set_device(Options *options, const char *value) {
+  const int ordinal = number_after(value, "cuda:");
+  const bool cpu = !strcmp(value, "cpu");
+  if (!cpu && ordinal < 0 && strcmp(value, "cuda") != 0) refuse(value, "cpu, cuda or cuda:N");
+  options->device = cpu ? CHOICE_CPU : CHOICE_CUDA;
+  options->ordinal = ordinal;
+}
+
+static void set_arch(Options *options, const char *value) {
+  const int arch = strcmp(value, "sm_90a") ? number_after(value, "sm_") : 90;
+  if (arch < 0) refuse(value, "an architecture such as sm_90");
+  if (arch < OLDEST_ARCH) fail(FERRULE_UNSUPPORTED, "%s is older than sm_%d, the oldest supported", value, OLDEST_ARCH);
+  options->arch = arch;
+}
+
+static Precision parse_precision(const char *value, const char *expected) {
+  if (!strcmp(value, "int8") || !strcmp(value, "fp8"))
+    fail(FERRULE_UNSUPPORTED, "%s needs calibration, which this release does not have; fp16 is the fastest precision",
+         value);
+  return (Precision)choose(value, precisions, expected);
+}
+
+static void set_precision(Options *options, const char *value) {
+  const bool best = !strcmp(value, "best");
+  options->choices.precision = best ? PRECISION_FP16 : parse_precision(value, "fp32, tf32, fp16, bf16 or best");
+  options->best = best;
+}
+
+// Splits NAME=REST at the last '=', since names may hold one.
+static const char *split_name(Options *options, const char *value, const char *form, const char **rest) {
+  char *name = arena_string(options->arena, value), *equals = strrchr(name, '=');
+  if (!equals || equals == name) refuse(value, form);
+  *equals = 0;
+  *rest = equals + 1;
+  return name;
+}
+
+static void add_pin(Options *options, const char *value) {
+  const char *precision, *pattern = split_name(options, value, "PATTERN=PRECISION", &precision);
+  vec_push(options->arena, &options->choices.pins,
+           (PrecisionPin){.pattern = pattern, .precision = parse_precision(precision, "fp32, tf32, fp16 or bf16")});
+}
+
+// Whatever the host program's locale.
+static double parse_number(const char *text, char **end) {
+  const locale_t plain = newlocale(LC_ALL_MASK, "C", (locale_t)0);
+  if (!plain) fail(FERRULE_OUT_OF_MEMORY, "out of host memory");
+  const double number = strtod_l(text, end, plain);
+  freelocale(plain);
+  return *end == text ? NAN : number;
+}
+
+static void add_input_range(Options *options, const char *value) {
+  const char *form = "NAME=LOW:HIGH, with LOW at most HIGH", *bounds, *input = split_name(options, value, form, &bounds);
+  char *end;
+  const double low = parse_number(bounds, &end), high = *end == ':' ? parse_number(end + 1, &end) : NAN;
+  if (*end || !isfinite(low) || !isfinite(high) || low > high) refuse(value, form);
+  vec_push(options->arena, &options->value_ranges, (ValueRange){input, low, high});
+}
+
+static void require_pass(const char *name) {
+  for (int i = 0; i < passes_count(); ++i)
+    if (!strcmp(name, passes_name(i))) return;
+  Text names = {.arena = arena_open()};
+  for (int i = 0; i < passes_count(); ++i) text_printf(&names, "%s%s", i ? ", " : "", passes_name(i));
+  fail(FERRULE_INVALID_ARGUMENT, "there is no pass '%s'; the passes are %s", name, text_string(&names));
+}
+
+static const char *add_names(Options *options, const char *list, const char *value, void (*check)(const char *)) {
+  char *state = NULL;
+  for (char *name = strtok_r(arena_string(options->arena, value), ", ", &state); name;
+       name = strtok_r(NULL, ", ", &state)) {
+    if (check) check(name);
+    list = name_list_add(options->arena, list, name);
+  }
+  return list;
+}
+
+static void add_disabled_passes(Options *options, const char *value) {
+  options->choices.disabled_passes = add_names(options, options->choices.disabled_passes, value, require_pass);
+}
+
+static void add_disabled_tactics(Options *options, const char *value) {
+  options->choices.disabled_tactics = add_names(options, options->choices.disabled_tactics, value, NULL);
+}
+
+static void set_level(Options *options, const char *value) {
+  const int level = number_after(value, "");
+  if (level < 0 || level > 5) refuse(value, "a level from 0 to 5");
+  options->level = level;
+}
+
+static const char *path(Options *options, const char *value) {
+  if (!*value) refuse(value, "a path");
+  return arena_string(options->arena, value);
+}
+
+static void set_guard(Options *o, const char *v) { o->guard = (GuardLevel)choose(v, guard_levels, "off, quick or full"); }
+static void set_tier(Options *o, const char *v) { o->tier = (Tier)choose(v, tiers, "hopper, portable or generic"); }
+static void set_strict(Options *o, const char *v) { o->strict = choose(v, switches, "true or false"); }
+static void set_portable(Options *o, const char *v) { o->portable = choose(v, switches, "true or false"); }
+static void set_cache(Options *o, const char *v) { o->cache = path(o, v); }
+static void set_timing_cache(Options *o, const char *v) { o->timing_cache = path(o, v); }
+static void set_dump(Options *o, const char *v) { o->dump = path(o, v); }
+
+static const struct {
+  const char *name;
+  void (*set)(Options *options, const char *value);
+} setters[] = {
+    {"device", set_device},
+    {"arch", set_arch},
+    {"precision", set_precision},
+    {"pin", add_pin},
+    {"guard", set_guard},
+    {"strict", set_strict},
+    {"input_range", add_input_range},
+    {"portable", set_portable},
+    {"tier", set_tier},
+    {"level", set_level},
+    {"cache", set_cache},
+    {"timing_cache", set_timing_cache},
+    {"disable_passes", add_disabled_passes},
+    {"disable_tactics", add_disabled_tactics},
+    {"dump", set_dump},
+};
+
+void options_set(Options *options, const char *name, const char *value) {
+  for (int i = 0; i < COUNT_OF(setters); ++i) {
+    if (strcmp(name, setters[i].name) != 0) continue;
+    Cleanup note;
+    note_push(&note, name);
+    setters[i].set(options, value);
+    cleanup_pop(&note);
+    return;
+  }
+  Text names = {.arena = arena_open()};
+  for (int i = 0; i < COUNT_OF(setters); ++i) text_printf(&names, "%s%s", i ? ", " : "", setters[i].name);
+  fail(FERRULE_INVALID_ARGUMENT, "there is no option '%s'; the options are %s", name, text_string(&names));
+}
+
+void options_set_range(Options *options, const char *input, int profile, const ShapeRange *range) {
+  if (profile < 0 || profile >= MOST_PROFILES)
+    fail(FERRULE_INVALID_ARGUMENT, "profile %d is not from 0 to %d", profile, MOST_PROFILES - 1);
+  for (int axis = 0; axis < range->rank; ++axis)
+    if (range->min[axis] < 0 || range->min[axis] > range->opt[axis] || range->opt[axis] > range->max[axis])
+      fail(FERRULE_INVALID_ARGUMENT, "axis %d of input '%s' needs 0 <= min <= opt <= max, but has %lld, %lld and %lld",
+           axis, input, (long long)range->min[axis], (long long)range->opt[axis], (long long)range->max[axis]);
+  vec_each(earlier, &options->ranges) {
+    if (earlier->profile != profile || strcmp(earlier->input, input) != 0) continue;
+    earlier->range = *range;
+    return;
+  }
+  vec_push(options->arena, &options->ranges, (NamedRange){arena_string(options->arena, input), profile, *range});
+}
+
+void options_add_sample(Options *options, const ferrule_tensor *inputs, int count) {
+  TensorSet sample = {arena_new(options->arena, NamedTensor, count), 0};
+  for (int i = 0; i < count; ++i) {
+    const HostTensor tensor = tensor_from_public(&inputs[i]);
+    if (tensor_set_find(sample, inputs[i].name))
+      fail(FERRULE_INVALID_ARGUMENT, "input '%s' is given twice", inputs[i].name);
+    sample.items[sample.count++] =
+        (NamedTensor){arena_string(options->arena, inputs[i].name), tensor_copy(options->arena, &tensor)};
+  }
+  vec_push(options->arena, &options->samples, sample);
+  options->import_sample = options->samples.items[0];
+}
+
+static const char *environment(const char *name) {
+  const char *value = getenv(name);
+  return value && *value ? value : NULL;
+}
+
+const char *options_cache_folder(Arena *arena, const Options *options) {
+  const char *named = options->cache ? options->cache : environment("FERRULE_CACHE");
+  if (named) return strcmp(named, "off") ? arena_string(arena, named) : NULL;
+  const char *caches = environment("XDG_CACHE_HOME"), *home = environment("HOME");
+  if (caches) return arena_printf(arena, "%s/ferrule", caches);
+  return home ? arena_printf(arena, "%s/.cache/ferrule", home) : NULL;
+}

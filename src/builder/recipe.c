@@ -1,0 +1,147 @@
+#include "builder/recipe.h"
+
+#include "builder/tensors.h"
+
+static void write_setting(json_t *list, const char *name, const char *value) {
+  if (!value) return;
+  json_t *entry = json_add(list, json_object());
+  json_put(entry, "name", json_text(name));
+  json_put(entry, "value", json_text(value));
+}
+
+static void write_settings(json_t *object, const Job *job, const Choices *choices) {
+  const Options *options = job->options;
+  json_t *list = json_put(object, "settings", json_array());
+  write_setting(list, "precision", precision_name(choices->precision));
+  vec_each(pin, &choices->pins)
+      write_setting(list, "pin", arena_printf(job->arena, "%s=%s", pin->pattern, precision_name(pin->precision)));
+  write_setting(list, "guard", guard_level_name(options->guard));
+  write_setting(list, "strict", options->strict ? "true" : "false");
+  write_setting(list, "tier", tier_name(options->tier));
+  write_setting(list, "level", arena_printf(job->arena, "%d", options->level));
+  // Apart from the settings, since a later release may not have passes of these names.
+  json_put(object, "disabled_passes", json_text(choices->disabled_passes));
+  json_put(object, "disabled_tactics", json_text(choices->disabled_tactics));
+
+  list = json_put(object, "value_ranges", json_array());
+  vec_each(range, &options->value_ranges) {
+    json_t *entry = json_add(list, json_object());
+    json_put(entry, "input", json_text(range->input));
+    json_put(entry, "low", json_finite(range->low));
+    json_put(entry, "high", json_finite(range->high));
+  }
+}
+
+static void write_range(json_t *list, const char *input, int profile, const ShapeRange *range) {
+  json_t *entry = json_add(list, json_object());
+  json_put(entry, "input", json_text(input));
+  json_put(entry, "profile", json_integer(profile));
+  json_put(entry, "min", json_extents(range->rank, range->min));
+  json_put(entry, "opt", json_extents(range->rank, range->opt));
+  json_put(entry, "max", json_extents(range->rank, range->max));
+}
+
+static bool is_plain_input(const Signature *signature, const char *name) {
+  const int index = signature_find_input(signature, name);
+  return index >= 0 && signature->inputs.items[index].kind == FERRULE_TENSOR;
+}
+
+// The ranges that were chosen by default are written too, so that they outlast the defaults.
+static void write_ranges(json_t *list, const Job *job) {
+  const Signature *signature = &job->subject.reference->signature;
+  for (int profile = 0; profile < signature->profiles.count; ++profile)
+    for (int i = 0; i < signature->inputs.count; ++i)
+      if (signature->inputs.items[i].kind == FERRULE_TENSOR)
+        write_range(list, signature->inputs.items[i].name, profile, &signature->profiles.items[profile][i]);
+  vec_each(range, &job->options->ranges) {
+    if (!is_plain_input(signature, range->input)) write_range(list, range->input, range->profile, &range->range);
+  }
+}
+
+static bool ends_with(const char *text, const char *end) {
+  return strlen(text) >= strlen(end) && !strcmp(text + strlen(text) - strlen(end), end);
+}
+
+// Of the sample, the import needs the values that it built in, and how sequences and optionals are laid out.
+static void write_sample(json_t *list, const Job *job) {
+  const TensorSet sample = job->options->import_sample;
+  for (const NamedTensor *item = sample.items; item && item < sample.items + sample.count; ++item) {
+    const bool fixed = tensor_set_find(job->fixed, item->name);
+    if (!fixed && is_plain_input(&job->subject.reference->signature, item->name)) continue;
+    json_t *entry = json_add(list, json_object());
+    json_put(entry, "name", json_text(item->name));
+    json_put(entry, "type", json_integer(item->tensor.type));
+    json_put(entry, "shape", json_extents(item->tensor.rank, item->tensor.dims));
+    if (fixed || ends_with(item->name, ".shapes") || ends_with(item->name, ".present"))
+      json_put(entry, "data", json_hex(item->tensor.data, host_tensor_bytes(&item->tensor)));
+  }
+}
+
+void recipe_write(json_t *object, const Job *job, const Choices *choices) {
+  write_settings(object, job, choices);
+  write_ranges(json_put(object, "ranges", json_array()), job);
+  write_sample(json_put(object, "sample", json_array()), job);
+}
+
+static _Noreturn void damaged(void) { fail(FERRULE_INVALID_ENGINE, "the engine is damaged: its options are not valid"); }
+
+static int small_number(const json_t *object, const char *key) {
+  const double number = json_number_field(object, key);
+  if (number < 0 || number > INT16_MAX) damaged();
+  return (int)number;
+}
+
+static void read_settings(Options *options, const json_t *object) {
+  size_t i;
+  const json_t *entry;
+  json_array_foreach(json_field(object, "settings", JSON_ARRAY), i, entry) {
+    options_set(options, json_text_field(entry, "name"), json_text_field(entry, "value"));
+  }
+  const char *disabled = json_string_value(json_object_get(object, "disabled_passes"));
+  for (int pass = 0; pass < passes_count(); ++pass)
+    if (name_list_has(disabled, passes_name(pass))) options_set(options, "disable_passes", passes_name(pass));
+  options->choices.disabled_tactics = json_string_value(json_object_get(object, "disabled_tactics"));
+  json_array_foreach(json_field(object, "value_ranges", JSON_ARRAY), i, entry) {
+    vec_push(options->arena, &options->value_ranges,
+             (ValueRange){json_text_field(entry, "input"), json_number_field(entry, "low"), json_number_field(entry, "high")});
+  }
+}
+
+static void read_ranges(Options *options, const json_t *list) {
+  for (size_t i = 0; i < json_array_size(list); ++i) {
+    const json_t *entry = json_array_get(list, i);
+    ShapeRange range = {0};
+    range.rank = json_extents_field(entry, "min", range.min);
+    if (json_extents_field(entry, "opt", range.opt) != range.rank || json_extents_field(entry, "max", range.max) != range.rank)
+      damaged();
+    options_set_range(options, json_text_field(entry, "input"), small_number(entry, "profile"), &range);
+  }
+}
+
+static TensorSet read_sample(Arena *arena, const json_t *list) {
+  TensorSet sample = {arena_new(arena, NamedTensor, json_array_size(list)), (int)json_array_size(list)};
+  for (int i = 0; i < sample.count; ++i) {
+    const json_t *entry = json_array_get(list, (size_t)i);
+    HostTensor *tensor = &sample.items[i].tensor;
+    sample.items[i].name = json_text_field(entry, "name");
+    if (!dtype_is_valid(small_number(entry, "type"))) damaged();
+    tensor->type = (DType)small_number(entry, "type");
+    tensor->rank = json_extents_field(entry, "shape", tensor->dims);
+    const size_t bytes = host_tensor_bytes(tensor);
+    tensor->data = json_object_get(entry, "data") ? json_hex_field(arena, entry, "data", bytes) : arena_alloc(arena, bytes, 1);
+  }
+  return sample;
+}
+
+Options *recipe_read(Arena *arena, const json_t *object, const Options *local) {
+  Options *options = options_create(arena);
+  options->device = local->device;
+  options->ordinal = local->ordinal;
+  options->cache = local->cache;
+  options->timing_cache = local->timing_cache;
+  options->reporter = local->reporter;
+  read_settings(options, object);
+  read_ranges(options, json_field(object, "ranges", JSON_ARRAY));
+  options->import_sample = read_sample(arena, json_field(object, "sample", JSON_ARRAY));
+  return options;
+}

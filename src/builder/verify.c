@@ -1,0 +1,86 @@
+// The guard, applied to an engine that exists already.
+#include "builder/engine.h"
+#include "builder/guard.h"
+#include "builder/recipe.h"
+#include "runtime/device.h"
+
+static void require_same_ports(const char *side, const Port *ours, int our_count, const Port *theirs, int their_count) {
+  if (our_count != their_count)
+    fail(FERRULE_INVALID_ARGUMENT, "the engine has %d %ss, but the model has %d", our_count, side, their_count);
+  for (int i = 0; i < our_count; ++i)
+    if (strcmp(ours[i].name, theirs[i].name) != 0 || ours[i].type != theirs[i].type)
+      fail(FERRULE_INVALID_ARGUMENT, "%s %d is '%s' (%s) in the engine, but '%s' (%s) in the model", side, i, ours[i].name,
+           dtype_name(ours[i].type), theirs[i].name, dtype_name(theirs[i].type));
+}
+
+static Options *options_for(Arena *arena, const Engine *engine, const Options *given) {
+  Options *options = recipe_read(arena, json_field(engine->about, "recipe", JSON_OBJECT), given);
+  options->guard = given->guard == GUARD_FULL ? GUARD_FULL : GUARD_QUICK;
+  options->strict = false;
+  vec_each(sample, &given->samples) vec_push(arena, &options->samples, *sample);
+  vec_each(range, &given->value_ranges) vec_push(arena, &options->value_ranges, *range);
+  return options;
+}
+
+static Precision rounding_of(const Engine *engine) {
+  const char *name = json_text_field(engine->about, "rounding");
+  for (Precision rounding = PRECISION_FP32; rounding <= PRECISION_BF16; ++rounding)
+    if (!strcmp(name, precision_name(rounding))) return rounding;
+  fail(FERRULE_UNSUPPORTED, "this release cannot verify an engine in %s", name);
+}
+
+// The engine cannot be taken apart, so a new build stands in for it, provided that it misses too.
+static void investigate(Job *job, const Candidate *engine, Miss miss) {
+  Verdict *verdict = &job->verdict;
+  const Verdict found = *verdict;
+  if (!engine->subject) {
+    verdict->miss = arena_printf(job->arena, "%s. The engine was built from a different model file", verdict->miss);
+    return;
+  }
+  Candidate again = {.subject = engine->subject, .choices = engine->choices, .place = engine->place};
+  candidate_build(job->arena, job, &again);
+  miss = guard_check(job, &again);
+  *verdict = found;
+  if (!miss.c) {
+    verdict->miss = arena_printf(job->arena, "%s. A new build of the model agrees with it", verdict->miss);
+    return;
+  }
+  Choices repaired;
+  guard_find_departure(job, &again, miss);
+  guard_blame(job, &again, miss, &repaired);
+}
+
+bool engine_verify(json_t *object, const Engine *engine, const Model *model, const Options *given) {
+  if (!model && !engine->bundle.data)
+    fail(FERRULE_INVALID_ARGUMENT, "the engine does not hold its model, so one must be given to compare it with");
+  Arena *scratch = arena_open();
+  const Options *options = options_for(scratch, engine, given);
+  DeviceScope scope;
+  if (engine->plan) {
+    engine_require_device(engine, options->ordinal);
+    device_enter(&scope, device_context(options->ordinal));
+  }
+  Job *job = job_create(scratch, model ? *model : engine_model(scratch, engine), options, engine->plan ? ON_GPU : ON_CPU,
+                        engine->plan ? engine->plan->arch : 0);
+  job->verifying = true;
+  const Signature *ours = engine->signature, *theirs = &job->subject.reference->signature;
+  require_same_ports("input", ours->inputs.items, ours->inputs.count, theirs->inputs.items, theirs->inputs.count);
+  require_same_ports("output", ours->outputs.items, ours->outputs.count, theirs->outputs.items, theirs->outputs.count);
+  cases_prepare(job);
+
+  const Digest identity = engine_model_identity(engine);
+  const Candidate candidate = {.subject = memcmp(&identity, &job->model.identity, sizeof identity) ? NULL : &job->subject,
+                               .choices = options->choices,
+                               .place = job->place,
+                               .module = engine->module,
+                               .plan = engine->plan,
+                               .rounding = rounding_of(engine)};
+  const Miss miss = guard_check(job, &candidate);
+  if (miss.c) investigate(job, &candidate, miss);
+  const json_t *recorded = json_field(engine->about, "verdict", JSON_OBJECT);
+  job->verdict.kernels_checked = (int)json_integer_value(json_object_get(recorded, "kernels_checked"));
+  verdict_write(object, &job->verdict);
+  if (engine->plan) device_leave(&scope);
+  arena_close(scratch);
+  return !miss.c;
+}
