@@ -39,6 +39,11 @@ static inline Datum tensor_datum(Value *tensor, DType declared) {
 
 // ---- State ----
 
+typedef struct Iteration {
+  Size number;
+  const struct Iteration *outer;
+} Iteration;
+
 typedef struct Importer {
   Arena *arena;   // the module's
   Arena *scratch; // freed when the import ends
@@ -53,6 +58,7 @@ typedef struct Importer {
   int problem_count, unlisted_count;
   Table listed; // the nodes that have such a line
   int64_t nodes_lowered;
+  const Iteration *iteration; // of the innermost loop that is being lowered, or NULL
 } Importer;
 
 // The names of one graph or function, as it is lowered once.

@@ -84,7 +84,11 @@ static const Datum *try_body(Trial *trial) {
   inner.g = trial->builder.body;
   Datum *results = arena_new(scratch, Datum, plan->carried_count + plan->slice_count);
   const Datum *slices = results + plan->carried_count;
-  Value *condition = plan->iterate(&inner, trial->builder.iteration, current, results, plan->argument);
+  Importer *importer = importer_of(trial->l);
+  const Iteration iteration = {trial->builder.iteration, importer->iteration};
+  importer->iteration = arena_copy(scratch, &iteration, sizeof iteration);
+  Value *condition = plan->iterate(&inner, iteration.number, current, results, plan->argument);
+  importer->iteration = iteration.outer;
   if (trial->conditional)
     vec_push(scratch, &trial->outputs, op_reshape(inner.g, condition, &(Shape){0}));
   else if (plan->condition && !known_to_be(&inner, condition, 1)) {

@@ -111,6 +111,28 @@ static void lower_swish(Lowering *l) {
   set_gated_output(l, op_mul(l->g, x, op_unary(l->g, SCALAR_SIGMOID, times(l->g, x, attribute_float(l, "alpha", 1)))));
 }
 
+static bool never_drops(Lowering *l, Value *ratio, Value *training) {
+  SizeList known;
+  return value_is_uniform(ratio, 0) || (known_sizes(l, training, &known) && size_is(known.items[0], 0));
+}
+
+// The mask has the data's type before opset 10.
+static void lower_dropout(Lowering *l) {
+  Graph *g = l->g;
+  Value *x = input(l, 0), *kept = filled(g, DTYPE_BOOL, &x->shape, 1);
+  if (l->opset < 12) ignore_attribute(l, "ratio");
+  const uint64_t seed = (uint64_t)attribute_int(l, "seed", node_number(l) << 32);
+  Value *ratio = scalar_input(l, 1, DTYPE_F32, 0.5), *training = scalar_input(l, 2, DTYPE_BOOL, 0);
+  if (!never_drops(l, ratio, training)) {
+    Value *zero = op_number(g, x->type, 0);
+    ratio = op_select(g, training, op_cast(g, ratio, x->type), zero);
+    kept = op_binary(g, SCALAR_LE, ratio, random_uniform(l, &x->shape, x->type, seed));
+    x = op_select(g, kept, op_div(g, x, op_sub(g, op_number(g, x->type, 1), ratio)), zero);
+  }
+  set_output_as(l, 0, x, declared_type(l, 0));
+  set_output_as(l, 1, kept, l->opset < 10 ? declared_type(l, 0) : DTYPE_BOOL);
+}
+
 enum { SOFTMAX, LOG_SOFTMAX, HARDMAX };
 
 static Value *hardmax(Graph *g, Value *x, int axis) {
@@ -136,6 +158,7 @@ static void lower_softmax(Lowering *l) {
 
 const Operator activation_operators[] = {
     {"Celu", 12, .lower = lower_celu},
+    {"Dropout", 7, .lower = lower_dropout, .note = "In training mode, the mask is drawn as the random operators draw."},
     {"Elu", 6, .lower = lower_elu},
     {"GeGLU", 29, .lower = lower_gelu, .variant = GATED},
     {"Gelu", 20, .lower = lower_gelu},

@@ -130,6 +130,8 @@ int64_t constant_extent(Size extent, const char *what);
 // The number of runs so far, and a number that differs between the model's nodes: for random operators.
 Size run_counter(Lowering *l);
 int64_t node_number(Lowering *l);
+// Floats in [0, 1), fresh in each run and in each iteration of a loop. Equal seeds give equal numbers.
+Value *random_uniform(Lowering *l, const Shape *shape, DType type, uint64_t seed);
 
 // ---- Shared pieces ----
 
