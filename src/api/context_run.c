@@ -1,7 +1,9 @@
 // Inference, from the caller's addresses or from tensors in host memory.
 #include "api/context.h"
 
-static void count_run(ferrule_context *context) { context->run_counter = (int64_t)((uint64_t)context->run_counter + 1) & INT64_MAX; }
+static void count_run(ferrule_context *context) {
+  context->run_counter = (int64_t)((uint64_t)context->run_counter + 1) & INT64_MAX;
+}
 
 // ---- From addresses ----
 
@@ -27,7 +29,8 @@ static void require_addresses(ferrule_context *context) {
 static void *allocate(const ferrule_context *context, int output, size_t bytes) {
   const char *name = context->signature->outputs.items[output].name;
   void *memory = context->allocate(context->allocate_user, name, bytes ? bytes : 1);
-  if (!memory) fail(FERRULE_OUT_OF_MEMORY, "the allocator gave no memory for the %zu bytes of output '%s'", bytes, name);
+  if (!memory)
+    fail(FERRULE_OUT_OF_MEMORY, "the allocator gave no memory for the %zu bytes of output '%s'", bytes, name);
   return memory;
 }
 
@@ -39,7 +42,8 @@ static void enqueue_on_gpu(ferrule_context *context, void *stream) {
   Executor *executor = context->executor;
   DeviceScope scope;
   device_enter(&scope, context->cuda);
-  for (int i = 0; i < context->signature->inputs.count; ++i) executor_set_input(executor, i, (uintptr_t)context->inputs[i].data);
+  for (int i = 0; i < context->signature->inputs.count; ++i)
+    executor_set_input(executor, i, (uintptr_t)context->inputs[i].data);
   for (int i = 0; i < context->signature->outputs.count; ++i)
     executor_set_output(executor, i, (uintptr_t)context->output_addresses[i]);
   executor_set_allocator(executor, context->allocate ? allocate_on_device : NULL, context);
@@ -87,7 +91,7 @@ HostTensor *context_gather(Arena *arena, const ferrule_context *context, const f
   HostTensor *inputs = arena_new(arena, HostTensor, context->signature->inputs.count);
   for (int i = 0; i < count; ++i) {
     HostTensor tensor = tensor_from_public(&tensors[i]);
-    if ((uintptr_t)tensor.data % (uintptr_t)dtype_bytes(tensor.type)) tensor = tensor_copy(arena, &tensor);
+    if ((uintptr_t)tensor.data % (uintptr_t)dtype_bytes(tensor.type)) tensor = tensor_clone(arena, &tensor);
     inputs_place(context->signature, tensors[i].name, &tensor, inputs);
   }
   return inputs;

@@ -18,7 +18,8 @@ static Place choose_place(const Options *options, int *arch) {
   }
   if (options->arch) {
     *arch = options->arch;
-    report_log(reporter, FERRULE_LOG_INFO, "building for sm_%d without a GPU: kernels are neither timed nor checked", *arch);
+    report_log(reporter, FERRULE_LOG_INFO, "building for sm_%d without a GPU: kernels are neither timed nor checked",
+               *arch);
     return ON_SIMULATION;
   }
   if (!device_available(options->ordinal, &why)) {
@@ -34,8 +35,9 @@ static Place choose_place(const Options *options, int *arch) {
 
 static void log_precision(const Options *options, Place place) {
   if (options->best)
-    report_log(options->reporter, FERRULE_LOG_INFO,
-               "precision 'best' is fp16: INT8 would need calibration on real inputs, which this release does not have");
+    report_log(
+        options->reporter, FERRULE_LOG_INFO,
+        "precision 'best' is fp16: INT8 would need calibration on real inputs, which this release does not have");
   if (place == ON_CPU && options->choices.precision > PRECISION_TF32)
     report_log(options->reporter, FERRULE_LOG_INFO, "the CPU computes in fp32, not %s",
                precision_name(options->choices.precision));
@@ -60,15 +62,18 @@ static Candidate build_checked(Job *job, Arena **arena) {
 static void log_verdict(const Job *job) {
   const Verdict *verdict = &job->verdict;
   const bool expected = verdict->status == VERDICT_PASSED || job->options->guard == GUARD_OFF;
-  report_log(job->options->reporter, expected ? FERRULE_LOG_INFO : FERRULE_LOG_WARNING, "guard: %s", verdict_summary(verdict));
-  vec_each(note, &verdict->unchecked) report_log(job->options->reporter, FERRULE_LOG_VERBOSE, "not checked: %s", *note);
+  report_log(job->options->reporter, expected ? FERRULE_LOG_INFO : FERRULE_LOG_WARNING, "guard: %s",
+             verdict_summary(verdict));
+  vec_each (note, &verdict->unchecked)
+    report_log(job->options->reporter, FERRULE_LOG_VERBOSE, "not checked: %s", *note);
 }
 
 static void write_about(Arena *arena, const Job *job, const Candidate *candidate, Engine *engine) {
   json_t *about = json_own(arena, json_object());
   json_put(about, "version", json_text(FERRULE_VERSION));
   json_put(about, "model", json_hex(&job->model.identity, sizeof job->model.identity));
-  json_put(about, "precision", json_text(precision_name(job->place == ON_CPU ? PRECISION_FP32 : candidate->choices.precision)));
+  json_put(about, "precision",
+           json_text(precision_name(job->place == ON_CPU ? PRECISION_FP32 : candidate->choices.precision)));
   json_put(about, "rounding", json_text(precision_name(candidate->rounding)));
   recipe_write(json_put(about, "recipe", json_object()), job, &candidate->choices);
   const Module *reference = job->subject.reference;
@@ -83,7 +88,8 @@ static void write_about(Arena *arena, const Job *job, const Candidate *candidate
 static void free_arena(void *arena) { arena_free(arena); }
 
 // The candidate's graph is the engine.
-static Engine *finish_for_cpu(Arena *arena, const Job *job, const Candidate *candidate, Arena *candidate_arena, Bytes bundle) {
+static Engine *finish_for_cpu(Arena *arena, const Job *job, const Candidate *candidate, Arena *candidate_arena,
+                              Bytes bundle) {
   arena_keep(candidate_arena);
   arena_defer(arena, free_arena, candidate_arena);
   Engine *engine = arena_new(arena, Engine, 1);
@@ -108,7 +114,8 @@ static Engine *finish_for_gpu(Arena *arena, Job *job, Candidate *candidate, Aren
 static TensorSet copy_sample(Arena *arena, TensorSet sample) {
   TensorSet copy = {arena_new(arena, NamedTensor, sample.count), sample.count};
   for (int i = 0; i < sample.count; ++i)
-    copy.items[i] = (NamedTensor){arena_string(arena, sample.items[i].name), tensor_copy(arena, &sample.items[i].tensor)};
+    copy.items[i] =
+        (NamedTensor){arena_string(arena, sample.items[i].name), tensor_clone(arena, &sample.items[i].tensor)};
   return copy;
 }
 

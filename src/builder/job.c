@@ -33,13 +33,13 @@ bool job_try(void (*body)(void *), void *argument, Error *error) {
 static void add_probes(Module *module, const Probes *probes) {
   Arena *arena = module->arena;
   Value **by_id = arena_new(arena, Value *, module->value_count);
-  for_each_node(node, module->graph) for (int i = 0; i < node->output_count; ++i) by_id[node->outputs[i]->id] =
-      node->outputs[i];
+  for_each_node (node, module->graph)
+    for (int i = 0; i < node->output_count; ++i) by_id[node->outputs[i]->id] = node->outputs[i];
 
   Node *old = graph_output(module->graph);
   Vec(Value *) outputs = {0};
   for (int i = 0; i < old->input_count; ++i) vec_push(arena, &outputs, old->inputs[i]);
-  vec_each(probe, probes) {
+  vec_each (probe, probes) {
     ensure((*probe)->id < module->value_count && by_id[(*probe)->id]);
     Value *value = by_id[(*probe)->id];
     vec_push(arena, &outputs, value);
@@ -132,7 +132,7 @@ HostTensor *candidate_run(Arena *arena, const Job *job, const Candidate *candida
   const Signature *signature = plan ? &plan->signature : &candidate->module->signature;
   const HostTensor *outputs =
       plan ? run_plan(scratch, plan, profile, inputs) : run_module(scratch, job, candidate, profile, inputs);
-  HostTensor *copies = tensors_copy(arena, outputs, signature->outputs.count);
+  HostTensor *copies = tensors_clone(arena, outputs, signature->outputs.count);
   arena_close(scratch);
   return copies;
 }

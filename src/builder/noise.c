@@ -53,7 +53,7 @@ static double rounding_noise(DType storage) {
 Noise noise_of_rounding(Arena *arena, const Module *module) {
   const bool *from_inputs = values_from_inputs(arena, module);
   Noise noise = {arena_new(arena, double, module->value_count), arena_new(arena, double, module->value_count), true};
-  for_each_node(node, module->graph) {
+  for_each_node (node, module->graph) {
     for (int i = 0; rounds(node) && i < node->output_count; ++i) {
       const Value *value = node->outputs[i];
       if (from_inputs[value->id] && dtype_is_float(value->type) && !dtype_is_storage_only(value->type))
@@ -94,12 +94,14 @@ static void disturb(void *user, const Value *value, const HostTensor *tensor) {
   arena_keep(arena);
   free_value_arena(trial);
   trial->value_arena = arena;
-  trial->disturbed = tensor_copy(arena, tensor);
+  trial->disturbed = tensor_clone(arena, tensor);
   const double relative = trial->noise.relative[value->id], absolute = trial->noise.absolute[value->id];
   for (int64_t i = 0, count = host_tensor_count(tensor); i < count; ++i) {
     const double x = element_get_double(tensor->type, tensor->data, i);
-    if (x == 0 || !(fabs(x) < 1e30) || (trial->noise.spare_whole_numbers && fabs(x) <= 0x1p16 && x == rint(x))) continue;
-    element_set_double(tensor->type, trial->disturbed.data, i, x + direction(x, trial->number) * (relative * fabs(x) + absolute));
+    if (x == 0 || !(fabs(x) < 1e30) || (trial->noise.spare_whole_numbers && fabs(x) <= 0x1p16 && x == rint(x)))
+      continue;
+    element_set_double(tensor->type, trial->disturbed.data, i,
+                       x + direction(x, trial->number) * (relative * fabs(x) + absolute));
   }
 }
 
@@ -109,8 +111,9 @@ static const HostTensor *disturbed(void *user, const Value *value) {
 
 static void run_trial(void *argument) {
   Trial *trial = argument;
-  trial->outputs = reference_run(trial->arena, trial->job, trial->c,
-                                 (EvalOptions){.observe = disturb, .wants = is_noisy, .substitute = disturbed, .user = trial});
+  trial->outputs =
+      reference_run(trial->arena, trial->job, trial->c,
+                    (EvalOptions){.observe = disturb, .wants = is_noisy, .substitute = disturbed, .user = trial});
 }
 
 Difference *noise_response(Arena *arena, const Job *job, const Case *c, Noise noise, Limits limits) {

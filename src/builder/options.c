@@ -127,7 +127,8 @@ static double parse_number(const char *text, char **end) {
 }
 
 static void add_input_range(Options *options, const char *value) {
-  const char *form = "NAME=LOW:HIGH, with LOW at most HIGH", *bounds, *input = split_name(options, value, form, &bounds);
+  const char *form = "NAME=LOW:HIGH, with LOW at most HIGH", *bounds,
+             *input = split_name(options, value, form, &bounds);
   char *end;
   const double low = parse_number(bounds, &end), high = *end == ':' ? parse_number(end + 1, &end) : NAN;
   if (*end || !isfinite(low) || !isfinite(high) || low > high) refuse(value, form);
@@ -171,7 +172,9 @@ static const char *path(Options *options, const char *value) {
   return arena_string(options->arena, value);
 }
 
-static void set_guard(Options *o, const char *v) { o->guard = (GuardLevel)choose(v, guard_levels, "off, quick or full"); }
+static void set_guard(Options *o, const char *v) {
+  o->guard = (GuardLevel)choose(v, guard_levels, "off, quick or full");
+}
 static void set_tier(Options *o, const char *v) { o->tier = (Tier)choose(v, tiers, "hopper, portable or generic"); }
 static void set_strict(Options *o, const char *v) { o->strict = choose(v, switches, "true or false"); }
 static void set_portable(Options *o, const char *v) { o->portable = choose(v, switches, "true or false"); }
@@ -221,7 +224,7 @@ void options_set_range(Options *options, const char *input, int profile, const S
     if (range->min[axis] < 0 || range->min[axis] > range->opt[axis] || range->opt[axis] > range->max[axis])
       fail(FERRULE_INVALID_ARGUMENT, "axis %d of input '%s' needs 0 <= min <= opt <= max, but has %lld, %lld and %lld",
            axis, input, (long long)range->min[axis], (long long)range->opt[axis], (long long)range->max[axis]);
-  vec_each(earlier, &options->ranges) {
+  vec_each (earlier, &options->ranges) {
     if (earlier->profile != profile || strcmp(earlier->input, input) != 0) continue;
     earlier->range = *range;
     return;
@@ -236,7 +239,7 @@ void options_add_sample(Options *options, const ferrule_tensor *inputs, int coun
     if (tensor_set_find(sample, inputs[i].name))
       fail(FERRULE_INVALID_ARGUMENT, "input '%s' is given twice", inputs[i].name);
     sample.items[sample.count++] =
-        (NamedTensor){arena_string(options->arena, inputs[i].name), tensor_copy(options->arena, &tensor)};
+        (NamedTensor){arena_string(options->arena, inputs[i].name), tensor_clone(options->arena, &tensor)};
   }
   vec_push(options->arena, &options->samples, sample);
   options->import_sample = options->samples.items[0];

@@ -14,7 +14,7 @@ Expected *reference_run(Arena *arena, const Job *job, const Case *c, EvalOptions
   evaluator_run(evaluator_create(scratch, module), bindings, c->inputs, outputs, &options);
   Expected *expected = arena_new(arena, Expected, output->input_count);
   for (int i = 0; i < output->input_count; ++i)
-    expected[i] = (Expected){tensor_copy(arena, &outputs[i]), concat_parts(arena, output->inputs[i], bindings)};
+    expected[i] = (Expected){tensor_clone(arena, &outputs[i]), concat_parts(arena, output->inputs[i], bindings)};
   arena_close(scratch);
   return expected;
 }

@@ -68,11 +68,12 @@ static void add_digest(Text *key, const void *bytes, size_t size) {
 
 // External data is not in the model's own digest.
 static void add_constants(Text *key, const Graph *graph, Bindings *bindings) {
-  for_each_node(node, graph) {
+  for_each_node (node, graph) {
     for (int b = 0; b < 2; ++b)
       if (node->bodies[b]) add_constants(key, node->bodies[b], bindings);
     if (node->op != OP_CONSTANT) continue;
-    const HostTensor tensor = tensor_of_port(&(Port){.type = node->outputs[0]->type, .shape = node->outputs[0]->shape}, bindings);
+    const HostTensor tensor =
+        tensor_of_port(&(Port){.type = node->outputs[0]->type, .shape = node->outputs[0]->shape}, bindings);
     add_digest(key, node->as.constant.data, host_tensor_bytes(&tensor));
   }
 }
@@ -111,7 +112,7 @@ static void read_entry(void *argument) {
   for (int i = 0; i < module->signature.outputs.count; ++i) {
     HostTensor tensor = tensor_of_port(&module->signature.outputs.items[i], entry->bindings);
     tensor.data = (void *)take(&rest, host_tensor_bytes(&tensor));
-    expected[i] = (Expected){tensor_copy(entry->arena, &tensor),
+    expected[i] = (Expected){tensor_clone(entry->arena, &tensor),
                              concat_parts(entry->arena, graph_output(module->graph)->inputs[i], entry->bindings)};
   }
   if (entry->magnitude_bytes) memcpy(entry->c->magnitudes, magnitudes, entry->magnitude_bytes);
@@ -138,7 +139,7 @@ static bool worth_caching(const Module *module, Bindings *bindings) {
   const Cost cost = cost_of(module, bindings);
   if (!cost.valid || cost.operations < LEAST_CACHED_OPERATIONS) return false;
   size_t bytes = 0;
-  vec_each(port, &module->signature.outputs) {
+  vec_each (port, &module->signature.outputs) {
     if (shape_is_late(&port->shape)) return false;
     const HostTensor tensor = tensor_of_port(port, bindings);
     bytes += host_tensor_bytes(&tensor);
@@ -168,7 +169,8 @@ void reference_compute(Arena *arena, const Job *job, Case *c, bool may_read_cach
   if (!c->cached) {
     c->expected = reference_run(arena, job, c, options);
     if (entry.path && !attempt(write_entry, &entry, &error))
-      report_log(job->options->reporter, FERRULE_LOG_VERBOSE, "the reference's result is not cached: %s", error.message);
+      report_log(job->options->reporter, FERRULE_LOG_VERBOSE, "the reference's result is not cached: %s",
+                 error.message);
   }
   arena_close(scratch);
 }

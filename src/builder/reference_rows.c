@@ -66,7 +66,7 @@ static void import_rows(void *argument) {
     if (port->kind != FERRULE_TENSOR) fail(FERRULE_UNSUPPORTED, "an input is not a plain tensor");
     HostTensor input = r->c->inputs[i];
     if (input.rank && input.dims[0] == r->batch) input.dims[0] = ROWS;
-    part->inputs[i] = tensor_copy(r->arena, &input);
+    part->inputs[i] = tensor_clone(r->arena, &input);
     sample[i] = (NamedTensor){port->name, part->inputs[i]};
     ranges[i] = (NamedRange){.input = port->name, .range.rank = input.rank};
     for (int axis = 0; axis < input.rank; ++axis)
@@ -103,6 +103,7 @@ void rows_expand(Arena *arena, Case *c) {
     if (tensor_same_shape(part, &whole)) continue;
     whole.data = arena_alloc(arena, host_tensor_bytes(&whole), 1);
     repeat_rows(whole.data, part->data, host_tensor_bytes(part) / ROWS, batch);
-    c->expected[i] = (Expected){whole, concat_parts(arena, graph_output(c->subject->reference->graph)->inputs[i], bindings)};
+    c->expected[i] =
+        (Expected){whole, concat_parts(arena, graph_output(c->subject->reference->graph)->inputs[i], bindings)};
   }
 }

@@ -54,7 +54,7 @@ static double next_value(const Seed *seed, uint64_t *state, bool last) {
 
 void seed_fill(Arena *arena, const Seed *seed, uint64_t stream, HostTensor *tensor) {
   if (seed->kind == SEED_FIXED) {
-    *tensor = tensor_copy(arena, &seed->fixed);
+    *tensor = tensor_clone(arena, &seed->fixed);
     return;
   }
   tensor->data = arena_alloc(arena, host_tensor_bytes(tensor), 1);

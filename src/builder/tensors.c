@@ -24,15 +24,15 @@ ferrule_tensor tensor_to_public(const char *name, const HostTensor *tensor) {
   return (ferrule_tensor){name, (ferrule_dtype)tensor->type, tensor->rank, tensor->dims, tensor->data};
 }
 
-HostTensor tensor_copy(Arena *arena, const HostTensor *tensor) {
+HostTensor tensor_clone(Arena *arena, const HostTensor *tensor) {
   HostTensor copy = *tensor;
   copy.data = arena_copy(arena, tensor->data, host_tensor_bytes(tensor));
   return copy;
 }
 
-HostTensor *tensors_copy(Arena *arena, const HostTensor *tensors, int count) {
+HostTensor *tensors_clone(Arena *arena, const HostTensor *tensors, int count) {
   HostTensor *copies = arena_new(arena, HostTensor, count);
-  for (int i = 0; i < count; ++i) copies[i] = tensor_copy(arena, &tensors[i]);
+  for (int i = 0; i < count; ++i) copies[i] = tensor_clone(arena, &tensors[i]);
   return copies;
 }
 
@@ -63,8 +63,9 @@ int input_index(const Signature *signature, const char *name) {
   const int index = signature_find_input(signature, name);
   if (index >= 0) return index;
   Text names = {.arena = arena_open()};
-  vec_each(port, &signature->inputs) text_printf(&names, "%s'%s'", names.length ? ", " : "", port->name);
-  fail(FERRULE_INVALID_ARGUMENT, "there is no input '%s'; the inputs are %s", name, names.length ? names.chars : "none");
+  vec_each (port, &signature->inputs) text_printf(&names, "%s'%s'", names.length ? ", " : "", port->name);
+  fail(FERRULE_INVALID_ARGUMENT, "there is no input '%s'; the inputs are %s", name,
+       names.length ? names.chars : "none");
 }
 
 void inputs_place(const Signature *signature, const char *name, const HostTensor *tensor, HostTensor *inputs) {

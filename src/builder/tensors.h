@@ -8,8 +8,8 @@
 HostTensor tensor_from_public(const ferrule_tensor *tensor);
 ferrule_tensor tensor_to_public(const char *name, const HostTensor *tensor);
 
-HostTensor tensor_copy(Arena *arena, const HostTensor *tensor);
-HostTensor *tensors_copy(Arena *arena, const HostTensor *tensors, int count);
+HostTensor tensor_clone(Arena *arena, const HostTensor *tensor);
+HostTensor *tensors_clone(Arena *arena, const HostTensor *tensors, int count);
 // A port's type and extents, without data. An extent that is not bound yet is -1.
 HostTensor tensor_of_port(const Port *port, Bindings *bindings);
 bool tensor_same_shape(const HostTensor *a, const HostTensor *b);
