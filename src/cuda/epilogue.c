@@ -1,5 +1,7 @@
 #include "cuda/epilogue.h"
 
+#include <math.h>
+
 enum { MOST_MAPS = 48, MOST_INPUTS = 6 };
 
 static Size rows_of(const Shape *shape, int column_axis) {
@@ -100,21 +102,28 @@ static bool varies_along(const Operand *operand, int axis) {
   return !size_is(operand->value->shape.dims[axis], 1) && !size_is(operand->at.walk.strides[axis], 0);
 }
 
-// What is the same in every row, such as a bias, is in a cache and is not worth registers.
+// False for what is the same in every row, such as a bias.
 static bool is_loaded_early(const Operand *operand, int column_axis) {
   for (int axis = 0; axis < operand->value->shape.rank; ++axis)
     if (axis != column_axis && varies_along(operand, axis)) return true;
   return false;
 }
 
-int epilogue_loaded_registers(const Group *group, const Epilogue *epilogue, int width) {
+static int input_registers(const Group *group, const Epilogue *epilogue, int width, bool early) {
   int registers = 0;
   for (int i = epilogue->first_input; i < group->inputs.count; ++i) {
     const Operand *input = &group->inputs.items[i];
-    if (is_loaded_early(input, epilogue->column_axis))
+    if (is_loaded_early(input, epilogue->column_axis) == early)
       registers += (int)ceil_div((int64_t)width * dtype_bytes(input->at.type), 4);
   }
   return registers;
+}
+
+int epilogue_loaded_registers(const Group *group, const Epilogue *epilogue, int width) {
+  return input_registers(group, epilogue, width, true);
+}
+int epilogue_shared_registers(const Group *group, const Epilogue *epilogue, int width) {
+  return input_registers(group, epilogue, width, false);
 }
 
 // The offset of a row, with neighbouring axes merged where they step as one.
@@ -142,7 +151,7 @@ static const char *row_offset(KernelWriter *k, const Operand *operand, int colum
   return offset;
 }
 
-bool operand_takes_vectors(const Operand *operand, int column_axis, int width) {
+static bool takes_vectors(const Operand *operand, int column_axis, int width) {
   const Size alignment = size_of(min_i64(width, 16 / dtype_bytes(operand->at.type)));
   bool aligned =
       size_is(operand->at.walk.strides[column_axis], 1) && size_divides(operand->at.walk.offset, alignment, NULL);
@@ -163,8 +172,13 @@ static const char *transfer(KernelWriter *k, const Operand *operand, const Epilo
                          ? kernel_text(k, "%d", width)
                          : kernel_text(k, "%s - column", kernel_size(k, NULL, columns));
   return kernel_text(k, "  %s<%d>(%s, %s + (%s) + (i64)column * %s, %s, %s);\n",
-                     access == ACCESS_READ ? "load_columns" : "store_columns",
-                     operand_takes_vectors(operand, axis, width), pack, pointer, offset, stride, stride, left);
+                     access == ACCESS_READ ? "load_columns" : "store_columns", takes_vectors(operand, axis, width),
+                     pack, pointer, offset, stride, stride, left);
+}
+
+static const char *holder_of(KernelWriter *k, const Group *group, const Epilogue *epilogue, int input) {
+  return kernel_text(k, "%s.in%d",
+                     is_loaded_early(&group->inputs.items[input], epilogue->column_axis) ? "loaded" : "shared", input);
 }
 
 static const char *element_of(KernelWriter *k, const Group *group, const Epilogue *epilogue, Value *value) {
@@ -173,52 +187,89 @@ static const char *element_of(KernelWriter *k, const Group *group, const Epilogu
     if (epilogue->nodes.items[i] == value->node) return kernel_text(k, "v%d", i);
   const int input = find_input(group, epilogue, value);
   if (input < 0) return kernel_literal(k, value->type, value_uniform_element(value));
-  const Operand *operand = &group->inputs.items[input];
-  const char *element =
-      kernel_text(k, "column_at(%sin%d, i)", is_loaded_early(operand, epilogue->column_axis) ? "loaded." : "", input);
-  return kernel_cast(k, operand->at.type, value->type, element);
+  return kernel_cast(k, group->inputs.items[input].at.type, value->type,
+                     kernel_text(k, "column_at(%s, i)", holder_of(k, group, epilogue, input)));
 }
 
-static void write_maps(KernelWriter *k, Text *finish, const Group *group, const Epilogue *epilogue, int width) {
+static const char *map_of(KernelWriter *k, const Group *group, const Epilogue *epilogue, const Node *map,
+                          bool approximate) {
+  const int input = find_input(group, epilogue, map->inputs[0]);
+  const DType from = map->inputs[0]->type;
+  if (node_is_map(map, SCALAR_CAST) && input >= 0 && (from == DTYPE_I8 || from == DTYPE_U8) &&
+      map->outputs[0]->type == DTYPE_F32)
+    return kernel_text(k, "byte_as_float(%s, i)", holder_of(k, group, epilogue, input));
+  const char *operands[3];
+  for (int j = 0; j < map->input_count; ++j) operands[j] = element_of(k, group, epilogue, map->inputs[j]);
+  return kernel_map(k, map, operands, approximate);
+}
+
+// The first operand of the epilogue's map that makes `value`, if that map is `op`; else NULL.
+static Value *operand_of(const Epilogue *epilogue, const Value *value, ScalarOp op) {
+  vec_each (node, &epilogue->nodes) {
+    if (value && *node == value->node && node_is_map(*node, op)) return (*node)->inputs[0];
+  }
+  return NULL;
+}
+
+// One instruction rounds, clamps and packs, where an output is the cast of a float32 that was rounded and clamped to
+// its 8-bit type. Returns what to give that instruction, or NULL.
+static Value *before_saturation(const Epilogue *epilogue, const Value *output) {
+  const DType type = output->type;
+  Value *capped = operand_of(epilogue, output, SCALAR_CAST), *floored = operand_of(epilogue, capped, SCALAR_MIN);
+  Value *value = operand_of(epilogue, floored, SCALAR_MAX);
+  if (!value || !floored || !capped || value->type != DTYPE_F32 ||
+      (type != DTYPE_I8 && type != DTYPE_U8 && type != DTYPE_F8_E4M3FN) ||
+      !value_is_uniform(capped->node->inputs[1], dtype_info(type)->highest) ||
+      !value_is_uniform(floored->node->inputs[1], dtype_info(type)->lowest))
+    return NULL;
+  if (dtype_is_float(type)) return value;
+  if (operand_of(epilogue, value, SCALAR_ROUND)) return value->node->inputs[0];
+  const void *zero_point = operand_of(epilogue, operand_of(epilogue, value, SCALAR_ADD), SCALAR_ROUND)
+                               ? value_uniform_element(value->node->inputs[1])
+                               : NULL;
+  return zero_point && rintf(*(const float *)zero_point) == *(const float *)zero_point ? value : NULL;
+}
+
+static void write_finish(KernelWriter *k, Text *finish, const Group *group, const Epilogue *epilogue, int width) {
+  Text keep = {.arena = k->backend->arena}, store = keep;
   bool approximate = true;
   for (int i = 0; i < group->outputs.count; ++i) {
     const Operand *output = &group->outputs.items[i];
-    approximate &= output->at.type == DTYPE_F16 || output->at.type == DTYPE_BF16;
-    text_printf(finish, "  %s out%d[%d];\n", device_type(output->value->type), i, width);
+    Value *unrounded = before_saturation(epilogue, output->value), *kept = unrounded ? unrounded : output->value;
+    approximate &= output->at.type == DTYPE_F16 || output->at.type == DTYPE_BF16 ||
+                   (unrounded && group->anchor->arithmetic != ARITHMETIC_EXACT);
+    text_printf(finish, "  %s out%d[%d];\n", device_type(kept->type), i, width);
+    text_printf(&keep, "    out%d[i] = %s;\n", i, element_of(k, group, epilogue, kept));
+    const char *packed =
+        kernel_text(k, "%s_columns(out%d)", output->at.type == kept->type ? "same" : device_type(output->at.type), i);
+    text_printf(&store, "%s", transfer(k, output, epilogue, width, ACCESS_WRITE, packed));
   }
   text_printf(finish, "#pragma unroll\n  for (int i = 0; i < %d; ++i) {\n", width);
   for (int i = 0; i < epilogue->nodes.count; ++i) {
     const Node *map = epilogue->nodes.items[i];
-    const char *operands[3];
-    for (int j = 0; j < map->input_count; ++j) operands[j] = element_of(k, group, epilogue, map->inputs[j]);
     text_printf(finish, "    const %s v%d = %s;\n", device_type(map->outputs[0]->type), i,
-                kernel_map(k, map, operands, approximate));
+                map_of(k, group, epilogue, map, approximate));
   }
-  for (int i = 0; i < group->outputs.count; ++i)
-    text_printf(finish, "    out%d[i] = %s;\n", i, element_of(k, group, epilogue, group->outputs.items[i].value));
-  text_printf(finish, "  }\n");
+  text_printf(finish, "%s  }\n%s", text_string(&keep), text_string(&store));
 }
 
 void epilogue_write(KernelWriter *k, const Group *group, const Epilogue *epilogue, int width) {
-  Text fields = {.arena = k->backend->arena}, load = fields, finish = fields;
+  Text finish = {.arena = k->backend->arena}, fields[] = {finish, finish}, loads[] = {finish, finish};
   for (int i = epilogue->first_input; i < group->inputs.count; ++i) {
     const Operand *input = &group->inputs.items[i];
     const bool early = is_loaded_early(input, epilogue->column_axis);
-    text_printf(early ? &fields : &finish, "  Columns<%s, %d> in%d;\n", device_type(input->at.type), width, i);
-    text_printf(early ? &load : &finish, "%s",
-                transfer(k, input, epilogue, width, ACCESS_READ, kernel_text(k, "%sin%d", early ? "loaded." : "", i)));
+    text_printf(&fields[early], "  Columns<%s, %d> in%d;\n", device_type(input->at.type), width, i);
+    text_printf(&loads[early], "%s",
+                transfer(k, input, epilogue, width, ACCESS_READ, holder_of(k, group, epilogue, i)));
   }
-  write_maps(k, &finish, group, epilogue, width);
-  for (int i = 0; i < group->outputs.count; ++i) {
-    const Operand *output = &group->outputs.items[i];
-    const char *packed = kernel_text(k, "%s_columns(out%d)",
-                                     output->at.type == output->value->type ? "same" : device_type(output->at.type), i);
-    text_printf(&finish, "%s", transfer(k, output, epilogue, width, ACCESS_WRITE, packed));
-  }
+  write_finish(k, &finish, group, epilogue, width);
   text_printf(&k->functions,
-              "#include \"epilogue.cuh\"\n\nstruct EpilogueLoaded {\n%s};\n\n"
+              "#include \"epilogue.cuh\"\n\nstruct EpilogueShared {\n%s};\n\nstruct EpilogueLoaded {\n%s};\n\n"
+              "DEVICE void epilogue_share(const Arguments &args, int column, EpilogueShared &shared) {\n%s}\n\n"
               "DEVICE void epilogue_load(const Arguments &args, int row, int column, EpilogueLoaded &loaded) {\n%s}\n\n"
               "DEVICE void epilogue_finish(const Arguments &args, int row, int column, const f32 *results,\n"
-              "                            const EpilogueLoaded &loaded) {\n%s}\n\n",
-              text_string(&fields), text_string(&load), text_string(&finish));
+              "                            const EpilogueLoaded &loaded, const EpilogueShared &shared) {\n%s}\n\n"
+              "#include \"epilogue_shorthand.cuh\"\n\n",
+              text_string(&fields[0]), text_string(&fields[1]), text_string(&loads[0]), text_string(&loads[1]),
+              text_string(&finish));
 }

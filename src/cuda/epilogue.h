@@ -3,11 +3,15 @@
 // The result is seen as a matrix: one axis is the columns, and the others, in order, are the rows. epilogue_write adds
 // this to a kernel's functions, for use where row < rows, column < columns and column is a multiple of the width:
 //
-//   struct EpilogueLoaded;  // the other operands of `width` neighbouring columns, which may be fetched early
+//   struct EpilogueShared;  // the operands of `width` neighbouring columns that are the same in every row
+//   struct EpilogueLoaded;  // the others, of one row, which may be fetched early
+//   void epilogue_share(const Arguments &, int column, EpilogueShared &);
 //   void epilogue_load(const Arguments &, int row, int column, EpilogueLoaded &);
-//   void epilogue_finish(const Arguments &, int row, int column, const f32 *results, const EpilogueLoaded &);
+//   void epilogue_finish(const Arguments &, int row, int column, const f32 *results, const EpilogueLoaded &,
+//                        const EpilogueShared &);
 //
-// Both leave alone what is past the last column, and take any placement, with vector access where it allows.
+// and the shorthands of kernels/epilogue_shorthand.cuh. All leave alone what is past the last column, and take any
+// placement, with vector access where it allows.
 #pragma once
 
 #include "cuda/kernel.h"
@@ -31,11 +35,9 @@ void epilogue_claim(Backend *backend, Group *group, Group *const *owners, Value 
 // The width at which the first output is written 16 bytes at a time.
 int epilogue_natural_width(const Group *group);
 
-// The 32-bit registers that an EpilogueLoaded takes.
+// The 32-bit registers that an EpilogueShared and an EpilogueLoaded take.
+int epilogue_shared_registers(const Group *group, const Epilogue *epilogue, int width);
 int epilogue_loaded_registers(const Group *group, const Epilogue *epilogue, int width);
 
 // `width` is 1, 2, 4, 8 or 16.
 void epilogue_write(KernelWriter *k, const Group *group, const Epilogue *epilogue, int width);
-
-// True if each run of `width` elements along the axis, from a multiple of `width`, can move as aligned vectors.
-bool operand_takes_vectors(const Operand *operand, int column_axis, int width);

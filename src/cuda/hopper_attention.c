@@ -30,27 +30,28 @@ static bool wants(Backend *backend, Node *node) {
   const Shape *q = &node->inputs[QUERY]->shape, *v = &node->inputs[VALUE]->shape;
   const AttentionAttributes *as = &node->as.attention;
   return is_head_size(q->dims[3]) && is_head_size(v->dims[3]) && size_lower_bound(v->dims[1]) > 0 && as->scale > 0 &&
-         isfinite(as->scale) && size_upper_bound(shape_product(q, 0, 3)) <= INT32_MAX &&
-         size_upper_bound(q->dims[2]) <= LONGEST && size_upper_bound(v->dims[2]) <= LONGEST &&
-         size_upper_bound(as->causal_offset) <= LONGEST && size_lower_bound(as->causal_offset) >= -LONGEST;
+         isfinite(as->scale) && epilogue_fits(node->outputs[0], 3) && size_upper_bound(q->dims[2]) <= LONGEST &&
+         size_upper_bound(v->dims[2]) <= LONGEST && size_upper_bound(as->causal_offset) <= LONGEST &&
+         size_lower_bound(as->causal_offset) >= -LONGEST;
 }
 
 static bool claim(Backend *backend, Node *anchor, Group *const *owners, Group *group) {
-  (void)owners;
+
   if (!wants(backend, anchor)) return false;
   const Demand rows = {.type = operand_format(anchor->arithmetic).storage, .vector_rows = true, .inner_axis = 3};
   group_add_node(backend, group, anchor);
   for (int i = 0; i < anchor->input_count; ++i)
     vec_push(backend->arena, &group->inputs,
              (Operand){.value = anchor->inputs[i], .demand = i == MASK ? (Demand){0} : rows});
-  vec_push(backend->arena, &group->outputs,
-           (Operand){.value = anchor->outputs[0], .demand = {.vector_rows = true, .inner_axis = 3}});
-  group->any_output_layout = true;
+  Epilogue *epilogue = group->detail = arena_new(backend->arena, Epilogue, 1);
+  epilogue_claim(backend, group, owners, anchor->outputs[0], 3, epilogue);
   return true;
 }
 
+static bool has_mask(const Group *group) { return group->anchor->input_count > MASK; }
+
 static bool mask_varies_by_query(const Group *group) {
-  return group->inputs.count > MASK && !size_is(group->inputs.items[MASK].at.walk.strides[2], 0) &&
+  return has_mask(group) && !size_is(group->inputs.items[MASK].at.walk.strides[2], 0) &&
          !size_is(group->anchor->inputs[MASK]->shape.dims[2], 1);
 }
 
@@ -63,7 +64,7 @@ static Geometry geometry_of(const Backend *backend, const Group *group, Blocking
   const int stage = 2 * b.keys * (g.padded_depth + g.padded_width);
   g.stages = (int)max_i64(1, min_i64(ceil_div(size_upper_bound(v->dims[2]), b.keys), stage > 16 << 10 ? 2 : 4));
   g.shared_bytes = FIXED_BYTES + 128 * b.groups * g.padded_depth + g.stages * stage;
-  const int mask_registers = group->inputs.count <= MASK ? 0 : mask_varies_by_query(group) ? b.keys / 2 : b.keys / 4;
+  const int mask_registers = !has_mask(group) ? 0 : mask_varies_by_query(group) ? b.keys / 2 : b.keys / 4;
   const int registers =
       (int)round_up(b.keys / 2 + (int)max_i64(mask_registers, b.keys / 8) + g.padded_width / 2 + 40, 8);
   g.occupancy = registers > 255 ? 0
@@ -113,24 +114,11 @@ static void write_operand(KernelWriter *k, const char *name, const Operand *oper
   kernel_tensor_map(k, name, &map, ACCESS_READ);
 }
 
-static void write_strided(KernelWriter *k, const char *name, const Operand *operand, Access access) {
-  static const char *const axes[] = {"batch", "head", "row", "column"};
-  kernel_pointer(k, name, &operand->at, access);
-  for (int axis = 0; axis < 4; ++axis)
-    kernel_size(k, kernel_text(k, "%s_%s", name, axes[axis]), operand->at.walk.strides[axis]);
-}
-
-static void write_conversions(KernelWriter *k, const Group *group, OperandFormat format, int width) {
-  const Operand *output = &group->outputs.items[0];
-  text_printf(&k->code, "#define SCALE %s\n#define PACK_OPERAND pack_%s\n",
-              kernel_literal(k, DTYPE_F32, &group->anchor->as.attention.scale), format.name);
-  if (output->at.type != DTYPE_F32 && width % 8 == 0 && operand_takes_vectors(output, 3, 8))
-    text_printf(&k->code, "#define PACK_RESULT pack_%s\n", device_type(output->at.type));
-  else
-    text_printf(&k->code, "#define ENCODE_RESULT(x) %s\n", kernel_cast(k, DTYPE_F32, output->at.type, "(x)"));
-  if (group->inputs.count > MASK)
-    text_printf(&k->code, "#define DECODE_MASK(x) %s\n",
-                kernel_cast(k, group->inputs.items[MASK].at.type, DTYPE_F32, "(x)"));
+static void write_mask(KernelWriter *k, const Operand *mask) {
+  static const char *const strides[] = {"mask_batch", "mask_head", "mask_row", "mask_column"};
+  kernel_pointer(k, "mask", &mask->at, ACCESS_READ);
+  for (int axis = 0; axis < 4; ++axis) kernel_size(k, strides[axis], mask->at.walk.strides[axis]);
+  text_printf(&k->code, "#define DECODE_MASK(x) %s\n", kernel_cast(k, mask->at.type, DTYPE_F32, "(x)"));
 }
 
 static void emit(Backend *backend, Block *block, const Group *group, const Configuration *configuration) {
@@ -142,24 +130,19 @@ static void emit(Backend *backend, Block *block, const Group *group, const Confi
   const Size *q = inputs[QUERY].value->shape.dims, *keys = inputs[KEY].value->shape.dims;
 
   KernelWriter *k = kernel_begin(backend, "hopper_attention");
-  const KernelConstant constants[] = {{"GROUPS", b.groups},
-                                      {"KEYS", b.keys},
-                                      {"EARLY", b.early},
-                                      {"DEPTH", g.depth},
-                                      {"WIDTH", g.width},
-                                      {"ROW_BYTES", g.row_bytes},
-                                      {"STAGES", g.stages},
-                                      {"OCCUPANCY", g.occupancy},
-                                      {"CAUSAL", as->causal},
-                                      {"ZERO_MASKED_ROWS", as->zero_masked_rows},
-                                      {"MASKED", group->inputs.count > MASK},
-                                      {"MASK_VARIES_BY_QUERY", mask_varies_by_query(group)}};
+  const KernelConstant constants[] = {
+      {"GROUPS", b.groups},        {"KEYS", b.keys},
+      {"EARLY", b.early},          {"DEPTH", g.depth},
+      {"WIDTH", g.width},          {"ROW_BYTES", g.row_bytes},
+      {"STAGES", g.stages},        {"OCCUPANCY", g.occupancy},
+      {"CAUSAL", as->causal},      {"ZERO_MASKED_ROWS", as->zero_masked_rows},
+      {"MASKED", has_mask(group)}, {"MASK_VARIES_BY_QUERY", mask_varies_by_query(group)}};
   kernel_define_all(k, constants, COUNT_OF(constants));
   write_operand(k, "q", &inputs[QUERY], g.row_bytes, 64 * b.groups);
   write_operand(k, "k", &inputs[KEY], g.row_bytes, b.keys);
   write_operand(k, "v", &inputs[VALUE], g.row_bytes, b.keys);
-  if (group->inputs.count > MASK) write_strided(k, "mask", &inputs[MASK], ACCESS_READ);
-  write_strided(k, "out", &group->outputs.items[0], ACCESS_WRITE);
+  if (has_mask(group)) write_mask(k, &inputs[MASK]);
+
   kernel_size(k, "heads", q[1]);
   kernel_size(k, "heads_per_key", size_div(q[1], keys[1]));
   kernel_size(k, "queries", q[2]);
@@ -167,7 +150,9 @@ static void emit(Backend *backend, Block *block, const Group *group, const Confi
   kernel_size(k, "causal_offset", as->causal_offset);
   wgmma_define(k, "score", format, b.keys, false, false);
   wgmma_define(k, "gather", format, g.padded_width, true, true);
-  write_conversions(k, group, format, g.width);
+  epilogue_write(k, group, group->detail, 8);
+  text_printf(&k->code, "#define SCALE %s\n#define PACK_OPERAND pack_%s\n", kernel_literal(k, DTYPE_F32, &as->scale),
+              format.name);
   text_printf(&k->code, "#include \"hopper_attention.cuh\"\n");
 
   k->launch.grid[0] = size_mul(size_mul(q[0], q[1]), size_ceil_div(q[2], size_of(64ll * b.groups)));

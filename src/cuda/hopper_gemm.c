@@ -28,6 +28,10 @@ static bool copy_engine_can_fetch(const Product *p) {
   return true;
 }
 
+static bool can_join(const Product *first, const Product *second) {
+  return product_format(second->node).storage == product_format(first->node).storage && copy_engine_can_fetch(second);
+}
+
 static int64_t channel_steps(const Gemm *gemm, const Product *p, int row_bytes) {
   return ceil_div(p->channels * dtype_bytes(gemm->format.storage), row_bytes);
 }
@@ -50,16 +54,21 @@ static void choose_steps(Gemm *gemm) {
 
 static bool claim(Backend *backend, Node *anchor, Group *const *owners, Group *group) {
   Product first;
-  const OperandFormat format = operand_format(anchor->arithmetic);
-  if (!format.storage || !product_of(anchor, &first) || !copy_engine_can_fetch(&first) ||
-      !epilogue_fits(anchor->outputs[0], first.column_axis) || size_is(shape_count(&anchor->outputs[0]->shape), 0))
+  if (!product_of(anchor, &first)) return false;
+  const OperandFormat format = product_format(anchor);
+  if (!format.storage || !copy_engine_can_fetch(&first) || !epilogue_fits(anchor->outputs[0], first.column_axis) ||
+      size_is(shape_count(&anchor->outputs[0]->shape), 0))
     return false;
   Gemm *gemm = group->detail = arena_new(backend->arena, Gemm, 1);
   gemm->arena = backend->arena;
   gemm->format = format;
-  gemm->sum = linear_sum_claim(backend, group, owners, &first, copy_engine_can_fetch);
+  gemm->sum = linear_sum_claim(backend, group, owners, &first, can_join);
   for (const Product *p = gemm->sum.products; p < gemm->sum.products + gemm->sum.product_count; ++p) {
     Value *input = p->node->inputs[0];
+    if (format_is_8_bit(format)) {
+      group_add_node(backend, group, input->node);
+      input = input->node->inputs[0];
+    }
     const unsigned row_axes = ((1u << input->shape.rank) - 1) & ~(1u << p->column_axis);
     vec_push(backend->arena, &group->inputs,
              (Operand){input, {format.storage, true, p->column_axis, p->pointwise ? row_axes : 0}, {0}});
@@ -213,7 +222,7 @@ static void emit(Backend *backend, Block *block, const Group *group, const Confi
   kernel_neighbours(k);
   wgmma_define(k, "mma", gemm->format, t.columns, false, false);
   epilogue_write(k, group, &gemm->epilogue, width);
-  text_printf(&k->code, "#include \"hopper_gemm.cuh\"\n");
+  text_printf(&k->code, "typedef %s Sum;\n#include \"hopper_gemm.cuh\"\n", device_type(format_sum_type(gemm->format)));
 
   const int cluster = t.paired ? 2 : t.split;
   Size units = size_times(size_ceil_div(rows, size_of((int64_t)r.rows << t.paired)),

@@ -36,4 +36,4 @@ bool gemm_resources(const Backend *backend, const Group *group, const Tiling *ti
 void gemm_configure(Backend *backend, const Group *group, Bindings *shapes, Candidates *candidates);
 
 // The neighbouring columns that a thread finishes at once.
-static inline int gemm_width(const Group *group) { return (int)min_i64(max_i64(epilogue_natural_width(group), 4), 8); }
+static inline int gemm_width(const Group *group) { return (int)max_i64(epilogue_natural_width(group), 4); }

@@ -3,7 +3,7 @@
 
 #include "cuda/hopper_gemm.h"
 
-enum { MOST_STAGES = 12, BARRIER_BYTES = 256, ALIGNMENT_BYTES = 1024, RESERVED_BYTES = 1024, WORKING_REGISTERS = 44 };
+enum { MOST_STAGES = 12, BARRIER_BYTES = 256, ALIGNMENT_BYTES = 1024, RESERVED_BYTES = 1024, WORKING_REGISTERS = 36 };
 
 // groups, blocks, columns, occupancy, turns
 static const int shapes[][5] = {
@@ -39,9 +39,13 @@ bool gemm_resources(const Backend *backend, const Group *group, const Tiling *t,
   const int width = gemm_width(group), steps = gemm->steps[0] + gemm->steps[1], sums = t->blocks * t->columns / 2;
   const int chunks = sums / width, loaded = epilogue_loaded_registers(group, &gemm->epilogue, width);
   *r = (Resources){.rows = 64 * t->blocks * (t->turns ? 1 : t->groups)};
-  if (t->split > 1 && (chunks % t->split || steps < 2 * t->split)) return false;
+  if (t->columns % (4 * width)) return false;
+  if (t->split > 1 &&
+      (chunks % t->split || t->blocks > 1 || (chunks / t->split > 1 && chunks / t->split % 2) || steps < 2 * t->split))
+    return false;
 
-  const int spare = share_registers(t, r) - sums - WORKING_REGISTERS;
+  const int spare = share_registers(t, r) - sums - WORKING_REGISTERS - width -
+                    epilogue_shared_registers(group, &gemm->epilogue, width);
   r->ahead = loaded ? (int)max_i64(1, min_i64(chunks / t->split, spare / loaded)) : 1;
 
   const int stage = (r->rows + t->columns) * gemm->row_bytes;
@@ -97,9 +101,8 @@ void gemm_configure(Backend *backend, const Group *group, Bindings *shapes_in_us
       const int sums = t.blocks * t.columns / 2;
       Resources r;
       if (t.columns > round_up(columns, 32) + (t.columns == 64 ? 32 : 0) ||
-          (t.split > 1 && (t.turns || t.blocks > 1 || t.groups > 2 || sums > 64)) ||
-          (t.paired && (t.groups == 1 || t.occupancy > 1)) || (t.early && (t.turns || sums > 64)) ||
-          !gemm_resources(backend, group, &t, &r))
+          (t.split > 1 && (t.turns || t.groups > 2 || sums > 64)) || (t.paired && (t.groups == 1 || t.occupancy > 1)) ||
+          (t.early && (t.turns || sums > 64)) || !gemm_resources(backend, group, &t, &r))
         continue;
       Candidate candidate = {.microseconds = estimate(backend, group, &t, &r, max_i64(row_count, 1))};
       memcpy(candidate.configuration.knobs, &t, sizeof t);

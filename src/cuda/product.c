@@ -80,7 +80,7 @@ typedef struct Growth {
   Node *nodes[2 * (MOST_PRODUCTS + MOST_BIASES)];
   int node_count;
   Group *const *owners;
-  bool (*accepts)(const Product *);
+  bool (*accepts)(const Product *first, const Product *second);
 } Growth;
 
 static bool absorb(Growth *g, Value *term) {
@@ -88,7 +88,7 @@ static bool absorb(Growth *g, Value *term) {
   const Product *first = &sum->products[0];
   Node *node = term->node;
   if (is_constant_row(term, first->column_axis)) {
-    if (sum->bias_count == MOST_BIASES) return false;
+    if (sum->bias_count == MOST_BIASES || first->node->arithmetic == ARITHMETIC_I8) return false; // sums integers
     sum->biases[sum->bias_count++] = term;
     return true;
   }
@@ -99,11 +99,11 @@ static bool absorb(Growth *g, Value *term) {
       node->arithmetic != first->node->arithmetic)
     return false;
   Product *second = &sum->products[sum->product_count++];
-  return product_of(node, second) && g->accepts(second);
+  return product_of(node, second) && g->accepts(first, second);
 }
 
 LinearSum linear_sum_claim(Backend *backend, Group *group, Group *const *owners, const Product *first,
-                           bool (*accepts)(const Product *)) {
+                           bool (*accepts)(const Product *first, const Product *second)) {
   Growth grown = {
       {.root = first->node->outputs[0], .products = {*first}, .product_count = 1}, {first->node}, 1, owners, accepts};
   while (grown.sum.root->use_count == 1 && grown.node_count < COUNT_OF(grown.nodes)) {

@@ -39,7 +39,7 @@ typedef struct LinearSum {
 
 // Grows the sum round `first` and adds its nodes to the group. `accepts` judges a second product; NULL takes none.
 LinearSum linear_sum_claim(Backend *backend, Group *group, Group *const *owners, const Product *first,
-                           bool (*accepts)(const Product *));
+                           bool (*accepts)(const Product *first, const Product *second));
 
 // The sum of the constant rows at a column.
 float linear_sum_bias(const LinearSum *sum, int64_t column);

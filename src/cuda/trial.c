@@ -73,7 +73,7 @@ static void emit_fill(Trial *trial, Block *block, int buffer, DType type) {
   KernelWriter *k = begin_sweep(trial, "trial_fill", buffer, type);
   kernel_address(k, "to", type, (Address){.buffer = buffer}, ACCESS_WRITE);
   kernel_int(k, "seed", size_of(buffer));
-  kernel_define(k, "IS_FLOAT", dtype_is_float(type));
+  kernel_define(k, "INTEGERS", dtype_is_float(type) ? 0 : type == DTYPE_BOOL ? 2 : 24);
   text_printf(&k->code, "#define ENCODE(x) %s\n#include \"trial_fill.cuh\"\n", kernel_cast(k, DTYPE_F32, type, "(x)"));
   kernel_finish(k, block, NULL);
 }
@@ -85,7 +85,9 @@ static void emit_compare(Trial *trial, Block *block, const Output *output, DType
   kernel_address(k, "actual", type, (Address){.buffer = output->actual}, ACCESS_READ);
   kernel_address(k, "verdict", DTYPE_U32, (Address){.buffer = output->verdict}, ACCESS_BOTH);
   kernel_define(k, "COUNTING", counting);
-  const bool coarse = type == DTYPE_BF16 || trial->group.anchor->arithmetic == ARITHMETIC_BF16 || !dtype_is_float(type);
+  const bool coarse = type == DTYPE_BF16 || trial->group.anchor->arithmetic == ARITHMETIC_BF16 ||
+                      trial->group.anchor->arithmetic == ARITHMETIC_F8;
+  kernel_define(k, "STEP", dtype_is_integer(type));
   text_printf(&k->code, "#define TOLERANCE %s\n#define DECODE(x) %s\n#include \"trial_compare.cuh\"\n",
               coarse ? "0.02f" : "0.004f", kernel_cast(k, type, DTYPE_F32, "(x)"));
   kernel_finish(k, block, NULL);

@@ -5,11 +5,19 @@
 
 // How tensor cores take the operands of a float32 node, if its arithmetic lets them.
 typedef struct OperandFormat {
-  DType storage;    // of an operand in memory; DTYPE_NONE if the arithmetic must be exact
-  const char *name; // in PTX
+  DType storage;    // of the first operand in memory; DTYPE_NONE if the arithmetic must be exact
+  const char *name; // in device code
 } OperandFormat;
 
+// Takes the 8-bit kinds of arithmetic for exact ones.
 OperandFormat operand_format(Arithmetic arithmetic);
+
+// Also knows the 8-bit kinds, where a matmul or a convolution keeps their promise. Integer weights are always signed.
+OperandFormat product_format(const Node *node);
+static inline bool format_is_8_bit(OperandFormat format) { return format.storage && dtype_bytes(format.storage) == 1; }
+static inline DType format_sum_type(OperandFormat format) {
+  return dtype_is_float(format.storage) ? DTYPE_F32 : DTYPE_I32;
+}
 
 // Writes a weight in the format, rounded to nearest.
 void operand_store(OperandFormat format, void *place, float weight);

@@ -70,7 +70,17 @@ typedef struct Window {
 } Window;
 
 // How precisely a matmul, convolution or attention on float32 values must multiply. It sums in float32 regardless.
-typedef enum Arithmetic { ARITHMETIC_EXACT, ARITHMETIC_TF32, ARITHMETIC_F16, ARITHMETIC_BF16 } Arithmetic;
+// The 8-bit kinds round nothing. They promise that a matmul's or a convolution's first operand is a SCALAR_CAST, which
+// nothing else reads, of int8 or uint8 (of float8_e4m3fn), and that its second is a constant whose values are all
+// those of an int8 (a float8_e4m3fn). Scales and zero points are maps round it.
+typedef enum Arithmetic {
+  ARITHMETIC_EXACT,
+  ARITHMETIC_TF32,
+  ARITHMETIC_F16,
+  ARITHMETIC_BF16,
+  ARITHMETIC_I8,
+  ARITHMETIC_F8
+} Arithmetic;
 
 typedef struct ConstantAttributes {
   const void *data; // dense; aligned to the element type; lives as long as the module

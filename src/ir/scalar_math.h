@@ -98,8 +98,14 @@ SCALAR_INLINE f32 e4m3fn_decode(e4m3fn x) {
   return (x & 0x7F) == 0x7F ? float_nan() : small_float_value(x >> 7, x & 0x7Fu, 3, 7);
 }
 SCALAR_INLINE e4m3fn e4m3fn_encode(f32 x) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
+  u16 pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(x));
+  return (e4m3fn)(fabsf(x) > 464.f ? pair | 0x7F : pair);
+#else
   const u32 code = small_float_code(x, 3, 7);
   return (e4m3fn)(sign_bit(x) << 7 | (code < 0x7F ? code : 0x7F));
+#endif
 }
 
 SCALAR_INLINE f32 e5m2_decode(e5m2 x) { return f16_decode((f16)(x << 8)); }

@@ -69,6 +69,34 @@ DEVICE u32 pack_bf16(f32 low, f32 high) {
 #endif
 }
 
+// Four floats as bytes, the first lowest: rounded to nearest, ties to even, and clamped to the type. NaN gives 0.
+#define PACK_INTEGERS(tag, type)                                                                                       \
+  DEVICE u32 pack_##tag(f32 a, f32 b, f32 c, f32 d) {                                                                  \
+    u32 bytes;                                                                                                         \
+    asm("{.reg .s32 a, b, c, d; .reg .b32 t; cvt.rni.s32.f32 a, %1; cvt.rni.s32.f32 b, %2; cvt.rni.s32.f32 c, %3;"     \
+        "cvt.rni.s32.f32 d, %4; cvt.pack.sat." type ".s32.b32 t, d, c, 0; cvt.pack.sat." type ".s32.b32 %0, b, a, t;}" \
+        : "=r"(bytes)                                                                                                  \
+        : "f"(a), "f"(b), "f"(c), "f"(d));                                                                             \
+    return bytes;                                                                                                      \
+  }
+PACK_INTEGERS(i8, "s8")
+PACK_INTEGERS(u8, "u8")
+
+// Likewise, but NaN stays NaN.
+DEVICE u32 pack_e4m3fn(f32 a, f32 b, f32 c, f32 d) {
+  u32 bytes = 0;
+#if __CUDA_ARCH__ >= 890
+  asm("{.reg .b16 l, h; cvt.rn.satfinite.e4m3x2.f32 l, %2, %1; cvt.rn.satfinite.e4m3x2.f32 h, %4, %3; mov.b32 %0, {l, "
+      "h};}"
+      : "=r"(bytes)
+      : "f"(a), "f"(b), "f"(c), "f"(d));
+#else
+  const f32 values[] = {d, c, b, a};
+  for (const f32 x : values) bytes = bytes << 8 | e4m3fn_encode(x > 448.f ? 448.f : x < -448.f ? -448.f : x);
+#endif
+  return bytes;
+}
+
 // The larger of two, or NaN if either is: of floats, and of each half of a packed pair.
 DEVICE f32 max_or_nan(f32 a, f32 b) {
 #if __CUDA_ARCH__ >= 800

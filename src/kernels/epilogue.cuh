@@ -54,6 +54,24 @@ template <class T, int N> DEVICE Columns<T, N> same_columns(const T (&values)[N]
 HALF_COLUMNS(f16)
 HALF_COLUMNS(bf16)
 
+#define BYTE_COLUMNS(Byte)                                                                                             \
+  template <int N> DEVICE Columns<Byte, N> Byte##_columns(const f32(&values)[N]) {                                     \
+    Columns<Byte, N> columns;                                                                                          \
+    _Pragma("unroll") for (int i = 0; i < N; i += 4) columns.words.at[i / 4] =                                         \
+        pack_##Byte(values[i], values[(i + 1) % N], values[(i + 2) % N], values[(i + 3) % N]);                         \
+    return columns;                                                                                                    \
+  }
+BYTE_COLUMNS(i8)
+BYTE_COLUMNS(u8)
+BYTE_COLUMNS(e4m3fn)
+
+// Plants the byte in the mantissa of 2^23, which is quicker than the conversion unit.
+template <class T, int N> DEVICE f32 byte_as_float(const Columns<T, N> &columns, int i) {
+  constexpr bool is_signed = T(-1) < 0;
+  const u32 word = columns.words.at[i / 4] ^ (is_signed ? 0x80808080u : 0);
+  return float_of_bits(__byte_perm(word, 0x4B000000u, 0x7650 + i % 4)) - (is_signed ? 8388736.f : 8388608.f);
+}
+
 // `left` is the number of columns from the first of these to the row's end. VECTOR says that the stride is 1 and the
 // address aligned.
 template <bool VECTOR, class T, int N>

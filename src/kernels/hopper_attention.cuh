@@ -107,42 +107,31 @@ DEVICE void add_values(f32 (&sums)[SUMS], const f32 (&weights)[KEYS / 2], u32 va
 }
 
 // Four threads trade pairs of columns, so that each ends up with eight neighbouring ones.
-DEVICE void trade(Pack<u32, 4> &words, int quarter) {
+DEVICE void trade(f32 (&columns)[8], int quarter) {
 #pragma unroll
-  for (int n = 0; n < 4; ++n) {
-    const int distance = 1 << n / 2, low = distance == 1 ? n % 2 * 2 : n % 2, high = low + distance;
+  for (int n = 0; n < 8; ++n) {
+    const int distance = 1 << n / 4, pair = n / 2 % 2, low = (distance == 1 ? 2 * pair : pair) * 2 + n % 2,
+              high = low + 2 * distance;
     const bool upper = quarter & distance;
-    const u32 received = __shfl_xor_sync(~0u, upper ? words.at[low] : words.at[high], distance);
-    words.at[low] = upper ? received : words.at[low];
-    words.at[high] = upper ? words.at[high] : received;
+    const f32 received = __shfl_xor_sync(~0u, upper ? columns[low] : columns[high], distance);
+    columns[low] = upper ? received : columns[low];
+    columns[high] = upper ? columns[high] : received;
   }
 }
 
 DEVICE void store_row(const Arguments &args, const f32 (&sums)[SUMS], int r, f32 total, Head at, int query) {
   total += __shfl_xor_sync(~0u, total, 1);
   total += __shfl_xor_sync(~0u, total, 2);
-  const f32 share = (ZERO_MASKED_ROWS || args.keys == 0) && total == 0 ? 0.f : 1.f / total;
-  const int quarter = threadIdx.x % 4;
-  const bool inside = query < args.queries;
-  auto *out = args.out + (i64)at.batch * args.out_batch + (i64)at.head * args.out_head + (i64)query * args.out_row;
-#ifdef PACK_RESULT
+  const f32 share = (ZERO_MASKED_ROWS || args.keys == 0) && total == 0 ? 0.f : fast_reciprocal(total);
+  const int quarter = threadIdx.x % 4, row = (at.batch * args.heads + at.head) * args.queries + query;
 #pragma unroll
   for (int c = 0; c < SUMS / 16; ++c) {
-    Pack<u32, 4> words;
+    f32 columns[8];
 #pragma unroll
-    for (int j = 0; j < 4; ++j)
-      words.at[j] = PACK_RESULT(sums[16 * c + 4 * j + 2 * r] * share, sums[16 * c + 4 * j + 2 * r + 1] * share);
-    trade(words, quarter);
-    if (inside && 32 * c + 8 * quarter < WIDTH) *(Pack<u32, 4> *)(out + 32 * c + 8 * quarter) = words;
+    for (int i = 0; i < 8; ++i) columns[i] = sums[16 * c + i / 2 * 4 + 2 * r + i % 2] * share;
+    trade(columns, quarter);
+    if (query < args.queries && 32 * c + 8 * quarter < WIDTH) epilogue_run(args, row, 32 * c + 8 * quarter, columns);
   }
-#else
-#pragma unroll
-  for (int n = 0; n < SUMS / 2; ++n) {
-    const int column = n / 2 * 8 + 2 * quarter + n % 2;
-    if (inside && column < WIDTH)
-      out[(i64)column * args.out_column] = ENCODE_RESULT(sums[n / 2 * 4 + 2 * r + n % 2] * share);
-  }
-#endif
 }
 
 KERNEL(128 * GROUPS, OCCUPANCY) {

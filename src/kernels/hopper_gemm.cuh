@@ -15,7 +15,7 @@ constexpr int STEPS = FIRST.steps + SECOND.steps, COLUMN_TILES = (COLUMNS + BN -
 constexpr int CLUSTER = PAIRED ? 2 : SPLIT;
 
 // A chunk is what a thread holds of one row and 4 * WIDTH columns.
-constexpr int ROW_CHUNKS = BN / (4 * WIDTH), CHUNKS = 2 * MREP * ROW_CHUNKS, OWN_CHUNKS = CHUNKS / SPLIT;
+constexpr int THREAD_ROWS = 2 * MREP, CHUNKS = THREAD_ROWS * BN / (4 * WIDTH), OWN_CHUNKS = CHUNKS / SPLIT;
 constexpr int INBOX_BYTES = (SPLIT - 1) * OWN_CHUNKS * WIDTH * 4 * CONSUMERS;
 
 typedef RingPosition<STAGES> Position;
@@ -102,23 +102,25 @@ DEVICE void produce(const Arguments &args, Layout shared, const Work &work) {
 
 // ---- The consumers ----
 
-typedef f32 Sums[MREP][BN / 2];
+typedef Sum Sums[MREP][BN / 2];
 
-DEVICE f32 &sum_at(Sums &sums, int chunk, int i) {
-  const int half = chunk / ROW_CHUNKS;
-  return sums[half / 2][(chunk % ROW_CHUNKS * WIDTH + i) / 2 * 4 + half % 2 * 2 + i % 2];
+// Chunks go down a thread's rows first, so that neighbouring ones share what the epilogue reads for their columns.
+DEVICE Sum &sum_at(Sums &sums, int chunk, int i) {
+  return sums[chunk % THREAD_ROWS / 2][(chunk / THREAD_ROWS * WIDTH + i) / 2 * 4 + chunk % 2 * 2 + i % 2];
 }
 
-DEVICE int chunk_row(int chunk) { return chunk / ROW_CHUNKS / 2 * 64 + chunk / ROW_CHUNKS % 2 * 8; }
-DEVICE int chunk_column(int chunk) { return chunk % ROW_CHUNKS * 4 * WIDTH; }
+DEVICE int chunk_row(int chunk) { return chunk % THREAD_ROWS / 2 * 64 + chunk % 2 * 8; }
+DEVICE int chunk_column(int chunk) { return chunk / THREAD_ROWS * 4 * WIDTH; }
+DEVICE u32 bits_of(f32 sum) { return bits_of_float(sum); }
+DEVICE u32 bits_of(i32 sum) { return sum; }
 
 DEVICE void start_sums(const Arguments &args, Sums &sums, int column, bool with_bias) {
 #pragma unroll
-  for (int c = 0; c < ROW_CHUNKS; ++c) {
+  for (int c = 0; c < CHUNKS; c += THREAD_ROWS) {
     Pack<f32, WIDTH> bias = {};
     if (with_bias) bias = *(const Pack<f32, WIDTH> *)(args.bias + column + chunk_column(c));
 #pragma unroll
-    for (int i = 0; i < 2 * MREP * WIDTH; ++i) sum_at(sums, i / WIDTH * ROW_CHUNKS + c, i % WIDTH) = bias.at[i % WIDTH];
+    for (int i = 0; i < THREAD_ROWS * WIDTH; ++i) sum_at(sums, c + i / WIDTH, i % WIDTH) = bias.at[i % WIDTH];
   }
 }
 
@@ -151,7 +153,7 @@ DEVICE u32 multiply(Sums &sums, Layout shared, Position &at, int steps, int firs
 }
 
 // Sends each chunk to the block that owns it, and adds what the others sent to this block's own.
-DEVICE void exchange(Sums &sums, Layout shared, int rank, f32 (&own)[OWN_CHUNKS][WIDTH]) {
+DEVICE void exchange(Sums &sums, Layout shared, int rank, Sum (&own)[OWN_CHUNKS][WIDTH]) {
   const auto slot = [](int sender, int chunk, int i) {
     return (((sender * OWN_CHUNKS + chunk) * WIDTH + i) / 4 * CONSUMERS + threadIdx.x) * 16;
   };
@@ -161,15 +163,15 @@ DEVICE void exchange(Sums &sums, Layout shared, int rank, f32 (&own)[OWN_CHUNKS]
 #pragma unroll
     for (int n = 0; n < OWN_CHUNKS * WIDTH; n += 4) {
       const int c = n / WIDTH, i = n % WIDTH;
-      f32 four[4];
+      Sum four[4];
 #pragma unroll
       for (int j = 0; j < 4; ++j) four[j] = sum_at(sums, owner * OWN_CHUNKS + c, i + j);
 #pragma unroll
       for (int j = 0; j < 4; ++j)
         if (owner == 0 || owner == rank) own[c][i + j] = four[j];
       if (owner != rank)
-        store_remote(inbox + slot(rank - (rank > owner), c, i), bits_of_float(four[0]), bits_of_float(four[1]),
-                     bits_of_float(four[2]), bits_of_float(four[3]), delivered);
+        store_remote(inbox + slot(rank - (rank > owner), c, i), bits_of(four[0]), bits_of(four[1]), bits_of(four[2]),
+                     bits_of(four[3]), delivered);
     }
   }
   barrier_wait(shared.delivered(), 0);
@@ -177,7 +179,7 @@ DEVICE void exchange(Sums &sums, Layout shared, int rank, f32 (&own)[OWN_CHUNKS]
 #pragma unroll
   for (int n = 0; n < (SPLIT - 1) * OWN_CHUNKS * WIDTH; n += 4) {
     const int c = n / WIDTH % OWN_CHUNKS, i = n % WIDTH;
-    const Pack<f32, 4> four = *(const Pack<f32, 4> *)(inbox + slot(n / (OWN_CHUNKS * WIDTH), c, i));
+    const Pack<Sum, 4> four = *(const Pack<Sum, 4> *)(inbox + slot(n / (OWN_CHUNKS * WIDTH), c, i));
 #pragma unroll
     for (int j = 0; j < 4; ++j) own[c][i + j] += four.at[j];
   }
@@ -194,9 +196,8 @@ DEVICE void consume(const Arguments &args, Layout shared, const Work &work, int 
     work.locate(unit, row, column);
     row += first_row + threadIdx.x / 32 % 4 * 16 + lane / 4;
     column += lane % 4 * WIDTH;
-    const auto is_inside = [&](int chunk) {
-      return row + chunk_row(chunk) < args.rows && (COLUMNS % BN == 0 || column + chunk_column(chunk) < COLUMNS);
-    };
+    const auto has_columns = [&](int chunk) { return COLUMNS % BN == 0 || column + chunk_column(chunk) < COLUMNS; };
+    const auto is_inside = [&](int chunk) { return row + chunk_row(chunk) < args.rows && has_columns(chunk); };
     // The epilogue's operands are fetched AHEAD chunks before they are used.
     EpilogueLoaded loaded[AHEAD];
     const auto fetch = [&](int c) {
@@ -210,6 +211,8 @@ DEVICE void consume(const Arguments &args, Layout shared, const Work &work, int 
     await_predecessors();
 #pragma unroll
     for (int c = 0; c < AHEAD; ++c) fetch(c);
+    EpilogueShared common;
+    if (has_columns(first_chunk)) epilogue_share(args, column + chunk_column(first_chunk), common);
 
     if (TURNS && unit != work.first) named_barrier_sync(1 + group, 256);
     const u32 last_stage = multiply(sums, shared, at, steps, first_row);
@@ -220,15 +223,17 @@ DEVICE void consume(const Arguments &args, Layout shared, const Work &work, int 
     release_stage(shared, last_stage);
     if (TURNS) at.skip((GROUPS - 1) * STEPS);
 
-    f32 own[OWN_CHUNKS][WIDTH];
+    Sum own[OWN_CHUNKS][WIDTH];
     if constexpr (SPLIT > 1) exchange(sums, shared, work.rank, own);
 #pragma unroll
     for (int c = 0; c < OWN_CHUNKS; ++c) {
       const int chunk = first_chunk + c;
+      if (c && c % THREAD_ROWS == 0 && has_columns(chunk)) epilogue_share(args, column + chunk_column(chunk), common);
+      f32 results[WIDTH];
 #pragma unroll
-      for (int i = 0; SPLIT == 1 && i < WIDTH; ++i) own[c][i] = sum_at(sums, c, i);
+      for (int i = 0; i < WIDTH; ++i) results[i] = SPLIT > 1 ? own[c][i] : sum_at(sums, c, i);
       if (is_inside(chunk))
-        epilogue_finish(args, row + chunk_row(chunk), column + chunk_column(chunk), own[c], loaded[c % AHEAD]);
+        epilogue_finish(args, row + chunk_row(chunk), column + chunk_column(chunk), results, loaded[c % AHEAD], common);
       if (c + AHEAD < OWN_CHUNKS) fetch(c + AHEAD);
     }
     if (SPLIT > 1) break; // the grid has a cluster for each unit

@@ -112,9 +112,7 @@ KERNEL(128, OCCUPANCY) {
     if (x >= STRIP || out_x + x >= args.out_width || filter >= FILTERS) return;
     const f32 results[] = {CLAMP(first + bias.at[0]), CLAMP(second + bias.at[1])};
     const int row = (image * args.out_height + out_y + y) * args.out_width + out_x + x;
-    EpilogueLoaded loaded;
-    epilogue_load(args, row, filter, loaded);
-    epilogue_finish(args, row, filter, results, loaded);
+    epilogue_run(args, row, filter, results);
   };
 
   f32 sums[PIXELS / 2] = {}, pooled[PIXELS / 4], running[PIXELS / 4];

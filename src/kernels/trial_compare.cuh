@@ -2,7 +2,7 @@
 // neither wrote is equal. The first pass finds the scale of the expected values; the second counts the misses.
 KERNEL(256, 1) {
   await_predecessors();
-  const f32 limit = TOLERANCE * float_of_bits(args.verdict[0]);
+  const f32 limit = fmaxf(TOLERANCE * float_of_bits(args.verdict[0]), STEP);
   u32 largest = 0, misses = 0;
   for (i64 i = blockIdx.x * 256 + threadIdx.x; i < args.count; i += gridDim.x * 256) {
     const f32 expected = DECODE(args.expected[i]);

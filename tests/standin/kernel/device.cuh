@@ -29,6 +29,18 @@ DEVICE void prefetch_to_l2(const void *) {}
 DEVICE u32 pack_f16(f32 low, f32 high) { return f16_encode(low) | (u32)f16_encode(high) << 16; }
 DEVICE u32 pack_bf16(f32 low, f32 high) { return bf16_encode(low) | (u32)bf16_encode(high) << 16; }
 
+DEVICE f32 standin_clamp(f32 x, f32 low, f32 high) { return x < low ? low : x > high ? high : x; }
+DEVICE u32 standin_i8(f32 x) { return (u8)f32_to_i32(rint(standin_clamp(x, -128, 127))); }
+DEVICE u32 standin_u8(f32 x) { return (u8)f32_to_i32(rint(standin_clamp(x, 0, 255))); }
+DEVICE u32 standin_e4m3fn(f32 x) { return e4m3fn_encode(standin_clamp(x, -448, 448)); }
+#define PACK_BYTES(tag)                                                                                                \
+  DEVICE u32 pack_##tag(f32 a, f32 b, f32 c, f32 d) {                                                                  \
+    return standin_##tag(a) | standin_##tag(b) << 8 | standin_##tag(c) << 16 | standin_##tag(d) << 24;                 \
+  }
+PACK_BYTES(i8)
+PACK_BYTES(u8)
+PACK_BYTES(e4m3fn)
+
 DEVICE f32 max_or_nan(f32 a, f32 b) { return a > b || a != a ? a : b; }
 DEVICE f32 min_or_nan(f32 a, f32 b) { return a < b || a != a ? a : b; }
 
