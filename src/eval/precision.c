@@ -26,5 +26,7 @@ Tensor round_to_storage(Memory *memory, const Tensor *x, DType storage) {
 Tensor round_to_arithmetic(Memory *memory, const Tensor *x, Arithmetic arithmetic) {
   static const DType through[] = {
       [ARITHMETIC_TF32] = DTYPE_F32, [ARITHMETIC_F16] = DTYPE_F16, [ARITHMETIC_BF16] = DTYPE_BF16};
-  return x->type != DTYPE_F32 || arithmetic == ARITHMETIC_EXACT ? *x : rounded(memory, x, through[arithmetic]);
+  return x->type != DTYPE_F32 || arithmetic == ARITHMETIC_EXACT || arithmetic >= ARITHMETIC_I8
+             ? *x
+             : rounded(memory, x, through[arithmetic]);
 }

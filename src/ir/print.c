@@ -113,7 +113,7 @@ static void print_type(Text *text, const Value *value) {
 }
 
 void node_print(Text *text, const Node *node) {
-  static const char *const arithmetics[] = {"", " in tf32", " in f16", " in bf16"};
+  static const char *const arithmetics[] = {"", " in tf32", " in f16", " in bf16", " in i8", " in f8"};
   print_ids(text, node->outputs, node->output_count);
   text_printf(text, "%s%s", node->output_count ? " = " : "", op_name(node->op));
   if (node->op == OP_MAP) text_printf(text, ".%s", scalar_info(node->as.scalar)->name);
