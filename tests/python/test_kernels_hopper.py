@@ -101,7 +101,7 @@ STEMS = {
     "in_tf32": ("tf32", (1, 3, 30, 31), 70, (7, 7), {"pads": [3] * 4, "strides": [2, 2]}, {"ceil_mode": 1}),
     "grey": ("bf16", (3, 1, 14, 150), 6, (5, 5), {}, {"kernel_shape": [2, 2]}),
     "no_pool": ("fp16", (2, 3, 19, 37), 33, (3, 3), {"pads": [0, 0, 1, 1], "strides": [2, 2]}, None),
-    "wide_stride": ("fp16", (1, 4, 40, 50), 16, (11, 6), {"strides": [4, 3], "dilations": [1, 2]}, None),
+    "wide_stride": ("fp16", (1, 4, 40, 50), 16, (7, 6), {"strides": [4, 3], "dilations": [1, 2]}, None),
 }
 
 
