@@ -1,5 +1,7 @@
 #include "runtime/command.h"
 
+#include "runtime/range.h"
+
 enum { ARGUMENT_ALIGNMENT = 128 };
 
 uint8_t *command_arguments(Arena *arena, int bytes) {
@@ -43,11 +45,15 @@ static void launch_kernel(const Command *command, CudaStream stream) {
 }
 
 void command_issue(const Command *command, CudaStream stream) {
+  const Label *label = command->step->label;
+  Range range = {0};
+  if (label && label->nodes.count) range_open(&range, label->nodes.items[0]);
   switch (command->step->kind) {
   case STEP_LAUNCH: launch_kernel(command, stream); break;
   case STEP_COPY: device_copy(command->to, command->from, command->bytes, stream); break;
   default: device_fill(command->to, 0, command->bytes, stream); break;
   }
+  range_close(&range);
 }
 
 static CudaCopySide copy_side(DeviceAddress address, size_t bytes) {

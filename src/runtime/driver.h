@@ -181,7 +181,6 @@ typedef struct CudaFillNode {
 
 typedef struct Driver {
   int version; // 13000 for CUDA 13.0
-// NOLINTNEXTLINE(bugprone-macro-parentheses): these are declarators
 #define DRIVER_FIELD(name, version, parameters) CudaResult(*name) parameters;
   DRIVER_FUNCTIONS(DRIVER_FIELD)
 } Driver;

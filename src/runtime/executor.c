@@ -1,4 +1,5 @@
 // An executor's life, and the choice of how each run is launched.
+#include "runtime/range.h"
 #include "runtime/run.h"
 
 // A shape gets its graph on this run. Once shapes outnumber the cache, a graph is less likely to repay its capture.
@@ -106,6 +107,8 @@ static void replay(const Run *run, LaunchMode mode) {
 }
 
 void executor_enqueue(Executor *executor, void *stream, LaunchMode mode) {
+  Range range;
+  range_open(&range, "ferrule_context_enqueue");
   const Run run = start_run(executor, stream);
   Schedule *schedule = run.schedule;
   if (!schedule->recording && !schedule->steered) {
@@ -117,6 +120,7 @@ void executor_enqueue(Executor *executor, void *stream, LaunchMode mode) {
   else
     replay(&run, mode);
   run_deliver(&run);
+  range_close(&range);
 }
 
 void executor_profile(Executor *executor, void *stream, StepObserver observe, void *user) {

@@ -51,7 +51,7 @@ static CudaResult encode(const MapGeometry *geometry, DeviceAddress base, CudaTe
     box[axis] = (uint32_t)map->box[axis];
     steps[axis] = map->element_strides[axis] ? (uint32_t)map->element_strides[axis] : 1;
   }
-  void *address = (void *)(uintptr_t)base; // NOLINT(performance-no-int-to-ptr): the driver takes it as a pointer
+  void *address = (void *)(uintptr_t)base;
   if (map->im2col)
     return driver()->TensorMapEncodeIm2col(encoded, element_type(map), (uint32_t)map->rank, address, geometry->extents,
                                            geometry->strides, geometry->lower_corner, geometry->upper_corner, box[0],

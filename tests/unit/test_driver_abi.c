@@ -2,8 +2,8 @@
 #include "runtime/driver.h"
 #include "unit.h"
 
-#if __has_include("/usr/local/cuda/include/cuda.h")
-#include "/usr/local/cuda/include/cuda.h"
+#if __has_include(<cuda.h>)
+#include <cuda.h>
 #endif
 
 #if CUDA_VERSION >= 12000
@@ -97,7 +97,6 @@ CUresult cuStreamGetCaptureInfo_v2(CUstream, CUstreamCaptureStatus *, cuuint64_t
                                    size_t *);
 #endif
 
-// NOLINTNEXTLINE(bugprone-macro-parentheses): this is a declarator
 #define SAME_PROTOTYPE(name, version, parameters)                                                                      \
   _Static_assert(__builtin_types_compatible_p(__typeof__(cu##name##version), CUresult parameters), #name);
 DRIVER_FUNCTIONS(SAME_PROTOTYPE)

@@ -118,11 +118,8 @@ static int64_t grid_at(const Plan *plan, int64_t n, int64_t found) {
   return size_eval(the_launch(plan)->launch.grid[0], bindings);
 }
 
-static void a_plan_comes_back_as_it_was(Arena *arena) {
-  const Plan *original = rich_plan(arena, false);
-  const Bytes bytes = serialise(arena, original);
-  const Plan *plan = parse(arena, bytes);
-  assert_same_bytes(serialise(arena, plan), bytes);
+static void assert_holds_rich_plan(Arena *arena, Bytes bytes) {
+  const Plan *original = rich_plan(arena, false), *plan = parse(arena, bytes);
   for (int64_t n = 0; n <= 1000; n += 37)
     for (int64_t found = 0; found < 5000; found += 1 + found)
       assert_int_equal(grid_at(plan, n, found), grid_at(original, n, found));
@@ -141,6 +138,17 @@ static void a_plan_comes_back_as_it_was(Arena *arena) {
   assert_same_bytes(weight, (Bytes){(const uint8_t *)"second", 6});
   assert_true(weight.data > bytes.data && weight.data < bytes.data + bytes.size);
   assert_int_equal((weight.data - bytes.data) % 256, 0);
+}
+
+static void a_plan_comes_back_as_it_was(Arena *arena) {
+  const Bytes bytes = serialise(arena, rich_plan(arena, false));
+  assert_holds_rich_plan(arena, bytes);
+  assert_same_bytes(serialise(arena, parse(arena, bytes)), bytes);
+}
+
+// The stored file is never rewritten: a change to the format needs a new version, and a file of its own.
+static void version_1_still_loads(Arena *arena) {
+  assert_holds_rich_plan(arena, file_map(arena, TESTS_FOLDER "/stored/plan-v1.bin"));
 }
 
 static void bytes_do_not_depend_on_the_pools_history(Arena *arena) {
@@ -237,6 +245,7 @@ static void other_kinds_of_file_are_named(Arena *arena) {
 
 int main(void) {
   const struct CMUnitTest tests[] = {UNIT_TEST(a_plan_comes_back_as_it_was),
+                                     UNIT_TEST(version_1_still_loads),
                                      UNIT_TEST(bytes_do_not_depend_on_the_pools_history),
                                      UNIT_TEST(every_changed_byte_and_every_truncation_is_refused),
                                      UNIT_TEST(damage_behind_the_checksum_is_refused_or_harmless),

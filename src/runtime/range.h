@@ -1,0 +1,13 @@
+// Named ranges on the timeline of a profiler such as Nsight Systems (NVTX). Without one they do nothing.
+#pragma once
+
+#include "base/error.h"
+
+typedef struct Range {
+  Cleanup cleanup;
+  bool open;
+} Range;
+
+// A failure closes the range too. Ranges nest.
+void range_open(Range *range, const char *name);
+void range_close(Range *range);
