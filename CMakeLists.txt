@@ -25,7 +25,6 @@ endif()
 
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
-pkg_check_modules(OPENBLAS REQUIRED IMPORTED_TARGET openblas)
 pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET jansson)
 pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
 
@@ -41,7 +40,7 @@ list(FILTER core_sources EXCLUDE REGEX "/src/cli/[^/]*$")
 add_library(ferrule_core STATIC ${core_sources} ${CMAKE_CURRENT_BINARY_DIR}/embedded.c)
 target_include_directories(ferrule_core PUBLIC include src)
 target_link_libraries(ferrule_core
-  PUBLIC PkgConfig::OPENBLAS PkgConfig::JANSSON PkgConfig::XXHASH Threads::Threads ${CMAKE_DL_LIBS} m)
+  PUBLIC PkgConfig::JANSSON PkgConfig::XXHASH Threads::Threads ${CMAKE_DL_LIBS} m)
 
 add_library(ferrule SHARED $<TARGET_OBJECTS:ferrule_core>)
 target_include_directories(ferrule PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)

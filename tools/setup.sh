@@ -31,7 +31,6 @@ need_to_build() {
   need_program cmake
   need_program ninja ninja-build
   need_program pkg-config
-  need_library openblas libopenblas-dev
   need_library jansson libjansson-dev
   need_library libxxhash libxxhash-dev
   need_library libjpeg libjpeg-dev
