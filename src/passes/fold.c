@@ -59,6 +59,9 @@ static void choose(Graph *graph, Folding *all) {
       const bool waypoint = node->outputs[0]->use_count > 1 || folding->depth % MOST_DEPTH < 2;
       folding->chosen = folding->wanted ? is_modest(node, folding) : waypoint && count_of(node) <= FREE_FOR_MAPS;
     }
+    // A small constant that the importer worked out may repeat itself too.
+    if (node->op == OP_CONSTANT && !node->as.constant.name)
+      folding->chosen = folding->wanted && count_of(node) > 1 && count_of(node) <= FREE_FOR_MAPS;
     if (!folding->constant || (folding->wanted && !folding->chosen))
       for (int i = 0; i < node->input_count; ++i) all[node->inputs[i]->node->position].wanted = true;
   }
@@ -85,12 +88,13 @@ static void fold(Pass *pass, Node *node, const Folding *folding) {
   Arena *arena = arena_open();
   HostTensor tensor;
   if (eval_constant(arena, value, max_i64(folding->elements, MOST_ON_THE_WAY), &tensor)) {
-    // The evaluator may have lent the data of a constant, so only the copy is changed.
-    tensor.data = arena_copy(pass->module->arena, tensor.data, host_tensor_bytes(&tensor));
     drop_repeats(&tensor);
-    Graph *g = rewrite_at(node);
     const Shape shape = shape_of_ints(tensor.rank, tensor.dims);
-    replace_node(pass, node, op_broadcast(g, op_constant(g, value->type, &shape, tensor.data), &value->shape));
+    if (node->op != OP_CONSTANT || !shape_same(&shape, &value->shape)) {
+      Graph *g = rewrite_at(node);
+      const void *data = arena_copy(pass->module->arena, tensor.data, host_tensor_bytes(&tensor));
+      replace_node(pass, node, op_broadcast(g, op_constant(g, value->type, &shape, data), &value->shape));
+    }
   }
   arena_close(arena);
 }
