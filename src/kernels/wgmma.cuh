@@ -3,17 +3,17 @@
 
 #include "hopper.cuh"
 
-// A tile with K innermost, whose rows are ROW_BYTES wide and swizzled at that width, as the copy engine leaves it.
+// A tile with K innermost, whose rows are SWIZZLE wide and swizzled at that width, as the copy engine leaves it.
 // Adding 2 moves 32 bytes along K.
-template <int ROW_BYTES> DEVICE u64 swizzled_tile(u32 address) {
-  constexpr u64 mode = ROW_BYTES == 128 ? 1 : ROW_BYTES == 64 ? 2 : 3;
-  return (address & 0x3FFFF) >> 4 | 1ull << 16 | u64(8 * ROW_BYTES >> 4) << 32 | mode << 62;
+template <int SWIZZLE> DEVICE u64 swizzled_tile(u32 address) {
+  constexpr u64 mode = SWIZZLE == 128 ? 1 : SWIZZLE == 64 ? 2 : 3;
+  return (address & 0x3FFFF) >> 4 | 1ull << 16 | u64(8 * SWIZZLE >> 4) << 32 | mode << 62;
 }
 
 // The same bytes as a B operand with N innermost: a row for each K, and further slabs of N `slab_bytes` apart. Adding
-// ROW_BYTES moves 16 along K.
-template <int ROW_BYTES> DEVICE u64 transposed_tile(u32 address, u32 slab_bytes) {
-  return (swizzled_tile<ROW_BYTES>(address) & ~(1ull << 16)) | u64(slab_bytes >> 4) << 16;
+// SWIZZLE moves 16 along K.
+template <int SWIZZLE> DEVICE u64 transposed_tile(u32 address, u32 slab_bytes) {
+  return (swizzled_tile<SWIZZLE>(address) & ~(1ull << 16)) | u64(slab_bytes >> 4) << 16;
 }
 
 // A tile without swizzle, made of blocks of 8 rows of 16 bytes that lie the given distances apart.
