@@ -94,8 +94,11 @@ static void flatten(Plan *plan, Block *block) {
 
 void backend_finish(Backend *backend) {
   compiler_run(backend->compiler, backend->sources.items, backend->sources.count);
-  for (int i = 0; i < backend->sources.count; ++i)
-    backend->plan->kernels.items[i].cubin = backend->sources.items[i]->cubin;
+  for (int i = 0; i < backend->sources.count; ++i) {
+    const KernelSource *source = backend->sources.items[i];
+    backend->plan->kernels.items[i].cubin = source->cubin;
+    if (source->spills) report_log(backend->options->reporter, FERRULE_LOG_VERBOSE, "kernel %s spills", source->name);
+  }
   flatten(backend->plan, &backend->plan->main);
   link_neighbours(backend);
   plan_memory(backend->plan);

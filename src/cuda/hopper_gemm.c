@@ -64,11 +64,7 @@ static bool claim(Backend *backend, Node *anchor, Group *const *owners, Group *g
   gemm->format = format;
   gemm->sum = linear_sum_claim(backend, group, owners, &first, can_join);
   for (const Product *p = gemm->sum.products; p < gemm->sum.products + gemm->sum.product_count; ++p) {
-    Value *input = p->node->inputs[0];
-    if (format_is_8_bit(format)) {
-      group_add_node(backend, group, input->node);
-      input = input->node->inputs[0];
-    }
+    Value *input = product_claim_input(backend, group, p->node, format);
     const unsigned row_axes = ((1u << input->shape.rank) - 1) & ~(1u << p->column_axis);
     vec_push(backend->arena, &group->inputs,
              (Operand){input, {format.storage, true, p->column_axis, p->pointwise ? row_axes : 0}, {0}});

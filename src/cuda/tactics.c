@@ -2,12 +2,12 @@
 #include "cuda/tactic.h"
 
 extern const Tactic hopper_attention_tactic, hopper_stem_tactic, hopper_gemm_tactic;
+extern const Tactic depthwise_tactic, mma_gemm_tactic, simt_gemm_tactic;
 
 // Best first.
 static const Tactic *const tactics[] = {
-    &hopper_attention_tactic,
-    &hopper_stem_tactic,
-    &hopper_gemm_tactic,
+    &hopper_attention_tactic, &hopper_stem_tactic, &hopper_gemm_tactic,
+    &depthwise_tactic,        &mma_gemm_tactic,    &simt_gemm_tactic,
 };
 
 bool tactics_has(const char *name) {

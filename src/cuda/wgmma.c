@@ -20,6 +20,13 @@ OperandFormat product_format(const Node *node) {
   return kept ? (OperandFormat){type, device_type(type)} : operand_format(ARITHMETIC_EXACT);
 }
 
+Value *product_claim_input(Backend *backend, Group *group, const Node *node, OperandFormat format) {
+  Value *input = node->inputs[0];
+  if (!format_is_8_bit(format)) return input;
+  group_add_node(backend, group, input->node);
+  return input->node->inputs[0];
+}
+
 void operand_store(OperandFormat format, void *place, float weight) {
   switch (format.storage) {
   case DTYPE_F32:

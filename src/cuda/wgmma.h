@@ -19,6 +19,9 @@ static inline DType format_sum_type(OperandFormat format) {
   return dtype_is_float(format.storage) ? DTYPE_F32 : DTYPE_I32;
 }
 
+// What a kernel reads for the node's first operand. In an 8-bit format, the cast joins the group and it is the bytes.
+Value *product_claim_input(Backend *backend, Group *group, const Node *node, OperandFormat format);
+
 // Writes a weight in the format, rounded to nearest.
 void operand_store(OperandFormat format, void *place, float weight);
 float operand_round(OperandFormat format, float weight);

@@ -77,6 +77,14 @@ void standin_wgmma(const StandinProduct *product, void *d, u64 a, const u32 *a_r
 void standin_wgmma_commit(void);
 void standin_wgmma_wait(int pending);
 
+// ---- The portable tier ----
+
+void standin_async_copy(u32 to, const void *from, int bytes);
+void standin_async_commit(void);
+void standin_async_wait(int pending);
+void standin_load_matrices(u32 *words, u32 address, int transpose);
+void standin_mma(StandinType type, void *d, const u32 *a, u32 b0, u32 b1);
+
 #pragma GCC visibility pop
 #ifdef __cplusplus
 }

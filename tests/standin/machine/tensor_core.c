@@ -52,3 +52,14 @@ __attribute__((no_sanitize("address", "undefined"))) void multiply_lane(const St
   else
     for (int i = 0; i < count; ++i) ((f32 *)d)[i] += sum[i];
 }
+
+__attribute__((no_sanitize("address", "undefined"))) void multiply_tile(const f32 *rows, const f32 *columns, int depth,
+                                                                        f32 sums[16][8]) {
+  Floats tile[16] = {0};
+  for (int k = 0; k < depth; ++k) {
+    Floats b;
+    for (int column = 0; column < 8; ++column) b[column] = columns[column * depth + k];
+    for (int row = 0; row < 16; ++row) tile[row] += rows[row * depth + k] * b;
+  }
+  memcpy(sums, tile, sizeof tile);
+}

@@ -24,3 +24,6 @@ static inline void planes_set(Planes *b, int k, int column, f32 value) {
 // One lane's share of the product: `upper` and `lower` are its two rows of A, eight apart.
 void multiply_lane(const StandinProduct *product, const f32 *upper, const f32 *lower, const Planes *b, int lane,
                    void *d, int accumulate);
+
+// The product of 16 rows and 8 columns, each of `depth` neighbouring values.
+void multiply_tile(const f32 *rows, const f32 *columns, int depth, f32 sums[16][8]);

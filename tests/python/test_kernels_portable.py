@@ -1,0 +1,188 @@
+"""The portable tier on awkward shapes. On a card the tuner also checks each candidate that it times."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import pytest
+from harness import Argument, Array, Feed, Ferrule, make_model
+from kernel_checks import check_engine, conv, normal, tactics_of
+from onnx import helper
+
+pytestmark = pytest.mark.kernels
+
+# The precision, the stand-in's architecture, the input's shape, the filters, their taps, and the other attributes.
+Case = tuple[str, int, tuple[int, ...], int, tuple[int, ...], dict[str, Any]]
+
+DEPTHWISE: dict[str, Case] = {
+    "three": ("fp16", 90, (2, 40, 9, 11), 40, (3, 3), {"group": 40, "pads": [1] * 4}),
+    "five_strided": ("bf16", 80, (1, 21, 13, 10), 21, (5, 5), {"group": 21, "pads": [1, 2, 2, 1], "strides": [2, 2]}),
+    "seven": ("fp16", 75, (3, 16, 7, 15), 16, (7, 7), {"group": 16, "pads": [3] * 4}),
+    "dilated": (
+        "fp32",
+        90,
+        (1, 6, 20, 23),
+        6,
+        (3, 2),
+        {"group": 6, "pads": [5, 0, 4, 3], "dilations": [5, 3], "strides": [1, 2]},
+    ),
+    "multiplier": ("tf32", 90, (2, 5, 6, 6), 15, (3, 3), {"group": 5}),
+    "doubled": ("fp16", 90, (1, 7, 6, 9), 14, (1, 3), {"group": 7, "strides": [3, 4]}),
+    "groups_of_four": ("fp16", 86, (2, 20, 8, 8), 20, (3, 3), {"group": 5, "pads": [1] * 4}),
+    "halved": ("fp32", 90, (1, 14, 5, 8), 7, (3, 3), {"group": 7, "pads": [1] * 4}),
+    "long": ("fp16", 90, (2, 12, 70), 12, (31,), {"group": 12, "pads": [30, 0]}),
+}
+
+PLAIN: dict[str, Case] = {
+    "pointwise": ("fp16", 80, (2, 64, 9, 7), 96, (1, 1), {}),
+    "stem": ("fp16", 75, (1, 3, 23, 21), 20, (7, 7), {"pads": [3] * 4, "strides": [2, 2]}),
+    "odd_channels": ("tf32", 86, (2, 21, 11, 6), 37, (3, 2), {"pads": [0, 1, 2, 0], "strides": [2, 1]}),
+    "dilated": (
+        "bf16",
+        89,
+        (1, 40, 17, 19),
+        24,
+        (3, 5),
+        {"pads": [6, 0, 5, 3], "dilations": [6, 2], "strides": [1, 3]},
+    ),
+    "unpadded": ("fp32", 75, (2, 32, 8, 9), 70, (3, 3), {}),
+    "one_dimension": ("fp32", 90, (2, 10, 150), 33, (5,), {"pads": [2, 1], "strides": [2]}),
+    "three_dimensions": (
+        "fp16",
+        90,
+        (1, 9, 4, 5, 6),
+        12,
+        (3, 1, 2),
+        {"pads": [1, 0, 0, 1, 0, 1], "strides": [1, 2, 1]},
+    ),
+    "wide_groups": ("fp16", 90, (2, 48, 6, 5), 54, (3, 3), {"group": 2, "pads": [1] * 4}),
+    "merged_groups": ("fp16", 120, (1, 48, 7, 7), 40, (3, 3), {"group": 8, "pads": [1] * 4, "strides": [2, 2]}),
+    "pointwise_groups": ("fp32", 90, (1, 60, 5, 5), 90, (1, 1), {"group": 3}),
+}
+
+TRANSPOSED: dict[str, Case] = {
+    "doubling": ("fp16", 90, (2, 32, 5, 6), 16, (2, 2), {"strides": [2, 2]}),
+    "overlapping": (
+        "fp16",
+        75,
+        (1, 20, 5, 7),
+        9,
+        (3, 4),
+        {"strides": [2, 2], "pads": [1, 1, 1, 2], "output_padding": [1, 0]},
+    ),
+    "with_gaps": ("tf32", 90, (1, 6, 4, 5), 5, (2, 3), {"strides": [3, 4], "dilations": [1, 6], "pads": [0, 5, 0, 1]}),
+    "dilated_groups": (
+        "fp32",
+        90,
+        (2, 16, 30),
+        36,
+        (5,),
+        {"strides": [3], "dilations": [2], "group": 2, "pads": [4, 0]},
+    ),
+    "unit_stride": ("bf16", 90, (1, 8, 3, 4, 3), 8, (3, 2, 2), {"group": 8}),
+}
+
+
+def check(
+    gpu: Ferrule, arch: int, model: onnx.ModelProto, feeds: Sequence[Feed], precision: str, *flags: Argument
+) -> set[str]:
+    gpu.environment["STANDIN_ARCH"] = str(arch)
+    return tactics_of(check_engine(gpu, model, feeds, precision, "--tier", "portable", *flags))
+
+
+def gemm_tactic(precision: str) -> str:
+    return "simt_gemm" if precision == "fp32" else "mma_gemm"
+
+
+def check_convolution(
+    gpu: Ferrule, rng: np.random.Generator, case: Case, *flags: Argument, transposed: bool = False
+) -> set[str]:
+    precision, arch, shape, filters, taps, attributes = case
+    feed = {"x": normal(rng, *shape), "gate": normal(rng, shape[0], filters, *[1] * len(taps))}
+    constants: dict[str, Array] = {}
+    nodes = [
+        conv(rng, constants, "x", "c", shape[1], filters, taps, transposed, **attributes),
+        helper.make_node("LeakyRelu", ["c"], ["r"], alpha=0.5),
+        helper.make_node("Add", ["r", "gate"], ["y"]),
+    ]
+    return check(gpu, arch, make_model(nodes, feed, ["y"], constants), [feed], precision, *flags)
+
+
+@pytest.mark.parametrize("case", DEPTHWISE)
+def test_depthwise_convolution(gpu: Ferrule, rng: np.random.Generator, case: str) -> None:
+    assert "depthwise" in check_convolution(gpu, rng, DEPTHWISE[case])
+
+
+@pytest.mark.parametrize("case", PLAIN)
+def test_convolution(gpu: Ferrule, rng: np.random.Generator, case: str) -> None:
+    assert gemm_tactic(PLAIN[case][0]) in check_convolution(gpu, rng, PLAIN[case])
+
+
+@pytest.mark.parametrize("case", TRANSPOSED)
+def test_transposed_convolution(gpu: Ferrule, rng: np.random.Generator, case: str) -> None:
+    assert gemm_tactic(TRANSPOSED[case][0]) in check_convolution(gpu, rng, TRANSPOSED[case], transposed=True)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "fp32"])
+def test_convolutions_over_a_range_of_shapes(gpu: Ferrule, rng: np.random.Generator, precision: str) -> None:
+    constants: dict[str, Array] = {}
+    nodes = [
+        conv(rng, constants, "x", "a", 12, 16, (3, 3), auto_pad="SAME_UPPER", strides=[2, 2]),
+        conv(rng, constants, "a", "b", 16, 16, (3, 3), group=16, pads=[1] * 4),
+        helper.make_node("Add", ["a", "b"], ["c"]),
+        conv(rng, constants, "c", "y", 16, 5, (3, 3), transposed=True, strides=[2, 2]),
+    ]
+    feeds = [{"x": normal(rng, *shape)} for shape in [(1, 12, 3, 4), (2, 12, 12, 13), (3, 12, 21, 16)]]
+    model = make_model(nodes, feeds[0], ["y"], constants, shapes={"x": ["n", 12, "h", "w"]})
+    ranges = ["--min-shape", "x=1x12x3x3", "--opt-shape", "x=2x12x12x12", "--max-shape", "x=3x12x21x21"]
+    assert {"depthwise", gemm_tactic(precision)} <= check(gpu, 90, model, feeds, precision, *ranges)
+
+
+@pytest.mark.parametrize(
+    ("precision", "arch", "rows", "depth", "columns"),
+    [
+        ("fp16", 75, (3, 70), 100, 200),
+        ("fp16", 80, (1,), 520, 10),
+        ("tf32", 90, (130,), 7, 3),
+        ("fp32", 86, (2, 33), 70, 65),
+    ],
+)
+def test_matmul_with_weights(
+    gpu: Ferrule, rng: np.random.Generator, precision: str, arch: int, rows: tuple[int, ...], depth: int, columns: int
+) -> None:
+    feed = {"x": normal(rng, *rows, depth), "skip": normal(rng, *rows, columns)}
+    constants = {"w": normal(rng, depth, columns, scale=depth**-0.5), "b": normal(rng, columns)}
+    nodes = [
+        helper.make_node("MatMul", ["x", "w"], ["p"]),
+        helper.make_node("Add", ["b", "p"], ["q"]),
+        helper.make_node("Gelu", ["q"], ["g"]),
+        helper.make_node("Add", ["g", "skip"], ["y"]),
+    ]
+    assert gemm_tactic(precision) in check(gpu, arch, make_model(nodes, feed, ["y", "g"], constants), [feed], precision)
+
+
+@pytest.mark.parametrize("swapped", [False, True])
+@pytest.mark.parametrize(("precision", "arch"), [("fp16", 75), ("bf16", 90), ("tf32", 80), ("fp32", 90)])
+def test_matmul_of_two_inputs_of_any_size(
+    gpu: Ferrule, rng: np.random.Generator, precision: str, arch: int, swapped: bool
+) -> None:
+    def shapes(m: Any, k: Any, n: Any) -> dict[str, list[Any]]:
+        return {"a": [2, 3, m, k], "b": [3, n, k] if swapped else [3, k, n]}
+
+    feeds = [
+        {name: normal(rng, *shape) for name, shape in shapes(*sizes).items()}
+        for sizes in [(1, 1, 1), (33, 64, 32), (70, 77, 45)]
+    ]
+    nodes = [
+        helper.make_node("Transpose", ["b"], ["t"], perm=[0, 2, 1] if swapped else [0, 1, 2]),
+        helper.make_node("MatMul", ["a", "t"], ["y"]),
+    ]
+    model = make_model(nodes, feeds[0], ["y"], shapes=shapes("m", "k", "n"))
+    ranges = [
+        word
+        for flag, feed in zip(["--min-shape", "--opt-shape", "--max-shape"], feeds, strict=True)
+        for name, value in feed.items()
+        for word in [flag, f"{name}={'x'.join(map(str, value.shape))}"]
+    ]
+    assert gemm_tactic(precision) in check(gpu, arch, model, feeds, precision, *ranges)
