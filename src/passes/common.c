@@ -103,8 +103,12 @@ void share_common_nodes(Pass *pass, Graph *graph) {
       if (kept->storage != node->outputs[0]->storage) kept->storage = kept->type;
       value_replace(node->outputs[0], kept);
     }
-    if (node->input_count && node->op != OP_VIEW)
+    // A number that many layers use belongs to none of them.
+    const bool number = node->output_count && value_is(beneath_views(node->outputs[0]), OP_CONSTANT);
+    if (!number)
       first->origin = origin_merge(pass->module, first->origin, node->origin);
+    else if (first->origin.sources != node->origin.sources)
+      first->origin = (Origin){0};
     node_remove(node);
   }
 }
