@@ -38,8 +38,8 @@
       BLOCK_LOOP(_Pragma("omp simd"), In, Out, expression, sizeof(Out), sizeof(In), sizeof(In))                        \
     } else if ((operands) == 2 && dense && first.step == sizeof(In) && !second.step) {                                 \
       BLOCK_LOOP(_Pragma("omp simd"), In, Out, expression, sizeof(Out), sizeof(In), 0)                                 \
-    } else if ((operands) == 2 && dense && !first.step && second.step == sizeof(In)) {                                 \
-      BLOCK_LOOP(_Pragma("omp simd"), In, Out, expression, sizeof(Out), 0, sizeof(In))                                 \
+    } else if (dense && !first.step && ((operands) == 1 || second.step == sizeof(In))) {                               \
+      BLOCK_LOOP(_Pragma("omp simd"), In, Out, expression, sizeof(Out), 0, (operands) == 1 ? 0 : sizeof(In))           \
     } else {                                                                                                           \
       BLOCK_LOOP(, In, Out, expression, result.step, first.step, second.step)                                          \
     }                                                                                                                  \

@@ -61,22 +61,18 @@ typedef struct Spreading {
 } Spreading;
 
 static void spread_tap(const Spreading *s, int axis, const int64_t *tap, char *from, char *to) {
-  const Window *window = s->sliding->window;
-  const int64_t bytes = dtype_bytes(s->y->type), stride = window->stride[axis];
-  const int64_t start = checked_add(checked_mul(tap[axis], window->dilation[axis]), -s->sliding->before[axis]);
-  const int64_t first = max_i64(0, -floor_div(start, stride));
-  const int64_t end = min_i64(s->x->dims[axis + 2], floor_div(s->y->dims[axis + 2] - 1 - start, stride) + 1);
+  const Span span = sliding_span(s->sliding, axis, tap[axis], s->x->dims[axis + 2], s->y->dims[axis + 2]);
+  const int64_t bytes = dtype_bytes(s->y->type), stride = span.count > 1 ? s->sliding->window->stride[axis] : 0;
   const int64_t from_step = tensor_extent(s->x, axis + 3, s->x->rank) * bytes,
                 to_step = s->y->strides[axis + 2] * bytes;
-  for (int64_t i = first; i < end; ++i) {
-    char *source = from + i * from_step, *target = to + (start + i * stride) * to_step;
-    if (axis == window->rank - 1) {
-      const Block sums = {target, 0, end - i > 1 ? stride * bytes : 0};
-      s->add((Block[]){sums, sums, {source, 0, bytes}}, 1, end - i);
-      return;
-    }
-    spread_tap(s, axis + 1, tap, source, target);
+  const Block shares = {from + span.first * from_step, 0, from_step},
+              sums = {to + span.met * to_step, 0, stride * to_step};
+  if (axis + 3 == s->x->rank) {
+    s->add((Block[]){sums, sums, shares}, 1, span.count);
+    return;
   }
+  for (int64_t i = 0; i < span.count; ++i)
+    spread_tap(s, axis + 1, tap, shares.data + i * shares.step, sums.data + i * sums.step);
 }
 
 static void spread_planes(void *argument, int64_t first, int64_t end) {

@@ -1,20 +1,24 @@
 #include "eval/staging.h"
 
-#include <string.h>
-
-enum { PADDING = -1 };
+// `count` staged positions from `at` on hold the input's positions from `source` on, a stride apart.
+typedef struct Run {
+  int64_t at, source, count;
+} Run;
 
 typedef struct StagedAxis {
-  int64_t length;
-  int64_t *sources; // for each staged position, the input's; or PADDING
-  int64_t *taps;    // for each tap, the staged position that the first output reads
+  int64_t length, stride, run_count;
+  Run *runs;
+  int64_t *taps; // for each tap, the staged position that the first output reads
+  bool padded;
 } StagedAxis;
 
 typedef struct Copying {
   const Tensor *x;
   Tensor copy;
   StagedAxis axes[MAX_SPATIAL];
-  uint64_t fill;
+  const void *fill; // NULL if there is no padding
+  BlockKernel move;
+  int64_t bytes;
 } Copying;
 
 static int64_t common_divisor(int64_t a, int64_t b) { return b ? common_divisor(b, a % b) : a; }
@@ -26,64 +30,66 @@ static StagedAxis stage_axis(Memory *memory, const Sliding *sliding, int axis, i
   const int64_t divisor = common_divisor(stride, dilation), shift = dilation / divisor;
   const int64_t runs = shift > outputs ? taps : min_i64(stride / divisor, taps);
   const int64_t run_length = checked_add(outputs, checked_mul((taps - 1) / runs, shift));
-  StagedAxis staged = {.length = checked_mul(runs, run_length), .taps = memory_new(memory, int64_t, taps)};
-  staged.sources = memory_new(memory, int64_t, staged.length);
+  StagedAxis staged = {.length = checked_mul(runs, run_length), .stride = min_i64(stride, inputs), .run_count = runs};
+  staged.taps = memory_new(memory, int64_t, taps);
+  staged.runs = memory_new(memory, Run, runs);
   for (int64_t tap = 0; tap < taps; ++tap) staged.taps[tap] = tap % runs * run_length + tap / runs * shift;
   for (int64_t run = 0; run < runs; ++run) {
-    const int64_t start = checked_add(checked_mul(run, dilation), checked_mul(sliding->before[axis], -1));
-    for (int64_t i = 0; i < run_length; ++i) {
-      const int64_t source = checked_add(start, checked_mul(i, stride));
-      staged.sources[run * run_length + i] = source >= 0 && source < inputs ? source : PADDING;
-    }
+    const Span inside = sliding_span(sliding, axis, run, run_length, inputs);
+    staged.runs[run] = (Run){run * run_length + inside.first, inside.met, inside.count};
+    staged.padded |= inside.count < run_length;
   }
   return staged;
 }
 
-static bool moves_nothing(const StagedAxis *axis) {
-  for (int64_t i = 0; i < axis->length; ++i)
-    if (axis->sources[i] != i) return false;
-  return true;
+Span sliding_span(const Sliding *sliding, int axis, int64_t tap, int64_t positions, int64_t extent) {
+  const int64_t stride = sliding->window->stride[axis];
+  const int64_t lead = checked_add(sliding->before[axis], -checked_mul(tap, sliding->window->dilation[axis]));
+  const int64_t first = lead > 0 ? ceil_div(lead, stride) : 0, reach = checked_add(extent, lead);
+  const int64_t end = reach > 0 ? min_i64(positions, ceil_div(reach, stride)) : 0;
+  return first < end ? (Span){first, end - first, first * stride - lead} : (Span){0};
 }
 
-#define COPY_LINE(Type)                                                                                                \
-  for (int64_t i = 0; i < length; ++i)                                                                                 \
-  ((Type *)to)[i] = from && sources[i] != PADDING ? ((const Type *)from)[sources[i] * stride] : (Type)fill
+static bool moves_nothing(const StagedAxis *axis) {
+  return axis->run_count == 1 && !axis->padded && !axis->runs[0].source && axis->stride == 1;
+}
 
-// `from` is NULL within padding.
-static void copy_axis(const Copying *c, int axis, int64_t bytes, const char *from, char *to) {
-  const int64_t length = c->axes[axis].length, *sources = c->axes[axis].sources, stride = c->x->strides[axis + 2];
-  const uint64_t fill = c->fill;
-  if (axis + 3 < c->x->rank) {
-    for (int64_t i = 0; i < length; ++i)
-      copy_axis(c, axis + 1, bytes, from && sources[i] != PADDING ? from + sources[i] * stride * bytes : NULL,
-                to + i * c->copy.strides[axis + 2] * bytes);
-    return;
-  }
-  switch (bytes) {
-  case 1: COPY_LINE(uint8_t); break;
-  case 2: COPY_LINE(uint16_t); break;
-  case 4: COPY_LINE(uint32_t); break;
-  default: COPY_LINE(uint64_t); break;
+// Copies `rows` sheets of the axes from `axis` on. The last two axes go in one call.
+static void copy_axis(const Copying *c, int axis, Block to, Block from, int64_t rows) {
+  const StagedAxis *staged = &c->axes[axis];
+  const int64_t to_step = c->copy.strides[axis + 2] * c->bytes, from_step = c->x->strides[axis + 2] * c->bytes;
+  for (const Run *run = staged->runs; run < staged->runs + staged->run_count; ++run) {
+    if (!run->count) continue;
+    Block target = {to.data + run->at * to_step, to.pitch, to_step};
+    Block source = {from.data + run->source * from_step, from.pitch, from_step * staged->stride};
+    if (axis + 3 == c->x->rank) {
+      c->move((Block[]){target, source}, rows, run->count);
+      continue;
+    }
+    for (int64_t row = 0; row < rows; ++row)
+      copy_axis(c, axis + 1, (Block){target.data + row * target.pitch, target.step, 0},
+                (Block){source.data + row * source.pitch, source.step, 0}, run->count);
   }
 }
 
 static void copy_planes(void *argument, int64_t first, int64_t end) {
   const Copying *c = argument;
-  for (int64_t plane = first; plane < end; ++plane)
-    copy_axis(c, 0, dtype_bytes(c->x->type),
-              tensor_count(c->x) ? tensor_at(c->x, tensor_offset(c->x, 0, 2, plane)) : NULL,
-              tensor_at(&c->copy, plane * c->copy.strides[1]));
+  for (int64_t plane = first; plane < end; ++plane) {
+    const Block to = {tensor_at(&c->copy, plane * c->copy.strides[1]), 0, c->bytes};
+    if (c->fill) c->move((Block[]){to, {(char *)c->fill, 0, 0}}, 1, c->copy.strides[1]);
+    if (tensor_count(c->x)) copy_axis(c, 0, to, (Block){tensor_at(c->x, tensor_offset(c->x, 0, 2, plane)), 0, 0}, 1);
+  }
 }
 
 Staged stage_input(Memory *memory, const Tensor *x, const Sliding *sliding, const void *fill, const Tensor *y) {
   const Window *window = sliding->window;
-  Copying c = {.x = x, .copy = *x};
-  memcpy(&c.fill, fill, (size_t)dtype_bytes(x->type));
+  Copying c = {.x = x, .copy = *x, .move = block_kernel(SCALAR_BITCAST, x->type), .bytes = dtype_bytes(x->type)};
   bool will_do = x->storage && x->strides[x->rank - 1] == 1;
   Staged staged = {.first_tap = *x, .tap_count = 1};
   for (int axis = 0; axis < window->rank; ++axis) {
     c.axes[axis] = stage_axis(memory, sliding, axis, x->dims[axis + 2], y->dims[axis + 2]);
     c.copy.dims[axis + 2] = c.axes[axis].length;
+    if (c.axes[axis].padded) c.fill = fill;
     will_do &= moves_nothing(&c.axes[axis]);
     staged.tap_count = checked_mul(staged.tap_count, window->taps[axis]);
   }

@@ -4,6 +4,13 @@
 
 #include "eval/kernels.h"
 
+// Of `positions` along one axis, those that meet something within `extent` at a tap; and what the first of them meets.
+typedef struct Span {
+  int64_t first, count, met;
+} Span;
+
+Span sliding_span(const Sliding *sliding, int axis, int64_t tap, int64_t positions, int64_t extent);
+
 typedef struct Staged {
   Tensor first_tap;           // [N, C, the output's extents...]: what the first tap reads at each output position
   const int64_t *tap_offsets; // how many elements further on each tap reads, in row-major order

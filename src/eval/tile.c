@@ -2,6 +2,8 @@
 
 #include "base/integer.h"
 
+enum { PACK_AHEAD = 16 };
+
 #define VECTOR_BYTES 16
 #define MOST_VECTORS 2
 #define TARGET

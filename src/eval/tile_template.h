@@ -12,8 +12,11 @@ TARGET static void NAMED(pack)(const Rows *rows, char *panel) {
   const int count = rows->move_count;
   for (int64_t k = 0; k < rows->depth; ++k, panel += PANEL_BYTES) {
     const char *from = rows->data + rows->offsets[k] * (int64_t)sizeof(ELEMENT);
+    // Rows are far apart, so the processor does not foresee them.
+    const char *later = rows->data + rows->offsets[min_i64(k + PACK_AHEAD, rows->depth - 1)] * (int64_t)sizeof(ELEMENT);
     for (int m = 0; m < count; ++m) {
       const Move move = moves[m];
+      __builtin_prefetch(later + move.from);
       UNROLLED for (int i = 0; i < MOVE_BYTES / VECTOR_BYTES; ++i) {
         ((VECTOR *)(panel + move.to))[i] = ((const VECTOR *)(from + move.from))[i];
       }
