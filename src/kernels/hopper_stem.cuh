@@ -115,7 +115,10 @@ KERNEL(128, OCCUPANCY) {
     epilogue_run(args, row, filter, results);
   };
 
-  f32 sums[PIXELS / 2] = {}, pooled[PIXELS / 4], running[PIXELS / 4];
+  // Every register starts with a value: with some left unset until the first row, NVRTC 13.0 lost an assignment below.
+  f32 sums[PIXELS / 2] = {}, running[PIXELS / 4];
+#pragma unroll
+  for (int i = 0; i < PIXELS / 4; ++i) running[i] = float_infinity(1);
   const int rows = min(ROWS, args.out_height - out_y);
 #pragma unroll 1
   for (int y = 0; y < (POOLED ? 2 * (rows - 1) + POOL_Y : rows); ++y) {
@@ -127,12 +130,12 @@ KERNEL(128, OCCUPANCY) {
         finish(y, i / 2 * 8 + 2 * quarter + i % 2, sums[i / 2 * 4 + i % 2], sums[i / 2 * 4 + i % 2 + 2]);
       continue;
     }
+    f32 pooled[PIXELS / 4];
+#pragma unroll
+    for (int i = 0; i < PIXELS / 4; ++i) pooled[i] = float_infinity(1);
     if (inside) pool_row(args, sums, conv_x, pooled);
 #pragma unroll
-    for (int i = 0; i < PIXELS / 4; ++i) {
-      if (!inside) pooled[i] = float_infinity(1);
-      running[i] = y ? max_or_nan(running[i], pooled[i]) : pooled[i];
-    }
+    for (int i = 0; i < PIXELS / 4; ++i) running[i] = max_or_nan(running[i], pooled[i]);
     if (y >= POOL_Y - 1 && (y - POOL_Y + 1) % 2 == 0) {
       // A window of three rows shares its last with the next one.
 #pragma unroll
