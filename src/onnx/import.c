@@ -39,7 +39,8 @@ static const Datum *look_up(Scope *scope, const char *name) {
 }
 
 static Scope open_scope(Importer *importer, Graph *g, const OnnxGraph *graph, const Scope *around) {
-  Scope scope = {.importer = importer, .g = g, .names.arena = importer->scratch, .depth = around ? around->depth + 1 : 1};
+  Scope scope = {
+      .importer = importer, .g = g, .names.arena = importer->scratch, .depth = around ? around->depth + 1 : 1};
   if (scope.depth > MOST_NESTING)
     fail(FERRULE_LIMIT_EXCEEDED, "graphs and functions nest more than %d deep", MOST_NESTING);
   for (int i = 0; i < graph->initializer_count; ++i)
@@ -82,12 +83,14 @@ void lower_subgraph(Lowering *l, const OnnxGraph *graph, const Datum *inputs, in
 static void inline_function(Lowering *l, const OnnxFunction *function) {
   const OnnxGraph *body = &function->body;
   if (l->input_count > body->input_count || l->output_count > body->output_count)
-    fail(FERRULE_INVALID_MODEL, "the function has only %d inputs and %d outputs", body->input_count, body->output_count);
+    fail(FERRULE_INVALID_MODEL, "the function has only %d inputs and %d outputs", body->input_count,
+         body->output_count);
   Scope scope = open_scope(importer_of(l), l->g, body, l->state->scope);
   scope.function = function;
   scope.call = l->state;
   for (int i = 0; i < body->input_count; ++i)
-    define(&scope, body->inputs[i].name, has_input(l, i) ? (Name){.datum = *input_datum(l, i)} : (Name){.absent = true});
+    define(&scope, body->inputs[i].name,
+           has_input(l, i) ? (Name){.datum = *input_datum(l, i)} : (Name){.absent = true});
   lower_nodes(&scope, body);
   for (int i = 0; i < l->output_count; ++i)
     if (wants_output(l, i)) set_output_datum(l, i, graph_result(&scope, body->outputs[i].name));
@@ -102,6 +105,9 @@ static void run_operator(Lowering *l) {
   l->state->flags = row->flags;
   row->lower(l);
   require_attributes_read(l);
+  // Only standard operators: those of other domains have inputs that a lowering may rightly have no use for.
+  for (int i = l->state->inputs_seen; i < l->input_count && !*node->domain; ++i)
+    if (l->state->inputs[i]) fail(FERRULE_INVALID_MODEL, "the operator has no input %d in opset %d", i, l->opset);
 }
 
 static void define_outputs(Lowering *l) {
@@ -157,7 +163,8 @@ static void lower_node(Scope *scope, const OnnxNode *node) {
   Arena *scratch = scope->importer->scratch;
   Cleanup note;
   note_push(&note, arena_printf(scratch, "node '%s' (%s)", node->name, node->op_type));
-  lower_unnoted(scope, node, scope->call ? arena_printf(scratch, "%.200s/%s", scope->call->name, node->name) : node->name);
+  lower_unnoted(scope, node,
+                scope->call ? arena_printf(scratch, "%.200s/%s", scope->call->name, node->name) : node->name);
   cleanup_pop(&note);
 }
 
@@ -174,7 +181,7 @@ static bool is_lost(Scope *scope, const char *name) { return *name && find_name(
 static void lower_if_possible(void *argument) {
   Step *step = argument;
   const OnnxNode *node = step->node;
-  if (step->scope->importer->problem_count) {
+  if (step->scope->importer->problems.count) {
     if (table_get_pointer(&step->scope->importer->listed, node)) return;
     for (int i = 0; i < node->input_count; ++i)
       if (is_lost(step->scope, node->inputs[i])) return;
@@ -229,7 +236,7 @@ Module *onnx_import(Arena *arena, const OnnxModel *model, const ImportOptions *o
                        .operators = operator_index(scratch),
                        .facts.arena = scratch,
                        .fixed_inputs.arena = scratch,
-                       .problems.arena = scratch,
+                       .kinds_listed.arena = scratch,
                        .listed.arena = scratch};
   Cleanup note;
   note_push(&note, model->name);

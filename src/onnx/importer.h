@@ -39,6 +39,12 @@ static inline Datum tensor_datum(Value *tensor, DType declared) {
 
 // ---- State ----
 
+// An unsupported part of the model.
+typedef struct Problem {
+  const char *line;
+  bool repeat; // an earlier one is of the same kind
+} Problem;
+
 typedef struct Iteration {
   Size number;
   const struct Iteration *outer;
@@ -54,9 +60,8 @@ typedef struct Importer {
   Table facts;        // see symbolic.c
   Table fixed_inputs; // the graph's input -> the constant that stands for it
   Vec(NamedTensor) fixed;
-  Text problems; // a line for each unsupported part
-  int problem_count, unlisted_count;
-  Table listed; // the nodes that have such a line
+  Vec(Problem) problems;
+  Table listed, kinds_listed; // the nodes among them, and their operators with their reasons
   int64_t nodes_lowered;
   const Iteration *iteration; // of the innermost loop that is being lowered, or NULL
 } Importer;
@@ -80,6 +85,7 @@ typedef struct NodeState {
   const Datum **inputs; // NULL for an absent one
   Datum *outputs;       // one that is not set has no declared type
   bool *attributes_read;
+  int inputs_seen; // one more than the last that the lowering asked about
   int first_value; // values with lower ids were there before the node
 } NodeState;
 

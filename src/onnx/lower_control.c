@@ -26,20 +26,52 @@ static void end_branch(Lowering *branch, const Datum *results, const Layout *lay
   op_output(branch->g, parts, count);
 }
 
+static void inline_branch(Lowering *l, const OnnxGraph *graph) {
+  Datum *results = new_data(l, l->output_count);
+  lower_subgraph(l, graph, NULL, 0, results, l->output_count);
+  set_outputs(l, results);
+}
+
+static bool ranks_differ(const Datum *a, const Datum *b, int count) {
+  for (int i = 0; i < count; ++i)
+    if (a[i].tensor && b[i].tensor && a[i].tensor->shape.rank != b[i].tensor->shape.rank) return true;
+  return false;
+}
+
+// A condition that decides a rank is settled now, and checked when the graph runs: one on shapes as it is at the shapes
+// that the engine is tuned for, and one on data as it is in the sample.
+static bool settle_condition(Lowering *l, Value *condition) {
+  SizeList known;
+  if (!known_sizes(l, condition, &known) || size_is_late(known.items[0]))
+    return *(const uint8_t *)fixed_input(l, 0).data;
+  Bindings *tuned = bindings_create(importer_of(l)->scratch);
+  signature_bind_point(&l->g->module->signature, 0, POINT_OPT, tuned);
+  const bool holds = size_eval(known.items[0], tuned);
+  op_check(l->g, size_equal(known.items[0], size_of(holds)),
+           "at this shape it would take its other branch, which gives another rank: build for this shape alone");
+  report_log(importer_of(l)->options->reporter, FERRULE_LOG_WARNING,
+             "the branches of node '%s' (If) differ in rank, so the engine takes only shapes that choose its %s branch",
+             l->state->name, holds ? "then" : "else");
+  return holds;
+}
+
 static void lower_if(Lowering *l) {
   const OnnxGraph *graphs[] = {attribute_graph(l, "else_branch"), attribute_graph(l, "then_branch")};
   Value *condition = condition_input(l, 0);
   Datum *results[] = {new_data(l, l->output_count), new_data(l, l->output_count)};
   for (int side = 0; side < 2; ++side) {
     if (!known_to_be(l, condition, side)) continue;
-    lower_subgraph(l, graphs[side], NULL, 0, results[0], l->output_count);
-    set_outputs(l, results[0]);
+    inline_branch(l, graphs[side]);
     return;
   }
   Lowering branches[] = {*l, *l};
   for (int side = 0; side < 2; ++side) {
     branches[side].g = graph_create_body(l->g);
     lower_subgraph(&branches[side], graphs[side], NULL, 0, results[side], l->output_count);
+  }
+  if (ranks_differ(results[0], results[1], l->output_count)) {
+    inline_branch(l, graphs[settle_condition(l, condition)]);
+    return;
   }
   Layout *layouts = arena_new(importer_of(l)->scratch, Layout, l->output_count);
   for (int i = 0; i < l->output_count; ++i) {
@@ -219,7 +251,7 @@ static void lower_batched_scan(Lowering *l) {
 }
 
 const Operator control_operators[] = {
-    {"If", 1, .lower = lower_if, .note = "If data decides the branch, the branches' outputs must agree in rank."},
+    {"If", 1, .lower = lower_if, .note = "If the branches differ in rank, the condition is fixed at build time."},
     {"Loop", 1, .lower = lower_loop,
      .note = "Carried values may change in size, not in rank. As in ONNX Runtime, the body's condition stops the loop "
              "even if the node has none."},

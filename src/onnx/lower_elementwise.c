@@ -1,5 +1,6 @@
 // Arithmetic, comparisons and logic, element by element.
 #include <math.h>
+#include <string.h>
 
 #include "onnx/lowering.h"
 
@@ -39,6 +40,31 @@ static void lower_real_function(Lowering *l) {
   Value *x = input(l, 0);
   Value *real = op_cast(l->g, x, dtype_is_float(x->type) ? x->type : DTYPE_F64);
   set_output(l, 0, op_cast(l->g, op_unary(l->g, (ScalarOp)l->variant, real), x->type));
+}
+
+static bool is_reduction(const Value *value, Reduction kind) {
+  return value_is(value, OP_REDUCE) && value->node->as.reduce.kind == kind;
+}
+
+// If `sum` is sum(exp(x - max(x))) over some axes, x - max(x). Otherwise NULL.
+static Value *shifted_logits(Graph *g, Value *sum) {
+  if (!is_reduction(sum, REDUCE_SUM) || !node_is_map(sum->node->inputs[0]->node, SCALAR_EXP)) return NULL;
+  Value *shifted = sum->node->inputs[0]->node->inputs[0];
+  if (!node_is_map(shifted->node, SCALAR_SUB) || !value_is(shifted->node->inputs[1], OP_VIEW)) return NULL;
+  const Node *spread = shifted->node->inputs[1]->node;
+  Value *largest = spread->inputs[0];
+  if (!is_reduction(largest, REDUCE_MAX) || largest->node->inputs[0] != shifted->node->inputs[0] ||
+      largest->node->as.reduce.axes != sum->node->as.reduce.axes)
+    return NULL;
+  const Strided *broadcast = &op_broadcast(g, largest, &shifted->shape)->node->as.view;
+  return memcmp(broadcast, &spread->as.view, sizeof *broadcast) != 0 ? NULL : shifted;
+}
+
+// A log-softmax that is spelled out gets the accuracy of the operator.
+static void lower_log(Lowering *l) {
+  Value *x = input(l, 0), *shifted = shifted_logits(l->g, x);
+  set_output(l, 0,
+             shifted ? log_sum_exp_of_shifted(l->g, shifted, x->node->as.reduce.axes) : op_unary(l->g, SCALAR_LOG, x));
 }
 
 static void lower_reciprocal(Lowering *l) {
@@ -112,7 +138,8 @@ static void lower_clip(Lowering *l) {
   set_output(l, 0, clip_side(l, clip_side(l, input(l, 0), SCALAR_MAX, "min", 1), SCALAR_MIN, "max", 2));
 }
 
-#define MAP(name, opset, lowering, OP) {name, opset, .lower = (lowering), .variant = SCALAR_##OP}
+#define MAP(name, opset, lowering, OP)                                                                                 \
+  { name, opset, .lower = (lowering), .variant = SCALAR_##OP }
 
 const Operator elementwise_operators[] = {
     MAP("Abs", 6, lower_unary, ABS),
@@ -145,7 +172,7 @@ const Operator elementwise_operators[] = {
     {"IsNaN", 9, .lower = lower_is_nan},
     MAP("Less", 7, lower_binary, LT),
     MAP("LessOrEqual", 12, lower_binary, LE),
-    MAP("Log", 6, lower_unary, LOG),
+    {"Log", 6, .lower = lower_log},
     MAP("Log1p", 29, lower_unary, LOG1P),
     MAP("Max", 6, lower_variadic, MAX),
     {"Mean", 6, .lower = lower_mean},

@@ -30,12 +30,23 @@ static Value *taps_within(Graph *g, const Sliding *sliding, int axis, Size low, 
     return op_integer(g, DTYPE_I64, taps);
   Value *below[2];
   for (int i = 0; i < 2; ++i) {
-    Value *distance = op_unary(g, SCALAR_NEG, window_starts(g, sliding, axis, i ? high : low, axis + 2, window->rank + 2));
+    Value *distance =
+        op_unary(g, SCALAR_NEG, window_starts(g, sliding, axis, i ? high : low, axis + 2, window->rank + 2));
     if (dilation > 1)
-      distance = op_binary_number(g, SCALAR_DIV, op_binary_number(g, SCALAR_ADD, distance, (double)(dilation - 1)), (double)dilation);
+      distance = op_binary_number(g, SCALAR_DIV, op_binary_number(g, SCALAR_ADD, distance, (double)(dilation - 1)),
+                                  (double)dilation);
     below[i] = op_binary_number(g, SCALAR_MIN, op_binary_number(g, SCALAR_MAX, distance, 0), (double)taps);
   }
   return op_sub(g, below[1], below[0]);
+}
+
+// Rounding up may make the last window reach past the padding. PyTorch and ONNX Runtime do not count that part, while
+// ONNX's reference does. Exported models rely on the former, and PyTorch has no dilated windows, for which ONNX's
+// conformance tests require the latter.
+static bool counts_overhang(const Window *window) {
+  for (int axis = 0; axis < window->rank; ++axis)
+    if (window->dilation[axis] > 1) return true;
+  return false;
 }
 
 static void lower_average_pool(Lowering *l) {
@@ -47,11 +58,15 @@ static void lower_average_pool(Lowering *l) {
   for (int axis = 0; axis < sliding.window.rank; ++axis) {
     const Size low = count_padding ? size_times(sliding.window.before[axis], -1) : size_of(0);
     const Size high = size_add(x->shape.dims[axis + 2], count_padding ? sliding.after[axis] : size_of(0));
-    count = op_mul(g, count, taps_within(g, &sliding, axis, low, high));
+    const bool whole = count_padding && counts_overhang(&sliding.window);
+    count =
+        op_mul(g, count,
+               whole ? op_integer(g, DTYPE_I64, sliding.window.taps[axis]) : taps_within(g, &sliding, axis, low, high));
   }
   SizeList known;
   const bool uniform = !count->shape.rank && known_sizes(l, count, &known);
-  count = uniform ? size_as(g, known.items[0], x->type) : op_cast(g, op_binary_number(g, SCALAR_MAX, count, 1), x->type);
+  count =
+      uniform ? size_as(g, known.items[0], x->type) : op_cast(g, op_binary_number(g, SCALAR_MAX, count, 1), x->type);
   set_output(l, 0, op_div(g, pool(g, x, REDUCE_SUM, &sliding), count));
 }
 
@@ -79,8 +94,10 @@ static Value *maximum_positions(Graph *g, Value *x, Value *maxima, const Sliding
   }
   Value *values = op_take(g, flatten_all(g, x), read, 0);
   Value *is_maximum = op_binary(g, SCALAR_EQ, values, op_unsqueeze(g, maxima, last));
-  if (dtype_is_float(x->type)) is_maximum = op_binary(g, SCALAR_OR, is_maximum, op_binary(g, SCALAR_NE, values, values));
-  Value *best = op_arg_reduce(g, op_cast(g, op_binary(g, SCALAR_AND, is_maximum, inside), DTYPE_U8), REDUCE_ARGMAX, last, false);
+  if (dtype_is_float(x->type))
+    is_maximum = op_binary(g, SCALAR_OR, is_maximum, op_binary(g, SCALAR_NE, values, values));
+  Value *best =
+      op_arg_reduce(g, op_cast(g, op_binary(g, SCALAR_AND, is_maximum, inside), DTYPE_U8), REDUCE_ARGMAX, last, false);
   return op_squeeze(g, op_gather(g, column_major ? reported : read, best, last), last);
 }
 
@@ -133,11 +150,15 @@ static void lower_global_max_pool(Lowering *l) {
 static void lower_global_lp_pool(Lowering *l) {
   Value *x = input(l, 0);
   const double order = read_order(l);
-  set_output(l, 0, take_root(l->g, op_reduce(l->g, raise_magnitude(l->g, x, order), REDUCE_SUM, spatial_axes(x)), order));
+  set_output(l, 0,
+             take_root(l->g, op_reduce(l->g, raise_magnitude(l->g, x, order), REDUCE_SUM, spatial_axes(x)), order));
 }
 
 const Operator pool_operators[] = {
-    {"AveragePool", 7, .lower = lower_average_pool},
+    {"AveragePool", 7, .lower = lower_average_pool,
+     .note = "Under `ceil_mode` and `count_include_pad`, what a window has beyond the padding is not counted, as in "
+             "PyTorch; "
+             "a dilated window is counted whole, as in ONNX's reference."},
     {"GlobalAveragePool", 1, .lower = lower_global_average_pool},
     {"GlobalLpPool", 2, .lower = lower_global_lp_pool},
     {"GlobalMaxPool", 1, .lower = lower_global_max_pool},

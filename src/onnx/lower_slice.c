@@ -109,7 +109,8 @@ static void lower_split(Lowering *l) {
     if (size_upper_bound(lengths.items[i]) < 0) fail(FERRULE_INVALID_MODEL, "a length is negative");
     start = size_add(start, lengths.items[i]);
   }
-  if (listed || !has_attribute(l, "num_outputs")) op_check_equal(l->g, start, extent, "the sum of the lengths and the extent");
+  if (listed || !has_attribute(l, "num_outputs"))
+    op_check_equal(l->g, start, extent, "the sum of the lengths and the extent");
   start = size_of(0);
   for (int i = 0; i < lengths.count; start = size_add(start, lengths.items[i++]))
     set_output(l, i, op_slice(l->g, x, axis, start, lengths.items[i], size_of(1)));
@@ -134,7 +135,8 @@ static Value *gather_as_slice(Lowering *l, Value *x, Value *indices, int axis) {
   bool regular = true;
   for (int i = 0; i < known.count; ++i) {
     const Size given = known.items[i];
-    if (size_is_constant(given) && (given.constant >= size_upper_bound(extent) || given.constant < -size_upper_bound(extent)))
+    if (size_is_constant(given) &&
+        (given.constant >= size_upper_bound(extent) || given.constant < -size_upper_bound(extent)))
       fail(FERRULE_INVALID_MODEL, "the index %" PRId64 " is out of range on axis %d of %s", given.constant, axis,
            op_spell_shape(l->g, &x->shape));
     const Size position = size_upper_bound(given) < 0 ? size_add(given, extent) : given;
@@ -165,7 +167,8 @@ static void lower_gather_elements(Lowering *l) {
   for (int other = 0; other < x->shape.rank; ++other) {
     const Size extent = indices->shape.dims[other];
     if (other == axis || size_same(extent, x->shape.dims[other])) continue;
-    op_check(l->g, size_less(extent, size_plus(x->shape.dims[other], 1)), "the indices are longer than the data on axis %d", other);
+    op_check(l->g, size_less(extent, size_plus(x->shape.dims[other], 1)),
+             "the indices are longer than the data on axis %d", other);
     x = op_slice(l->g, x, other, size_of(0), extent, size_of(1));
   }
   set_output(l, 0, op_gather(l->g, x, indices, axis));
@@ -198,7 +201,8 @@ static Value *pad_from_within(Graph *g, Value *x, int axis, Size before, Size af
   } else if (mode == PAD_WRAP) {
     position = modulo(g, position, extent);
   } else {
-    if (!size_proves_le(before, last) || !size_proves_le(after, last)) position = modulo(g, position, size_times(last, 2));
+    if (!size_proves_le(before, last) || !size_proves_le(after, last))
+      position = modulo(g, position, size_times(last, 2));
     position = op_unary(g, SCALAR_ABS, position);
     position = op_binary(g, SCALAR_MIN, position, op_sub(g, op_size(g, size_times(last, 2)), position));
   }
@@ -212,7 +216,8 @@ static void lower_pad(Lowering *l) {
   const SizeList pads = l->opset < 11 ? sizes_of_ints(l->arena, attribute_ints(l, "pads"))
                                       : input_sizes(l, 1, "the padding", -MOST_EXTENT, MOST_EXTENT);
   const IntList axes = has_input(l, 3) ? fixed_ints(l, 3) : (IntList){NULL, rank};
-  if (pads.count != 2 * axes.count) fail(FERRULE_INVALID_MODEL, "there are %d pads for %d axes", pads.count, axes.count);
+  if (pads.count != 2 * axes.count)
+    fail(FERRULE_INVALID_MODEL, "there are %d pads for %d axes", pads.count, axes.count);
   Size before[MAX_RANK] = {0}, after[MAX_RANK] = {0};
   for (int i = 0; i < axes.count; ++i) {
     const int axis = axes.items ? normalize_axis(axes.items[i], rank) : i;
@@ -220,8 +225,8 @@ static void lower_pad(Lowering *l) {
     after[axis] = pads.items[axes.count + i];
   }
   const float old_fill = l->opset < 11 ? attribute_float(l, "value", 0) : 0;
+  const bool given = has_input(l, 2) && !size_is(shape_count(&input(l, 2)->shape), 0);
   if (mode == PAD_CONSTANT) {
-    const bool given = has_input(l, 2) && !size_is(shape_count(&input(l, 2)->shape), 0);
     x = op_pad(g, x, before, after, given ? scalar_input(l, 2, x->type, 0) : op_number(g, x->type, old_fill));
   }
   for (int axis = 0; axis < rank && mode != PAD_CONSTANT; ++axis)
@@ -229,7 +234,8 @@ static void lower_pad(Lowering *l) {
   set_output(l, 0, x);
 }
 
-#define MOVES(name, opset, lowering, remark) {name, opset, .lower = (lowering), .flags = TAKES_STORAGE_TYPES, .note = (remark)}
+#define MOVES(name, opset, lowering, remark)                                                                           \
+  { name, opset, .lower = (lowering), .flags = TAKES_STORAGE_TYPES, .note = (remark) }
 #define READS_ZERO "An index out of range reads 0."
 
 const Operator slice_operators[] = {

@@ -3,8 +3,8 @@
 // row to its family's table; a new family is also named in onnx/operators.c.
 //
 // The importer names the node in every failure. It refuses a node that has an attribute which the lowering did not
-// read, or a wanted output which it did not set. Fail with FERRULE_INVALID_MODEL for what ONNX forbids, and with
-// FERRULE_UNSUPPORTED for what it allows.
+// read, an input past the last that it asked about, or a wanted output which it did not set. Fail with
+// FERRULE_INVALID_MODEL for what ONNX forbids, and with FERRULE_UNSUPPORTED for what it allows.
 #pragma once
 
 #include "ir/ops.h"
@@ -152,6 +152,8 @@ Value *logical_not(Graph *g, Value *x);
 Value *clamp_between(Graph *g, Value *x, Value *low, Value *high);
 Value *mean_over(Graph *g, Value *x, unsigned axes); // they keep extent 1
 Value *log_softmax(Graph *g, Value *x, int axis);
+// log(sum(exp(shifted))), where the largest element along the axes is 0.
+Value *log_sum_exp_of_shifted(Graph *g, Value *shifted, unsigned axes);
 Value *softplus(Graph *g, Value *x);
 Value *gelu_tanh(Graph *g, Value *x);
 // (x - mean) / sqrt(variance + epsilon). `mean` and `inverse_deviation` receive those, unless they are NULL.

@@ -21,7 +21,10 @@ Value *narrow_to(Graph *g, Value *x, DType declared) {
   return op_cast(g, was_widened ? x->node->inputs[0] : x, declared);
 }
 
-bool has_input(Lowering *l, int index) { return index < l->input_count && l->state->inputs[index]; }
+bool has_input(Lowering *l, int index) {
+  if (index >= l->state->inputs_seen) l->state->inputs_seen = index + 1;
+  return index < l->input_count && l->state->inputs[index];
+}
 
 const Datum *input_datum(Lowering *l, int index) {
   if (!has_input(l, index)) fail(FERRULE_INVALID_MODEL, "input %d is missing", index);
@@ -34,8 +37,9 @@ Value *input(Lowering *l, int index) {
     fail(FERRULE_INVALID_MODEL, "input %d is %s, not a tensor", index,
          kind_is_optional(datum->kind) ? "an optional" : "a sequence");
   const DType widened = dtype_info(datum->tensor->type)->widened;
-  return l->state->flags & TAKES_STORAGE_TYPES || widened == datum->tensor->type ? datum->tensor
-                                                                                 : op_cast(l->g, datum->tensor, widened);
+  return l->state->flags & TAKES_STORAGE_TYPES || widened == datum->tensor->type
+             ? datum->tensor
+             : op_cast(l->g, datum->tensor, widened);
 }
 
 Value *optional_input(Lowering *l, int index) { return has_input(l, index) ? input(l, index) : NULL; }

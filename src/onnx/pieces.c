@@ -65,11 +65,18 @@ Value *mean_over(Graph *g, Value *x, unsigned axes) {
   return op_cast(g, op_div(g, op_reduce(g, op_cast(g, x, type), REDUCE_SUM, axes), size_as(g, count, type)), x->type);
 }
 
+// The largest terms are 1. They are counted apart, or else a confident prediction's small log would round to 0.
+Value *log_sum_exp_of_shifted(Graph *g, Value *shifted, unsigned axes) {
+  Value *largest = op_binary_number(g, SCALAR_EQ, shifted, 0);
+  Value *others = op_select(g, largest, op_number(g, shifted->type, 0), op_unary(g, SCALAR_EXP, shifted));
+  Value *ties = op_binary_number(g, SCALAR_SUB, op_reduce(g, op_cast(g, largest, shifted->type), REDUCE_SUM, axes), 1);
+  return op_unary(g, SCALAR_LOG1P, op_add(g, op_reduce(g, others, REDUCE_SUM, axes), ties));
+}
+
 Value *log_softmax(Graph *g, Value *x, int axis) {
   op_require_axis(x, axis);
   Value *shifted = op_sub(g, x, op_reduce(g, x, REDUCE_MAX, 1u << axis));
-  Value *sum = op_reduce(g, op_unary(g, SCALAR_EXP, shifted), REDUCE_SUM, 1u << axis);
-  return op_sub(g, shifted, op_unary(g, SCALAR_LOG, sum));
+  return op_sub(g, shifted, log_sum_exp_of_shifted(g, shifted, 1u << axis));
 }
 
 Value *softplus(Graph *g, Value *x) {

@@ -3,7 +3,7 @@
 #include "onnx/operators.h"
 
 // An error message has room for so much.
-enum { MOST_LISTED_BYTES = 3400 };
+enum { MOST_LISTED_BYTES = 3400, MOST_VALUES_FIRST = 8 };
 
 typedef struct Extent {
   int64_t nodes; // with functions inlined
@@ -13,33 +13,32 @@ typedef struct Extent {
 typedef struct Survey {
   Importer *importer;
   Table functions; // OnnxFunction -> Extent, whose depth is 0 while it is being surveyed
-  Table reasons;   // those listed so far, for each operator
-  Vec(const char *) repeats;
 } Survey;
 
-static void list_problem(Importer *importer, const char *line) {
-  if (importer->problems.length + strlen(line) < MOST_LISTED_BYTES)
-    text_printf(&importer->problems, "\n  %s", line);
-  else
-    ++importer->unlisted_count;
-  ++importer->problem_count;
-}
-
-static const char *node_problem(Importer *importer, const OnnxNode *node, const char *reason) {
-  table_put_pointer(&importer->listed, node, node);
-  return arena_printf(importer->scratch, "node '%.100s' (%.100s): %s", node->name, node->op_type, reason);
-}
-
 void list_node_problem(Importer *importer, const OnnxNode *node, const char *reason) {
-  list_problem(importer, node_problem(importer, node, reason));
+  Arena *scratch = importer->scratch;
+  const char *kind = arena_printf(scratch, "%s %s", node->op_type, reason);
+  const char *line = arena_printf(scratch, "node '%.100s' (%.100s): %.1000s", node->name, node->op_type, reason);
+  vec_push(scratch, &importer->problems, (Problem){line, table_get_string(&importer->kinds_listed, kind) != NULL});
+  table_put_string(&importer->kinds_listed, kind, kind);
+  table_put_pointer(&importer->listed, node, node);
 }
 
+// Repeats come last, so that they cannot crowd out another reason.
 void report_problems(const Importer *importer) {
-  if (!importer->problem_count) return;
-  const char *lines = text_string(&importer->problems);
-  if (importer->problem_count == 1 && *lines) fail(FERRULE_UNSUPPORTED, "%s", lines + strlen("\n  "));
-  fail(FERRULE_UNSUPPORTED, "%d parts of the model are not supported:%s%s", importer->problem_count, lines,
-       importer->unlisted_count ? arena_printf(importer->scratch, "\n  and %d more", importer->unlisted_count) : "");
+  const int count = importer->problems.count;
+  if (!count) return;
+  if (count == 1) fail(FERRULE_UNSUPPORTED, "%s", importer->problems.items[0].line);
+  Text lines = {.arena = importer->scratch};
+  int unlisted = count;
+  for (int repeats = 0; repeats < 2; ++repeats)
+    vec_each (problem, &importer->problems) {
+      if (problem->repeat != repeats || lines.length + strlen(problem->line) > MOST_LISTED_BYTES) continue;
+      text_printf(&lines, "\n  %s", problem->line);
+      --unlisted;
+    }
+  if (unlisted) text_printf(&lines, "\n  and %d more", unlisted);
+  fail(FERRULE_UNSUPPORTED, "%d parts of the model are not supported:%s", count, text_string(&lines));
 }
 
 int opset_of(const OnnxModel *model, const OnnxFunction *function, const OnnxNode *node) {
@@ -67,18 +66,11 @@ static void include(Extent *whole, Extent part) {
   if (part.depth >= whole->depth) whole->depth = part.depth + 1;
 }
 
-// The first node with each reason is listed at once. The repeats wait, so that they cannot crowd out another reason.
-static void survey_operator(Survey *survey, const OnnxNode *node, const OnnxFunction *function) {
-  Importer *importer = survey->importer;
+static void survey_operator(Importer *importer, const OnnxNode *node, const OnnxFunction *function) {
   const char *reason;
   const int opset = opset_of(importer->model, function, node);
-  if (operator_find(&importer->operators, node->domain, node->op_type, opset, &reason)) return;
-  const char *key = arena_printf(importer->scratch, "%s %s", node->op_type, reason);
-  if (table_get_string(&survey->reasons, key))
-    vec_push(importer->scratch, &survey->repeats, node_problem(importer, node, reason));
-  else
+  if (!operator_find(&importer->operators, node->domain, node->op_type, opset, &reason))
     list_node_problem(importer, node, reason);
-  table_put_string(&survey->reasons, key, key);
 }
 
 static Extent survey_graph(Survey *survey, const OnnxGraph *graph, const OnnxFunction *function, int depth) {
@@ -89,7 +81,7 @@ static Extent survey_graph(Survey *survey, const OnnxGraph *graph, const OnnxFun
     if (callee)
       include(&extent, survey_function(survey, callee, depth + 1));
     else
-      survey_operator(survey, node, function);
+      survey_operator(survey->importer, node, function);
     for (int a = 0; a < node->attribute_count; ++a)
       if (node->attributes[a].graph)
         include(&extent, survey_graph(survey, node->attributes[a].graph, function, depth + 1));
@@ -102,17 +94,17 @@ static Extent survey_graph(Survey *survey, const OnnxGraph *graph, const OnnxFun
 }
 
 static void survey_values(Importer *importer, const char *role, const OnnxValue *values, int count) {
-  for (int i = 0; i < count; ++i)
-    if (values[i].type.refusal)
-      list_problem(importer,
-                   arena_printf(importer->scratch, "%s '%.100s': %s", role, values[i].name, values[i].type.refusal));
+  for (int i = 0; i < count; ++i) {
+    if (!values[i].type.refusal) continue;
+    const char *line = arena_printf(importer->scratch, "%s '%.100s': %s", role, values[i].name, values[i].type.refusal);
+    vec_push(importer->scratch, &importer->problems, (Problem){line, i >= MOST_VALUES_FIRST});
+  }
 }
 
 void survey_model(Importer *importer) {
   const OnnxGraph *graph = &importer->model->graph;
-  Survey survey = {importer, {.arena = importer->scratch}, {.arena = importer->scratch}, {0}};
+  Survey survey = {importer, {.arena = importer->scratch}};
   survey_values(importer, "input", graph->inputs, graph->input_count);
   survey_values(importer, "output", graph->outputs, graph->output_count);
   survey_graph(&survey, graph, NULL, 1);
-  vec_each (line, &survey.repeats) list_problem(importer, *line);
 }

@@ -1,0 +1,111 @@
+"""Shapes that vary, shapes that data decides, and inputs that are fixed when the engine is built."""
+
+import numpy as np
+import onnx
+import onnx.parser
+import pytest
+from harness import Array, Ferrule
+
+
+def parse(text: str) -> onnx.ModelProto:
+    return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 18]> graph {text}')
+
+
+def counting(*shape: int) -> Array:
+    return np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
+
+
+def test_shape_arithmetic(ferrule: Ferrule) -> None:
+    model = parse("""(float[n, m] x) => (int64[2] half, int64[2] third, int64[2] up, int64[2] rough, int64[2] rest,
+                                         int32[2] chosen, int64[?] down, float[?, ?] flat)
+        <float scale = {0.5}, float three = {3}, float odd = {0.7}, int64 four = {4}, int64 back = {-2}, int64 zero = {0},
+         int64[1] any = {-1}, int64[1] first = {0}> {
+      shape = Shape(x)
+      real = Cast<to = 1>(shape)
+      a = Mul(real, scale)  b = Floor(a)  half = Cast<to = 7>(b)
+      c = Div(real, three)  third = Cast<to = 7>(c)
+      d = Ceil(c)  up = Cast<to = 7>(d)
+      e = Mul(real, odd)  rough = Cast<to = 7>(e)
+      f = Sub(four, shape)  g = Div(f, back)  rest = Mod(g, four)
+      h = Less(shape, four)  i = Where(h, f, g)  chosen = Cast<to = 6>(i)
+      count = ReduceProd<keepdims = 0>(shape)  down = Range(count, zero, back)
+      rows = Gather(half, first)  j = Max(rows, any)  k = Abs(any)  l = Max(j, k)  target = Concat<axis = 0>(k, any)
+      flat = Reshape(x, target)
+    }""")
+    ferrule.compare(model, *({"x": counting(n, m)} for n, m in [(1, 3), (4, 10), (7, 9), (30, 2)]))
+
+
+def test_inputs_that_hold_shapes_stay_dynamic(ferrule: Ferrule) -> None:
+    model = parse("""(float[n, 6] x, int64[3] shape, int64[1] start, int64[1] end, int64[1] step, int64[4] pads,
+                      int64[2] times, float limit)
+        => (float[?, ?, ?] reshaped, float[?, ?] sliced, float[?, ?] padded, float[?, ?] edged, float[?, ?] tiled,
+            float[?, ?] filled, float[?, ?] spread, float[?] range)
+        <int64[1] axis = {1}, float from = {0.5}, float by = {0.25}> {
+      reshaped = Reshape(x, shape)
+      sliced = Slice(x, start, end, axis, step)
+      padded = Pad(x, pads)
+      edged = Pad<mode = "edge">(x, pads)
+      tiled = Tile(x, times)
+      filled = ConstantOfShape<value = float[1] {2}>(times)
+      spread = Expand(limit, times)
+      range = Range(from, limit, by)
+    }""")
+    most = np.iinfo(np.int64).max
+    rows = [
+        (2, [0, -1, 2], [1], [most], [2], [0, 1, 2, 0], [1, 2], 2.0),
+        (4, [2, 3, 4], [-1], [-most], [-1], [1, -2, 0, 3], [3, 1], 0.0),
+        (1, [-1, 0, 1], [5], [2], [1], [0, 0, 0, 0], [0, 2], 0.6),
+    ]
+    names = ["shape", "start", "end", "step", "pads", "times"]
+    feeds = [
+        {
+            "x": counting(n, 6),
+            "limit": np.array(limit, np.float32),
+            **dict(zip(names, map(np.array, rest), strict=True)),
+        }
+        for n, *rest, limit in rows
+    ]
+    ferrule.compare(model, *feeds)
+
+
+def test_a_wrong_shape_in_the_data_stops_the_run(ferrule: Ferrule) -> None:
+    model = parse("(float[2, 3] x, int64[2] shape) => (float[?, ?] y) { [fold] y = Reshape(x, shape) }")
+    flags = ferrule.input_flags({"x": counting(2, 3), "shape": np.array([4, 2])})
+    assert "fold" in ferrule("run", ferrule.save(model), *ferrule.build_flags, *flags, status=1).stderr
+
+
+def test_an_input_that_decides_an_axis_is_fixed_and_checked(ferrule: Ferrule) -> None:
+    model = parse("""(float[2, 3] x, int32[1] axis) => (float[?] y) {
+      wide = Cast<to = 7>(axis)
+      y = ReduceSum<keepdims = 0>(x, wide)
+    }""")
+    assert "input 'axis' must be known" in ferrule.refusal(model)
+    feed = {"x": counting(2, 3), "axis": np.array([1], np.int32)}
+    samples = ferrule.new_path()
+    samples.mkdir()
+    np.savez(samples / "one.npz", x=feed["x"], axis=feed["axis"])
+    engine = ferrule.build(model, "--samples", samples)
+    np.testing.assert_array_equal(ferrule.run(engine, feed)[0], [3, 12])
+    other = ferrule.input_flags({**feed, "axis": np.array([0], np.int32)})
+    assert "input 'axis'" in ferrule("run", engine, *ferrule.device_flags, *other, status=1).stderr
+
+
+PAIR = "(float[batch, 3] a, float[batch, 3] b) => (float[batch, 3] y) { y = Add(a, b) }"
+
+
+def test_axes_of_one_name_share_a_range(ferrule: Ferrule) -> None:
+    engine = ferrule.build(parse(PAIR), "--min-shape", "a=1x3", "--opt-shape", "a=2x3", "--max-shape", "a=100x3")
+    feed = {"a": counting(100, 3), "b": counting(100, 3)}
+    np.testing.assert_array_equal(ferrule.run(engine, feed)[0], 2 * feed["a"])
+    unequal = ferrule.input_flags({"a": counting(2, 3), "b": counting(3, 3)})
+    assert "batch" in ferrule("run", engine, *ferrule.device_flags, *unequal, status=1).stderr
+
+
+def test_a_missing_range_is_chosen_and_reported(ferrule: Ferrule) -> None:
+    done = ferrule("build", ferrule.save(parse(PAIR)), "-o", ferrule.new_path(), *ferrule.build_flags)
+    assert "input 'a' has no shape range; using 1x3 to 32x3" in done.stderr
+
+
+@pytest.mark.parametrize(("shape", "words"), [("a=2x4", "?x3"), ("a=2", "?x3"), ("c=2x3", "'a', 'b'")])
+def test_ranges_that_contradict_the_model(ferrule: Ferrule, shape: str, words: str) -> None:
+    assert words in ferrule.refusal(parse(PAIR), "--min-shape", shape, "--opt-shape", shape, "--max-shape", shape)
