@@ -45,6 +45,8 @@ static bool claim(Backend *backend, Node *anchor, Group *const *owners, Group *g
              (Operand){.value = anchor->inputs[i], .demand = i == MASK ? (Demand){0} : rows});
   Epilogue *epilogue = group->detail = arena_new(backend->arena, Epilogue, 1);
   epilogue_claim(backend, group, owners, anchor->outputs[0], 3, epilogue);
+  // What reads the result usually wants the heads of a query side by side.
+  vec_each (output, &group->outputs) output->demand.merged_axes = 0;
   return true;
 }
 

@@ -1,11 +1,18 @@
 #include "cuda/nvrtc.h"
 
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <sys/sendfile.h>
+#include <unistd.h>
 
+#include "base/integer.h"
+#include "base/parallel.h"
 #include "kernels/embedded.h"
 
 #define NVRTC_FUNCTIONS(X)                                                                                             \
@@ -25,19 +32,20 @@ struct Nvrtc {
   NVRTC_FUNCTIONS(X)
 #undef X
   int version;
+  const char *path; // of the library, if it has built-ins beside it as NVIDIA's does
 };
 
 enum { NVRTC_OUT_OF_MEMORY = 1, NVRTC_INVALID_OPTION = 5 };
 
 // NVRTC opens its built-ins by bare name, which fails outside the loader's path unless they are already loaded.
-static void load_builtins(const Nvrtc *nvrtc) {
+static void load_builtins(Nvrtc *nvrtc) {
   Dl_info library;
   const char *slash = dladdr(*(void *const *)&nvrtc->Version, &library) ? strrchr(library.dli_fname, '/') : NULL;
   char builtins[4200];
   if (!slash) return;
   snprintf(builtins, sizeof builtins, "%.*s/libnvrtc-builtins.so.%d.%d", (int)(slash - library.dli_fname),
            library.dli_fname, nvrtc->version / 1000, nvrtc->version % 1000 / 10);
-  (void)dlopen(builtins, RTLD_NOW | RTLD_LOCAL);
+  if (dlopen(builtins, RTLD_NOW | RTLD_LOCAL)) nvrtc->path = library.dli_fname;
 }
 
 static bool open_library(Nvrtc *nvrtc, const char *path) {
@@ -89,6 +97,37 @@ const Nvrtc *nvrtc_load(int driver_version) {
 
 int nvrtc_version(const Nvrtc *nvrtc) { return nvrtc->version; }
 
+// NVRTC's front end, a fifth of its time, runs under one lock, so more than a few threads gain nothing from one copy
+// of the library. A process that compiles much, on many threads, loads more copies from memory.
+enum { THREADS_PER_COPY = 4, MOST_COPIES = 2, COMPILES_BEFORE_COPYING = 20 };
+
+static void load_copy(const Nvrtc *original, Nvrtc *copy) {
+  const int from = open(original->path, O_RDONLY | O_CLOEXEC), to = memfd_create("nvrtc", MFD_CLOEXEC);
+  ssize_t sent = from < 0 || to < 0 ? -1 : 1;
+  while (sent > 0) sent = sendfile(to, from, NULL, 1 << 30);
+  char path[64];
+  snprintf(path, sizeof path, "/proc/self/fd/%d", to);
+  // The descriptor stays open, since the loader knows the library by its number.
+  if ((sent < 0 || !open_library(copy, path)) && to >= 0) close(to);
+  if (from >= 0) close(from);
+}
+
+static const Nvrtc *share_out(const Nvrtc *original) {
+  enum { UNTRIED, LOADING, SETTLED };
+  static Nvrtc copies[MOST_COPIES];
+  static atomic_int states[MOST_COPIES];
+  static atomic_uint compiles;
+  const unsigned turn = compiles++,
+                 ways = (unsigned)min_i64(1 + MOST_COPIES, ceil_div(parallel_width(), THREADS_PER_COPY));
+  if (!original->path || turn < COMPILES_BEFORE_COPYING || turn % ways == 0) return original;
+  const unsigned which = turn % ways - 1;
+  if (atomic_compare_exchange_strong(&states[which], &(int){UNTRIED}, LOADING)) {
+    load_copy(original, &copies[which]);
+    states[which] = SETTLED;
+  }
+  return states[which] == SETTLED && copies[which].version == original->version ? &copies[which] : original;
+}
+
 typedef struct OpenProgram {
   const Nvrtc *nvrtc;
   void *handle;
@@ -106,14 +145,20 @@ static void check(const Nvrtc *nvrtc, int result) {
 }
 
 Compilation nvrtc_compile(const Nvrtc *nvrtc, Arena *arena, const char *name, const char *text, int arch) {
+  nvrtc = share_out(nvrtc);
   OpenProgram program = {nvrtc, NULL};
   check(nvrtc, nvrtc->CreateProgram(&program.handle, text, name, embedded_count, embedded_texts, embedded_names));
   Cleanup created;
   cleanup_push(&created, destroy_program, &program);
   // The driver's own cache, from 12.9 on, would hide the assembler's report.
-  const char *options[] = {arena_printf(arena, "-arch=sm_%d%s", arch, arch == 90 ? "a" : ""), "--ptxas-options=-v",
-                           "-std=c++17", "--disable-warnings", "--no-cache"};
-  const int result = nvrtc->CompileProgram(program.handle, COUNT_OF(options) - (nvrtc->version < 12090), options);
+  const char *options[] = {arena_printf(arena, "-arch=sm_%d%s", arch, arch == 90 ? "a" : ""),
+                           "--ptxas-options=-v",
+                           "-std=c++17",
+                           "--disable-warnings",
+                           "-minimal",
+                           "--no-cache"};
+  const int unknown = (nvrtc->version < 12040) + (nvrtc->version < 12090);
+  const int result = nvrtc->CompileProgram(program.handle, COUNT_OF(options) - unknown, options);
   size_t size;
   check(nvrtc, nvrtc->GetProgramLogSize(program.handle, &size));
   char *log = arena_alloc(arena, size + 1, 1);
