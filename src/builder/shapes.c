@@ -6,6 +6,7 @@
 enum { ELEMENT_OPERATIONS = 20 };
 // Lengths and picture sides are not made smaller than this, so that kernels still span several tiles.
 enum { LEAST_SHRUNK = 64 };
+enum { MOST_RELATED = 12 };
 
 static double extent(Size size, Bindings *bindings) {
   int64_t value;
@@ -103,6 +104,7 @@ typedef struct Dimension {
   const Symbol *symbol;
   int64_t min, max, value;
   bool leading; // it is the first of several axes wherever it appears: a batch
+  bool chosen; // for chosen_to
 } Dimension;
 
 typedef struct Search {
@@ -123,7 +125,7 @@ static void add_dimension(Arena *arena, Search *search, const Symbol *symbol, co
   }
   vec_push(arena, &search->dimensions,
            (Dimension){symbol, range->min[axis], range->max[axis], size_eval(size_of_atom(symbol), search->bindings),
-                       leading});
+                       leading, false});
 }
 
 typedef int64_t (*Move)(const Dimension *dimension, int64_t argument);
@@ -165,7 +167,22 @@ static int64_t made_odd(const Dimension *d, int64_t only_batch) {
 
 static bool is_cheap(const Search *search) { return search->cost.operations <= CHEAP_OPERATIONS; }
 
+static int64_t chosen_to(const Dimension *d, int64_t value) { return d->chosen ? value : d->value; }
+
+// A decoder's mask is as long as its past and its new tokens together, which few models declare.
+static void find_sum(Search *search) {
+  if (search->dimensions.count > MOST_RELATED) return;
+  vec_each (total, &search->dimensions) {
+    total->chosen = true;
+    for (const Dimension *a = search->dimensions.items; a < search->dimensions.items + search->dimensions.count; ++a)
+      for (const Dimension *b = search->dimensions.items; b < a; ++b)
+        if (!search->cost.valid && a != total && b != total) try_move(search, chosen_to, a->value + b->value);
+    total->chosen = false;
+  }
+}
+
 static void find_useful(Search *search) {
+  find_sum(search);
   static const int64_t common[] = {16, 32, 64, 224, 256, 512, 8, 4, 2, 1};
   for (int i = 0; i < COUNT_OF(common) && !search->cost.valid; ++i) try_move(search, all_to, common[i]);
   try_move(search, batch_at_least, 2);
