@@ -233,7 +233,8 @@ FERRULE_API ferrule_status ferrule_context_set_shape(ferrule_context *context, c
 FERRULE_API ferrule_status ferrule_context_get_shape(ferrule_context *context, const char *tensor, int64_t *dims);
 
 /* Device memory for a GPU engine, host memory for a CPU one. Any address aligned to the element will do; one that is
- * not aligned to 16 bytes costs a copy. Outputs must not overlap each other or the inputs. */
+ * not aligned to 16 bytes costs a copy. Outputs must not overlap each other or the inputs. An output whose size
+ * depends on data uses the allocator unless it has an address, which must then have room for any result. */
 FERRULE_API ferrule_status ferrule_context_set_address(ferrule_context *context, const char *tensor, void *address);
 
 /* Supplies the memory of outputs whose size depends on data, during ferrule_context_enqueue. Returning NULL fails

@@ -33,7 +33,7 @@ static void run_trial(void *argument) {
 static bool agrees(const Inquiry *inquiry, Choices choices) {
   Trial trial = {inquiry, &choices, false};
   Error error;
-  report_progress(inquiry->job->options->reporter, "check", 0, 1);
+  report_progress(inquiry->job->options->reporter, "checking", 0, 1);
   return job_try(run_trial, &trial, &error) && trial.agrees;
 }
 
@@ -60,7 +60,8 @@ static void widen_node(Arena *arena, const Suspects *suspects, const char *name,
 
 static Choices without(const Inquiry *inquiry, const Suspects *suspects, int first, int end) {
   Choices choices = choices_copy(&inquiry->base);
-  for (int i = first; i < end; ++i) suspects->leave_out(inquiry->job->arena, suspects, suspects->names.items[i], &choices);
+  for (int i = first; i < end; ++i)
+    suspects->leave_out(inquiry->job->arena, suspects, suspects->names.items[i], &choices);
   return choices;
 }
 
@@ -101,12 +102,12 @@ static bool blame_pass(const Inquiry *inquiry, Choices *choices) {
 
 static bool blame_tactic(const Inquiry *inquiry, const CudaOutcome *outcome, Choices *choices) {
   Suspects suspects = {.leave_out = leave_out_tactic};
-  vec_each(name, &outcome->tactics) vec_push(inquiry->job->arena, &suspects.names, *name);
+  vec_each (name, &outcome->tactics) vec_push(inquiry->job->arena, &suspects.names, *name);
   return blame_one(inquiry, &suspects, "tactic", choices);
 }
 
 static void list_nodes(Arena *arena, const Graph *graph, Table *seen, Suspects *suspects) {
-  for_each_node(node, graph) {
+  for_each_node (node, graph) {
     for (int b = 0; b < 2; ++b)
       if (node->bodies[b]) list_nodes(arena, node->bodies[b], seen, suspects);
     if (!node->input_count || !node->output_count) continue;

@@ -25,7 +25,8 @@ static const char *spell_shapes(Arena *arena, const Case *c) {
   const Signature *signature = &c->subject->reference->signature;
   Text text = {.arena = arena};
   for (int i = 0; i < signature->inputs.count; ++i)
-    text_printf(&text, "%s%s=%s", i ? ", " : "", signature->inputs.items[i].name, tensor_spell_shape(arena, &c->inputs[i]));
+    text_printf(&text, "%s%s=%s", i ? ", " : "", signature->inputs.items[i].name,
+                tensor_spell_shape(arena, &c->inputs[i]));
   return text_string(&text);
 }
 
@@ -58,7 +59,7 @@ static void prepare(void *argument) {
 
 static void add_magnitudes(Job *job, const Case *c) {
   if (!c->magnitudes) return;
-  for_each_node(node, c->subject->reference->graph) {
+  for_each_node (node, c->subject->reference->graph) {
     for (int i = 0; i < node->output_count; ++i) {
       const Value *value = node->outputs[i];
       double *seen = &c->magnitudes[value->id];
@@ -71,7 +72,8 @@ static void add_magnitudes(Job *job, const Case *c) {
 static bool is_mostly_nan(const HostTensor *tensor) {
   const int64_t count = dtype_is_float(tensor->type) ? host_tensor_count(tensor) : 0, step = count / 4096 | 1;
   int64_t seen = 0, nans = 0;
-  for (int64_t i = 0; i < count; i += step, ++seen) nans += isnan(element_get_double(tensor->type, tensor->data, i)) != 0;
+  for (int64_t i = 0; i < count; i += step, ++seen)
+    nans += isnan(element_get_double(tensor->type, tensor->data, i)) != 0;
   return nans > 0 && 4 * nans >= seen;
 }
 
@@ -121,7 +123,8 @@ static Case *sample_case(const Job *job, int index) {
   Case *c = create_case(job, 0);
   Cleanup note;
   note_push(&note, arena_printf(job->arena, "sample %d", index + 1));
-  for (int i = 0; i < sample->count; ++i) inputs_place(signature, sample->items[i].name, &sample->items[i].tensor, c->inputs);
+  for (int i = 0; i < sample->count; ++i)
+    inputs_place(signature, sample->items[i].name, &sample->items[i].tensor, c->inputs);
   inputs_require_all(signature, c->inputs);
   cleanup_pop(&note);
   return c;
@@ -137,7 +140,7 @@ static void add_samples(Job *job) {
       ++skipped;
       continue;
     }
-    report_progress(options->reporter, "reference", i, options->samples.count);
+    report_progress(options->reporter, "running the reference", i, options->samples.count);
     Error error;
     if (find_profile(c, &error) && job_try(prepare, &(Preparation){.arena = job->arena, .job = job, .c = c}, &error)) {
       add_case(job, c);
@@ -155,7 +158,8 @@ static void add_samples(Job *job) {
 static Case *shaped_case(const Job *job, int profile, Bindings *bindings) {
   const Signature *signature = &job->subject.reference->signature;
   Case *c = create_case(job, profile);
-  for (int i = 0; i < signature->inputs.count; ++i) c->inputs[i] = tensor_of_port(&signature->inputs.items[i], bindings);
+  for (int i = 0; i < signature->inputs.count; ++i)
+    c->inputs[i] = tensor_of_port(&signature->inputs.items[i], bindings);
   return c;
 }
 
@@ -170,7 +174,8 @@ static Case *seeded_case(Job *job, int profile, Bindings *bindings, bool extra, 
     Seed *seeds = seeds_infer(job->arena, module, job->options, job->fixed, bindings);
     if (!seeds_vary(seeds, count, variation)) continue;
     Case *c = shaped_case(job, profile, bindings);
-    for (int i = 0; i < count; ++i) seed_fill(job->arena, &seeds[i], (uint64_t)job->cases.count << 32 | (uint64_t)i, &c->inputs[i]);
+    for (int i = 0; i < count; ++i)
+      seed_fill(job->arena, &seeds[i], (uint64_t)job->cases.count << 32 | (uint64_t)i, &c->inputs[i]);
     if (!job_try(prepare, &(Preparation){job->arena, job, c, true, extra}, error)) {
       if (error->status == FERRULE_LIMIT_EXCEEDED && !variation) break;
       continue;
@@ -195,7 +200,9 @@ static void add_seeded(Job *job, int profile, ShapeChoice choice, Table *seen) {
   const bool extra = choice != SHAPES_USEFUL;
   Error error = {.message = "its tensors are too large"};
   const double most_bytes = extra ? MOST_EXTRA_BYTES : 4 * MOST_EXTRA_BYTES;
-  Case *c = cost_of(job->subject.reference, bindings).bytes <= most_bytes ? seeded_case(job, profile, bindings, extra, &error) : NULL;
+  Case *c = cost_of(job->subject.reference, bindings).bytes <= most_bytes
+                ? seeded_case(job, profile, bindings, extra, &error)
+                : NULL;
   if (c)
     add_case(job, c);
   else
@@ -208,17 +215,18 @@ static void add_all_seeded(Job *job) {
   const int profiles = full || all < QUICK_PROFILES ? all : QUICK_PROFILES, choices = full ? SHAPES_MAX + 1 : 1;
   Table seen = {.arena = job->arena};
   for (int i = 0; i < profiles * choices; ++i) {
-    report_progress(job->options->reporter, "reference", i, (int64_t)profiles * choices);
+    report_progress(job->options->reporter, "running the reference", i, (int64_t)profiles * choices);
     add_seeded(job, i / choices, (ShapeChoice)(i % choices), &seen);
   }
-  if (profiles < all) verdict_note(&job->verdict, "the profiles from %d on: only the full guard runs them all", profiles);
+  if (profiles < all)
+    verdict_note(&job->verdict, "the profiles from %d on: only the full guard runs them all", profiles);
 }
 
 static void note_blind_spots(Job *job) {
   const Signature *signature = &job->subject.reference->signature;
   for (int i = 0; i < signature->outputs.count; ++i) {
     bool seen = false;
-    vec_each(c, &job->cases) seen |= !is_empty(&(*c)->expected[i].tensor) && !is_mostly_nan(&(*c)->expected[i].tensor);
+    vec_each (c, &job->cases) seen |= !is_empty(&(*c)->expected[i].tensor) && !is_mostly_nan(&(*c)->expected[i].tensor);
     if (!seen)
       verdict_note(&job->verdict, "the values of output '%s': it is empty or largely NaN on this data",
                    signature->outputs.items[i].name);
@@ -229,7 +237,7 @@ void cases_prepare(Job *job) {
   add_samples(job);
   job->verdict.seeded = !job->cases.count;
   if (job->verdict.seeded) add_all_seeded(job);
-  report_progress(job->options->reporter, "reference", 1, 1);
+  report_progress(job->options->reporter, "running the reference", 1, 1);
   if (job->cases.count) note_blind_spots(job);
 }
 

@@ -41,13 +41,13 @@ Miss guard_check(Job *job, const Candidate *candidate) {
   verdict->runs.count = 0;
   verdict->outputs = arena_new(job->arena, Difference, verdict->signature->outputs.count);
   for (int i = 0; i < job->cases.count; ++i) {
-    report_progress(job->options->reporter, "check", i, job->cases.count);
+    report_progress(job->options->reporter, "checking", i, job->cases.count);
     const Miss miss = {job->cases.items[i], check_case(job, candidate, job->cases.items[i])};
     if (miss.output < 0) continue;
     verdict->status = VERDICT_FAILED;
     return miss;
   }
-  report_progress(job->options->reporter, "check", job->cases.count, job->cases.count);
+  report_progress(job->options->reporter, "checking", job->cases.count, job->cases.count);
   verdict->status = verdict->culprits.count ? VERDICT_REPAIRED : VERDICT_PASSED;
   if (job->place == ON_SIMULATION) verdict_note(verdict, "the kernels: the engine was built without its GPU");
   if (verdict->seeded && job->place != ON_CPU && candidate->rounding == PRECISION_FP16)

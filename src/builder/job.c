@@ -12,12 +12,12 @@ Job *job_create(Arena *arena, Model model, const Options *options, Place place, 
   job->subject.import = (ImportOptions){
       .ranges = options->ranges.items, .range_count = options->ranges.count, .sample = options->import_sample};
 
-  report_progress(options->reporter, "import", 0, 1);
+  report_progress(options->reporter, "importing", 0, 1);
   ImportOptions first = job->subject.import;
   first.fixed = &job->fixed;
   first.reporter = options->reporter;
   job->subject.reference = onnx_import(arena, model.onnx, &first);
-  report_progress(options->reporter, "import", 1, 1);
+  report_progress(options->reporter, "importing", 1, 1);
   job->verdict = (Verdict){.arena = arena, .signature = &job->subject.reference->signature, .place = place};
   return job;
 }
@@ -55,7 +55,7 @@ static int pass_progress_on(void *user, const char *phase, int64_t done, int64_t
   (void)phase;
   Reporter *reporter = user;
   pthread_mutex_lock(&reporter->lock);
-  const int stop = reporter->progress(reporter->progress_user, "check", done, total);
+  const int stop = reporter->progress(reporter->progress_user, "checking", done, total);
   pthread_mutex_unlock(&reporter->lock);
   return stop;
 }

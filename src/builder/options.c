@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "builder/tensors.h"
+#include "cuda/tactic.h"
 
 enum { OLDEST_ARCH = 75, MOST_PROFILES = 256 };
 
@@ -143,11 +144,15 @@ static void require_pass(const char *name) {
   fail(FERRULE_INVALID_ARGUMENT, "there is no pass '%s'; the passes are %s", name, text_string(&names));
 }
 
+static void require_tactic(const char *name) {
+  if (!tactics_has(name)) refuse(name, "a tactic; an engine's description names those that it uses");
+}
+
 static const char *add_names(Options *options, const char *list, const char *value, void (*check)(const char *)) {
   char *state = NULL;
   for (char *name = strtok_r(arena_string(options->arena, value), ", ", &state); name;
        name = strtok_r(NULL, ", ", &state)) {
-    if (check) check(name);
+    check(name);
     list = name_list_add(options->arena, list, name);
   }
   return list;
@@ -158,7 +163,7 @@ static void add_disabled_passes(Options *options, const char *value) {
 }
 
 static void add_disabled_tactics(Options *options, const char *value) {
-  options->choices.disabled_tactics = add_names(options, options->choices.disabled_tactics, value, NULL);
+  options->choices.disabled_tactics = add_names(options, options->choices.disabled_tactics, value, require_tactic);
 }
 
 static void set_level(Options *options, const char *value) {

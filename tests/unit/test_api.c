@@ -10,17 +10,20 @@
 static const float numbers[8] = {1, -2, 3, -4, 5, -6, 7, 8};
 
 static ferrule_options *with_range(ferrule_options *options, int profile, int64_t min, int64_t opt, int64_t max) {
-  assert_ok(ferrule_options_set_shape_range(options, profile, "x", 2, (int64_t[]){min, 2}, (int64_t[]){opt, 2}, (int64_t[]){max, 2}));
+  assert_ok(ferrule_options_set_shape_range(options, profile, "x", 2, (int64_t[]){min, 2}, (int64_t[]){opt, 2},
+                                            (int64_t[]){max, 2}));
   return options;
 }
 
 static ferrule_engine *affine_engine(Arena *arena) {
-  return make_engine(arena, affine_model(arena, "n,2"), with_range(make_options(arena, "device=cpu strict=true"), 0, 1, 2, 4));
+  return make_engine(arena, affine_model(arena, "n,2"),
+                     with_range(make_options(arena, "device=cpu strict=true"), 0, 1, 2, 4));
 }
 
 static void assert_affine(ferrule_context *context, int64_t rows) {
   const ferrule_tensor *y = NULL;
-  assert_ok(ferrule_context_run(context, &(ferrule_tensor){"x", FERRULE_FLOAT32, 2, (int64_t[]){rows, 2}, numbers}, 1, &y));
+  assert_ok(
+      ferrule_context_run(context, &(ferrule_tensor){"x", FERRULE_FLOAT32, 2, (int64_t[]){rows, 2}, numbers}, 1, &y));
   assert_string_equal(y->name, "y");
   assert_int_equal(y->dims[0], rows);
   for (int i = 0; i < 2 * rows; ++i) assert_true(((const float *)y->data)[i] == 2 * numbers[i] + 1);
@@ -38,6 +41,7 @@ static void bad_options_are_refused_by_name(Arena *arena) {
                                        {"input_range", "x=2:1", "LOW at most HIGH"},
                                        {"input_range", "x=0:1z", "NAME=LOW:HIGH"},
                                        {"disable_passes", "fold,folder", "no pass 'folder'"},
+                                       {"disable_tactics", "fastest", "not a tactic"},
                                        {"cache", "", "a path"}};
   ferrule_options *options = make_options(arena, "");
   for (int i = 0; i < COUNT_OF(bad); ++i)
@@ -46,16 +50,18 @@ static void bad_options_are_refused_by_name(Arena *arena) {
   assert_refused(ferrule_options_set(options, "arch", "sm_70"), FERRULE_UNSUPPORTED, "sm_75");
   assert_refused(ferrule_options_set_shape_range(options, 0, "x", 1, (int64_t[]){3}, (int64_t[]){2}, (int64_t[]){4}),
                  FERRULE_INVALID_ARGUMENT, "min <= opt <= max");
-  assert_refused(ferrule_options_add_sample(options, &(ferrule_tensor){"x", FERRULE_FLOAT32, 1, (int64_t[]){2}, NULL}, 1),
-                 FERRULE_INVALID_ARGUMENT, "no data");
+  assert_refused(
+      ferrule_options_add_sample(options, &(ferrule_tensor){"x", FERRULE_FLOAT32, 1, (int64_t[]){2}, NULL}, 1),
+      FERRULE_INVALID_ARGUMENT, "no data");
 }
 
 static void options_that_do_not_fit_the_model_fail_the_build(Arena *arena) {
   const ferrule_model *model = affine_model(arena, "4");
   ferrule_engine *engine = NULL;
-  assert_refused(ferrule_build(model, make_options(arena, "device=cpu input_range=z=0:1"), &engine), FERRULE_INVALID_ARGUMENT,
-                 "no input 'z'; the inputs are 'x'");
-  assert_refused(ferrule_build(model, make_options(arena, "device=cpu arch=sm_90"), &engine), FERRULE_INVALID_ARGUMENT, "sm_90");
+  assert_refused(ferrule_build(model, make_options(arena, "device=cpu input_range=z=0:1"), &engine),
+                 FERRULE_INVALID_ARGUMENT, "no input 'z'; the inputs are 'x'");
+  assert_refused(ferrule_build(model, make_options(arena, "device=cpu arch=sm_90"), &engine), FERRULE_INVALID_ARGUMENT,
+                 "sm_90");
   ferrule_options *options = make_options(arena, "device=cpu");
   assert_ok(ferrule_options_add_sample(options, &(ferrule_tensor){"x", FERRULE_INT32, 1, (int64_t[]){4}, numbers}, 1));
   assert_refused(ferrule_build(model, options, &engine), FERRULE_INVALID_ARGUMENT, "int32");
@@ -70,7 +76,8 @@ static void null_arguments_are_errors(Arena *arena) {
   assert_refused(ferrule_engine_load(NULL, NULL, &engine), FERRULE_INVALID_ARGUMENT, "NULL");
   assert_refused(ferrule_engine_describe(NULL, &json), FERRULE_INVALID_ARGUMENT, "NULL");
   assert_refused(ferrule_context_enqueue(NULL, NULL), FERRULE_INVALID_ARGUMENT, "NULL");
-  assert_refused(ferrule_model_open("/no/such/model.onnx", &(ferrule_model *){NULL}), FERRULE_IO_ERROR, "/no/such/model.onnx");
+  assert_refused(ferrule_model_open("/no/such/model.onnx", &(ferrule_model *){NULL}), FERRULE_IO_ERROR,
+                 "/no/such/model.onnx");
   ferrule_model_destroy(NULL);
   ferrule_options_destroy(NULL);
   ferrule_engine_destroy(NULL);
@@ -82,7 +89,8 @@ static void null_arguments_are_errors(Arena *arena) {
 // No machine has this many GPUs, whether or not it has a driver.
 static void a_missing_gpu_is_a_device_error(Arena *arena) {
   ferrule_engine *engine = NULL;
-  assert_int_equal(ferrule_build(affine_model(arena, "4"), make_options(arena, "device=cuda:999"), &engine), FERRULE_DEVICE_ERROR);
+  assert_int_equal(ferrule_build(affine_model(arena, "4"), make_options(arena, "device=cuda:999"), &engine),
+                   FERRULE_DEVICE_ERROR);
 }
 
 static void a_build_says_what_it_chose(Arena *arena) {
@@ -123,12 +131,14 @@ static void wrong_inputs_are_refused_and_the_context_goes_on(Arena *arena) {
   assert_refused(ferrule_context_run(context, &bad, 1, &outputs), FERRULE_INVALID_ARGUMENT, "no input 'data'");
   bad = good;
   bad.dtype = FERRULE_INT32;
-  assert_refused(ferrule_context_run(context, &bad, 1, &outputs), FERRULE_INVALID_ARGUMENT, "must be float32, not int32");
+  assert_refused(ferrule_context_run(context, &bad, 1, &outputs), FERRULE_INVALID_ARGUMENT,
+                 "must be float32, not int32");
   bad = good;
   bad.dims = (int64_t[]){0, 2};
   assert_refused(ferrule_context_run(context, &bad, 1, &outputs), FERRULE_INVALID_ARGUMENT, "1x2 to 4x2");
   assert_refused(ferrule_context_run(context, NULL, 0, &outputs), FERRULE_INVALID_ARGUMENT, "'x' is missing");
-  assert_refused(ferrule_context_run(context, (ferrule_tensor[]){good, good}, 2, &outputs), FERRULE_INVALID_ARGUMENT, "twice");
+  assert_refused(ferrule_context_run(context, (ferrule_tensor[]){good, good}, 2, &outputs), FERRULE_INVALID_ARGUMENT,
+                 "twice");
   assert_null(outputs);
   assert_affine(context, 4);
   assert_affine(context, 1);
@@ -159,7 +169,8 @@ static void each_profile_has_its_own_range(Arena *arena) {
   assert_int_equal(ferrule_engine_profile_count(engine), 2);
   ferrule_context *context = make_context(arena, engine);
   assert_affine(context, 2);
-  assert_refused(ferrule_context_set_shape(context, "x", 2, (int64_t[]){4, 2}), FERRULE_INVALID_ARGUMENT, "in profile 0");
+  assert_refused(ferrule_context_set_shape(context, "x", 2, (int64_t[]){4, 2}), FERRULE_INVALID_ARGUMENT,
+                 "in profile 0");
   assert_refused(ferrule_context_set_profile(context, 2), FERRULE_INVALID_ARGUMENT, "no profile 2");
   assert_ok(ferrule_context_set_profile(context, 1));
   int64_t dims[2];
@@ -172,7 +183,8 @@ static void *give_memory(void *memory, const char *output, size_t bytes) {
 }
 
 static void a_size_that_depends_on_data_uses_the_allocator(Arena *arena) {
-  ferrule_context *context = make_context(arena, make_engine(arena, filter_model(arena), make_options(arena, "device=cpu")));
+  ferrule_context *context =
+      make_context(arena, make_engine(arena, filter_model(arena), make_options(arena, "device=cpu")));
   float y[5];
   int64_t count;
   assert_ok(ferrule_context_set_address(context, "x", (void *)numbers));
@@ -202,10 +214,12 @@ static void an_input_that_decides_an_axis_is_kept_in_the_engine(Arena *arena) {
   sketch_node(s, "CumSum", "x,axis", "y", "");
   sketch_output(s, "y");
   int64_t axis = 1;
-  const ferrule_tensor inputs[] = {{"x", FERRULE_FLOAT32, 2, (int64_t[]){4, 2}, numbers}, {"axis", FERRULE_INT64, 0, NULL, &axis}};
+  const ferrule_tensor inputs[] = {{"x", FERRULE_FLOAT32, 2, (int64_t[]){4, 2}, numbers},
+                                   {"axis", FERRULE_INT64, 0, NULL, &axis}};
   ferrule_options *options = make_options(arena, "device=cpu");
   assert_ok(ferrule_options_add_sample(options, inputs, 2));
-  ferrule_context *context = make_context(arena, reload_engine(arena, make_engine(arena, sketch_model(s), options), NULL));
+  ferrule_context *context =
+      make_context(arena, reload_engine(arena, make_engine(arena, sketch_model(s), options), NULL));
   const ferrule_tensor *tensors = NULL;
   assert_ok(ferrule_context_run(context, inputs, 2, &tensors));
   assert_true(((const float *)tensors->data)[1] == -1);
@@ -229,7 +243,8 @@ static void equal_builds_save_equal_files(Arena *arena) {
   ferrule_engine *engine = NULL;
   assert_ok(ferrule_engine_load(path, NULL, &engine));
   assert_affine(make_context(arena, engine), 4);
-  assert_refused(ferrule_engine_save(engine, arena_printf(arena, "%s/no/b.engine", folder)), FERRULE_IO_ERROR, "b.engine");
+  assert_refused(ferrule_engine_save(engine, arena_printf(arena, "%s/no/b.engine", folder)), FERRULE_IO_ERROR,
+                 "b.engine");
   ferrule_engine_destroy(engine);
 }
 
@@ -296,7 +311,8 @@ static void threads_share_models_options_and_engines(Arena *arena) {
                         .options = with_range(make_options(arena, "device=cpu"), 0, 1, 2, 4),
                         .shared = affine_engine(arena)}};
   for (int i = 1; i < COUNT_OF(workers); ++i) workers[i] = workers[0];
-  for (int i = 0; i < COUNT_OF(workers); ++i) assert_int_equal(pthread_create(&workers[i].thread, NULL, work, &workers[i]), 0);
+  for (int i = 0; i < COUNT_OF(workers); ++i)
+    assert_int_equal(pthread_create(&workers[i].thread, NULL, work, &workers[i]), 0);
   for (int i = 0; i < COUNT_OF(workers); ++i) pthread_join(workers[i].thread, NULL);
   for (int i = 0; i < COUNT_OF(workers); ++i) assert_int_equal(workers[i].right, 40);
 }
@@ -321,7 +337,8 @@ static void a_tensor_file_is_decoded_into_one_allocation(Arena *arena) {
   const uint8_t file[] = {0x08, 2, 0x10, FERRULE_UINT8, 0x4A, 2, 7, 9};
   ferrule_tensor *tensors = NULL;
   int32_t count = 0;
-  assert_int_not_equal(ferrule_decode_onnx_value(file, sizeof file - 1, FERRULE_TENSOR, "t", &tensors, &count), FERRULE_OK);
+  assert_int_not_equal(ferrule_decode_onnx_value(file, sizeof file - 1, FERRULE_TENSOR, "t", &tensors, &count),
+                       FERRULE_OK);
   assert_ok(ferrule_decode_onnx_value(file, sizeof file, FERRULE_TENSOR, "t", &tensors, &count));
   assert_int_equal(count, 1);
   assert_string_equal(tensors->name, "t");
