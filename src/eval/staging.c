@@ -83,10 +83,12 @@ static void copy_planes(void *argument, int64_t first, int64_t end) {
 
 Staged stage_input(Memory *memory, const Tensor *x, const Sliding *sliding, const void *fill, const Tensor *y) {
   const Window *window = sliding->window;
+  const int rank = window->rank;
+  ensure(rank >= 1);
   Copying c = {.x = x, .copy = *x, .move = block_kernel(SCALAR_BITCAST, x->type), .bytes = dtype_bytes(x->type)};
   bool will_do = x->storage && x->strides[x->rank - 1] == 1;
   Staged staged = {.first_tap = *x, .tap_count = 1};
-  for (int axis = 0; axis < window->rank; ++axis) {
+  for (int axis = 0; axis < rank; ++axis) {
     c.axes[axis] = stage_axis(memory, sliding, axis, x->dims[axis + 2], y->dims[axis + 2]);
     c.copy.dims[axis + 2] = c.axes[axis].length;
     if (c.axes[axis].padded) c.fill = fill;
@@ -101,7 +103,7 @@ Staged stage_input(Memory *memory, const Tensor *x, const Sliding *sliding, cons
   for (int64_t tap = 0; tap < staged.tap_count; ++tap) {
     offsets[tap] = 0;
     int64_t rest = tap;
-    for (int axis = window->rank - 1; axis >= 0; rest /= window->taps[axis--])
+    for (int axis = rank - 1; axis >= 0; rest /= window->taps[axis--])
       offsets[tap] += c.axes[axis].taps[rest % window->taps[axis]] * staged.first_tap.strides[axis + 2];
   }
   staged.tap_offsets = offsets;
