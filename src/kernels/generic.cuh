@@ -98,9 +98,9 @@ template <class T> DEVICE T shuffle_xor(T value, int mask) {
   return both.value;
 }
 
-// A team is TEAM threads that lie STRIDE apart in a block of BLOCK threads; all three are powers of two. Gives each
-// thread its team's N totals, combined in a fixed order. The whole block calls this.
-template <class How, int TEAM, int STRIDE, int BLOCK, int N, class T> DEVICE void combine_across(T *totals) {
+// A team is TEAM threads that lie STRIDE apart in a block of BLOCK threads; all three are powers of two. Gives the
+// first thread of each team, or EVERY thread, the team's N totals, combined in a fixed order. The whole block calls this.
+template <class How, int TEAM, int STRIDE, int BLOCK, int N, bool EVERY, class T> DEVICE void combine_across(T *totals) {
   constexpr int SPAN = TEAM * STRIDE, STEP = STRIDE > 32 ? STRIDE : 32;
 #pragma unroll
   for (int mask = STRIDE; mask < (SPAN < 32 ? SPAN : 32); mask *= 2)
@@ -111,6 +111,7 @@ template <class How, int TEAM, int STRIDE, int BLOCK, int N, class T> DEVICE voi
     if (threadIdx.x % STEP < STRIDE) EACH_LANE(N) partial[l][part][member] = totals[l];
     __syncthreads();
     EACH_LANE(N) {
+      if (!EVERY && threadIdx.x % SPAN >= STRIDE) break;
       totals[l] = partial[l][first][member];
 #pragma unroll
       for (int i = 1; i < SPAN / STEP; ++i) totals[l] = How::of(totals[l], partial[l][first + i][member]);

@@ -51,7 +51,7 @@ void emitter_finish(Emitter *e, Block *block, const char *header, Size blocks, c
   KernelWriter *k = e->k;
   k->launch.grid[0] = blocks;
   kernel_define(k, "WIDE_INDICES", e->reach > INT32_MAX - SLACK);
-  text_printf(&k->code, "#include \"%s\"\n\nKERNEL(%d, 1) {\n  await_predecessors();\n  release_successors();\n%s}\n",
+  text_printf(&k->code, "#include \"%s\"\n\nKERNEL(%d, 0) {\n  await_predecessors();\n  release_successors();\n%s}\n",
               header, k->launch.threads, text_string(&e->body));
   Backend *backend = e->context->backend;
   Label *label = group_label(backend, &e->summary, arena_string(backend->arena, configuration));

@@ -133,7 +133,7 @@ bool index_varies(Index x);
 void index_append_key(Text *key, Index x);
 // True if the lanes are neighbours and the first is at a multiple of `alignment`; `*first` is the first's index.
 bool index_is_vector(Emitter *e, Index x, int alignment, Index *first);
-// About how far x moves when the variable goes up by one, at the typical shapes.
+// The smallest step that x takes as the variable goes up, at the typical shapes; 0 if it does not move.
 double index_slope(Emitter *e, Index x, const Variable *variable);
 Expression index_text(Emitter *e, Index x);
 // 0 <= x < extent.
@@ -167,7 +167,13 @@ const char *reduction_identity(Emitter *e, Reduction kind, DType type);
 
 // An emitter whose code is thrown away, to learn what it reads. `at` gets a free variable for each axis.
 Emitter *probe_begin(Context *context, const Shape *shape, Index *at);
-// The order of the axes in the largest thing that it read. `*count`, unless NULL, is its typical number of elements.
-Axes probe_order(Emitter *probe, const Shape *shape, const Index *at, int64_t *count);
-// The same, for a value that may be computed on the spot.
+// The largest thing that it read.
+typedef struct MainRead {
+  const Value *value; // NULL if it read nothing
+  Axes order;         // in which the axes of the probe's shape step through its memory
+  int64_t count;      // of the elements that are typically read
+} MainRead;
+
+MainRead probe_main_read(Emitter *probe, const Shape *shape, const Index *at);
+// That order, for a value that may be computed on the spot.
 Axes order_in_memory(Context *context, Value *value);

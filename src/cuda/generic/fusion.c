@@ -18,6 +18,13 @@ Expression result_compute(Emitter *e, const Result *result, const Shape *shape, 
   return element;
 }
 
+Expression result_term(Emitter *e, const Result *reduction, const Shape *shape, const Index *at, Expression guard) {
+  Value *input = reduction->value->node->inputs[0];
+  Index own[MAX_RANK];
+  reshape_coordinates(e, at, shape, &input->shape, own);
+  return emit_element(e, input, own, guard);
+}
+
 void result_store(Emitter *e, const Result *result, const Shape *shape, const Index *at, Expression element,
                   Expression guard) {
   if (!result->stored) return;
@@ -35,7 +42,7 @@ Survey fusion_survey(Context *context, const Fusion *fusion, const Shape *shape)
   vec_each (item, &fusion->results) {
     const Result *result = *item;
     if (result->role == ROLE_ELEMENT) result_compute(probe, result, shape, at, ALWAYS);
-    if (result->role == ROLE_REDUCTION) emit_element(probe, result->value->node->inputs[0], at, ALWAYS);
+    if (result->role == ROLE_REDUCTION) result_term(probe, result, shape, at, ALWAYS);
     if (result->role == ROLE_ROW) {
       const Index origin[MAX_RANK] = {0};
       result_compute(probe, result, &result->value->shape, origin, ALWAYS);
@@ -47,10 +54,10 @@ Survey fusion_survey(Context *context, const Fusion *fusion, const Shape *shape)
     narrowest = (int)min_i64(narrowest, dtype_bytes(result->at.type));
     widest = (int)max_i64(widest, dtype_bytes(result->at.type));
   }
-  survey.order = probe_order(probe, shape, at, &survey.read_count);
+  survey.read = probe_main_read(probe, shape, at);
   survey.approximate &= !probe->discontinuous;
   vec_each (read, &probe->reads) {
-    if (backend_typical(backend, shape_count(&read->value->shape)) >= survey.read_count)
+    if (backend_typical(backend, shape_count(&read->value->shape)) >= survey.read.count)
       narrowest = (int)min_i64(narrowest, dtype_bytes(read->at->type));
   }
   survey.lanes = (int)min_i64(min_i64(16 / narrowest, 32 / widest), 8);

@@ -50,13 +50,14 @@ void fusion_emit(Context *context, Block *block, const Fusion *fusion);
 void reshape_coordinates(Emitter *e, const Index *at, const Shape *from, const Shape *to, Index *result);
 // Computes an element or row result at coordinates in `shape`, and makes it known to those after it.
 Expression result_compute(Emitter *e, const Result *result, const Shape *shape, const Index *at, Expression guard);
+// The element that a reduction takes in.
+Expression result_term(Emitter *e, const Result *reduction, const Shape *shape, const Index *at, Expression guard);
 void result_store(Emitter *e, const Result *result, const Shape *shape, const Index *at, Expression element,
                   Expression guard);
 
 // What a dry run of the whole kernel finds.
 typedef struct Survey {
-  Axes order;         // of the axes of the shape, in the largest thing read
-  int64_t read_count; // how large that typically is
+  MainRead read;
   int lanes;          // that make an access to the narrowest large operand 16 bytes, at most 8
   bool approximate;
 } Survey;

@@ -245,19 +245,18 @@ void index_through_view(Emitter *e, const Index *at, const Shape *shape, const S
 
 double index_slope(Emitter *e, Index x, const Variable *variable) {
   Backend *backend = e->context->backend;
-  double slope = 0;
+  double least = 0;
   for (int i = 0; i < x.count; ++i) {
     const Variable *term = x.terms[i].variable;
-    double own = term == variable ? 1 : index_slope(e, term->source, variable);
-    if (own == 0) continue;
+    double slope = term == variable ? 1 : index_slope(e, term->source, variable);
+    if (slope == 0) continue;
     const double divisor = fmax((double)backend_typical(backend, term->divisor), 1);
-    if (term->kind == VARIABLE_REMAINDER) own = fmod(own, divisor);
-    if (term->kind == VARIABLE_QUOTIENT) own /= divisor;
-    // A remainder that moves says more about neighbours than its quotient, which seldom does.
-    if (term->kind == VARIABLE_QUOTIENT && fabs(own) < 1) own *= 0x1p-20;
-    slope += own * (double)backend_typical(backend, x.terms[i].coefficient);
+    if (term->kind == VARIABLE_REMAINDER) slope = fmod(slope, divisor);
+    if (term->kind == VARIABLE_QUOTIENT) slope = fmax(slope / divisor, 1);
+    slope *= fabs((double)backend_typical(backend, x.terms[i].coefficient));
+    if (slope != 0 && (least == 0 || slope < least)) least = slope;
   }
-  return slope;
+  return least;
 }
 
 static const char *variable_text(Emitter *e, const Variable *variable) {

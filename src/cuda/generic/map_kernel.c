@@ -1,7 +1,7 @@
 // The kernel that gives each thread a few neighbouring elements of its results.
 #include "cuda/generic/fusion.h"
 
-enum { THREADS = 256, FEWEST_FOR_LANES = 64 };
+enum { MOST_THREADS = 256, FEWEST_FOR_LANES = 64 };
 
 // The result whose order in memory the threads follow: the last, unless an earlier one goes against what is read.
 static const Result *main_result(Context *context, const Fusion *fusion, Survey *survey) {
@@ -12,7 +12,7 @@ static const Result *main_result(Context *context, const Fusion *fusion, Survey 
   ensure(main);
   const Shape *shape = &main->value->shape;
   *survey = fusion_survey(context, fusion, shape);
-  const Axes read = axes_select(&survey->order, ~0u, shape);
+  const Axes read = axes_select(&survey->read.order, ~0u, shape);
   vec_each (result, &fusion->results) {
     if (read.count && (*result)->stored && shape_same(&(*result)->value->shape, shape) &&
         !size_is((*result)->at.walk.strides[read.at[read.count - 1]], 1))
@@ -58,13 +58,16 @@ void emit_map_kernel(Context *context, Block *block, const Fusion *fusion) {
   const Axes all = axes_of_placement(context->backend, &main->at, shape), order = axes_select(&all, ~0u, shape);
   const int lanes = choose_lanes(context->backend, main, &order, survey.lanes, contraction != NULL);
   const Size count = shape_count(shape), vectors = size_div(count, size_of(lanes));
+  // Smaller blocks spread a small kernel over more processors.
+  const bool small = backend_typical(context->backend, vectors) / MOST_THREADS < 2 * (int64_t)context->backend->target.processors;
+  const int block_threads = small ? MOST_THREADS / 2 : MOST_THREADS;
   const char *name = contraction ? op_name(contraction->op) : "map";
-  Emitter *e = emitter_begin(context, arena_printf(context->backend->arena, "generic_%s", name), THREADS);
+  Emitter *e = emitter_begin(context, arena_printf(context->backend->arena, "generic_%s", name), block_threads);
   e->approximate = survey.approximate;
   emitter_reach(e, count);
   emitter_set_lanes(e, lanes);
 
-  const Index thread = index_define(e, vectors, "(Index)blockIdx.x * %d + threadIdx.x", THREADS);
+  const Index thread = index_define(e, vectors, "(Index)blockIdx.x * %d + threadIdx.x", block_threads);
   emit_open(e, "if (%s < %s)", index_text(e, thread).text, emit_size(e, vectors));
   emit_results(e, fusion, shape, &order, index_lanes(e, thread));
   emit_close(e);
@@ -79,5 +82,5 @@ void emit_map_kernel(Context *context, Block *block, const Fusion *fusion) {
                  index_define(e, count, "%s + %s", index_text(e, thread).text, emit_size(e, skipped)));
     emit_close(e);
   }
-  emitter_finish(e, block, "generic.cuh", size_ceil_div(threads, size_of(THREADS)), emit_text(e, "%d lanes", lanes));
+  emitter_finish(e, block, "generic.cuh", size_ceil_div(threads, size_of(block_threads)), emit_text(e, "%d lanes", lanes));
 }

@@ -12,10 +12,10 @@ Emitter *probe_begin(Context *context, const Shape *shape, Index *at) {
   return e;
 }
 
-Axes probe_order(Emitter *probe, const Shape *shape, const Index *at, int64_t *count) {
-  Axes best = axes_in_order(shape->rank);
-  const Axes plain = best;
-  double best_score = 0, best_count = 0;
+MainRead probe_main_read(Emitter *probe, const Shape *shape, const Index *at) {
+  const Axes plain = axes_in_order(shape->rank);
+  MainRead best = {.order = plain};
+  double best_score = 0;
   vec_each (read, &probe->reads) {
     double strides[MAX_RANK] = {0}, elements = 1;
     for (int axis = 0; axis < shape->rank; ++axis) {
@@ -27,11 +27,9 @@ Axes probe_order(Emitter *probe, const Shape *shape, const Index *at, int64_t *c
     const bool chosen = memcmp(&order, &plain, sizeof order) != 0;
     const double score = elements * (value_is(read->value, OP_CONSTANT) ? 0.9 : chosen ? 1.1 : 1);
     if (score <= best_score) continue;
-    best = order;
+    best = (MainRead){read->value, order, elements < 0x1p62 ? (int64_t)elements : INT64_MAX};
     best_score = score;
-    best_count = elements;
   }
-  if (count) *count = best_count < 0x1p62 ? (int64_t)best_count : INT64_MAX;
   return best;
 }
 
@@ -39,5 +37,5 @@ Axes order_in_memory(Context *context, Value *value) {
   Index at[MAX_RANK];
   Emitter *probe = probe_begin(context, &value->shape, at);
   emit_element(probe, value, at, ALWAYS);
-  return probe_order(probe, &value->shape, at, NULL);
+  return probe_main_read(probe, &value->shape, at).order;
 }

@@ -69,8 +69,8 @@ static void choose_team(Backend *backend, const Fusion *fusion, Geometry *g) {
 static Geometry choose_geometry(Backend *backend, const Fusion *fusion, const Survey *survey) {
   const Shape *domain = &fusion->domain;
   Geometry g = {.columns = fusion->columns, .lanes = survey->lanes, .splits = 1};
-  g.kept = axes_select(&survey->order, ~fusion->reduced_axes, domain);
-  g.reduced = axes_select(&survey->order, fusion->reduced_axes, domain);
+  g.kept = axes_select(&survey->read.order, ~fusion->reduced_axes, domain);
+  g.reduced = axes_select(&survey->read.order, fusion->reduced_axes, domain);
   g.rows = axes_product(&g.kept, domain);
   g.length = axes_product(&g.reduced, domain);
   vec_each (result, &fusion->results) {
@@ -89,6 +89,49 @@ static Geometry choose_geometry(Backend *backend, const Fusion *fusion, const Su
   if (sweeps_once(fusion) && !g.chunks && blocks < 2 * processors && rounds >= 64)
     g.splits = (int)min_i64(rounds / 8, 8 * processors / blocks);
   return g;
+}
+
+// Cuts the domain's axes where another shape of as many elements has a boundary. False if the two do not nest.
+static bool refine_domain(Fusion *fusion, const Shape *other) {
+  Size extents[2 * MAX_RANK], rest = size_of(1);
+  bool reduced[2 * MAX_RANK];
+  int count = 0, next = other->rank;
+  for (int axis = fusion->domain.rank - 1; axis >= 0; --axis) {
+    for (Size left = fusion->domain.dims[axis]; !size_is(left, 1); ++count) {
+      while (size_is(rest, 1) && next) rest = other->dims[--next];
+      extents[count] = size_divides(left, rest, NULL) ? rest : left;
+      reduced[count] = fusion->reduced_axes >> axis & 1;
+      if (count == MAX_RANK || size_is(rest, 1) || !size_divides(rest, extents[count], &rest) ||
+          !size_divides(left, extents[count], &left))
+        return false;
+    }
+  }
+  fusion->domain.rank = count;
+  fusion->reduced_axes = 0;
+  for (int axis = 0; axis < count; ++axis) {
+    fusion->domain.dims[axis] = extents[count - 1 - axis];
+    fusion->reduced_axes |= (unsigned)reduced[count - 1 - axis] << axis;
+  }
+  return true;
+}
+
+// A row may join axes that lie apart in memory, as a group of channels and the pixels do in channels-last order. With
+// those axes parted again, the threads can follow memory.
+static Fusion follow_memory(Context *context, const Fusion *fusion, Survey *survey) {
+  *survey = fusion_survey(context, fusion, &fusion->domain);
+  const Value *read = survey->read.value;
+  Fusion finer = *fusion;
+  if (!read || shape_same(&read->shape, &fusion->domain)) return *fusion;
+  vec_each (result, &fusion->results) {
+    if ((*result)->role == ROLE_REDUCTION && finds_position((*result)->value->node)) return *fusion;
+  }
+  const Placement *at = table_get_pointer(&context->placements, read);
+  if (strided_is_dense(&at->walk, &read->shape) || !size_same(shape_count(&read->shape), shape_count(&fusion->domain)) ||
+      !refine_domain(&finer, &read->shape) || !finer.reduced_axes)
+    return *fusion;
+  *survey = fusion_survey(context, &finer, &finer.domain);
+  finer.columns = !(finer.reduced_axes >> survey->read.order.at[finer.domain.rank - 1] & 1);
+  return finer;
 }
 
 bool rows_want_splitting(Backend *backend, const Fusion *fusion) {
@@ -139,8 +182,8 @@ static void combine_totals(RowWriter *w, int sweep) {
   for (int i = 0; i < w->fusion->results.count && g->team > 1; ++i) {
     if (!is_reduced_in(w->fusion->results.items[i], sweep)) continue;
     const ReduceAttributes *reduce = &w->fusion->results.items[i]->value->node->as.reduce;
-    emit_line(w->e, "combine_across<%s, %d, %d, %d, %d>(%s%s);", reduction_name(reduce->kind, reduce->last), g->team,
-              g->columns ? teams_in_block(g) : 1, g->threads, w->totals[i].varies ? g->lanes : 1,
+    emit_line(w->e, "combine_across<%s, %d, %d, %d, %d, %d>(%s%s);", reduction_name(reduce->kind, reduce->last), g->team,
+              g->columns ? teams_in_block(g) : 1, g->threads, w->totals[i].varies ? g->lanes : 1, !sweeps_once(w->fusion),
               w->totals[i].varies ? "" : "&", emit_array_name(w->e, w->totals[i]));
   }
 }
@@ -188,7 +231,7 @@ static void visit(RowWriter *w, int sweep, Index vector, Expression guard, Expre
     }
     if (!is_reduced_in(result, sweep)) continue;
     const Node *node = result->value->node;
-    const char *term = emit_element(e, node->inputs[0], at, guard).text;
+    const char *term = result_term(e, result, &w->fusion->domain, at, guard).text;
     if (finds_position(node))
       term = emit_text(e, "%s{%s, (i64)%s}", total_type(e, node), term, index_text(e, position).text);
     add_to_total(w, i, term, guard);
@@ -315,8 +358,9 @@ static void emit_split_rows(Context *context, Block *block, const Fusion *fusion
   emitter_finish(w.e, block, "generic.cuh", block_count(&last), "of parts");
 }
 
-void emit_row_kernel(Context *context, Block *block, const Fusion *fusion) {
-  const Survey survey = fusion_survey(context, fusion, &fusion->domain);
+void emit_row_kernel(Context *context, Block *block, const Fusion *given) {
+  Survey survey;
+  const Fusion arranged = follow_memory(context, given, &survey), *fusion = &arranged;
   const Geometry g = choose_geometry(context->backend, fusion, &survey);
   if (g.splits > 1) {
     emit_split_rows(context, block, fusion, &g, &survey);

@@ -38,6 +38,11 @@ static bool goes_through_tile(const Tiling *t, const Result *result) {
   return result->stored && !(shape_same(&result->value->shape, t->shape) && size_is(result->at.walk.strides[inner], 1));
 }
 
+static Expression is_within(Emitter *e, const Side *side, Index x, Size end) {
+  if (size_divides(side->extent, size_of(side->tile), NULL)) return ALWAYS;
+  return emit_value(e, "bool", false, "%s < %s", index_text(e, x).text, emit_size(e, end));
+}
+
 // Opens the loop in which the threads cover the tile, neighbours being `along` one side. Sets the coordinates, and
 // each lane's place along that side and across it. Returns where those are within the tensor.
 static Expression open_sweep(Emitter *e, Tiling *t, const Side *along, const Side *across, const char **places) {
@@ -53,8 +58,8 @@ static Expression open_sweep(Emitter *e, Tiling *t, const Side *along, const Sid
   index_spread(e, line, t->shape, &across->axes, t->at);
   places[0] = emit_text(e, "%s %% %d * %d%s", slot, width, along->lanes, along->lanes > 1 ? " + l" : "");
   places[1] = emit_text(e, "%s / %d", slot, width);
-  return emit_value(e, "bool", false, "%s < %d && %s < %s && %s < %s", slot, slots, index_text(e, vector).text,
-                    emit_size(e, vectors), index_text(e, line).text, emit_size(e, across->extent));
+  const Expression has_slot = slots % THREADS ? emit_value(e, "bool", false, "%s < %d", slot, slots) : ALWAYS;
+  return emit_both(e, has_slot, emit_both(e, is_within(e, along, vector, vectors), is_within(e, across, line, across->extent)));
 }
 
 static void emit_sweeps(Emitter *e, const Fusion *fusion, Tiling *t) {
@@ -77,7 +82,7 @@ static void emit_sweeps(Emitter *e, const Fusion *fusion, Tiling *t) {
   emit_close(e);
   emit_line(e, "__syncthreads();");
   inside = open_sweep(e, t, &t->write, &t->read, places);
-  emit_open(e, "if (%s)", inside.text);
+  emit_open(e, "if (%s)", inside.text ? inside.text : "true");
   for (int i = 0; i < count; ++i) {
     if (!goes_through_tile(t, results[i])) continue;
     const Expression element =
@@ -110,10 +115,10 @@ bool emit_transpose_kernel(Context *context, Block *block, const Fusion *fusion,
   Backend *backend = context->backend;
   const Shape *shape = &main->value->shape;
   const Axes placed = axes_of_placement(backend, &main->at, shape);
-  const Axes read = axes_select(&survey->order, ~0u, shape), written = axes_select(&placed, ~0u, shape);
+  const Axes read = axes_select(&survey->read.order, ~0u, shape), written = axes_select(&placed, ~0u, shape);
   const int64_t count = backend_typical(backend, shape_count(shape));
   if (read.count < 2 || read.at[read.count - 1] == written.at[written.count - 1]) return false;
-  if (count < FEWEST_ELEMENTS || survey->read_count < count) return false;
+  if (count < FEWEST_ELEMENTS || survey->read.count < count) return false;
 
   Tiling t = {.shape = shape};
   const unsigned written_inner = 1u << written.at[written.count - 1];

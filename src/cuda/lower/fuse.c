@@ -33,7 +33,7 @@ static const Shape *domain_of(const Result *result) {
 
 static void rehearse(Emitter *probe, const Result *result, const Shape *shape, const Index *at) {
   if (is_reduction(result))
-    emit_element(probe, result->value->node->inputs[0], at, ALWAYS);
+    result_term(probe, result, shape, at, ALWAYS);
   else
     result_compute(probe, result, shape, at, ALWAYS);
 }
@@ -238,7 +238,7 @@ void fuse_node(Lowering *l, Node *node) {
   Index at[MAX_RANK];
   Emitter *probe = probe_begin(&l->context, domain, at);
   rehearse(probe, result, domain, at);
-  const Axes order = probe_order(probe, domain, at, NULL), moving = axes_select(&order, ~0u, domain);
+  const Axes order = probe_main_read(probe, domain, at).order, moving = axes_select(&order, ~0u, domain);
   if (!multiplies) result->at = place_result(l, node, order);
   add_result(l, result, probe,
              node->op == OP_REDUCE && moving.count && !(node->as.reduce.axes >> moving.at[moving.count - 1] & 1));

@@ -119,7 +119,7 @@ static bool find_place_in_whole(Lowering *l, const Value *value, Layout natural,
   return precise && placement_beneath_views(l->backend, slot->part, &part, at);
 }
 
-static Layout own_layout(Lowering *l, const Value *value, Layout natural, const Demand *demand) {
+static Layout own_layout(Lowering *l, const Value *value, Layout natural, const Group *group, const Demand *demand) {
   const Slot *slot = slot_of(l, value);
   if (!slot->demanded) return natural;
   Layout wish = slot->wish;
@@ -127,7 +127,10 @@ static Layout own_layout(Lowering *l, const Value *value, Layout natural, const 
   // If the reader wants it rounded more than it may be, that is a copy, which the same kernel can write.
   const bool sole_reader = slot_of(l, value)->assembled && is_only_read_once(slot->demanded);
   if (wish.type != value->type && !sole_reader) wish.type = natural.type;
-  if (!demand) return wish;
+  if (!group) return wish;
+  // A tactic that can write anywhere is still fastest along its own rows.
+  const int last = value->shape.rank - 1;
+  if (group->any_output_layout && (last < 0 || wish.order.at[last] == natural.order.at[last])) return wish;
   wish.type = demand->type ? demand->type : wish.type;
   Size bytes;
   const Placement at = layout_place(&wish, &value->shape, &bytes);
@@ -141,7 +144,7 @@ Placement place_output(Lowering *l, Value *value, Layout natural, const Group *g
       to && placement_beneath_views(l->backend, to->value, &to->at, &at) && can_lodge(l, value, &at, group, demand);
   if (!lodged) lodged = find_place_in_whole(l, value, natural, &at) && can_lodge(l, value, &at, group, demand);
   if (!lodged) {
-    const Layout layout = own_layout(l, value, natural, demand);
+    const Layout layout = own_layout(l, value, natural, group, demand);
     at = place_in_new_buffer(l, &layout, &value->shape);
   }
   placement_record(l, value, &at);

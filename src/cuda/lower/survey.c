@@ -15,6 +15,11 @@ enum {
 
 static bool is_computed(const Value *value) { return value->node->op > OP_CONSTANT; }
 
+// True if the value has as many elements as what it views.
+static bool views_whole(Value *value) {
+  return size_same(shape_count(&value->shape), shape_count(&beneath_views(value)->shape));
+}
+
 // ---- Demands and destinations ----
 
 static void note_demand(Lowering *l, Value *value, const Demand *demand) {
@@ -111,7 +116,7 @@ static bool is_worth_assembling(Lowering *l, const Node *concat, const Slot *slo
     Value *part = concat->inputs[i], *source = beneath_views(part);
     const Slot *own = slot_of(l, source);
     const bool has_own_kernel = l->owners[source->node->id] || own->assembled || op_is_contraction(source->node->op);
-    if (has_own_kernel && size_same(shape_count(&part->shape), shape_count(&source->shape))) return true;
+    if (has_own_kernel && views_whole(part)) return true;
   }
   return false;
 }
@@ -158,7 +163,7 @@ static void offer_places(Lowering *l, Node *concat) {
   Size start = size_of(0);
   for (int i = 0; i < concat->input_count; ++i) {
     Slot *slot = slot_of(l, beneath_views(concat->inputs[i]));
-    if (!slot->whole) {
+    if (!slot->whole && views_whole(concat->inputs[i])) {
       slot->whole = concat->outputs[0];
       slot->part = concat->inputs[i];
       slot->start = start;
