@@ -13,7 +13,7 @@ Texts labels_read(Pool *pool, const char *path) {
     for (size_t i = 0; i < json_array_size(names) + json_object_size(names); i++) {
       const json_t *name =
           json_is_array(names) ? json_array_get(names, i) : json_object_get(names, pool_format(pool, "%zu", i));
-      if (json_is_array(name)) name = json_array_get(name, json_array_size(name) - 1); /* [synset, name] */
+      if (json_is_array(name)) name = json_array_get(name, json_array_size(name) - 1); // [synset, name]
       if (!json_is_string(name)) refuse("%s has no name for class %zu", path, i);
       list_add(pool, labels, json_string_value(name));
     }
@@ -36,7 +36,7 @@ typedef struct Class {
   double score;
 } Class;
 
-/* NaN comes last, and the lower index wins a tie. */
+// NaN comes last, and the lower index wins a tie.
 static int best_first(const void *left, const void *right) {
   const Class *a = left, *b = right;
   if (!isnan(a->score) != !isnan(b->score)) return isnan(a->score) ? 1 : -1;

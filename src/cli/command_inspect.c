@@ -14,7 +14,7 @@ static void print_declared(const Subject *subject, const char *title, ferrule_si
 
 static void build(void *subject) { subject_build(subject); }
 
-/* A model that cannot be built still shows what it declares, which is often what the user needs to get further. */
+// A model that cannot be built still shows what it declares, which is often what the user needs to get further.
 static void build_or_show_model(Subject *subject) {
   Problem *problem = pool_array(subject->pool, Problem, 1);
   if (survive(build, subject, problem)) return;

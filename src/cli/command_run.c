@@ -20,7 +20,7 @@ static int alphabetical(const void *a, const void *b) {
   return strcmp(*(const char *const *)a, *(const char *const *)b);
 }
 
-/* Each of several items gets a folder named after its file. */
+// Each of several items gets a folder named after its file.
 static void check_distinct_names(Pool *pool, Texts items) {
   const char **names = pool_array(pool, const char *, items.count);
   for (int i = 0; i < items.count; i++) names[i] = path_name(pool, items.items[i]);
@@ -39,7 +39,7 @@ static void check_complete(const Subject *subject, Tensors given) {
   }
 }
 
-/* One picture's part of the outputs. An output that does not follow the batch stays whole. */
+// One picture's part of the outputs. An output that does not follow the batch stays whole.
 static Tensors outputs_of_row(Pool *pool, Tensors outputs, int row, int rows) {
   Tensors parts = {0};
   for (int i = 0; i < outputs.count; i++) {
@@ -55,7 +55,7 @@ static Tensors outputs_of_row(Pool *pool, Tensors outputs, int row, int rows) {
   return parts;
 }
 
-/* The output that holds class scores, or NULL if none are wanted. */
+// The output that holds class scores, or NULL if none are wanted.
 static const ferrule_tensor *find_scores(const Run *run, Pool *pool, Tensors outputs, bool from_picture) {
   bool asked = run->labels.count || run->settings->top > 0;
   if (!asked && !(from_picture && outputs.count == 1)) return NULL;

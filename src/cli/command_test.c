@@ -19,7 +19,7 @@ typedef struct Case {
   const char *folder;
   Pool pool;
   Outcome outcome;
-  char *message; /* from malloc; NULL for a pass */
+  char *message; // from malloc; NULL for a pass
   double seconds;
 } Case;
 
@@ -30,7 +30,7 @@ typedef struct Suite {
 
 static bool is_case(Pool *pool, const char *folder) { return file_exists(pool_format(pool, "%s/model.onnx", folder)); }
 
-/* A folder of cases stands for them all. */
+// A folder of cases stands for them all.
 static void add_cases(Suite *suite, const Settings *settings, const char *folder) {
   Pool *pool = settings->pool;
   int before = suite->cases.count;
@@ -75,7 +75,7 @@ static void *work(void *argument) {
   return NULL;
 }
 
-/* A thread that cannot be started only makes the rest take longer. */
+// A thread that cannot be started only makes the rest take longer.
 static void run_suite(Pool *pool, Suite *suite, int jobs) {
   int wanted = (jobs < suite->cases.count ? jobs : suite->cases.count) - 1, started = 0;
   pthread_t *threads = pool_array(pool, pthread_t, wanted);
@@ -109,7 +109,7 @@ static void print_json(Pool *pool, const Suite *suite, const int *counts) {
 
 bool command_test(const Settings *settings) {
   Pool *pool = settings->pool;
-  options_from_settings(pool, settings); /* a bad flag is refused once, not by every case */
+  options_from_settings(pool, settings); // a bad flag is refused once, not by every case
   Suite *suite = pool_array(pool, Suite, 1);
   for (int i = 0; i < settings->operands.count; i++) add_cases(suite, settings, settings->operands.items[i]);
   if (!suite->cases.count) refuse("none of these is a folder with a model.onnx");

@@ -1,4 +1,4 @@
-/* What trtexec does: build or load, save, time, and report. */
+// What trtexec does: build or load, save, time, and report.
 #include <math.h>
 #include <pthread.h>
 #include <string.h>
@@ -17,7 +17,7 @@ enum { MAX_STREAMS = 256 };
 static const ferrule_timing_options default_timing = {.iterations = 10, .duration_ms = 3000, .warm_up_ms = 200};
 static const double default_tolerance = 1e-5;
 
-/* Reads "NAME:FILE", the raw bytes of one of `tensors`. Names and paths may both hold colons. */
+// Reads "NAME:FILE", the raw bytes of one of `tensors`. Names and paths may both hold colons.
 static ferrule_tensor read_raw(Pool *pool, const char *flag, const char *argument, Tensors tensors) {
   for (const char *colon = argument + strlen(argument); colon-- > argument;) {
     const ferrule_tensor *like =
@@ -35,7 +35,7 @@ static ferrule_tensor read_raw(Pool *pool, const char *flag, const char *argumen
   refuse("%s: \"%s\" is not NAME:FILE with one of the names %s", flag, argument, names);
 }
 
-/* Seeded values stand in for the inputs that no file gives. */
+// Seeded values stand in for the inputs that no file gives.
 static Tensors gather_inputs(const Subject *subject, ferrule_context *context, Tensors given) {
   Pool *pool = subject->pool;
   subject_choose_profile(subject, context, given);
@@ -84,7 +84,7 @@ typedef struct Stream {
   ferrule_context *context;
   Tensors inputs;
   pthread_t thread;
-  json_t *timing; /* NULL after a problem */
+  json_t *timing; // NULL after a problem
   Problem problem;
 } Stream;
 

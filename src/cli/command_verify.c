@@ -18,8 +18,8 @@ static json_t *compare(const Subject *subject, const ferrule_model *model) {
 
 static void build(void *subject) { subject_build(subject); }
 
-/* The guard runs within the build, since what it finds decides types. A failed build leaves no verdict to show, so that
- * case is built again unguarded and then compared. */
+// The guard runs within the build, since what it finds decides types. A failed build leaves no verdict to show, so that
+// case is built again unguarded and then compared.
 static json_t *verify_model(Subject *subject) {
   Problem *problem = pool_array(subject->pool, Problem, 1);
   if (survive(build, subject, problem)) return json_object_get(subject_describe(subject), "verdict");

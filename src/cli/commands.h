@@ -1,4 +1,4 @@
-/* The commands. Each returns whether its checks passed, and refuses what it cannot do. */
+// The commands. Each returns whether its checks passed, and refuses what it cannot do.
 #pragma once
 
 #include "settings.h"

@@ -10,7 +10,7 @@ static const char *position_text(Pool *pool, const ferrule_tensor *tensor, size_
   return pool_format(pool, "[%s", text);
 }
 
-/* How far past the tolerance the element is: positive for a mismatch. */
+// How far past the tolerance the element is: positive for a mismatch.
 static long double excess(long double actual, long double expected, Tolerance tolerance) {
   if (actual == expected || (isnan(actual) && isnan(expected))) return 0;
   if (!isfinite(actual) || !isfinite(expected)) return INFINITY;

@@ -1,4 +1,4 @@
-/* The library's account of an engine, for people. */
+// The library's account of an engine, for people.
 #pragma once
 
 #include "json.h"
@@ -6,5 +6,5 @@
 void print_kernels(Pool *pool, const json_t *description);
 void print_description(Pool *pool, const json_t *description);
 
-/* One page that needs no other file and runs no script. */
+// One page that needs no other file and runs no script.
 void write_description_page(Pool *pool, const char *path, const char *title, const json_t *description);

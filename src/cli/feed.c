@@ -9,7 +9,7 @@ static bool is_picture(const char *path) {
   return path_has_extension(path, ".jpg") || path_has_extension(path, ".jpeg") || path_has_extension(path, ".png");
 }
 
-/* The file of a data set's folder for that input, or NULL. */
+// The file of a data set's folder for that input, or NULL.
 static const char *data_set_file(Pool *pool, const char *folder, int input) {
   const char *protobuf = pool_format(pool, "%s/input_%d.pb", folder, input);
   const char *numpy = pool_format(pool, "%s/input_%d.npy", folder, input);
@@ -45,7 +45,7 @@ static Source *source_of(Feed *feed, int input) {
   return &feed->sources.items[feed->sources.count - 1];
 }
 
-/* Returns the path, and sets `*input` if the argument names one. Names and paths may both hold an equals sign. */
+// Returns the path, and sets `*input` if the argument names one. Names and paths may both hold an equals sign.
 static const char *split_argument(const Subject *subject, const char *argument, int *input) {
   for (const char *equals = strchr(argument, '='); equals; equals = strchr(equals + 1, '=')) {
     int named = infos_find(subject->inputs, pool_format(subject->pool, "%.*s", (int)(equals - argument), argument));
@@ -94,6 +94,22 @@ Feed *feed_open(Subject *subject, Texts arguments) {
   return feed;
 }
 
+static bool is_sequence(const ferrule_tensor_info *info) {
+  return info->kind == FERRULE_SEQUENCE || info->kind == FERRULE_OPTIONAL_SEQUENCE;
+}
+
+// An absent optional still has to pass tensors for its content, which are ignored.
+static void add_absent_content(Pool *pool, const ferrule_tensor_info *info, Tensors *tensors) {
+  int rank = is_sequence(info) ? 1 : info->rank > 0 ? info->rank : 0;
+  int64_t *dims = pool_array(pool, int64_t, rank + 2);
+  for (int axis = 0; axis < rank && !is_sequence(info); axis++) dims[axis] = info->dims[axis] < 0 ? 1 : info->dims[axis];
+  ferrule_tensor content = {info->name, info->dtype, rank, dims, NULL};
+  content.data = pool_allocate(pool, tensor_bytes(&content), 1);
+  list_add(pool, *tensors, content);
+  if (is_sequence(info))
+    list_add(pool, *tensors, (ferrule_tensor){pool_format(pool, "%s.shapes", info->name), FERRULE_INT64, 2, dims, dims});
+}
+
 void read_onnx_value(Pool *pool, const char *path, const ferrule_tensor_info *info, Tensors *tensors) {
   Pool *scratch = pool_child(pool);
   Bytes bytes = file_read(scratch, path);
@@ -104,10 +120,16 @@ void read_onnx_value(Pool *pool, const char *path, const ferrule_tensor_info *in
   check_file(ferrule_decode_onnx_value(bytes.data, bytes.size, info->kind, info->name, &parts, &count), path);
   pool_own(pool, parts, ferrule_free);
   pool_empty(scratch);
-  for (int i = 0; i < count; i++) list_add(pool, *tensors, parts[i]);
+  Tensors value = {parts, count};
+  if (info->kind >= FERRULE_OPTIONAL_TENSOR && !tensors_find(value, info->name)) add_absent_content(pool, info, tensors);
+  for (int i = 0; i < count; i++) {
+    bool untyped = i == 0 && is_sequence(info) && !tensor_count(parts) && ferrule_dtype_name(info->dtype);
+    if (untyped) parts[i].dtype = info->dtype; // a file cannot state an empty sequence's type
+    list_add(pool, *tensors, parts[i]);
+  }
 }
 
-/* Floats become other floats and integers other integers; anything else is more likely the wrong file. */
+// Floats become other floats and integers other integers; anything else is more likely the wrong file.
 static bool converts(ferrule_dtype from, ferrule_dtype to) {
   if (dtype_is_float(to)) return dtype_is_float(from) && ferrule_dtype_size(to) > 1;
   return ferrule_dtype_name(to) && !dtype_is_float(from);
@@ -180,7 +202,7 @@ static PictureInput *picture_plan(Feed *feed, int input, const char *path) {
   return feed->pictures[input];
 }
 
-/* How many items, from `item` on, this source can put in one batch. */
+// How many items, from `item` on, this source can put in one batch.
 static int batch_room(Feed *feed, const Source *source, int item) {
   const char *const *paths = source->paths.items + item;
   if (!is_picture(paths[0])) return 1;
@@ -220,7 +242,7 @@ static bool shapes_may_vary(const Feed *feed) {
   return feed->subject->settings->resize == resize_none;
 }
 
-/* The samples stand for the first input. Those of the other inputs that have one file keep it. */
+// The samples stand for the first input. Those of the other inputs that have one file keep it.
 static Feed *open_samples(const Feed *inputs) {
   Feed *samples = feed_create(inputs->subject);
   samples->pictures = inputs->pictures;
@@ -236,7 +258,7 @@ static Feed *open_samples(const Feed *inputs) {
   return samples;
 }
 
-/* Makes samples of the first `sample_count` items. */
+// Makes samples of the first `sample_count` items.
 static void take_in(Feed *feed, int sample_count, bool cover) {
   Pool *scratch = pool_child(feed->subject->pool);
   int end = cover && shapes_may_vary(feed) ? feed->items.count : sample_count ? sample_count : 1;

@@ -39,7 +39,7 @@ Bytes file_read(Pool *pool, const char *path) {
   return (Bytes){data, size};
 }
 
-/* Returns errno, or 0. */
+// Returns errno, or 0.
 static int write_parts(const char *path, const Bytes *parts, int count) {
   FILE *file = fopen(path, "wb");
   if (!file) return errno;
@@ -51,7 +51,7 @@ static int write_parts(const char *path, const Bytes *parts, int count) {
 
 void file_write(Pool *pool, const char *path, const Bytes *parts, int count) {
   struct stat status;
-  bool is_stream = !stat(path, &status) && !S_ISREG(status.st_mode); /* such as /dev/stdout: not to be replaced */
+  bool is_stream = !stat(path, &status) && !S_ISREG(status.st_mode); // such as /dev/stdout: not to be replaced
   const char *target = is_stream ? path : pool_format(pool, "%s.%d.tmp", path, (int)getpid());
   terminal_begin_work();
   int error = write_parts(target, parts, count);

@@ -1,4 +1,4 @@
-/* Files and folders. Every refusal names the path. */
+// Files and folders. Every refusal names the path.
 #pragma once
 
 #include <stdint.h>
@@ -10,16 +10,16 @@ typedef struct Bytes {
   size_t size;
 } Bytes;
 
-/* The whole file, followed by a zero byte. Pipes work too. */
+// The whole file, followed by a zero byte. Pipes work too.
 Bytes file_read(Pool *pool, const char *path);
 
-/* Writes the parts in order. An existing file is replaced in one step, or left as it was. */
+// Writes the parts in order. An existing file is replaced in one step, or left as it was.
 void file_write(Pool *pool, const char *path, const Bytes *parts, int count);
 
-/* Refuses a path that file_write could not write, so that no work is done in vain. */
+// Refuses a path that file_write could not write, so that no work is done in vain.
 void file_check_writable(Pool *pool, const char *path);
 
-/* The lines of a text file, trimmed, without a byte order mark or blank lines. */
+// The lines of a text file, trimmed, without a byte order mark or blank lines.
 Texts file_lines(Pool *pool, const char *path);
 
 bool file_exists(const char *path);
@@ -27,14 +27,14 @@ bool same_file(const char *path, const char *other);
 bool is_folder(const char *path);
 void folder_create(Pool *pool, const char *path);
 
-/* The paths of a folder's entries, hidden ones aside, in natural order (2 before 10). */
+// The paths of a folder's entries, hidden ones aside, in natural order (2 before 10).
 Texts folder_list(Pool *pool, const char *path);
 
-/* `extension` has its dot, and matches in either case. */
+// `extension` has its dot, and matches in either case.
 bool path_has_extension(const char *path, const char *extension);
 const char *path_name(Pool *pool, const char *path);
 
 bool bytes_start_with(Bytes bytes, const char *prefix);
 
-/* Refuses a file that is not `expected` (such as "a .npy file"), saying what it is instead where that is plain. */
+// Refuses a file that is not `expected` (such as "a .npy file"), saying what it is instead where that is plain.
 _Noreturn void refuse_contents(const char *path, Bytes bytes, const char *expected);

@@ -1,21 +1,21 @@
-/* Flags are rows of two tables: Ferrule's own spelling, and trtexec's. */
+// Flags are rows of two tables: Ferrule's own spelling, and trtexec's.
 #pragma once
 
 #include "settings.h"
 
 typedef struct Flag Flag;
 
-/* `value` is NULL for a flag that takes none. */
+// `value` is NULL for a flag that takes none.
 typedef void FlagAction(Settings *settings, const Flag *flag, const char *value);
 
 struct Flag {
-  const char *name;  /* NULL makes the row a heading in the help */
-  const char *value; /* how the help writes the value, or NULL */
+  const char *name;  // NULL makes the row a heading in the help
+  const char *value; // how the help writes the value, or NULL
   int commands;
   const char *help;
   FlagAction *action;
-  size_t number;    /* for the action: an offset in Settings, or a constant */
-  const char *text; /* for the action: a library option, or a reason */
+  size_t number;    // for the action: an offset in Settings, or a constant
+  const char *text; // for the action: a library option, or a reason
 };
 
 typedef struct FlagTable {
@@ -28,21 +28,21 @@ extern const FlagTable own_flags, trtexec_flags;
 FlagAction set_switch, clear_switch, set_text, add_text, set_count, set_index, set_number, set_numbers, set_option,
     add_shapes;
 
-/* The last three members of a row. */
+// The last three members of a row.
 #define FIELD(action, member) action, offsetof(Settings, member), NULL
 #define OPTION(name) set_option, 0, name
 #define SHAPES(role) add_shapes, role, NULL
 
 void add_option(Settings *settings, const Flag *flag, const char *name, const char *value);
 
-/* Splits at commas outside single quotes. */
+// Splits at commas outside single quotes.
 Texts split_list(Pool *pool, const char *text);
 
-/* Trims blanks, and then a pair of single quotes. */
+// Trims blanks, and then a pair of single quotes.
 const char *unquoted(Pool *pool, const char *text, size_t length);
 
 void parse_arguments(Settings *settings, int count, char **arguments);
 void print_flags(Pool *pool, FlagTable table, CommandBit command);
 
-/* The edits that turn one spelling into the other, ignoring case, hyphens and underscores. */
+// The edits that turn one spelling into the other, ignoring case, hyphens and underscores.
 int spelling_distance(const char *a, const char *b);

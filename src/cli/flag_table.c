@@ -1,4 +1,4 @@
-/* Ferrule's own flags. Once released, a spelling must keep working. */
+// Ferrule's own flags. Once released, a spelling must keep working.
 #include <string.h>
 
 #include "flag.h"

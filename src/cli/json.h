@@ -1,31 +1,31 @@
-/* jansson, with refusals for its failures and pools for its references. */
+// jansson, with refusals for its failures and pools for its references.
 #pragma once
 
 #include <jansson.h>
 
 #include "pool.h"
 
-/* Takes over a new reference. Refuses NULL, which is what a failed constructor returns. */
+// Takes over a new reference. Refuses NULL, which is what a failed constructor returns.
 json_t *json_owned(Pool *pool, json_t *value);
 
-/* Parses and frees text that the library handed over. */
+// Parses and frees text that the library handed over.
 json_t *json_from_library(Pool *pool, char *text);
 json_t *json_from_file(Pool *pool, const char *path);
 
-/* These two take over the reference to `value`, and return it. */
+// These two take over the reference to `value`, and return it.
 json_t *json_put(json_t *object, const char *key, json_t *value);
 json_t *json_push(json_t *array, json_t *value);
 
-/* New references. Bytes that are not UTF-8 become question marks, and a number that is not finite becomes null. */
+// New references. Bytes that are not UTF-8 become question marks, and a number that is not finite becomes null.
 json_t *json_text(const char *text);
 json_t *json_finite(double number);
 json_t *json_shape(int rank, const int64_t *dims);
 
-/* "" and 0 where the member is missing or null. */
+// "" and 0 where the member is missing or null.
 const char *text_of(const json_t *object, const char *key);
 double number_of(const json_t *object, const char *key);
 
-/* The strings and numbers of an array, joined. */
+// The strings and numbers of an array, joined.
 const char *json_joined(Pool *pool, const json_t *array, const char *separator);
 const char *json_shape_text(Pool *pool, const json_t *shape);
 

@@ -68,7 +68,7 @@ static const Command *find_command(const char *name) {
   refuse_usage("unknown command %s; did you mean %s?", name, nearest->name);
 }
 
-/* Answers a first argument that asks for help or the version. */
+// Answers a first argument that asks for help or the version.
 static bool answer_question(Pool *pool, int count, char **arguments) {
   const char *first = arguments[0];
   if (!strcmp(first, "--version") || !strcmp(first, "version")) {
@@ -117,7 +117,7 @@ static void perform(void *argument) {
   invocation->passed = passed;
 }
 
-/* The last line, by which trtexec's users tell how a run went. */
+// The last line, by which trtexec's users tell how a run went.
 static void print_trtexec_outcome(void *argument) {
   const Invocation *invocation = argument;
   const char *line = "ferrule";
@@ -142,7 +142,7 @@ int main(int count, char **arguments) {
   if (invocation.command == &trtexec && !invocation.settings.help)
     survive(print_trtexec_outcome, &invocation, &problem);
   pool_empty(&pool);
-  /* Ending by the signal itself lets a calling script stop too. */
+  // Ending by the signal itself lets a calling script stop too.
   if (terminal_interruption()) raise(terminal_interruption());
   return status;
 }

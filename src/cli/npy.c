@@ -13,7 +13,7 @@ static const struct {
     {"u8", FERRULE_UINT64}, {"f2", FERRULE_FLOAT16}, {"f4", FERRULE_FLOAT32}, {"f8", FERRULE_FLOAT64},
 };
 
-/* The text that follows `key` and its colon in the header, a Python dictionary. */
+// The text that follows `key` and its colon in the header, a Python dictionary.
 static const char *header_field(const char *header, const char *key, const char *path) {
   const char *at = strstr(header, key);
   if (!at || !(at = strchr(at, ':'))) refuse("%s: the .npy header has no %s", path, key);

@@ -1,4 +1,4 @@
-/* The part of the zip format that NumPy writes: stored or deflated members, with or without 64-bit sizes. */
+// The part of the zip format that NumPy writes: stored or deflated members, with or without 64-bit sizes.
 #include <limits.h>
 #include <string.h>
 #define ZLIB_CONST
@@ -39,7 +39,7 @@ static uint64_t find_directory(const Archive *archive) {
   return field(archive, end + 16, 4);
 }
 
-/* Extra field 1 holds, in this order, the numbers that did not fit 32 bits. */
+// Extra field 1 holds, in this order, the numbers that did not fit 32 bits.
 static void read_wide_sizes(const Archive *archive, uint64_t at, uint64_t end, Entry *entry) {
   while (at + 4 <= end && field(archive, at, 2) != 1) at += 4 + field(archive, at + 2, 2);
   if (at + 4 > end) return;

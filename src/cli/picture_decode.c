@@ -17,7 +17,7 @@ Picture picture_create(Pool *pool, int64_t width, int64_t height, const char *pa
   return (Picture){(int)width, (int)height, pool_allocate(pool, (size_t)(width * height), 3)};
 }
 
-/* 0 past the end, which suits every use here. */
+// 0 past the end, which suits every use here.
 static size_t tiff_number(Bytes tiff, size_t offset, size_t size) {
   if (offset + size > tiff.size) return 0;
   size_t value = 0;
@@ -58,7 +58,7 @@ static void jpeg_failed(j_common_ptr decoder) {
   refuse("%s is a damaged or unsupported JPEG: %s", (const char *)decoder->client_data, message);
 }
 
-/* libjpeg only warns of missing data, and paints it grey. */
+// libjpeg only warns of missing data, and paints it grey.
 static void jpeg_warned(j_common_ptr decoder, int level) {
   int code = decoder->err->msg_code;
   if (level < 0 && (code == JWRN_JPEG_EOF || code == JWRN_HIT_MARKER || code == JWRN_HUFF_BAD_CODE))
@@ -94,7 +94,7 @@ static Picture decode_jpeg(Pool *pool, Bytes bytes, const char *path) {
   for (int y = 0; y < picture.height; y++) {
     uint8_t *rgb = picture.pixels + (size_t)y * picture.width * 3;
     jpeg_read_scanlines(decoder, inks ? &cmyk : &rgb, 1);
-    /* CMYK files store each ink inverted, as the light that it lets through. */
+    // CMYK files store each ink inverted, as the light that it lets through.
     for (int x = 0; inks && x < picture.width; x++)
       for (int c = 0; c < 3; c++) rgb[3 * x + c] = (uint8_t)((cmyk[4 * x + c] * cmyk[4 * x + 3] + 127) / 255);
   }
@@ -111,7 +111,7 @@ static void png_failed(png_structp png, const char *message) {
   refuse("%s is a damaged PNG: %s", (const char *)png_get_error_ptr(png), message);
 }
 
-/* Warnings concern colour profiles and other chunks that are not used here. */
+// Warnings concern colour profiles and other chunks that are not used here.
 static void png_warned(png_structp png, const char *message) { (void)png, (void)message; }
 
 static void png_supply(png_structp png, uint8_t *to, size_t size) {

@@ -10,7 +10,7 @@ static bool is_channel_count(int64_t extent) { return extent == 1 || extent == 3
 
 static bool takes_bytes(const PictureInput *plan) { return plan->info->dtype == FERRULE_UINT8; }
 
-/* The input's extents as far as anything decides them, else -1. A batch stays as small as it may be. */
+// The input's extents as far as anything decides them, else -1. A batch stays as small as it may be.
 static void choose_extents(const Subject *subject, int input, int64_t *dims) {
   const Settings *settings = subject->settings;
   const ferrule_tensor_info *info = &subject->inputs.items[input];
@@ -32,7 +32,7 @@ static void choose_extents(const Subject *subject, int input, int64_t *dims) {
   }
 }
 
-/* Pixels run from 0 to 1, unless a mean or deviation above 1 shows that they are meant to run to 255. */
+// Pixels run from 0 to 1, unless a mean or deviation above 1 shows that they are meant to run to 255.
 static void choose_normalisation(PictureInput *plan) {
   static const double imagenet[2][4] = {{0.485, 0.456, 0.406, 0.449}, {0.229, 0.224, 0.225, 0.226}};
   const Numbers given[2] = {plan->settings->mean, plan->settings->deviation};

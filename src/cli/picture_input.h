@@ -1,4 +1,4 @@
-/* How pictures become the tensor of one input. */
+// How pictures become the tensor of one input.
 #pragma once
 
 #include "subject.h"
@@ -8,13 +8,13 @@ typedef struct PictureInput {
   const Settings *settings;
   bool channels_last;
   int batch, channels;
-  int height, width; /* 0 where each picture keeps its own */
+  int height, width; // 0 where each picture keeps its own
   double mean[3], deviation[3];
   bool resizing_announced;
 } PictureInput;
 
-/* Settles the layout, the size and the normalisation, and says what they are. `path` serves the messages. */
+// Settles the layout, the size and the normalisation, and says what they are. `path` serves the messages.
 PictureInput *picture_input_plan(const Subject *subject, int input, const char *path);
 
-/* Reads up to a batch of pictures. The last one fills any places left. */
+// Reads up to a batch of pictures. The last one fills any places left.
 ferrule_tensor picture_input_read(Pool *pool, PictureInput *plan, const char *const *paths, int count);

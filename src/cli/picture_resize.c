@@ -5,10 +5,10 @@
 
 enum { WEIGHT_BITS = 22, LETTERBOX_GREY = 114 };
 
-/* ImageNet models are scored on the middle 224 pixels of 256. */
+// ImageNet models are scored on the middle 224 pixels of 256.
 static const double crop_fraction = 0.875;
 
-/* The source pixels that make one target pixel: a triangle as wide as two pixels of the coarser picture. */
+// The source pixels that make one target pixel: a triangle as wide as two pixels of the coarser picture.
 typedef struct Taps {
   int first, count;
   int32_t *weights;
@@ -26,7 +26,7 @@ static void compute_taps(Taps *taps, int position, int source_extent, double sca
     taps->weights[i] = (int32_t)lround(ldexp(triangle((start + i) / radius) / total, WEIGHT_BITS));
 }
 
-/* Scales rows to `width` pixels, keeps `kept` of them from `first`, and transposes: twice over, it scales both axes. */
+// Scales rows to `width` pixels, keeps `kept` of them from `first`, and transposes: twice over, it scales both axes.
 static Picture scale_rows(Pool *pool, Picture source, int width, int first, int kept, const char *path) {
   Picture target = picture_create(pool, source.height, kept, path);
   double scale = (double)source.width / width;
@@ -46,7 +46,7 @@ static Picture scale_rows(Pool *pool, Picture source, int width, int first, int 
   return target;
 }
 
-/* Scales to `scaled_width` by `scaled_height`, and keeps the middle `width` by `height`. */
+// Scales to `scaled_width` by `scaled_height`, and keeps the middle `width` by `height`.
 static Picture scale_and_crop(Pool *pool, Picture source, double scaled_width, double scaled_height, int width,
                               int height, const char *path) {
   if (fmax(scaled_width, scaled_height) > INT32_MAX) refuse("%s is too long and narrow to be cropped", path);

@@ -58,7 +58,7 @@ void pool_empty(Pool *pool) {
   }
 }
 
-/* The capacity is the count rounded up to a power of two. */
+// The capacity is the count rounded up to a power of two.
 void *pool_grow(Pool *pool, void *items, int count, size_t size) {
   if (count & (count - 1)) return items;
   void *larger = pool_allocate(pool, count ? 2 * (size_t)count : 1, size);

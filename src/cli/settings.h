@@ -1,10 +1,10 @@
-/* What the command line asks for, in either spelling. */
+// What the command line asks for, in either spelling.
 #pragma once
 
 #include "picture.h"
 #include "tensor.h"
 
-/* Bits, so that a flag can list the commands that take it. */
+// Bits, so that a flag can list the commands that take it.
 typedef enum CommandBit {
   for_build = 1,
   for_run = 2,
@@ -20,21 +20,21 @@ typedef enum ShapeRole { shape_min, shape_opt, shape_max, shape_in_use } ShapeRo
 
 typedef struct ShapeFlag {
   const char *flag;
-  const char *pattern; /* an input's name, perhaps with one *; NULL for the first input */
+  const char *pattern; // an input's name, perhaps with one *; NULL for the first input
   ShapeRole role;
   int profile, rank;
   int64_t dims[MAX_RANK];
 } ShapeFlag;
 typedef List(ShapeFlag) ShapeFlags;
 
-/* For ferrule_options_set. */
+// For ferrule_options_set.
 typedef struct LibraryOption {
   const char *flag, *name, *value;
 } LibraryOption;
 
 typedef List(double) Numbers;
 
-/* A number that was not given is negative. */
+// A number that was not given is negative.
 typedef struct Settings {
   Pool *pool;
   CommandBit command;
@@ -43,11 +43,11 @@ typedef struct Settings {
 
   List(LibraryOption) options;
   ShapeFlags shapes;
-  int shape_profile; /* the one that the next shape flags belong to */
+  int shape_profile; // the one that the next shape flags belong to
   int profile_in_use;
   const char *output, *model, *samples;
 
-  Texts inputs; /* each FILE or NAME=FILE */
+  Texts inputs; // each FILE or NAME=FILE
   ResizeMode resize;
   Numbers mean, deviation;
   bool bgr;

@@ -11,7 +11,7 @@ enum { MAX_PROFILES = 1024 };
 
 static const char *skip_padding(const char *at) { return at + strspn(at, " \t()[]"); }
 
-/* Extents stand between x, X, a multiplication sign or blanks. */
+// Extents stand between x, X, a multiplication sign or blanks.
 static void append_extents(ShapeFlag *shape, const char *extents, const char *whole) {
   const char *at = skip_padding(extents);
   if (!strcmp(at, "scalar")) return;
@@ -37,7 +37,7 @@ void shapes_parse(Pool *pool, const char *text, ShapeFlag common, ShapeFlags *sh
   for (int i = 0; i < parts.count; i++) {
     const char *part = parts.items[i], *extents = part + strlen(part);
     while (extents > part && extents[-1] != ':' && extents[-1] != '=') extents--;
-    /* A later part without a name goes on from the one before, as in data=1,3,224,224. */
+    // A later part without a name goes on from the one before, as in data=1,3,224,224.
     if (extents > part || i == 0) {
       common.pattern = extents > part ? unquoted(pool, part, (size_t)(extents - part - 1)) : NULL;
       list_add(pool, *shapes, common);
@@ -59,7 +59,7 @@ const char *infos_names(Pool *pool, TensorInfos infos) {
   return names;
 }
 
-/* 0 for no match, 1 for one through a wildcard, 2 for an exact one. */
+// 0 for no match, 1 for one through a wildcard, 2 for an exact one.
 static int match_strength(const ShapeFlag *shape, TensorInfos inputs, int input) {
   const char *name = inputs.items[input].name, *pattern = shape->pattern;
   if (pattern ? !strcmp(pattern, name) : input == 0) return 2;
@@ -138,7 +138,7 @@ static void set_range(ferrule_options *options, int profile, const Span *range) 
                                         range->dims[shape_opt], range->dims[shape_max]));
 }
 
-/* Returns false if the flags say nothing of this input. `span` may be NULL. */
+// Returns false if the flags say nothing of this input. `span` may be NULL.
 static bool set_flagged_range(const Settings *settings, TensorInfos inputs, int input, int profile, const Span *span,
                               ferrule_options *options) {
   const ShapeFlag *given[3];
@@ -170,7 +170,7 @@ void shapes_set_ranges(const Settings *settings, TensorInfos inputs, Spans spans
       if (!set_flagged_range(settings, inputs, input, profile, profiles == 1 ? span : NULL, options) && span)
         set_range(options, profile, span);
     }
-    /* The parts of sequences and optionals, which the model does not list. */
+    // The parts of sequences and optionals, which the model does not list.
     for (int i = 0; i < spans.count; i++)
       if (infos_find(inputs, spans.items[i].name) < 0) set_range(options, profile, &spans.items[i]);
   }

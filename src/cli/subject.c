@@ -9,7 +9,7 @@ static void destroy_model(void *model) { ferrule_model_destroy(model); }
 static void destroy_engine(void *engine) { ferrule_engine_destroy(engine); }
 static void destroy_context(void *context) { ferrule_context_destroy(context); }
 
-/* `test` builds on several threads, and has a line for each case in place of progress. */
+// `test` builds on several threads, and has a line for each case in place of progress.
 static bool shows_progress(const Settings *settings) { return settings->command != for_test; }
 
 ferrule_options *options_from_settings(Pool *pool, const Settings *settings) {
@@ -113,7 +113,7 @@ void subject_add_sample(Subject *subject, Tensors inputs) {
   if (inputs.count) check(ferrule_options_add_sample(subject->options, inputs.items, inputs.count));
 }
 
-/* The shapes that --shape gives, as tensors without data. */
+// The shapes that --shape gives, as tensors without data.
 static Tensors shapes_in_use(const Subject *subject) {
   Tensors tensors = {0};
   for (int input = 0; input < subject->inputs.count; input++) {

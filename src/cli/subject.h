@@ -1,4 +1,4 @@
-/* The model or engine that a command works on. Its handles belong to its pool. */
+// The model or engine that a command works on. Its handles belong to its pool.
 #pragma once
 
 #include "json.h"
@@ -9,10 +9,10 @@ typedef struct Subject {
   const Settings *settings;
   const char *path;
   ferrule_options *options;
-  ferrule_model *model;   /* NULL if the file is an engine */
-  ferrule_engine *engine; /* NULL until a model is built */
-  TensorInfos inputs;     /* the model's if there is one, else the engine's */
-  Spans spans;            /* shapes that the engine must take */
+  ferrule_model *model;   // NULL if the file is an engine
+  ferrule_engine *engine; // NULL until a model is built
+  TensorInfos inputs;     // the model's if there is one, else the engine's
+  Spans spans;            // shapes that the engine must take
   double build_s, load_s;
 } Subject;
 
@@ -20,27 +20,27 @@ typedef enum FileKind { model_file, engine_file, either_file } FileKind;
 
 Subject *subject_open(Pool *pool, const Settings *settings, const char *path, FileKind kind);
 
-/* Has a build take these inputs' shapes, and check itself on their values. */
+// Has a build take these inputs' shapes, and check itself on their values.
 void subject_cover(Subject *subject, Tensors inputs);
 void subject_add_sample(Subject *subject, Tensors inputs);
 
-/* Builds the engine, unless the file is one. */
+// Builds the engine, unless the file is one.
 void subject_build(Subject *subject);
 void subject_save(const Subject *subject, const char *path);
 
-/* What ferrule_engine_describe says. */
+// What ferrule_engine_describe says.
 json_t *subject_describe(const Subject *subject);
 
-/* A context with the profile and the shapes that the flags ask for. */
+// A context with the profile and the shapes that the flags ask for.
 ferrule_context *subject_context(const Subject *subject);
 
-/* Selects the first profile that takes these inputs, unless the flags name one. */
+// Selects the first profile that takes these inputs, unless the flags name one.
 void subject_choose_profile(const Subject *subject, ferrule_context *context, Tensors inputs);
 
-/* The outputs are valid until the context's next run. */
+// The outputs are valid until the context's next run.
 Tensors subject_run(const Subject *subject, ferrule_context *context, Tensors inputs);
 
-/* Ferrule's options as the flags set them. Refuses a bad value as bad usage. */
+// Ferrule's options as the flags set them. Refuses a bad value as bad usage.
 ferrule_options *options_from_settings(Pool *pool, const Settings *settings);
 
 ferrule_model *model_open(Pool *pool, const char *path);

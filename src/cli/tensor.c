@@ -58,7 +58,7 @@ static double decode_small_float(SmallFloat format, uint64_t bits) {
   return sign * ldexp((double)(exponent ? one + mantissa : mantissa), scale);
 }
 
-/* Rounds to the nearest, ties to even. For the formats that have infinities. */
+// Rounds to the nearest, ties to even. For the formats that have infinities.
 static uint64_t encode_small_float(SmallFloat format, double value) {
   uint64_t sign_bit = 1ULL << (format.exponent_bits + format.mantissa_bits), one = 1ULL << format.mantissa_bits;
   uint64_t infinity = sign_bit - one, sign = signbit(value) ? sign_bit : 0;

@@ -9,7 +9,7 @@
 
 static ferrule_log_level shown_level = FERRULE_LOG_INFO;
 static bool stamped;
-static bool progress_visible; /* guarded by stderr's lock */
+static bool progress_visible; // guarded by stderr's lock
 static double work_start, next_progress;
 static volatile sig_atomic_t interruption;
 
@@ -23,7 +23,7 @@ double seconds_now(void) {
   return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
 }
 
-/* The bytes of the character at `text`, or 0 if it is a control, reorders its line or is not UTF-8. */
+// The bytes of the character at `text`, or 0 if it is a control, reorders its line or is not UTF-8.
 static int printable_length(const unsigned char *text) {
   if (text[0] < 0x80) return text[0] >= ' ' && text[0] != 0x7f;
   if (text[0] < 0xc2 || text[0] > 0xf4) return 0;
@@ -137,7 +137,7 @@ int terminal_progress(void *user, const char *phase, int64_t done, int64_t total
 
 static void interrupt(int number) { interruption = number; }
 
-/* A signal that the parent has us ignore, as nohup and background jobs do, stays ignored. */
+// A signal that the parent has us ignore, as nohup and background jobs do, stays ignored.
 static void handle_signals(void (*handler)(int)) {
   const int numbers[] = {SIGINT, SIGTERM};
   for (int i = 0; i < 2; i++) {

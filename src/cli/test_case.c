@@ -8,7 +8,7 @@
 
 static const Tolerance default_tolerance = {1e-3, 1e-4};
 
-/* What ONNX's own runner allows a bfloat16: two steps. */
+// What ONNX's own runner allows a bfloat16: two steps.
 static const double bfloat16_tolerance = 1.0 / 64;
 
 typedef struct DataSet {
@@ -50,14 +50,14 @@ static Tolerance read_tolerance(Pool *pool, const Settings *settings, const char
   return tolerance;
 }
 
-/* The tensor NAME + `suffix` of the ONNX value that `part` is a part of, or NULL. */
+// The tensor NAME + `suffix` of the ONNX value that `part` is a part of, or NULL.
 static const ferrule_tensor *companion(Pool *pool, Tensors tensors, const char *part, const char *suffix) {
   const ferrule_tensor *found = tensors_find(tensors, pool_format(pool, "%s%s", part, suffix));
   if (found || !path_has_extension(part, ".shapes")) return found;
   return tensors_find(tensors, pool_format(pool, "%.*s%s", (int)(strlen(part) - strlen(".shapes")), part, suffix));
 }
 
-/* An absent optional has no content, and an empty sequence has no type or rank, so a file cannot state them. */
+// An absent optional has no content, and an empty sequence has no type or rank, so a file cannot state them.
 static bool is_vacant(Pool *pool, Tensors tensors, const char *name) {
   const ferrule_tensor *present = companion(pool, tensors, name, ".present");
   const ferrule_tensor *shapes = companion(pool, tensors, name, ".shapes");

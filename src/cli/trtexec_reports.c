@@ -97,7 +97,7 @@ void trtexec_export_profile(Pool *pool, const char *path, const json_t *timing) 
   json_save(pool, path, entries);
 }
 
-/* From "float16 [batch, 64, 56, 56] NHWC". An extent that varies becomes -1. */
+// From "float16 [batch, 64, 56, 56] NHWC". An extent that varies becomes -1.
 static void add_layer_tensor(Pool *pool, json_t *tensors, const char *name, const char *text) {
   int before = (int)strcspn(text, "[");
   const char *close = strrchr(text, ']');

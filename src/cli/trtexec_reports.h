@@ -1,9 +1,9 @@
-/* The lines and JSON files that scripts expect of trtexec. */
+// The lines and JSON files that scripts expect of trtexec.
 #pragma once
 
 #include "subject.h"
 
-/* `runs` are those of ferrule_context_time, from every stream; `wall_ms` is how long they took together. */
+// `runs` are those of ferrule_context_time, from every stream; `wall_ms` is how long they took together.
 void trtexec_print_summary(const Settings *settings, const json_t *runs, double wall_ms);
 void trtexec_print_outputs(Pool *pool, Tensors outputs);
 

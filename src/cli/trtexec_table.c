@@ -1,11 +1,11 @@
-/* trtexec's flags, from TensorRT 10 and 11. */
+// trtexec's flags, from TensorRT 10 and 11.
 #include <ctype.h>
 #include <string.h>
 
 #include "flag.h"
 #include "terminal.h"
 
-/* Each flag only allows a precision, so the one that allows most wins. A row's number is its place here. */
+// Each flag only allows a precision, so the one that allows most wins. A row's number is its place here.
 static const char *const precisions[] = {NULL, "fp32", "bf16", "fp16", "fp8", "int8", "best"};
 
 static void allow_precision(Settings *settings, const Flag *flag, const char *value) {
@@ -17,7 +17,7 @@ static void allow_precision(Settings *settings, const Flag *flag, const char *va
 
 static void pin_layers(Settings *settings, const Flag *flag, const char *value) {
   Texts pins = split_list(settings->pool, value);
-  /* A named layer outranks a wildcard wherever it stands, and the library lets the last match win. */
+  // A named layer outranks a wildcard wherever it stands, and the library lets the last match win.
   for (int named = 0; named < 2; named++)
     for (int i = 0; i < pins.count; i++) {
       const char *pin = pins.items[i], *colon = strrchr(pin, ':');
@@ -70,7 +70,7 @@ static void decline(Settings *settings, const Flag *flag, const char *value) {
   refuse("%s is not supported: %s", flag->name, flag->help);
 }
 
-/* Where a row's text starts with a hyphen, it is Ferrule's own spelling, suggested to those who mix the two. */
+// Where a row's text starts with a hyphen, it is Ferrule's own spelling, suggested to those who mix the two.
 #define PRECISION(rank) allow_precision, rank, "--precision"
 #define IGNORED ignore, 0, NULL
 #define DECLINED decline, 0, NULL

@@ -15,6 +15,23 @@
   X(normalize_operators, "Normalisation") \
   X(control_operators, "Control flow") \
   X(sequence_operators, "Sequences and optionals") \
+  X(resize_operators, "Resizing") \
+  X(sampling_operators, "Grids, regions and patches") \
+  X(detection_operators, "Detection") \
+  X(selection_operators, "Selection by value") \
+  X(scatter_operators, "Placing by index") \
+  X(algebra_operators, "Linear algebra") \
+  X(recurrent_operators, "Recurrent networks") \
+  X(attention_operators, "Attention") \
+  X(state_space_operators, "Linear attention") \
+  X(microsoft_operators, "ONNX Runtime's fused operators") \
+  X(quantize_operators, "Quantisation") \
+  X(packing_operators, "Bit packing") \
+  X(gguf_operators, "GGUF blocks") \
+  X(signal_operators, "Signals") \
+  X(random_operators, "Random numbers") \
+  X(loss_operators, "Losses") \
+  X(text_operators, "Text") \
   X(refused_operators, "Refused")
 // clang-format on
 

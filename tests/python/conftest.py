@@ -1,5 +1,6 @@
 """Options and fixtures. The same tests run on the CPU, on the stand-in driver and on a GPU."""
 
+import os
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,8 @@ ROOT = Path(__file__).resolve().parents[2]
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.addoption("--ferrule", type=Path, default=ROOT / "build" / "ferrule", help="the binary to test")
+    binary = ROOT / os.environ.get("FERRULE_BUILD", "build") / "ferrule"
+    parser.addoption("--ferrule", type=Path, default=binary, help="the binary to test")
     parser.addoption("--device", choices=["cpu", "standin", "cuda"], default="cpu", help="where engines run")
 
 

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import shlex
 import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -76,7 +77,7 @@ class Ferrule:
         self, *arguments: Argument, status: int | None = 0, env: Mapping[str, str] | None = None, timeout: float = 600
     ) -> subprocess.CompletedProcess[str]:
         """Runs exactly these arguments, and asserts the exit status unless `status` is None."""
-        command = [str(self.binary), *map(str, arguments)]
+        command = [*shlex.split(os.environ.get("FERRULE_TEST_WRAPPER", "")), str(self.binary), *map(str, arguments)]
         environment = {**self.environment, **(env or {})}
         done = subprocess.run(
             command, capture_output=True, text=True, cwd=self.folder, env=environment, timeout=timeout, check=False
