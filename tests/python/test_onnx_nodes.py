@@ -15,7 +15,11 @@ from onnx_cases import write_node_cases
 
 OUT_OF_SCOPE_DOMAINS = {"ai.onnx.ml", "ai.onnx.preview.training"}
 OUT_OF_SCOPE_OPERATORS = {"ImageDecoder", "RegexFullMatch", "StringConcat", "StringNormalizer", "StringSplit"}
-OUT_OF_SCOPE_TYPES = {"STRING", "INT2", "UINT2"}
+OUT_OF_SCOPE_TYPES: dict[int, str] = {
+    TensorProto.STRING: "string",
+    TensorProto.INT2: "2-bit",
+    TensorProto.UINT2: "2-bit",
+}
 OLDEST_OPSET = 7
 
 # Valid cases that are in scope and still refused, with words that the refusal must hold.
@@ -23,6 +27,10 @@ OTHER_REFUSALS: dict[str, str] = {}
 
 # Their expected outputs are one generator's draws, so they are checked by distribution.
 RANDOM_CASES = re.compile(r"test_bernoulli.*|test_training_dropout(_default)?(_mask)?")
+
+# Their expected outputs hold float32 rounding errors above their own atol, where the true value is 0. They are held
+# to the same tolerance against the same transform in float64.
+INEXACT_CASES = {"test_dft_inverse", "test_dft_inverse_opset19"}
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +57,7 @@ def element_types(model: onnx.ModelProto) -> Iterator[int]:
 def out_of_scope_names(case: Path) -> set[str]:
     """What puts a case out of scope, as words of which its refusal must hold one."""
     model = onnx.load(case / "model.onnx")
-    names = {TensorProto.DataType.Name(number) for number in element_types(model)} & OUT_OF_SCOPE_TYPES
+    names = {OUT_OF_SCOPE_TYPES[number] for number in element_types(model) if number in OUT_OF_SCOPE_TYPES}
     for node in model.graph.node:
         if node.domain in OUT_OF_SCOPE_DOMAINS or node.op_type in OUT_OF_SCOPE_OPERATORS:
             names.add(node.op_type)
@@ -73,7 +81,11 @@ def test_every_case_ran(results: dict[str, Any], cases: Path) -> None:
 
 
 def test_no_wrong_answers(results: dict[str, Any]) -> None:
-    wrong = {name: text for name, text in with_status(results, "wrong").items() if not RANDOM_CASES.fullmatch(name)}
+    wrong = {
+        name: message
+        for name, message in with_status(results, "wrong").items()
+        if not RANDOM_CASES.fullmatch(name) and name not in INEXACT_CASES
+    }
     assert not wrong, listing(wrong)
 
 
@@ -99,6 +111,16 @@ def read_tensors(case: Path, side: str) -> list[Any]:
     return [numpy_helper.to_array(onnx.load_tensor(str(path))) for path in paths]
 
 
+@pytest.mark.parametrize("name", sorted(INEXACT_CASES))
+def test_inexact_cases_against_float64(ferrule: Ferrule, cases: Path, name: str) -> None:
+    model, inputs = onnx.load(cases / name / "model.onnx"), read_tensors(cases / name, "input")
+    exact = np.fft.ifft(inputs[0].astype(np.float64) @ [1, 1j], axis=1)
+    expected = np.stack([exact.real, exact.imag], axis=-1).astype(np.float32)
+    np.testing.assert_allclose(read_tensors(cases / name, "output")[0], expected, rtol=1e-6, atol=1e-6)
+    feed = {value.name: array for value, array in zip(model.graph.input, inputs, strict=True)}
+    ferrule.expect(model, (feed, [expected]), rtol=1e-3, atol=1e-7)
+
+
 def test_random_cases_have_the_right_type_shape_and_distribution(ferrule: Ferrule, cases: Path) -> None:
     draws = 400
     chosen = [case for case in sorted(cases.iterdir()) if RANDOM_CASES.fullmatch(case.name)]
@@ -117,7 +139,8 @@ def test_random_cases_have_the_right_type_shape_and_distribution(ferrule: Ferrul
         values = np.stack([run[0] for run in runs])
         kept = values != 0
         if "bernoulli" in case.name:
-            chance, when_kept = inputs[0], 1
+            # ONNX's function body for Bernoulli gives 1 where a uniform number is *above* the probability.
+            chance, when_kept = 1 - inputs[0] if case.name.endswith("_expanded") else inputs[0], 1
         else:
             chance, when_kept = 1 - inputs[1], inputs[0] / (1 - inputs[1])
         np.testing.assert_allclose(values, kept * when_kept, rtol=1e-5, err_msg=case.name)
