@@ -314,7 +314,7 @@ static void the_full_guard_runs_the_ends_of_the_range(Arena *arena) {
 }
 
 // Each row costs about a billion operations.
-static ferrule_model *heavy_model(Arena *arena, const char *shape) {
+static ferrule_model *heavy_model(Arena *arena, const char *shape, bool mixes_rows) {
   Sketch *s = sketch_create(arena);
   sketch_input(s, "x", FERRULE_FLOAT32, shape);
   sketch_weight(s, "left", "800,1", 1);
@@ -323,7 +323,8 @@ static ferrule_model *heavy_model(Arena *arena, const char *shape) {
   sketch_node(s, "Mul", "x,left", "spread", "");
   sketch_node(s, "MatMul", "spread,w", "product", "");
   sketch_node(s, "Cos", "product", "waves", "");
-  sketch_node(s, "ReduceMean", "waves,axes", "y", "");
+  sketch_node(s, "ReduceMean", "waves,axes", "means", "");
+  sketch_node(s, "Softmax", "means", "y", mixes_rows ? "axis=0" : "axis=2");
   sketch_output(s, "y");
   return sketch_model(s);
 }
@@ -331,13 +332,26 @@ static ferrule_model *heavy_model(Arena *arena, const char *shape) {
 static void a_large_batch_is_checked_on_a_few_rows(Arena *arena) {
   ferrule_options *options = make_options(arena, "device=cpu");
   assert_ok(ferrule_options_set_shape_range(options, 0, "x", 3, (int64_t[]){1, 1, 800}, (int64_t[]){512, 1, 800}, (int64_t[]){1024, 1, 800}));
-  assert_int_equal(number_at(verdict_of(arena, heavy_model(arena, "n,1,800"), options), "runs.0.x.0"), 3);
-  const ferrule_model *fixed = heavy_model(arena, "4096,1,800");
+  assert_int_equal(number_at(verdict_of(arena, heavy_model(arena, "n,1,800", false), options), "runs.0.x.0"), 3);
+  const ferrule_model *fixed = heavy_model(arena, "4096,1,800", false);
   json_t *verdict = verdict_of(arena, fixed, make_options(arena, "device=cpu"));
   assert_int_equal(number_at(verdict, "runs.0.x.0"), 3);
   assert_contains(text_at(verdict, "unchecked.0"), "the whole batch");
   plant_in_pass(arena, "make_waves", SCALAR_COS, SCALAR_SIN);
   assert_miss(fixed, make_options(arena, "device=cpu strict=true"), "departs is 'waves'");
+}
+
+static void repeated_rows_check_a_whole_batch_even_if_the_model_mixes_them(Arena *arena) {
+  const ferrule_options *options = make_options(arena, "device=cpu");
+  for (int mixes_rows = 0; mixes_rows < 2; ++mixes_rows) {
+    char *text = NULL;
+    const ferrule_engine *engine = make_engine(arena, heavy_model(arena, "80,1,800", mixes_rows), options);
+    assert_ok(ferrule_engine_verify(engine, NULL, options, &text));
+    json_t *verdict = parse_report(arena, text);
+    assert_string_equal(text_at(verdict, "status"), "passed");
+    assert_int_equal(number_at(verdict, "runs.0.x.0"), 80);
+    assert_int_equal(json_array_size(report_at(verdict, "unchecked")), 0);
+  }
 }
 
 static const char *only_entry(Arena *arena, const char *cache) {
@@ -356,7 +370,7 @@ static const char *only_entry(Arena *arena, const char *cache) {
 
 static void a_damaged_or_stale_reference_only_costs_time(Arena *arena) {
   const char *cache = make_folder(arena);
-  const ferrule_model *model = heavy_model(arena, "2,1,800");
+  const ferrule_model *model = heavy_model(arena, "2,1,800", false);
   const ferrule_options *options = make_options(arena, arena_printf(arena, "device=cpu strict=true cache=%s", cache));
   make_engine(arena, model, options);
   const char *path = only_entry(arena, cache);
@@ -388,6 +402,7 @@ int main(void) {
       UNIT_TEST(samples_are_used_where_they_fit),
       UNIT_TEST(the_full_guard_runs_the_ends_of_the_range),
       UNIT_TEST(a_large_batch_is_checked_on_a_few_rows),
+      UNIT_TEST(repeated_rows_check_a_whole_batch_even_if_the_model_mixes_them),
       UNIT_TEST(a_damaged_or_stale_reference_only_costs_time),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);
