@@ -1,5 +1,6 @@
 #include "builder/json.h"
 
+#include <errno.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -88,12 +89,17 @@ static _Noreturn void damaged(const char *key) {
   fail(FERRULE_INVALID_ENGINE, "the engine is damaged: its description has no valid '%s'", key);
 }
 
+// When memory runs out, jansson's parser may report a syntax error or drop a character. So two readings must agree.
 json_t *json_decode(Arena *arena, Bytes text) {
-  json_error_t error;
-  json_t *value = json_loadb((const char *)text.data, text.size, 0, &error);
-  if (!value && error.text[0] && json_error_code(&error) != json_error_out_of_memory)
-    fail(FERRULE_INVALID_ENGINE, "the engine is damaged: its description is not JSON");
-  return json_own(arena, value);
+  errno = 0;
+  json_t *value = json_loadb((const char *)text.data, text.size, 0, NULL);
+  json_t *again = json_loadb((const char *)text.data, text.size, 0, NULL);
+  const bool is_malformed = !value && !again && errno != ENOMEM, agree = json_equal(value, again);
+  json_decref(again);
+  if (is_malformed) fail(FERRULE_INVALID_ENGINE, "the engine is damaged: its description is not JSON");
+  json_own(arena, value);
+  if (!agree) out_of_memory();
+  return value;
 }
 
 json_t *json_field(const json_t *object, const char *key, json_type type) {
