@@ -23,7 +23,7 @@ static int count_registers(const Backend *backend, const Group *group, const Blo
   const TiledGemm *gemm = group->detail;
   const int a_chunks = (int)ceil_div(n->rows * t->step_bytes / CHUNK_BYTES, n->threads);
   const int b_chunks = (int)ceil_div(n->columns * t->step_bytes / CHUNK_BYTES, n->threads);
-  const int operands = gemm->format.name ? (t->warp_rows + t->warp_columns) * 3 / 8 : t->warp_rows / 2 + 24;
+  const int operands = gemm->format.name ? (t->warp_rows + t->warp_columns) * 3 / 8 : t->warp_rows / 2 + 40;
   const int copying = a_chunks * (2 + gemm->spatial) + (gemm->batched ? 2 * b_chunks : 0) +
                       (backend->target.arch < 80 ? 4 * (a_chunks + b_chunks) : 0);
   const int ending = n->ahead * (3 + epilogue_loaded_registers(group, &gemm->epilogue, n->width)) + 4 * n->width +

@@ -186,3 +186,20 @@ def test_matmul_of_two_inputs_of_any_size(
         for word in [flag, f"{name}={'x'.join(map(str, value.shape))}"]
     ]
     assert gemm_tactic(precision) in check(gpu, arch, model, feeds, precision, *ranges)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        ("fp16", 90, (1, 24, 9, 10), 24, (3, 3), {"group": 24, "pads": [1] * 4, "strides": [1, 2]}),
+        ("fp16", 90, (1, 20, 13, 11), 140, (2, 3), {"pads": [1] * 4}),
+        ("fp16", 75, (1, 20, 13, 11), 140, (2, 3), {"pads": [1] * 4}),
+        ("fp32", 90, (1, 10, 13, 11), 70, (2, 3), {"pads": [1] * 4}),
+    ],
+    ids=["depthwise", "mma", "mma_through_registers", "exact"],
+)
+def test_every_configuration_agrees_with_the_generic_kernels(
+    gpu: Ferrule, rng: np.random.Generator, case: Case
+) -> None:
+    gpu.environment["STANDIN_SKIP_REPLAYS"] = "1"
+    assert check_convolution(gpu, rng, case, "--level", "5", "--guard", "off") & {"depthwise", "mma_gemm", "simt_gemm"}

@@ -35,7 +35,7 @@ enum { RESULTS(RESULT_ENUMERATOR) };
 typedef struct Card {
   int count, arch, processors, block_shared_bytes, processor_shared_bytes, version;
   size_t memory_bytes;
-  bool skip_kernels;
+  bool skip_kernels, skip_replays;
 } Card;
 
 extern Card card;

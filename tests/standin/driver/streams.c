@@ -69,7 +69,7 @@ static void perform(Work *work) {
   } else if (work->kind == WORK_KERNEL) {
     work->grid.arguments = work->owned;
     work->stream->microseconds += kernel_microseconds(work);
-    if (card_status() || card.skip_kernels) return;
+    if (card_status() || card.skip_kernels || (card.skip_replays && work->original)) return;
     const bool ran = machine_run(&work->grid);
     if (!memory_fences_hold(work->grid.name) || !ran) card_faulted();
   } else if (!card_status()) {

@@ -1,0 +1,69 @@
+"""Compiles every family of kernels for every architecture with NVIDIA's own compiler. Nothing here is run."""
+
+import re
+
+import numpy as np
+import onnx
+import pytest
+from harness import Array, Ferrule, make_model
+from kernel_checks import conv, normal
+from onnx import helper
+
+ARCHITECTURES = [75, 80, 86, 87, 89, 90, 100, 120]
+
+
+@pytest.fixture(scope="module")
+def model() -> onnx.ModelProto:
+    """One of each kind of layer, large enough for the cost model to choose wide tiles."""
+    rng = np.random.default_rng(0)
+    constants: dict[str, Array] = {
+        "heads": np.array([0, 2, 64, -1]),
+        "gain": normal(rng, 64),
+        "order": rng.permutation(128),
+        "one": np.array(1),
+    }
+    node = helper.make_node
+    nodes = [
+        conv(rng, constants, "x", "stem", 3, 64, (7, 7), pads=[3] * 4, strides=[2, 2]),
+        node("Relu", ["stem"], ["r"]),
+        node("MaxPool", ["r"], ["p"], kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4),
+        conv(rng, constants, "p", "dense", 64, 128, (3, 3), pads=[1] * 4),
+        conv(rng, constants, "dense", "depthwise", 128, 128, (3, 3), pads=[1] * 4, group=128),
+        node("Add", ["dense", "depthwise"], ["sum"]),
+        node("Reshape", ["sum", "heads"], ["columns"]),
+        node("Transpose", ["columns"], ["q"], perm=[0, 1, 3, 2]),
+        node("MatMul", ["q", "columns"], ["scores"]),
+        node("Softmax", ["scores"], ["shares"]),
+        node("MatMul", ["shares", "q"], ["attended"]),
+        node("LayerNormalization", ["attended", "gain"], ["normal"]),
+        node("MatMul", ["columns", "normal"], ["gram"]),
+        conv(rng, constants, "sum", "up", 128, 128, (4, 4), transposed=True, strides=[2, 2], group=2),
+        node("GlobalAveragePool", ["up"], ["mean"]),
+        node("Gather", ["mean", "order"], ["picked"], axis=1),
+        node("CumSum", ["picked", "one"], ["running"]),
+        node("ArgMax", ["running"], ["best"], axis=1),
+    ]
+    return make_model(nodes, {"x": normal(rng, 32, 3, 96, 96)}, ["gram", "best"], constants)
+
+
+@pytest.mark.parametrize(
+    ("arch", "precision"),
+    [
+        *((arch, "fp16") for arch in ARCHITECTURES),
+        (90, "bf16"),
+        (90, "tf32"),
+        (80, "bf16"),
+        (89, "tf32"),
+        (75, "fp32"),
+        (120, "fp32"),
+    ],
+)
+def test_kernels_compile_without_spills(ferrule: Ferrule, model: onnx.ModelProto, arch: int, precision: str) -> None:
+    host = ferrule.on("cpu")  # which leaves the stand-in compiler off the path
+    flags = ["--arch", f"sm_{arch}", "--precision", precision, "--level", "0", "--guard", "off", "--verbose"]
+    log = host("build", host.save(model), "-o", host.new_path(".engine"), *flags).stderr
+    assert not re.findall(r"kernel \w+ spills", log)
+    expected = {"depthwise", "simt_gemm" if precision == "fp32" else "mma_gemm"}
+    if arch == 90:
+        expected |= {"hopper_stem", "hopper_gemm"} | (set() if precision == "tf32" else {"hopper_attention"})
+    assert expected <= set(re.findall(r"tactic (\w+)", log))
