@@ -110,6 +110,13 @@ static Shape batch_and_heads(const Match *match, Value *q) {
     if (shape->rank < 4 && match->steps[i].node->outputs[0]->shape.rank >= 4)
       shape = &match->steps[i].node->outputs[0]->shape;
   if (shape->rank < 3) return SHAPE(size_of(1), size_of(1));
+  if (shape->rank == 3 && value_is(q, OP_VIEW) && value_is(operand(q, 0), OP_VIEW) && operand(q, 0)->shape.rank) {
+    // The queries are a slice of a packed projection, whose rows hold the heads of one batch entry.
+    const Shape *rows = &operand(q, 0)->shape;
+    Size heads, batch;
+    if (size_divides(rows->dims[rows->rank - 1], shape->dims[2], &heads) && size_divides(shape->dims[0], heads, &batch))
+      return SHAPE(batch, heads);
+  }
   return SHAPE(shape_product(shape, 0, shape->rank - 3), shape->dims[shape->rank - 3]);
 }
 
@@ -142,7 +149,7 @@ static Value *build_mask(Graph *g, const Match *match, const Shape *heads, doubl
       if (mask) mask = op_binary_number(g, SCALAR_MUL, mask, factor);
       continue;
     }
-    Value *inputs[3];
+    Value *inputs[3] = {0};
     for (int j = 0; j < node->input_count; ++j) inputs[j] = j == way ? mask : with_heads(g, node->inputs[j], heads);
     if (!mask) inputs[way] = op_number(g, DTYPE_F32, 0);
     mask = !mask && node_is_map(node, SCALAR_ADD) ? inputs[!way] : op_map(g, node->as.scalar, inputs);

@@ -70,8 +70,8 @@ static Value *hoist(Pass *pass, Node *map, const Value *view) {
   const Shape *shape = &operand(view, 0)->shape;
   int order[MAX_RANK];
   if (!only_maps_read(view) || !find_dense_order(view, order)) return NULL;
-  Value *inputs[3];
-  Strided walks[3];
+  Value *inputs[3] = {0};
+  Strided walks[3] = {0};
   for (int i = 0; i < map->input_count; ++i) {
     walks[i] = strided_dense(shape);
     const Value *input = map->inputs[i];

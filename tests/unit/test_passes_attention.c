@@ -158,8 +158,26 @@ static void near_misses_stay_apart(Arena *arena) {
     assert_int_equal(count_ops(rewritten(arena, attention, spelling, plain, 1e-6), OP_ATTENTION), 0);
 }
 
+// As torch.nn.MultiheadAttention has it: [length, batch, 3 * heads * width], and matmuls over batch * heads.
+static Value *packed_attention(Graph *g, int variant) {
+  (void)variant;
+  const Size length = size_of(LENGTH), batch = varying_size(g), row = size_of((int64_t)HEADS * WIDTH);
+  Value *packed = input_of(g, DTYPE_F32, SHAPE(length, batch, size_times(row, 3))), *x[3];
+  for (int i = 0; i < 3; ++i) {
+    x[i] = op_slice(g, packed, 2, size_times(row, i), row, size_of(1));
+    x[i] = op_swap_axes(g, reshaped(g, x[i], SHAPE(length, size_times(batch, HEADS), size_of(WIDTH))), 0, 1);
+  }
+  return op_matmul(g, op_softmax(g, op_matmul(g, times(g, x[0], 0.3), op_swap_axes(g, x[1], 1, 2)), 2), x[2]);
+}
+
+static void packed_heads_are_read_in_place(Arena *arena) {
+  const Node *node = find_op(rewritten(arena, packed_attention, 0, plain, 1e-6), OP_ATTENTION, 0);
+  for (int i = 0; i < 3; ++i) assert_true(value_is(node->inputs[i]->node->inputs[0], OP_INPUT));
+}
+
 int main(void) {
   const struct CMUnitTest tests[] = {UNIT_TEST(gelu_is_recovered), UNIT_TEST(softmax_is_recovered),
-                                     UNIT_TEST(attention_is_recovered), UNIT_TEST(near_misses_stay_apart)};
+                                     UNIT_TEST(attention_is_recovered), UNIT_TEST(near_misses_stay_apart),
+                                     UNIT_TEST(packed_heads_are_read_in_place)};
   return cmocka_run_group_tests(tests, NULL, NULL);
 }
