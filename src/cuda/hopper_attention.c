@@ -1,11 +1,9 @@
 // The tactic for attention in half floats on Hopper: see kernels/hopper_attention.cuh.
 #include <math.h>
 
-#include "cuda/epilogue.h"
-#include "cuda/wgmma.h"
+#include "cuda/attention.h"
 
-enum { QUERY, KEY, VALUE, MASK };
-enum { WIDEST_HEAD = 128, LONGEST = 1 << 28, FIXED_BYTES = 1024 + 256 };
+enum { WIDEST_HEAD = 128, FIXED_BYTES = 1024 + 256 };
 
 // The knobs of a Configuration.
 typedef struct Blocking {
@@ -18,43 +16,16 @@ typedef struct Geometry {
   int stages, shared_bytes, occupancy;
 } Geometry;
 
-static bool is_head_size(Size size) {
-  return size_is_constant(size) && size.constant > 0 && size.constant <= WIDEST_HEAD;
-}
-
 static bool wants(Backend *backend, Node *node) {
   (void)backend;
-  if (node->op != OP_ATTENTION || node->outputs[0]->type != DTYPE_F32 ||
-      (node->arithmetic != ARITHMETIC_F16 && node->arithmetic != ARITHMETIC_BF16))
-    return false;
-  const Shape *q = &node->inputs[QUERY]->shape, *v = &node->inputs[VALUE]->shape;
-  const AttentionAttributes *as = &node->as.attention;
-  return is_head_size(q->dims[3]) && is_head_size(v->dims[3]) && size_lower_bound(v->dims[1]) > 0 && as->scale > 0 &&
-         isfinite(as->scale) && epilogue_fits(node->outputs[0], 3) && size_upper_bound(q->dims[2]) <= LONGEST &&
-         size_upper_bound(v->dims[2]) <= LONGEST && size_upper_bound(as->causal_offset) <= LONGEST &&
-         size_lower_bound(as->causal_offset) >= -LONGEST;
+  return (node->arithmetic == ARITHMETIC_F16 || node->arithmetic == ARITHMETIC_BF16) &&
+         attention_fits(node, WIDEST_HEAD);
 }
 
 static bool claim(Backend *backend, Node *anchor, Group *const *owners, Group *group) {
-
   if (!wants(backend, anchor)) return false;
-  const Demand rows = {.type = operand_format(anchor->arithmetic).storage, .vector_rows = true, .inner_axis = 3};
-  group_add_node(backend, group, anchor);
-  for (int i = 0; i < anchor->input_count; ++i)
-    vec_push(backend->arena, &group->inputs,
-             (Operand){.value = anchor->inputs[i], .demand = i == MASK ? (Demand){0} : rows});
-  Epilogue *epilogue = group->detail = arena_new(backend->arena, Epilogue, 1);
-  epilogue_claim(backend, group, owners, anchor->outputs[0], 3, epilogue);
-  // What reads the result usually wants the heads of a query side by side.
-  vec_each (output, &group->outputs) output->demand.merged_axes = 0;
+  attention_claim(backend, anchor, owners, group);
   return true;
-}
-
-static bool has_mask(const Group *group) { return group->anchor->input_count > MASK; }
-
-static bool mask_varies_by_query(const Group *group) {
-  return has_mask(group) && !size_is(group->inputs.items[MASK].at.walk.strides[2], 0) &&
-         !size_is(group->anchor->inputs[MASK]->shape.dims[2], 1);
 }
 
 static Geometry geometry_of(const Backend *backend, const Group *group, Blocking b) {
@@ -66,7 +37,7 @@ static Geometry geometry_of(const Backend *backend, const Group *group, Blocking
   const int stage = 2 * b.keys * (g.padded_depth + g.padded_width);
   g.stages = (int)max_i64(1, min_i64(ceil_div(size_upper_bound(v->dims[2]), b.keys), stage > 16 << 10 ? 2 : 4));
   g.shared_bytes = FIXED_BYTES + 128 * b.groups * g.padded_depth + g.stages * stage;
-  const int mask_registers = !has_mask(group) ? 0 : mask_varies_by_query(group) ? b.keys / 2 : b.keys / 4;
+  const int mask_registers = attention_mask_registers(group, b.keys);
   const int registers =
       (int)round_up(b.keys / 2 + (int)max_i64(mask_registers, b.keys / 8) + g.padded_width / 2 + 40, 8);
   g.occupancy = registers > 255 ? 0
@@ -116,45 +87,23 @@ static void write_operand(KernelWriter *k, const char *name, const Operand *oper
   kernel_tensor_map(k, name, &map, ACCESS_READ);
 }
 
-static void write_mask(KernelWriter *k, const Operand *mask) {
-  static const char *const strides[] = {"mask_batch", "mask_head", "mask_row", "mask_column"};
-  kernel_pointer(k, "mask", &mask->at, ACCESS_READ);
-  for (int axis = 0; axis < 4; ++axis) kernel_size(k, strides[axis], mask->at.walk.strides[axis]);
-  text_printf(&k->code, "#define DECODE_MASK(x) %s\n", kernel_cast(k, mask->at.type, DTYPE_F32, "(x)"));
-}
-
 static void emit(Backend *backend, Block *block, const Group *group, const Configuration *configuration) {
   const Blocking b = {configuration->knobs[0], configuration->knobs[1], configuration->knobs[2]};
   const Geometry g = geometry_of(backend, group, b);
-  const AttentionAttributes *as = &group->anchor->as.attention;
   const OperandFormat format = operand_format(group->anchor->arithmetic);
   const Operand *inputs = group->inputs.items;
-  const Size *q = inputs[QUERY].value->shape.dims, *keys = inputs[KEY].value->shape.dims;
+  const Size *q = inputs[QUERY].value->shape.dims;
 
   KernelWriter *k = kernel_begin(backend, "hopper_attention");
-  const KernelConstant constants[] = {
-      {"GROUPS", b.groups},        {"KEYS", b.keys},
-      {"EARLY", b.early},          {"DEPTH", g.depth},
-      {"WIDTH", g.width},          {"ROW_BYTES", g.row_bytes},
-      {"STAGES", g.stages},        {"OCCUPANCY", g.occupancy},
-      {"CAUSAL", as->causal},      {"ZERO_MASKED_ROWS", as->zero_masked_rows},
-      {"MASKED", has_mask(group)}, {"MASK_VARIES_BY_QUERY", mask_varies_by_query(group)}};
+  const KernelConstant constants[] = {{"GROUPS", b.groups},       {"KEYS", b.keys},     {"EARLY", b.early},
+                                      {"ROW_BYTES", g.row_bytes}, {"STAGES", g.stages}, {"OCCUPANCY", g.occupancy}};
   kernel_define_all(k, constants, COUNT_OF(constants));
   write_operand(k, "q", &inputs[QUERY], g.row_bytes, 64 * b.groups);
   write_operand(k, "k", &inputs[KEY], g.row_bytes, b.keys);
   write_operand(k, "v", &inputs[VALUE], g.row_bytes, b.keys);
-  if (has_mask(group)) write_mask(k, &inputs[MASK]);
-
-  kernel_size(k, "heads", q[1]);
-  kernel_size(k, "heads_per_key", size_div(q[1], keys[1]));
-  kernel_size(k, "queries", q[2]);
-  kernel_size(k, "keys", keys[2]);
-  kernel_size(k, "causal_offset", as->causal_offset);
+  attention_write(k, group);
   wgmma_define(k, "score", format, b.keys, false, false);
   wgmma_define(k, "gather", format, g.padded_width, true, true);
-  epilogue_write(k, group, group->detail, 8);
-  text_printf(&k->code, "#define SCALE %s\n#define PACK_OPERAND pack_%s\n", kernel_literal(k, DTYPE_F32, &as->scale),
-              format.name);
   text_printf(&k->code, "#include \"hopper_attention.cuh\"\n");
 
   k->launch.grid[0] = size_mul(size_mul(q[0], q[1]), size_ceil_div(q[2], size_of(64ll * b.groups)));

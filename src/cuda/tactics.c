@@ -2,11 +2,11 @@
 #include "cuda/tactic.h"
 
 extern const Tactic hopper_attention_tactic, hopper_stem_tactic, hopper_gemm_tactic;
-extern const Tactic depthwise_tactic, mma_gemm_tactic, simt_gemm_tactic;
+extern const Tactic mma_attention_tactic, depthwise_tactic, mma_gemm_tactic, simt_gemm_tactic;
 
 // Best first.
 static const Tactic *const tactics[] = {
-    &hopper_attention_tactic, &hopper_stem_tactic, &hopper_gemm_tactic,
+    &hopper_attention_tactic, &hopper_stem_tactic, &hopper_gemm_tactic, &mma_attention_tactic,
     &depthwise_tactic,        &mma_gemm_tactic,    &simt_gemm_tactic,
 };
 

@@ -13,13 +13,6 @@ struct Lane {
 // ---- Multiplying 32 bytes of K ----
 
 #ifdef MMA
-DEVICE void round_operands(u32 (&words)[4]) {
-#if ELEMENT_BYTES == 4
-#pragma unroll
-  for (int i = 0; i < 4; ++i) words[i] = round_to_tf32(float_of_bits(words[i]));
-#endif
-}
-
 // The registers of two neighbouring tiles of columns.
 DEVICE void load_b(u32 stage, Lane lane, int slice, int column, u32 (&b)[4]) {
   const u32 tile = shared_address(dynamic_shared()) + stage + A_BYTES, l = lane.index;

@@ -4,9 +4,7 @@
 // KB bytes of K, for the tile's rows of A and then for its columns of B. Each thread copies one chunk of several rows.
 #pragma once
 
-#include "mma.cuh"
-
-typedef Pack<u32, 4> Chunk;
+#include "chunks.cuh"
 
 constexpr int BM = WARPS_M * WM, BN = WARPS_N * WN, THREADS = 32 * WARPS_M * WARPS_N;
 constexpr int PER_CHUNK = 16 / ELEMENT_BYTES, DEPTH = KB / ELEMENT_BYTES, AXES = SPATIAL ? SPATIAL : 1;
@@ -127,11 +125,7 @@ struct Copier {
   Chunk held[A_PASSES + B_PASSES];
 
   template <bool CACHED> __device__ __forceinline__ void fetch(u32, int number, const Chunk *from, int bytes) {
-    held[number] = {};
-    if (has_chunk(number) && bytes) held[number] = *from;
-#pragma unroll
-    for (int i = 0; RAGGED && i < 4; ++i)
-      held[number].at[i] &= bytes >= 4 * i + 4 ? ~0u : bytes > 4 * i ? (1u << bytes % 4 * 8) - 1 : 0;
+    held[number] = load_chunk<RAGGED>(from, has_chunk(number) ? bytes : 0);
   }
   __device__ __forceinline__ void commit() {}
   __device__ __forceinline__ void wait(u32 stage) {

@@ -21,6 +21,7 @@ def model() -> onnx.ModelProto:
         "gain": normal(rng, 64),
         "order": rng.permutation(128),
         "one": np.array(1),
+        "k": np.array([5]),
     }
     node = helper.make_node
     nodes = [
@@ -41,9 +42,9 @@ def model() -> onnx.ModelProto:
         node("GlobalAveragePool", ["up"], ["mean"]),
         node("Gather", ["mean", "order"], ["picked"], axis=1),
         node("CumSum", ["picked", "one"], ["running"]),
-        node("ArgMax", ["running"], ["best"], axis=1),
+        node("TopK", ["running", "k"], ["best", "places"], axis=1),
     ]
-    return make_model(nodes, {"x": normal(rng, 32, 3, 96, 96)}, ["gram", "best"], constants)
+    return make_model(nodes, {"x": normal(rng, 32, 3, 96, 96)}, ["gram", "best", "places"], constants)
 
 
 @pytest.mark.parametrize(
@@ -65,5 +66,7 @@ def test_kernels_compile_without_spills(ferrule: Ferrule, model: onnx.ModelProto
     assert not re.findall(r"kernel \w+ spills", log)
     expected = {"depthwise", "simt_gemm" if precision == "fp32" else "mma_gemm"}
     if arch == 90:
-        expected |= {"hopper_stem", "hopper_gemm"} | (set() if precision == "tf32" else {"hopper_attention"})
+        expected |= {"hopper_stem", "hopper_gemm"}
+    if precision != "fp32":
+        expected.add("hopper_attention" if arch == 90 and precision != "tf32" else "mma_attention")
     assert expected <= set(re.findall(r"tactic (\w+)", log))

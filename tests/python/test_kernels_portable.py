@@ -203,3 +203,53 @@ def test_every_configuration_agrees_with_the_generic_kernels(
 ) -> None:
     gpu.environment["STANDIN_SKIP_REPLAYS"] = "1"
     assert check_convolution(gpu, rng, case, "--level", "5", "--guard", "off") & {"depthwise", "mma_gemm", "simt_gemm"}
+
+
+# The precision, the architecture, the queries, the keys, their depth, the values' width, and the mask's shape.
+ATTENTIONS: dict[str, tuple[str, int, int, int, int, int, tuple[int, ...] | None]] = {
+    "plain": ("fp16", 80, 70, 197, 64, 64, None),
+    "padding_mask": ("fp16", 75, 100, 150, 20, 12, (2, 1, 1, 150)),
+    "full_mask": ("bf16", 86, 33, 41, 80, 40, (1, 2, 33, 41)),
+    "tf32": ("tf32", 90, 50, 90, 33, 70, (2, 1, 1, 90)),
+    "one_query": ("fp16", 75, 1, 37, 256, 256, None),
+}
+
+
+def check_attention(gpu: Ferrule, rng: np.random.Generator, case: str, *flags: Argument) -> set[str]:
+    precision, arch, queries, keys, depth, width, mask_shape = ATTENTIONS[case]
+    feed = {
+        "q": normal(rng, 2, 2, queries, depth),
+        "k": normal(rng, 2, keys, 2, depth),
+        "v": normal(rng, 2, 2, keys, width),
+    }
+    if mask_shape:
+        feed["m"] = np.where(rng.random(mask_shape) < 0.3, np.finfo(np.float32).min, normal(rng, *mask_shape))
+    nodes = [
+        helper.make_node("Transpose", ["k"], ["t"], perm=[0, 2, 3, 1]),
+        helper.make_node("MatMul", ["q", "t"], ["p"]),
+        helper.make_node("Mul", ["p", "scale"], ["s"]),
+        helper.make_node("Add", ["s", "m"], ["masked"])
+        if mask_shape
+        else helper.make_node("Identity", ["s"], ["masked"]),
+        helper.make_node("Softmax", ["masked"], ["w"]),
+        helper.make_node("MatMul", ["w", "v"], ["y"]),
+    ]
+    model = make_model(nodes, feed, ["y"], {"scale": np.array(depth**-0.5, np.float32)})
+    return check(gpu, arch, model, [feed], precision, *flags)
+
+
+@pytest.mark.parametrize("case", ATTENTIONS)
+def test_attention(gpu: Ferrule, rng: np.random.Generator, case: str) -> None:
+    assert "mma_attention" in check_attention(gpu, rng, case)
+
+
+def test_every_blocking_of_attention_agrees_with_the_generic_kernels(gpu: Ferrule, rng: np.random.Generator) -> None:
+    gpu.environment["STANDIN_SKIP_REPLAYS"] = "1"
+    assert "mma_attention" in check_attention(gpu, rng, "full_mask", "--level", "5", "--guard", "off")
+
+
+@pytest.mark.parametrize("precision", ["fp16", "tf32"])
+def test_causal_attention_with_shared_keys(gpu: Ferrule, rng: np.random.Generator, precision: str) -> None:
+    feed = {"q": normal(rng, 1, 4, 150, 32), "k": normal(rng, 1, 2, 150, 32), "v": normal(rng, 1, 2, 150, 32)}
+    model = make_model([helper.make_node("Attention", ["q", "k", "v"], ["y"], is_causal=1)], feed, ["y"], opset=23)
+    assert "mma_attention" in check(gpu, 89, model, [feed], precision)
