@@ -40,12 +40,12 @@ def filters(rng: Rng, count: int, channels: int) -> Array:
 
 
 def test_maps_views_and_gathers_are_one_kernel(gpu: Ferrule, rng: Rng) -> None:
-    feed = {"x": normal(rng, 9, 20), "rows": ints(3, -1, 0, 3, 8)}
+    feed = {"x": normal(rng, 9, 20), "rows": ints(3, -1, 0, 3, 8), "more": normal(rng, 5, 7)}
     nodes = [
         node("Gather", ["x", "rows"], ["a"]),
         node("Pad", ["a", "pads"], ["b"]),
         node("Slice", ["b", "start", "end", "axis", "step"], ["c"]),
-        node("Concat", ["c", "a"], ["d"], axis=1),
+        node("Concat", ["c", "more"], ["d"], axis=1),
         node("Tanh", ["d"], ["y"]),
         node("Mul", ["y", "d"], ["z"]),
     ]
@@ -137,7 +137,10 @@ def test_heads_are_split_and_joined_without_copies(gpu: Ferrule, rng: Rng) -> No
     feed = {"x": normal(rng, 2, 16, 64)}
     nodes = [node("MatMul", ["x", "w1"], ["all"]), node("Split", ["all"], ["q", "k", "v"], axis=2, num_outputs=3)]
     for name, order in (("q", [0, 2, 1, 3]), ("k", [0, 2, 3, 1]), ("v", [0, 2, 1, 3])):
-        nodes += [node("Reshape", [name, "heads"], [name + "1"]), node("Transpose", [name + "1"], [name + "2"], perm=order)]
+        nodes += [
+            node("Reshape", [name, "heads"], [name + "1"]),
+            node("Transpose", [name + "1"], [name + "2"], perm=order),
+        ]
     nodes += [
         node("MatMul", ["q2", "k2"], ["scores"]),
         node("Softmax", ["scores"], ["weights"]),
@@ -208,4 +211,6 @@ def test_a_loop_may_swap_what_it_carries(gpu: Ferrule, rng: Rng) -> None:
         [declare("again", TensorProto.BOOL, ()), declare("same"), declare("turned")],
     )
     feeds = [{"trips": np.array(trips), "x": normal(rng, 4, 4), "y": normal(rng, 4, 4)} for trips in (0, 1, 3)]
-    gpu.compare(make_model([node("Loop", ["trips", "", "x", "y"], ["p", "q"], body=body)], feeds[0], ["p", "q"]), *feeds)
+    gpu.compare(
+        make_model([node("Loop", ["trips", "", "x", "y"], ["p", "q"], body=body)], feeds[0], ["p", "q"]), *feeds
+    )
