@@ -9,10 +9,18 @@ Value *beneath_views(Value *value) {
 
 unsigned repeated_axes(Value *value) {
   if (!value_is(value, OP_VIEW) || size_is(shape_count(&value->shape), 0)) return 0;
-  unsigned axes = 0;
-  for (int axis = 0; axis < value->shape.rank; ++axis)
-    if (!size_is(value->shape.dims[axis], 1) && size_is(value->node->as.view.strides[axis], 0)) axes |= 1u << axis;
-  return axes;
+  unsigned axes = 0, maybe_empty = 0;
+  Shape first = value->shape;
+  for (int axis = 0; axis < first.rank; ++axis) {
+    if (size_is(first.dims[axis], 1) || !size_is(value->node->as.view.strides[axis], 0)) continue;
+    axes |= 1u << axis;
+    if (size_lower_bound(first.dims[axis]) < 1) maybe_empty |= 1u << axis;
+    first.dims[axis] = size_of(1);
+  }
+  // An empty view may point anywhere, so it has a first slice only if that is the whole of its source.
+  const bool whole =
+      size_is(value->node->as.view.offset, 0) && size_same(shape_count(&first), shape_count(&operand(value, 0)->shape));
+  return whole ? axes : axes & ~maybe_empty;
 }
 
 bool uniform_number(Value *value, double *number) {
