@@ -32,7 +32,7 @@ test: everything
 	@$(SETUP) nvrtc $(BUILD)
 	@$(call python_packages,test)
 	ctest --test-dir $(BUILD) -j $(JOBS) --output-on-failure --no-tests=error
-	$(PYTHON) -m pytest -q -n $(JOBS) $(ARGS)
+	FERRULE_BUILD=$(BUILD) $(PYTHON) -m pytest -q -n $(JOBS) $(ARGS)
 
 # The tests again, under AddressSanitizer and UBSan, which then also watch the kernels that the stand-in runs.
 sanitize:
@@ -41,11 +41,13 @@ sanitize:
 	@$(call configure,$(BUILD)-asan,-DFERRULE_SANITIZE=address$(comma)undefined -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS_DEBUG=-Og)
 	cmake --build $(BUILD)-asan -j $(JOBS)
 	ctest --test-dir $(BUILD)-asan -j $(JOBS) --output-on-failure --no-tests=error
+	ASAN_OPTIONS=exitcode=99 UBSAN_OPTIONS=exitcode=99 FERRULE_BUILD=$(BUILD)-asan \
+	  $(PYTHON) -m pytest -q -n $(JOBS) -m 'not slow' $(ARGS)
 
 gpu-test: override PYTHON := $(if $(filter gpu-test,$(MAKECMDGOALS)),$(call python_having,pytest$(comma)hypothesis$(comma)onnx$(comma)onnxruntime$(comma)PIL))
 gpu-test: all
 	@$(call python_packages,test)
-	tools/gpu_test.sh $(PYTHON) $(ARGS)
+	FERRULE_BUILD=$(BUILD) tools/gpu_test.sh $(PYTHON) $(ARGS)
 
 bench: override PYTHON := $(if $(filter bench,$(MAKECMDGOALS)),$(call python_having,torchvision$(comma)transformers$(comma)onnx))
 bench: all

@@ -16,4 +16,4 @@ if ! command -v compute-sanitizer >/dev/null; then
   echo "compute-sanitizer is not installed, so the kernels have not been run under it" >&2
   exit 0
 fi
-FERRULE_TEST_WRAPPER="compute-sanitizer --error-exitcode 99 --log-file /dev/stderr" "${pytest[@]}" -m kernels "$@"
+FERRULE_TEST_WRAPPER="compute-sanitizer --error-exitcode 99 --require-cuda-init no --log-file /dev/stderr" "${pytest[@]}" -m 'kernels and not slow' "$@"

@@ -9,6 +9,8 @@ from harness import Array, Ferrule, make_model
 from kernel_checks import conv, normal
 from onnx import helper
 
+pytestmark = pytest.mark.slow
+
 ARCHITECTURES = [75, 80, 86, 87, 89, 90, 100, 120]
 
 

@@ -198,6 +198,7 @@ def test_matmul_of_two_inputs_of_any_size(
     ],
     ids=["depthwise", "mma", "mma_through_registers", "exact"],
 )
+@pytest.mark.slow
 def test_every_configuration_agrees_with_the_generic_kernels(
     gpu: Ferrule, rng: np.random.Generator, case: Case
 ) -> None:
@@ -243,6 +244,7 @@ def test_attention(gpu: Ferrule, rng: np.random.Generator, case: str) -> None:
     assert "mma_attention" in check_attention(gpu, rng, case)
 
 
+@pytest.mark.slow
 def test_every_blocking_of_attention_agrees_with_the_generic_kernels(gpu: Ferrule, rng: np.random.Generator) -> None:
     gpu.environment["STANDIN_SKIP_REPLAYS"] = "1"
     assert "mma_attention" in check_attention(gpu, rng, "full_mask", "--level", "5", "--guard", "off")
