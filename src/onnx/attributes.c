@@ -35,12 +35,16 @@ static const OnnxAttribute *read_any(Lowering *l, const char *name) {
 void ignore_attribute(Lowering *l, const char *name) { read_any(l, name); }
 
 const OnnxAttribute *read_attribute(Lowering *l, const char *name, AttributeType type) {
-  static const char *const descriptions[] = {
-      [ATTRIBUTE_FLOAT] = "a float",         [ATTRIBUTE_INT] = "an integer",
-      [ATTRIBUTE_STRING] = "a string",       [ATTRIBUTE_TENSOR] = "a tensor",
-      [ATTRIBUTE_GRAPH] = "a graph",         [ATTRIBUTE_FLOATS] = "a list of floats",
-      [ATTRIBUTE_INTS] = "a list of integers", [ATTRIBUTE_STRINGS] = "a list of strings",
-      [ATTRIBUTE_SPARSE_TENSOR] = "a sparse tensor", [ATTRIBUTE_TYPE] = "a type"};
+  static const char *const descriptions[] = {[ATTRIBUTE_FLOAT] = "a float",
+                                             [ATTRIBUTE_INT] = "an integer",
+                                             [ATTRIBUTE_STRING] = "a string",
+                                             [ATTRIBUTE_TENSOR] = "a tensor",
+                                             [ATTRIBUTE_GRAPH] = "a graph",
+                                             [ATTRIBUTE_FLOATS] = "a list of floats",
+                                             [ATTRIBUTE_INTS] = "a list of integers",
+                                             [ATTRIBUTE_STRINGS] = "a list of strings",
+                                             [ATTRIBUTE_SPARSE_TENSOR] = "a sparse tensor",
+                                             [ATTRIBUTE_TYPE] = "a type"};
   const OnnxAttribute *attribute = read_any(l, name);
   if (attribute && attribute->type != (int)type)
     fail(FERRULE_INVALID_MODEL, "attribute '%s' must be %s", name, descriptions[type]);
@@ -49,8 +53,10 @@ const OnnxAttribute *read_attribute(Lowering *l, const char *name, AttributeType
 
 void require_attributes_read(const Lowering *l) {
   const OnnxNode *node = l->state->node;
+  // ONNX leaves names that start with two underscores to tools.
   for (int i = 0; i < node->attribute_count; ++i)
-    if (!l->state->attributes_read[i] && resolve(l->state->scope, &node->attributes[i]))
+    if (!l->state->attributes_read[i] && strncmp(node->attributes[i].name, "__", 2) != 0 &&
+        resolve(l->state->scope, &node->attributes[i]))
       fail(FERRULE_UNSUPPORTED, "attribute '%s' is not known in opset %d", node->attributes[i].name, l->opset);
 }
 
@@ -98,7 +104,9 @@ bool attribute_tensor(Lowering *l, const char *name, HostTensor *tensor) {
   return attribute != NULL;
 }
 
-const OnnxGraph *attribute_graph(Lowering *l, const char *name) { return read_required(l, name, ATTRIBUTE_GRAPH)->graph; }
+const OnnxGraph *attribute_graph(Lowering *l, const char *name) {
+  return read_required(l, name, ATTRIBUTE_GRAPH)->graph;
+}
 
 DType attribute_dtype(Lowering *l, const char *name, DType absent) {
   const int64_t type = attribute_int(l, name, 0);

@@ -23,7 +23,8 @@ static HostTensor constant_value(Lowering *l) {
     return vector_of(l->arena, DTYPE_F32, given->list, given->count);
   if ((given = read_attribute(l, "value_ints", ATTRIBUTE_INTS)))
     return vector_of(l->arena, DTYPE_I64, given->list, given->count);
-  if ((given = read_attribute(l, "sparse_value", ATTRIBUTE_SPARSE_TENSOR))) return tensor_decode(l->arena, given->tensor);
+  if ((given = read_attribute(l, "sparse_value", ATTRIBUTE_SPARSE_TENSOR)))
+    return tensor_decode(l->arena, given->tensor);
   if (has_attribute(l, "value_string") || has_attribute(l, "value_strings"))
     fail(FERRULE_UNSUPPORTED, "string tensors are not supported");
   fail(FERRULE_INVALID_MODEL, "it has no value");
@@ -46,7 +47,9 @@ static void lower_constant_of_shape(Lowering *l) {
   set_output_as(l, 0, op_broadcast(l->g, element, &shape), value.type);
 }
 
-static int clamped_axis(int64_t axis, int rank) { return (int)(axis < 0 ? max_i64(axis + rank, 0) : min_i64(axis, rank)); }
+static int clamped_axis(int64_t axis, int rank) {
+  return (int)(axis < 0 ? max_i64(axis + rank, 0) : min_i64(axis, rank));
+}
 
 static void lower_shape(Lowering *l) {
   const Shape *shape = &input(l, 0)->shape;
@@ -60,13 +63,13 @@ static void lower_size(Lowering *l) { set_output(l, 0, op_size(l->g, shape_count
 // max(ceil(span / delta), 0), or 0 if delta is.
 static Value *range_count(Graph *g, Value *start, Value *limit, Value *delta) {
   const DType type = dtype_is_float(start->type) ? DTYPE_F64 : DTYPE_I64;
-  start = op_cast(g, start, type);
   delta = op_cast(g, delta, type);
-  Value *span = op_sub(g, op_cast(g, limit, type), start), *count;
+  Value *count;
   if (type == DTYPE_F64) {
+    Value *span = op_cast(g, op_sub(g, limit, start), type);
     count = op_cast(g, op_unary(g, SCALAR_CEIL, op_div(g, span, delta)), DTYPE_I64);
   } else {
-    Value *pace = op_unary(g, SCALAR_ABS, delta);
+    Value *span = op_sub(g, op_cast(g, limit, type), op_cast(g, start, type)), *pace = op_unary(g, SCALAR_ABS, delta);
     span = op_binary_number(g, SCALAR_MAX, op_mul(g, span, op_unary(g, SCALAR_SIGN, delta)), 0);
     count = op_div(g, op_add(g, span, op_binary_number(g, SCALAR_SUB, pace, 1)), pace);
   }

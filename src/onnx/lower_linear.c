@@ -33,7 +33,11 @@ static void lower_gemm(Lowering *l) {
 
 enum { NOT_SET, SAME_UPPER, SAME_LOWER, VALID };
 
-static int read_auto_pad(Lowering *l) { return attribute_choice(l, "auto_pad", "NOTSET|SAME_UPPER|SAME_LOWER|VALID|") % 4; }
+// Some exporters write an empty string for NOTSET.
+static int read_auto_pad(Lowering *l) {
+  if (!*attribute_string(l, "auto_pad", "")) return NOT_SET;
+  return attribute_choice(l, "auto_pad", "NOTSET|SAME_UPPER|SAME_LOWER|VALID");
+}
 
 static int64_t window_reach(const Window *window, int axis) {
   return checked_add(checked_mul(window->taps[axis] - 1, window->dilation[axis]), 1);
@@ -86,7 +90,8 @@ Sliding read_sliding(Lowering *l, int rank, const Size *extents, const int64_t *
     if (ceil_mode && !size_proves_le(*count, size_ceil_div(leading, stride)))
       *count = size_sub(*count, size_less(size_ceil_div(leading, stride), *count));
     if (size_upper_bound(*count) < 0)
-      fail(FERRULE_INVALID_MODEL, "the window spans %" PRId64 " on axis %d, more than the padded input", reach, axis + 2);
+      fail(FERRULE_INVALID_MODEL, "the window spans %" PRId64 " on axis %d, more than the padded input", reach,
+           axis + 2);
   }
   return sliding;
 }
@@ -135,10 +140,13 @@ static void lower_conv_transpose(Lowering *l) {
   for (int axis = 0; axis < rank; ++axis) {
     const Size extent = x->shape.dims[axis + 2];
     const int64_t stride = sliding.window.stride[axis];
-    const Size full = size_plus(size_plus(size_times(size_plus(extent, -1), stride), extra[axis]), window_reach(&sliding.window, axis));
+    const Size full = size_plus(size_plus(size_times(size_plus(extent, -1), stride), extra[axis]),
+                                window_reach(&sliding.window, axis));
     if (wanted.count || auto_pad == SAME_UPPER || auto_pad == SAME_LOWER) {
-      sliding.extents[axis] = wanted.count ? size_of(wanted.items[wanted.count - rank + axis]) : size_times(extent, stride);
-      share_padding(&sliding, axis, size_max(size_sub(full, sliding.extents[axis]), size_of(0)), auto_pad == SAME_UPPER);
+      sliding.extents[axis] =
+          wanted.count ? size_of(wanted.items[wanted.count - rank + axis]) : size_times(extent, stride);
+      share_padding(&sliding, axis, size_max(size_sub(full, sliding.extents[axis]), size_of(0)),
+                    auto_pad == SAME_UPPER);
     } else {
       sliding.extents[axis] = size_sub(full, size_add(sliding.window.before[axis], sliding.after[axis]));
     }

@@ -119,9 +119,8 @@ static void lower_split(Lowering *l) {
 static void lower_concat(Lowering *l) {
   const int axis = normalize_axis(required_int(l, "axis"), input(l, 0)->shape.rank);
   Value **parts = arena_new(l->arena, Value *, l->input_count);
-  int count = 0;
-  for (int i = 0; i < l->input_count; ++i) parts[count++] = input(l, i);
-  set_output(l, 0, op_concat(l->g, parts, count, axis));
+  for (int i = 0; i < l->input_count; ++i) parts[i] = input(l, i);
+  set_output(l, 0, op_concat(l->g, parts, l->input_count, axis));
 }
 
 // ---- Gather ----

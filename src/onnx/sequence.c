@@ -1,8 +1,9 @@
 // Sequences of tensors: lists while their length is known, and otherwise packed into two tensors.
 #include "onnx/importer.h"
 
-// Larger lists are packed, so that a graph's size does not grow with a tensor's.
-enum { LONGEST_SPLIT_LIST = 4096 };
+// Longer ones are packed, so that the importer's work does not grow with a tensor's size, or with the square of a
+// graph's.
+enum { LONGEST_LIST = 4096 };
 
 static ElementForm form_of(const Shape *shape) {
   ElementForm form = {.rank = shape->rank};
@@ -92,8 +93,7 @@ static Size offset_of(Lowering *l, const Sequence *sequence, Size position) {
 // The shape of the element at `position`, or of an empty one if there is none.
 static Shape shape_at(Lowering *l, const Sequence *sequence, Size position) {
   const ElementForm *form = &sequence->form;
-  if (form->mixed)
-    fail(FERRULE_UNSUPPORTED, "the sequence's elements differ in rank, and data must not decide a rank");
+  if (form->mixed) fail(FERRULE_UNSUPPORTED, "the sequence's elements differ in rank, and data must not decide a rank");
   Shape shape = shape_of_ints(form->rank, form->extents);
   SizeList read = {0};
   for (int axis = 0; axis < form->rank; ++axis) {
@@ -111,7 +111,8 @@ Value *sequence_at(Lowering *l, const Sequence *sequence, Size position) {
   if (!sequence->flat && size_is_constant(position)) return sequence->items[position.constant];
   // The elements of a list that all have one shape keep it, even where it varies.
   bool alike = !sequence->flat && sequence->count;
-  for (int i = 1; alike && i < sequence->count; ++i) alike = shape_same(&sequence->items[0]->shape, &sequence->items[i]->shape);
+  for (int i = 1; alike && i < sequence->count; ++i)
+    alike = shape_same(&sequence->items[0]->shape, &sequence->items[i]->shape);
   Shape shape = alike ? sequence->items[0]->shape : (Shape){0};
   sequence = packed(g, sequence);
   if (!alike) shape = shape_at(l, sequence, position);
@@ -141,7 +142,8 @@ static const Sequence *splice_list(Lowering *l, const Sequence *list, int64_t po
 
 const Sequence *sequence_insert(Lowering *l, const Sequence *sequence, Size position, Value *item) {
   Graph *g = l->g;
-  if (!sequence->flat && size_is_constant(position)) return splice_list(l, sequence, position.constant, 0, item);
+  if (!sequence->flat && size_is_constant(position) && sequence->count < LONGEST_LIST)
+    return splice_list(l, sequence, position.constant, 0, item);
   const Sequence *added = sequence_of_list(l->arena, &item, 1);
   ElementForm form = sequence->form;
   form_cover(&form, &added->form);
@@ -156,7 +158,8 @@ const Sequence *sequence_erase(Lowering *l, const Sequence *sequence, Size posit
   Graph *g = l->g;
   if (!sequence->flat && size_is_constant(position)) return splice_list(l, sequence, position.constant, 1, NULL);
   sequence = packed(g, sequence);
-  const Size next = size_plus(position, 1), start = offset_of(l, sequence, position), end = offset_of(l, sequence, next);
+  const Size next = size_plus(position, 1), start = offset_of(l, sequence, position),
+             end = offset_of(l, sequence, next);
   Value *flat = splice(g, sequence->flat, start, end, NULL);
   return sequence_of_parts(l->arena, flat, splice(g, sequence->shapes, position, next, NULL), sequence->form);
 }
@@ -199,11 +202,14 @@ Value *sequence_concat(Lowering *l, const Sequence *sequence, int axis) {
   Shape shape = shape_at(l, sequence, size_of(0));
   require_alike(l, sequence, &shape, axis);
   Value *lengths = flatten_all(g, op_slice(g, sequence->shapes, 1, size_of(axis), size_of(1), size_of(1)));
-  shape.dims[axis] = sequence->form.extents[axis] >= 0
-                         ? size_mul(shape.dims[axis], sequence_length(sequence))
-                         : value_sizes(l, op_reduce(g, lengths, REDUCE_SUM, 1), "the joined extent", 0, MOST_EXTENT).items[0];
+  shape.dims[axis] =
+      sequence->form.extents[axis] >= 0
+          ? size_mul(shape.dims[axis], sequence_length(sequence))
+          : value_sizes(l, op_reduce(g, lengths, REDUCE_SUM, 1), "the joined extent", 0, MOST_EXTENT).items[0];
   Value *whole = op_reshape(g, sequence->flat, &shape);
-  return size_is(shape_product(&shape, 0, axis), 1) ? whole : op_take(g, sequence->flat, packed_positions(g, &shape, axis, lengths), 0);
+  return size_is(shape_product(&shape, 0, axis), 1)
+             ? whole
+             : op_take(g, sequence->flat, packed_positions(g, &shape, axis, lengths), 0);
 }
 
 Value *sequence_stack(Lowering *l, const Sequence *sequence, int axis) {
@@ -224,27 +230,30 @@ static const Sequence *split_into_list(Lowering *l, Value *x, int axis, SizeList
   Value **items = arena_new(l->arena, Value *, lengths.count);
   Size start = size_of(0);
   for (int i = 0; i < lengths.count; start = size_add(start, lengths.items[i++]))
-    items[i] = drop_axes(l->g, op_slice(l->g, x, axis, start, lengths.items[i], size_of(1)), (unsigned)!keep_axis << axis);
+    items[i] =
+        drop_axes(l->g, op_slice(l->g, x, axis, start, lengths.items[i], size_of(1)), (unsigned)!keep_axis << axis);
   return sequence_of_list(l->arena, items, lengths.count);
 }
 
 const Sequence *sequence_split(Lowering *l, Value *x, int axis, Value *lengths, bool keep_axis) {
   Graph *g = l->g;
   const Size count = lengths->shape.dims[0], extent = x->shape.dims[axis];
-  if (size_is_constant(count) && count.constant <= LONGEST_SPLIT_LIST) {
+  if (size_is_constant(count) && count.constant <= LONGEST_LIST) {
     const SizeList known = value_sizes(l, lengths, "a length", 0, MOST_EXTENT);
     Size sum = size_of(0);
     for (int i = 0; i < known.count; ++i) sum = size_add(sum, known.items[i]);
     op_check_equal(g, sum, extent, "the sum of the lengths and the extent");
     return split_into_list(l, x, axis, known, keep_axis);
   }
-  Value *flat, *shapes = op_broadcast(g, op_sizes(g, &SHAPE(size_of(x->shape.rank)), x->shape.dims), &SHAPE(count, size_of(x->shape.rank)));
+  Value *flat, *shapes = op_broadcast(g, op_sizes(g, &SHAPE(size_of(x->shape.rank)), x->shape.dims),
+                                      &SHAPE(count, size_of(x->shape.rank)));
   ElementForm form = form_of(&x->shape);
   if (value_is_uniform(lengths, 1)) {
     flat = flatten_all(g, move_axis(g, x, axis, 0));
     form.extents[axis] = 1;
   } else {
-    const Size sum = value_sizes(l, op_reduce(g, lengths, REDUCE_SUM, 1), "the sum of the lengths", 0, MOST_EXTENT).items[0];
+    const Size sum =
+        value_sizes(l, op_reduce(g, lengths, REDUCE_SUM, 1), "the sum of the lengths", 0, MOST_EXTENT).items[0];
     op_check_equal(g, sum, extent, "the sum of the lengths and the extent");
     flat = flatten_all(g, x);
     flat = op_scatter(g, flat, flatten_all(g, packed_positions(g, &x->shape, axis, lengths)), flat, 0, REDUCE_REPLACE);

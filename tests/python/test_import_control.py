@@ -42,7 +42,8 @@ def test_a_branch_on_a_shape_that_decides_a_rank(ferrule: Ferrule) -> None:
 
 
 def test_a_loop_that_grows_its_state_and_stops_early(ferrule: Ferrule) -> None:
-    model = parse("""(float[1, 2] x, int64 trips, float bound) => (float[?, 2] grown, float[?, 2] lagging, float[?] sums)
+    model = parse("""(float[1, 2] x, int64 trips, float bound)
+        => (float[?, 2] grown, float[?, 2] lagging, float[?] sums)
         <bool go = {1}> {
       grown, lagging, sums = Loop(trips, go, x, x) <body = step (int64 i, bool c, float[?, 2] state, float[?, 2] old)
           => (bool more, float[?, 2] next, float[?, 2] previous, float sum) {
@@ -59,7 +60,8 @@ def test_nested_loops_and_a_scan_output_sized_by_data(ferrule: Ferrule) -> None:
     model = parse("""(float[n, 4] x, int64[1] width) => (float[4] total, float[?, ?] heads)
         <float[4] zeros = {0, 0, 0, 0}, int64[1] zero = {0}, int64 one = {1}> {
       shape = Shape<end = 1>(x)  rows = Squeeze(shape)
-      total, heads = Loop(rows, "", zeros) <body = outer (int64 i, bool c, float[4] sum) => (bool d, float[4] s, float[?] head) {
+      total, heads = Loop(rows, "", zeros) <body = outer (int64 i, bool c, float[4] sum)
+          => (bool d, float[4] s, float[?] head) {
         d = Identity(c)  row = Gather(x, i)  times = Add(i, one)  head = Slice(row, zero, width)
         s = Loop(times, "", sum) <body = inner (int64 j, bool e, float[4] part) => (bool f, float[4] more) {
           f = Identity(e)  more = Add(part, row)
@@ -70,8 +72,10 @@ def test_nested_loops_and_a_scan_output_sized_by_data(ferrule: Ferrule) -> None:
 
 
 def test_scan_axes_and_directions(ferrule: Ferrule) -> None:
-    model = parse("""(float[2] start, float[2, n] a, float[n, 2] b) => (float[2] last, float[2, n] up, float[n, 2] down) {
-      last, up, down = Scan(start, a, b) <num_scan_inputs = 2, scan_input_axes = [-1, 0], scan_input_directions = [0, 1],
+    model = parse("""(float[2] start, float[2, n] a, float[n, 2] b)
+        => (float[2] last, float[2, n] up, float[n, 2] down) {
+      last, up, down = Scan(start, a, b) <num_scan_inputs = 2, scan_input_axes = [-1, 0],
+          scan_input_directions = [0, 1],
           scan_output_axes = [1, 0], scan_output_directions = [0, 1],
           body = step (float[2] state, float[2] p, float[2] q) => (float[2] next, float[2] r, float[2] s) {
         s = Mul(p, q)  next = Add(state, s)  r = Neg(next)
@@ -83,7 +87,8 @@ def test_scan_axes_and_directions(ferrule: Ferrule) -> None:
 def test_scan_of_opset_8_with_lengths(ferrule: Ferrule) -> None:
     text = """(int64[2] lengths, float[2, 2] start, float[2, 3, 2] x) => (float[2, 2] last, float[2, 3, 2] all) {
       last, all = Scan(lengths, start, x) <num_scan_inputs = 1, directions = [1],
-          body = step (float[2] state, float[2] p) => (float[2] next, float[2] r) { next = Add(state, p)  r = Neg(next) }>
+          body = step (float[2] state, float[2] p)
+              => (float[2] next, float[2] r) { next = Add(state, p)  r = Neg(next) }>
     }"""
     feeds = [{"lengths": np.array(n), "start": counting(2, 2), "x": counting(2, 3, 2)} for n in ([3, 3], [1, 2])]
     ferrule.compare(parse(text, opset=8), *feeds)
@@ -91,7 +96,8 @@ def test_scan_of_opset_8_with_lengths(ferrule: Ferrule) -> None:
 
 def test_a_sequence_filled_by_a_loop(ferrule: Ferrule) -> None:
     model = parse("""(float[2, 5, 3] x, int64 trips, int64 place)
-        => (float[2, ?, 3] joined, float[2, ?, 3] picked, seq(float[2, ?, 3]) edited, float[2, ?, 3] stacked, int64 length)
+        => (float[2, ?, 3] joined, float[2, ?, 3] picked, seq(float[2, ?, 3]) edited, float[2, ?, 3] stacked,
+            int64 length)
         <int64[1] zero = {0}, int64[1] one = {1}, int64 first = {0}> {
       empty = SequenceEmpty()
       prefixes, columns = Loop(trips, "", empty, empty) <body = step (int64 i, bool c, seq(float[]) a, seq(float[]) b)
@@ -111,10 +117,12 @@ def test_a_sequence_filled_by_a_loop(ferrule: Ferrule) -> None:
 
 
 def test_splitting_an_extent_that_varies(ferrule: Ferrule) -> None:
-    model = parse("""(float[2, n] x, int64 each) => (seq(float[2]) columns, seq(float[2, ?]) pieces, seq(float[?, 2]) mapped) {
+    model = parse("""(float[2, n] x, int64 each)
+        => (seq(float[2]) columns, seq(float[2, ?]) pieces, seq(float[?, 2]) mapped) {
       columns = SplitToSequence<axis = 1, keepdims = 0>(x)
       pieces = SplitToSequence<axis = 1>(x, each)
-      mapped = SequenceMap(pieces) <body = flip (float[2, ?] piece) => (float[?, 2] flipped) { flipped = Transpose(piece) }>
+      mapped = SequenceMap(pieces) <body = flip (float[2, ?] piece)
+          => (float[?, 2] flipped) { flipped = Transpose(piece) }>
     }""")
     ferrule.compare(model, *({"x": counting(2, n), "each": np.array(each)} for n, each in [(7, 3), (4, 2), (1, 5)]))
 

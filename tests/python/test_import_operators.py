@@ -112,6 +112,13 @@ def test_gathers_that_are_views_and_that_are_not(ferrule: Ferrule, rng: np.rando
     ferrule.compare(fan.model(x=[2, "n", 3]), fan.inputs, {"x": normal(rng, 2, 7, 3)})
 
 
+def test_the_length_of_a_float_range(ferrule: Ferrule) -> None:
+    fan = Fan(11)
+    for bounds in (0.1, 0.4, 0.1), (0, 1, 0.1), (1, 0.7, -0.1), (2, 1, 1):
+        fan.add("Range", *np.array(bounds, np.float32))
+    ferrule.compare(fan.model())
+
+
 def test_a_cast_to_half_rounds_and_the_declared_type_is_kept(ferrule: Ferrule) -> None:
     x = np.array([1.0001, 2049, 70000, -1e-9], np.float32)
     nodes = [

@@ -1,5 +1,9 @@
 """Shapes that vary, shapes that data decides, and inputs that are fixed when the engine is built."""
 
+import random
+import re
+from pathlib import Path
+
 import numpy as np
 import onnx
 import onnx.parser
@@ -18,7 +22,8 @@ def counting(*shape: int) -> Array:
 def test_shape_arithmetic(ferrule: Ferrule) -> None:
     model = parse("""(float[n, m] x) => (int64[2] half, int64[2] third, int64[2] up, int64[2] rough, int64[2] rest,
                                          int32[2] chosen, int64[?] down, float[?, ?] flat)
-        <float scale = {0.5}, float three = {3}, float odd = {0.7}, int64 four = {4}, int64 back = {-2}, int64 zero = {0},
+        <float scale = {0.5}, float three = {3}, float odd = {0.7}, int64 four = {4}, int64 back = {-2},
+            int64 zero = {0},
          int64[1] any = {-1}, int64[1] first = {0}> {
       shape = Shape(x)
       real = Cast<to = 1>(shape)
@@ -109,3 +114,48 @@ def test_a_missing_range_is_chosen_and_reported(ferrule: Ferrule) -> None:
 @pytest.mark.parametrize(("shape", "words"), [("a=2x4", "?x3"), ("a=2", "?x3"), ("c=2x3", "'a', 'b'")])
 def test_ranges_that_contradict_the_model(ferrule: Ferrule, shape: str, words: str) -> None:
     assert words in ferrule.refusal(parse(PAIR), "--min-shape", shape, "--opt-shape", shape, "--max-shape", shape)
+
+
+def test_exported_shape_arithmetic_costs_nothing_at_run_time(ferrule: Ferrule, tmp_path: Path) -> None:
+    model = parse("""(float[batch, length, 8] x) => (float[?, ?, ?, ?] heads, float[?, ?] places, float[?, ?, ?] half)
+        <int64[1] zero = {0}, int64[1] one = {1}, int64[1] any = {-1}, int64[1] four = {4}, float scale = {0.5},
+         int64 start = {0}, int64 step = {1}> {
+      shape = Shape(x)  batch = Gather(shape, zero)  length = Slice(shape, one, any)
+      target = Concat<axis = 0>(batch, length, any, four)  heads = Reshape(x, target)
+      count = Squeeze(length)  range = Range(start, count, step)  real = Cast<to = 1>(range)
+      wanted = Concat<axis = 0>(batch, any)  open = Equal(wanted, any)  full = Where(open, one, wanted)
+      places = Expand(real, full)
+      a = Cast<to = 1>(length)  b = Mul(a, scale)  c = Floor(b)  end = Cast<to = 7>(c)  half = Slice(x, zero, end, one)
+    }""")
+    feeds = [{"x": counting(n, m, 8)} for n, m in [(1, 2), (3, 7)]]
+    ferrule.compare(model, *feeds, flags=["--dump", tmp_path / "dump"])
+    imported = min((tmp_path / "dump").iterdir()).read_text()
+    assert "[batch, length, 2, 4]" in imported and "[batch, div(length, 2), 8]" in imported
+    assert not re.search(r"\b(read|check)\b", imported)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_random_shape_arithmetic(ferrule: Ferrule, seed: int) -> None:
+    choose = random.Random(seed).choice
+    numbers = {"int": [-7, -2, -1, 1, 2, 3, 8], "float": [-3, -0.5, 0.25, 0.3, 1, 2, 3]}
+    lines = ["int0 = Shape(x)", "float0 = Cast<to = 1>(int0)"]
+    names = {"int": ["int0"], "float": ["float0"]}
+    for step in range(1, 40):
+        kind, name = choose(["int", "float"]), f"v{step}"
+        a, b, number = choose(names[kind][-6:]), choose(names[kind]), choose(numbers[kind])
+        lines.append(f"k{step} = Constant<value_{kind} = {number if kind == 'int' else float(number)}>()")
+        forms = [f"{op}({a}, k{step})" for op in ("Add", "Sub", "Mul", "Div", "Max", "Mod<fmod = 1>")]
+        forms += [f"{op}({a}, {b})" for op in ("Add", "Sub", "Min")] + [f"Neg({a})", f"Abs({a})", f"Sign({a})"]
+        forms += [f"Gather({a}, swap)", f"Where(t{step}, {a}, k{step})", f"Mul({a}, {kind}0)", f"Div({a}, {kind}0)"]
+        if kind == "int":
+            forms += [f"Mod({a}, k{step})", f"Cast<to = 7>(t{step})", *[f"Cast<to = 7>({names['float'][-1]})"] * 6]
+        else:
+            forms += [f"Floor({a})", f"Ceil({a})", f"Cast<to = 1>({choose(names['int'])})"] * 2
+        lines.append(f"t{step} = {choose(['Less', 'Equal', 'GreaterOrEqual'])}({a}, {b})")
+        lines.append(f"{name} = {choose(forms)}")
+        names[kind].append(name)
+    outputs = ", ".join(f"int64[2] {name}" for name in names["int"])
+    model = parse(f"(float[n, m] x) => ({outputs}) <int64[2] swap = {{1, 0}}> {{ {'  '.join(lines)} }}")
+    ferrule.compare(
+        model, *({"x": counting(n, m)} for n, m in [(1, 1), (2, 9), (7, 3), (12, 12), (25, 6)]), rtol=0, atol=0
+    )
