@@ -54,6 +54,9 @@ if(TARGET ferrule_cli)
   include(cmake/install.cmake)
 endif()
 
+add_executable(classify examples/classify.c)
+target_link_libraries(classify PRIVATE ferrule)
+
 if(FERRULE_TESTS)
   enable_testing()
   include(tests/tests.cmake)

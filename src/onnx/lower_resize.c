@@ -57,13 +57,14 @@ static Value *source_positions(Graph *g, const Method *method, const ResizedAxis
     spread = op_select(g, several, spread, times(g, last, 0.5));
     return op_add(g, op_mul(g, spread, op_sub(g, a->end, a->start)), op_mul(g, a->start, last));
   }
-  Value *centres = unscaled(g, method, a, plus(g, target, 0.5));
-  if (method->mapping == TF_HALF_PIXEL) return centres;
-  centres = plus(g, centres, -0.5);
-  if (method->mapping == PYTORCH_HALF_PIXEL) return or_else(g, several, centres, 0);
-  if (method->mapping == HALF_PIXEL) return centres;
-  Value *covered = unscaled(g, method, a, real_size(g, a->to));
-  return op_add(g, centres, times(g, op_sub(g, real_size(g, a->from), covered), 0.5));
+  Value *centres = plus(g, target, 0.5);
+  if (method->mapping == TF_HALF_PIXEL) return unscaled(g, method, a, centres);
+  if (method->mapping == HALF_PIXEL_SYMMETRIC) {
+    Value *from_middle = op_sub(g, centres, times(g, real_size(g, a->to), 0.5));
+    return op_add(g, unscaled(g, method, a, from_middle), times(g, last, 0.5));
+  }
+  Value *positions = plus(g, unscaled(g, method, a, centres), -0.5);
+  return method->mapping == PYTORCH_HALF_PIXEL ? or_else(g, several, positions, 0) : positions;
 }
 
 static Value *nearest(Graph *g, const Method *method, const ResizedAxis *a, Value *x, Value *positions) {
