@@ -122,7 +122,19 @@ def main() -> None:
         print(f"Photograph: {CREDIT}")
 
     binary, engine = args.ferrule.resolve(), model.with_suffix(".engine")
-    ferrule(binary, "build", model, "-o", engine, "--precision", "fp16", "--shape", "data=1x3x224x224", "--samples", pictures[0])
+    ferrule(
+        binary,
+        "build",
+        model,
+        "-o",
+        engine,
+        "--precision",
+        "fp16",
+        "--shape",
+        "data=1x3x224x224",
+        "--samples",
+        pictures[0],
+    )
     ferrule(binary, "run", engine, "--labels", labels, *pictures)
     ferrule(binary, "bench", engine)
 

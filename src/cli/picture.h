@@ -18,5 +18,5 @@ Picture picture_decode(Pool *pool, Bytes bytes, const char *path);
 
 typedef enum ResizeMode { resize_crop, resize_stretch, resize_letterbox, resize_none } ResizeMode;
 
-// Resampling is bilinear and antialiased, and gives the bytes that Pillow gives.
+// Resampling is bilinear and antialiased, with Pillow's arithmetic: rows first, then columns.
 Picture picture_fit(Pool *pool, Picture picture, int width, int height, ResizeMode mode, const char *path);

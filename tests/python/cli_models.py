@@ -22,7 +22,9 @@ def weighted_sum() -> onnx.ModelProto:
         helper.make_node("Add", ["doubled", "b:0"], ["y"], "add"),
     ]
     zero: Array = np.zeros((), np.float32)
-    return make_model(nodes, {"a": zero, "b:0": zero}, ["y"], {"two": zero + 2}, shapes={"a": ["n", 3], "b:0": ["n", 3]})
+    return make_model(
+        nodes, {"a": zero, "b:0": zero}, ["y"], {"two": zero + 2}, shapes={"a": ["n", 3], "b:0": ["n", 3]}
+    )
 
 
 def colour_classifier(batch: int | str = "n") -> onnx.ModelProto:

@@ -97,7 +97,9 @@ def test_run_names_wrong_and_missing_inputs(ferrule: Ferrule) -> None:
 def test_run_takes_files_of_several_shapes(ferrule: Ferrule, tmp_path: Path) -> None:
     for rows in 3, 1, 40:
         np.save(tmp_path / f"{rows}.npy", np.full((rows, 2), rows, np.float32))
-    done = ferrule("run", ferrule.save(identity(["n", 2])), "-i", "x=3.npy", "1.npy", "40.npy", "-o", "a/b", *ferrule.build_flags)
+    done = ferrule(
+        "run", ferrule.save(identity(["n", 2])), "-i", "x=3.npy", "1.npy", "40.npy", "-o", "a/b", *ferrule.build_flags
+    )
     assert "1.npy\n  y: float32 1x2: 1 1\n" in done.stdout
     assert np.load(tmp_path / "a" / "b" / "40.npy" / "output_0.npy").sum() == 3200
 
@@ -121,7 +123,9 @@ def test_ctrl_c_cancels_a_build(ferrule: Ferrule, tmp_path: Path) -> None:
     command: list[Any] = [ferrule.binary, "build", model, "-o", engine, "--device", "cpu", "--guard", "full"]
     # A test runner in the background ignores SIGINT, and its children would too.
     restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=ferrule.environment, preexec_fn=restore) as build:
+    with subprocess.Popen(
+        command, stderr=subprocess.PIPE, text=True, env=ferrule.environment, preexec_fn=restore
+    ) as build:
         assert build.stderr and build.stderr.readline()
         build.send_signal(signal.SIGINT)
         assert "interrupted" in build.stderr.read()
@@ -150,7 +154,13 @@ def test_bench(ferrule: Ferrule) -> None:
     assert 0 <= report["min_ms"] <= report["median_ms"] <= report["p99_ms"] <= report["max_ms"]
     assert report["build_s"] > 0 and (report["device_bytes"] > 0) == (ferrule.device != "cpu")
     assert report["inputs"] == [{"name": "x", "dtype": "float32", "shape": [4, 3, 8, 8]}]
+    assert any("pool" in kernel["nodes"] for kernel in report["kernels"])
+
+
+def test_bench_gives_each_kernels_rates(gpu: Ferrule) -> None:
+    report = gpu.report("bench", colour_classifier(4), "--profile", "--iterations", 3, "--warm-up", 0)
     pool = next(kernel for kernel in report["kernels"] if "pool" in kernel["nodes"])
+    assert pool["bytes"] >= 4 * 3 * 8 * 8 * 4
     assert pool["bytes_per_s"] == pytest.approx(1000 * pool["bytes"] / pool["median_ms"])
 
 
@@ -167,7 +177,9 @@ def test_verify_tells_the_right_model_from_another(ferrule: Ferrule) -> None:
     assert ferrule.report("verify", model)["status"] == "passed"
     engine = ferrule.build(model)
     ferrule("verify", engine, "--model", ferrule.save(model), *ferrule.device_flags)
-    assert "FAIL  y" in ferrule("verify", engine, "--model", ferrule.save(other), *ferrule.device_flags, status=1).stdout
+    assert (
+        "FAIL  y" in ferrule("verify", engine, "--model", ferrule.save(other), *ferrule.device_flags, status=1).stdout
+    )
 
 
 def test_test_tells_kinds_of_failure_apart(ferrule: Ferrule, tmp_path: Path) -> None:
@@ -180,19 +192,27 @@ def test_test_tells_kinds_of_failure_apart(ferrule: Ferrule, tmp_path: Path) -> 
         "type": ("wrong", model, [([ONES], [ONES.astype(np.float64)])]),
         "shape": ("wrong", model, [([ONES], [ONES.reshape(3, 2)])]),
         "integer": ("wrong", identity([1], np.int64), [([large], [large + 1])]),
-        "unknown": ("unsupported", make_model([helper.make_node("Nope", ["x"], ["y"])], {"x": ONES}, ["y"]), [([ONES], [ONES])]),
+        "unknown": (
+            "unsupported",
+            make_model([helper.make_node("Nope", ["x"], ["y"])], {"x": ONES}, ["y"]),
+            [([ONES], [ONES])],
+        ),
         "no_data": ("error", model, []),
     }
     for name, (_, case_model, data_sets) in cases.items():
         write_case(tmp_path / "cases" / name, case_model, data_sets)
     results = ferrule.test("cases", "--jobs", 3)
-    assert {name: result["status"] for name, result in results.items()} == {name: case[0] for name, case in cases.items()}
+    assert {name: result["status"] for name, result in results.items()} == {
+        name: case[0] for name, case in cases.items()
+    }
     text = ferrule("test", "cases", *ferrule.build_flags, status=1).stdout
     assert "UNSUPPORTED cases/unknown" in text and text.endswith("\n1 passed, 7 failed\n")
 
     (tmp_path / "cases" / "second_set" / "data.json").write_text(json.dumps({"rtol": 0.01}))
     ferrule("test", "cases/second_set", *ferrule.build_flags)
-    assert "test_data_set_1" in ferrule("test", "cases/second_set", "--rtol", 1e-3, *ferrule.build_flags, status=1).stdout
+    assert (
+        "test_data_set_1" in ferrule("test", "cases/second_set", "--rtol", 1e-3, *ferrule.build_flags, status=1).stdout
+    )
 
 
 def test_the_c_example(ferrule: Ferrule, tmp_path: Path) -> None:

@@ -33,7 +33,9 @@ def test_npy_in_any_order_and_float_type(ferrule: Ferrule, tmp_path: Path, dtype
     np.testing.assert_array_equal(fed(ferrule, identity([2, 3, 4]), "--input", f"x={path}"), VALUES, strict=True)
 
 
-@pytest.mark.parametrize("value", [np.array(3.5), np.zeros((0, 2), np.int8), np.array([2**64 - 1], np.uint64), np.array([True, False])])
+@pytest.mark.parametrize(
+    "value", [np.array(3.5), np.zeros((0, 2), np.int8), np.array([2**64 - 1], np.uint64), np.array([True, False])]
+)
 def test_npy_round_trip(ferrule: Ferrule, value: Array) -> None:
     np.testing.assert_array_equal(ferrule.run(identity(value.shape, value.dtype), {"x": value})[0], value, strict=True)
 
@@ -48,7 +50,9 @@ def test_floats_round_to_half_inputs(ferrule: Ferrule, rng: Generator, dtype: An
 
 def test_types_that_numpy_lacks_go_in_raw_and_come_out_widened(ferrule: Ferrule) -> None:
     values = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn)
-    np.testing.assert_array_equal(ferrule.run(identity([256], values.dtype), {"x": values})[0], values.astype(np.float32), strict=True)
+    np.testing.assert_array_equal(
+        ferrule.run(identity([256], values.dtype), {"x": values})[0], values.astype(np.float32), strict=True
+    )
 
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
@@ -126,13 +130,17 @@ def test_kinds_of_picture(ferrule: Ferrule, tmp_path: Path, rng: Generator, name
     noise(rng).convert(mode).save(tmp_path / name, **options)
     expected = np.asarray(Image.open(tmp_path / name).convert("RGB"))
     # Pillow carries its own libjpeg, whose rounding may differ from the system's.
-    np.testing.assert_allclose(pixels_of(ferrule, tmp_path / name), expected, atol=1 if name.lower().startswith("a.j") else 0)
+    np.testing.assert_allclose(
+        pixels_of(ferrule, tmp_path / name), expected, atol=1 if name.lower().startswith("a.j") else 0
+    )
 
 
 def test_deep_and_transparent_pictures(ferrule: Ferrule, tmp_path: Path) -> None:
     Image.fromarray(np.array([[0, 257 * 100, 65535, 514]] * 2, np.uint16)).save(tmp_path / "deep.png")
     assert pixels_of(ferrule, tmp_path / "deep.png")[0, :, 1].tolist() == [0, 100, 255, 2]
-    Image.fromarray(np.array([[[10, 20, 30, 255], [10, 20, 30, 0], [0, 0, 255, 51]]] * 2, np.uint8)).save(tmp_path / "clear.png")
+    Image.fromarray(np.array([[[10, 20, 30, 255], [10, 20, 30, 0], [0, 0, 255, 51]]] * 2, np.uint8)).save(
+        tmp_path / "clear.png"
+    )
     assert pixels_of(ferrule, tmp_path / "clear.png")[0].tolist() == [[10, 20, 30], [255, 255, 255], [204, 204, 255]]
 
 
@@ -143,7 +151,9 @@ def test_exif_orientation(ferrule: Ferrule, tmp_path: Path, rng: Generator, orie
     exif.endian = "<>"[orientation % 2]
     for path in tmp_path / "a.jpg", tmp_path / "a.png":
         noise(rng).save(path, exif=exif)
-        np.testing.assert_allclose(pixels_of(ferrule, path), np.asarray(ImageOps.exif_transpose(Image.open(path))), atol=1)
+        np.testing.assert_allclose(
+            pixels_of(ferrule, path), np.asarray(ImageOps.exif_transpose(Image.open(path))), atol=1
+        )
 
 
 @pytest.mark.parametrize("size", [(375, 500), (301, 47), (9, 11)])
@@ -152,13 +162,17 @@ def test_resizing_gives_pillows_bytes(ferrule: Ferrule, tmp_path: Path, rng: Gen
     picture.save(tmp_path / "a.png")
 
     def resized(width: int, height: int) -> Array:
-        return np.asarray(picture.resize((width, height), Image.Resampling.BILINEAR))
+        # Each pass rounds, and left to itself Pillow orders them by the picture's shape.
+        rows_scaled = picture.resize((width, picture.height), Image.Resampling.BILINEAR)
+        return np.asarray(rows_scaled.resize((width, height), Image.Resampling.BILINEAR))
 
     np.testing.assert_array_equal(fed(ferrule, model, "a.png", "--resize", "stretch")[0], resized(56, 56))
 
     height, width = (64 * side // min(size) for side in size)
     top, left = round((height - 56) / 2), round((width - 56) / 2)
-    np.testing.assert_array_equal(fed(ferrule, model, "a.png")[0], resized(width, height)[top : top + 56, left : left + 56])
+    np.testing.assert_array_equal(
+        fed(ferrule, model, "a.png")[0], resized(width, height)[top : top + 56, left : left + 56]
+    )
 
     height, width = (round(56 * side / max(size)) for side in size)
     top, left, boxed = (56 - height) // 2, (56 - width) // 2, np.full((56, 56, 3), 114)
@@ -209,7 +223,9 @@ def test_a_folder_of_pictures(ferrule: Ferrule, tmp_path: Path, colours: Path, b
 def test_labels(ferrule: Ferrule, tmp_path: Path, colours: Path) -> None:
     model = ferrule.save(colour_classifier())
     (tmp_path / "config.json").write_text('{"id2label": {"2": "blue", "0": "red", "1": "green"}}')
-    lines = ferrule("run", model, colours / "1.png", "--labels", "config.json", "--top", 1, *ferrule.build_flags).stdout.splitlines()
+    lines = ferrule(
+        "run", model, colours / "1.png", "--labels", "config.json", "--top", 1, *ferrule.build_flags
+    ).stdout.splitlines()
     assert len(lines) == 2 and lines[1].endswith("%  blue (class 2)")
     (tmp_path / "short.txt").write_text("red\ngreen\n")
     assert "short.txt has 2 labels" in refusal(ferrule, colour_classifier(), colours, "--labels", "short.txt")

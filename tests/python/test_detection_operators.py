@@ -20,7 +20,14 @@ def test_non_max_suppression(ferrule: Ferrule, rng: Generator, centred: int, lim
     feeds = [{"boxes": corner_boxes(rng, 2, n), "scores": normal(rng, 2, 3, n)} for n in (50, 1, 7)]
     constants = {"limit": ints([limit]), "iou": floats([0.3]), "least": floats([-0.2])}
     shapes: dict[str, list[int | str]] = {"boxes": [2, "n", 4], "scores": [2, 3, "n"]}
-    model = node_model("NonMaxSuppression", "boxes,scores,limit,iou,least", feeds[0], constants, shapes=shapes, center_point_box=centred)
+    model = node_model(
+        "NonMaxSuppression",
+        "boxes,scores,limit,iou,least",
+        feeds[0],
+        constants,
+        shapes=shapes,
+        center_point_box=centred,
+    )
     ferrule.compare(model, *feeds)
 
 
@@ -29,7 +36,9 @@ def overlap(a: Array, b: Array, edge: float) -> float:
     return float(common / (np.prod(a[2:] - a[:2] + edge) + np.prod(b[2:] - b[:2] + edge) - common))
 
 
-def detections(boxes: Array, scores: Array, limit: int, absent: int, agnostic: bool = False, edge: float = 0) -> list[Array]:
+def detections(
+    boxes: Array, scores: Array, limit: int, absent: int, agnostic: bool = False, edge: float = 0
+) -> list[Array]:
     """Greedy suppression at an overlap of 0.4 among the positive scores [B, N, C]; boxes are [B, N, 1 or C, 4]."""
     batch = len(scores)
     boxes = np.broadcast_to(boxes, (*scores.shape, 4))
@@ -50,8 +59,22 @@ def detections(boxes: Array, scores: Array, limit: int, absent: int, agnostic: b
 def test_efficient_nms(ferrule: Ferrule, rng: Generator, limit: int, box_classes: int, agnostic: int) -> None:
     boxes, scores = corner_boxes(rng, 2, 40, box_classes), floats(rng.random((2, 40, 3)))
     feed = {"boxes": boxes if box_classes > 1 else boxes[:, :, 0], "scores": scores}
-    attributes: dict[str, Any] = {"score_threshold": 0.3, "iou_threshold": 0.4, "max_output_boxes": limit, "background_class": 1}
-    model = node_model("EfficientNMS_TRT", "boxes,scores", feed, outputs="n,b,s,c", domain="TRT", plugin_version="1", class_agnostic=agnostic, **attributes)
+    attributes: dict[str, Any] = {
+        "score_threshold": 0.3,
+        "iou_threshold": 0.4,
+        "max_output_boxes": limit,
+        "background_class": 1,
+    }
+    model = node_model(
+        "EfficientNMS_TRT",
+        "boxes,scores",
+        feed,
+        outputs="n,b,s,c",
+        domain="TRT",
+        plugin_version="1",
+        class_agnostic=agnostic,
+        **attributes,
+    )
     eligible = scores * (scores >= 0.3) * floats([1, 0, 1])
     ferrule.expect(model, (feed, detections(boxes, eligible, limit, 0, bool(agnostic))))
 
@@ -59,19 +82,41 @@ def test_efficient_nms(ferrule: Ferrule, rng: Generator, limit: int, box_classes
 def test_efficient_nms_decodes_logits_and_anchors(ferrule: Ferrule, rng: Generator) -> None:
     feed = {"offsets": 0.2 * normal(rng, 2, 30, 4), "logits": normal(rng, 2, 30, 2)}
     anchors = floats(rng.uniform(0.3, 0.7, (1, 30, 4)))
-    attributes: dict[str, Any] = {"score_threshold": 0.5, "iou_threshold": 0.4, "max_output_boxes": 12, "score_activation": 1}
-    model = node_model("EfficientNMS_TRT", "offsets,logits,anchors", feed, {"anchors": anchors}, outputs="n,b,s,c", domain="TRT", box_coding=1, **attributes)
+    attributes: dict[str, Any] = {
+        "score_threshold": 0.5,
+        "iou_threshold": 0.4,
+        "max_output_boxes": 12,
+        "score_activation": 1,
+    }
+    model = node_model(
+        "EfficientNMS_TRT",
+        "offsets,logits,anchors",
+        feed,
+        {"anchors": anchors},
+        outputs="n,b,s,c",
+        domain="TRT",
+        box_coding=1,
+        **attributes,
+    )
     centres = feed["offsets"][..., :2] * anchors[..., 2:] + anchors[..., :2]
     halves = np.exp(feed["offsets"][..., 2:]) * anchors[..., 2:] / 2
     boxes = np.concatenate([centres - halves, centres + halves], axis=-1)[:, :, None]
     ferrule.expect(model, (feed, detections(boxes, (feed["logits"] >= 0) / (1 + np.exp(-feed["logits"])), 12, 0)))
 
 
-@pytest.mark.parametrize(("name", "normalised"), [("BatchedNMS_TRT", 1), ("BatchedNMSDynamic_TRT", 1), ("BatchedNMSDynamic_TRT", 0)])
+@pytest.mark.parametrize(
+    ("name", "normalised"), [("BatchedNMS_TRT", 1), ("BatchedNMSDynamic_TRT", 1), ("BatchedNMSDynamic_TRT", 0)]
+)
 def test_batched_nms(ferrule: Ferrule, rng: Generator, name: str, normalised: int) -> None:
     boxes, scores = corner_boxes(rng, 2, 40, 1) * (1 if normalised else 10), floats(rng.random((2, 40, 3)))
     feed = {"boxes": boxes, "scores": scores}
-    attributes: dict[str, Any] = {"shareLocation": 1, "backgroundLabelId": 0, "numClasses": 3, "topK": 15, "keepTopK": 20}
+    attributes: dict[str, Any] = {
+        "shareLocation": 1,
+        "backgroundLabelId": 0,
+        "numClasses": 3,
+        "topK": 15,
+        "keepTopK": 20,
+    }
     attributes |= {"scoreThreshold": 0.2, "iouThreshold": 0.4, "isNormalized": normalised, "clipBoxes": normalised}
     model = node_model(name, "boxes,scores", feed, outputs="n,b,s,c", domain="TRT", **attributes)
     eligible = scores * (scores > 0.2) * (scores >= np.sort(scores, axis=1)[:, -15:-14]) * floats([0, 1, 1])

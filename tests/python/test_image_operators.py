@@ -62,7 +62,9 @@ def test_resize_rounds_and_saturates_bytes(ferrule: Ferrule) -> None:
 @pytest.mark.parametrize("mode", ["nearest", "linear"])
 def test_upsample_of_opset_7(ferrule: Ferrule, rng: Generator, mode: str) -> None:
     feeds = images(rng)
-    ferrule.compare(node_model("Upsample", "x", feeds[0], opset=7, shapes=IMAGE, mode=mode, scales=[1.0, 1.0, 2.0, 3.0]), *feeds)
+    ferrule.compare(
+        node_model("Upsample", "x", feeds[0], opset=7, shapes=IMAGE, mode=mode, scales=[1.0, 1.0, 2.0, 3.0]), *feeds
+    )
 
 
 @pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
@@ -71,7 +73,9 @@ def test_upsample_of_opset_7(ferrule: Ferrule, rng: Generator, mode: str) -> Non
 def test_grid_sample(ferrule: Ferrule, rng: Generator, mode: str, padding: str, align: int) -> None:
     feeds = [{**feed, "grid": 1.5 * normal(rng, len(feed["x"]), 4, 5, 2)} for feed in images(rng)]
     shapes: dict[str, list[int | str]] = {**IMAGE, "grid": ["n", 4, 5, 2]}
-    model = node_model("GridSample", "x,grid", feeds[0], shapes=shapes, mode=mode, padding_mode=padding, align_corners=align)
+    model = node_model(
+        "GridSample", "x,grid", feeds[0], shapes=shapes, mode=mode, padding_mode=padding, align_corners=align
+    )
     ferrule.compare(model, *feeds)
 
 
@@ -84,7 +88,9 @@ def regions(rng: Generator, count: int) -> Any:
 def test_roi_align(ferrule: Ferrule, rng: Generator, opset: int, ratio: int, mode: str) -> None:
     feeds = [{"x": normal(rng, 2, 3, 12, 14), "r": regions(rng, n), "b": rng.integers(0, 2, n)} for n in (6, 0, 1)]
     attributes: dict[str, Any] = {"output_height": 3, "output_width": 2, "spatial_scale": 0.5, "sampling_ratio": ratio}
-    model = node_model("RoiAlign", "x,r,b", feeds[0], opset=opset, shapes={"r": ["k", 4], "b": ["k"]}, mode=mode, **attributes)
+    model = node_model(
+        "RoiAlign", "x,r,b", feeds[0], opset=opset, shapes={"r": ["k", 4], "b": ["k"]}, mode=mode, **attributes
+    )
     ferrule.compare(model, *feeds)
 
 
@@ -104,4 +110,7 @@ def test_deformable_convolution(ferrule: Ferrule, rng: Generator) -> None:
 def test_col2im_adds_overlapping_blocks(ferrule: Ferrule, rng: Generator) -> None:
     feed = {"x": normal(rng, 2, 12, 24)}
     constants = {"image": ints([7, 7]), "block": ints([3, 2])}
-    ferrule.compare(node_model("Col2Im", "x,image,block", feed, constants, strides=[2, 1], dilations=[1, 2], pads=[1, 0, 1, 1]), feed)
+    ferrule.compare(
+        node_model("Col2Im", "x,image,block", feed, constants, strides=[2, 1], dilations=[1, 2], pads=[1, 0, 1, 1]),
+        feed,
+    )

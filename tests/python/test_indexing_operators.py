@@ -40,7 +40,9 @@ def test_unique(ferrule: Ferrule, rng: Generator, ordered: int, axis: int | None
 @pytest.mark.parametrize("reduction", ["none", "add", "mul", "max", "min"])
 def test_scatter_elements_into_a_corner(ferrule: Ferrule, rng: Generator, reduction: str) -> None:
     feeds = [{"x": normal(rng, m, 5), "i": rng.integers(-m, m, (6, 3)), "u": normal(rng, 6, 3)} for m in (4, 2)]
-    ferrule.compare(node_model("ScatterElements", "x,i,u", feeds[0], shapes={"x": ["m", 5]}, reduction=reduction), *feeds)
+    ferrule.compare(
+        node_model("ScatterElements", "x,i,u", feeds[0], shapes={"x": ["m", 5]}, reduction=reduction), *feeds
+    )
 
 
 def test_tuples_out_of_range_touch_nothing(ferrule: Ferrule) -> None:
@@ -53,7 +55,9 @@ def test_tuples_out_of_range_touch_nothing(ferrule: Ferrule) -> None:
 
 def test_scatter_mean_of_integers_rounds_down_without_overflow(ferrule: Ferrule) -> None:
     feed = {"x": ints([2**63 - 1, -1, 5]), "i": ints([0, 1, 0]), "u": ints([2**63 - 1, -2, 2**63 - 4])}
-    ferrule.expect(node_model("ScatterElements", "x,i,u", feed, opset=29, reduction="mean"), (feed, [ints([2**63 - 2, -2, 5])]))
+    ferrule.expect(
+        node_model("ScatterElements", "x,i,u", feed, opset=29, reduction="mean"), (feed, [ints([2**63 - 2, -2, 5])])
+    )
 
 
 def test_gather_nd_with_a_batch(ferrule: Ferrule, rng: Generator) -> None:
@@ -70,9 +74,15 @@ def test_center_crop_pad_crops_or_pads_by_the_run(ferrule: Ferrule, rng: Generat
 @pytest.mark.parametrize("mode", ["IDF", "TFIDF"])
 def test_weighted_n_grams(ferrule: Ferrule, rng: Generator, mode: str) -> None:
     feeds = [{"x": rng.integers(0, 3, shape)} for shape in [(2, 12), (3, 2)]]
-    attributes: dict[str, Any] = {"pool_int64s": [0, 2, 1, 1, 2, 0, 0, 1, 2], "ngram_counts": [0, 2, 6], "max_skip_count": 2}
+    attributes: dict[str, Any] = {
+        "pool_int64s": [0, 2, 1, 1, 2, 0, 0, 1, 2],
+        "ngram_counts": [0, 2, 6],
+        "max_skip_count": 2,
+    }
     attributes |= {"ngram_indexes": [4, 0, 1, 3, 2], "weights": [0.5, 2.0, 3.0, 4.0, 5.0], "mode": mode}
-    model = node_model("TfIdfVectorizer", "x", feeds[0], shapes=MATRIX, min_gram_length=1, max_gram_length=3, **attributes)
+    model = node_model(
+        "TfIdfVectorizer", "x", feeds[0], shapes=MATRIX, min_gram_length=1, max_gram_length=3, **attributes
+    )
     ferrule.expect(model, *(with_reference(model, feed) for feed in feeds))
 
 

@@ -16,28 +16,55 @@ CELLS: list[tuple[str, dict[str, Any]]] = [
     ("GRU", {"linear_before_reset": 1, "clip": 0.7}),
     ("LSTM", {}),
     ("LSTM", {"input_forget": 1, "clip": 0.7}),
-    ("LSTM", {"activations": ["HardSigmoid", "LeakyRelu", "Tanh", "Sigmoid", "ScaledTanh", "Elu"],
-              "activation_alpha": [0.3, 0.1, 1.5, 0.8], "activation_beta": [0.4, 0.6]}),
+    (
+        "LSTM",
+        {
+            "activations": ["HardSigmoid", "LeakyRelu", "Tanh", "Sigmoid", "ScaledTanh", "Elu"],
+            "activation_alpha": [0.3, 0.1, 1.5, 0.8],
+            "activation_beta": [0.4, 0.6],
+        },
+    ),
 ]
 
 
 @pytest.mark.parametrize(("cell", "attributes"), CELLS)
 @pytest.mark.parametrize("direction", ["reverse", "bidirectional"])
 @pytest.mark.parametrize("ragged", [False, True])
-def test_recurrent(ferrule: Ferrule, rng: Generator, cell: str, attributes: dict[str, Any], direction: str, ragged: bool) -> None:
+def test_recurrent(
+    ferrule: Ferrule, rng: Generator, cell: str, attributes: dict[str, Any], direction: str, ragged: bool
+) -> None:
     ways, width = 2 if direction == "bidirectional" else 1, 5 * {"RNN": 1, "GRU": 3, "LSTM": 4}[cell]
     if "activations" in attributes:
-        attributes = {**attributes, "activations": attributes["activations"][: len(attributes["activations"]) * ways // 2]}
-    constants = {"w": normal(rng, ways, width, 3) / 2, "r": normal(rng, ways, width, 5) / 2, "b": normal(rng, ways, 2 * width)}
+        attributes = {
+            **attributes,
+            "activations": attributes["activations"][: len(attributes["activations"]) * ways // 2],
+        }
+    constants = {
+        "w": normal(rng, ways, width, 3) / 2,
+        "r": normal(rng, ways, width, 5) / 2,
+        "b": normal(rng, ways, 2 * width),
+    }
     inputs, outputs = f"x,w,r,b,{'lengths' if ragged else ''},h", "y,last"
     if cell == "LSTM":
         constants["p"] = normal(rng, ways, 15)
         inputs, outputs = inputs + ",h,p", outputs + ",cell"
-    feeds: list[dict[str, Any]] = [{"x": normal(rng, t, n, 3), "h": normal(rng, ways, n, 5)} for t, n in [(6, 3), (1, 1), (9, 2)]]
+    feeds: list[dict[str, Any]] = [
+        {"x": normal(rng, t, n, 3), "h": normal(rng, ways, n, 5)} for t, n in [(6, 3), (1, 1), (9, 2)]
+    ]
     for feed in feeds if ragged else []:
         feed["lengths"] = rng.integers(1, len(feed["x"]) + 1, feed["x"].shape[1], dtype=np.int32)
     shapes: dict[str, list[int | str]] = {"x": ["t", "n", 3], "h": [ways, "n", 5], "lengths": ["n"]}
-    model = node_model(cell, inputs, feeds[0], constants, outputs=outputs, shapes=shapes, hidden_size=5, direction=direction, **attributes)
+    model = node_model(
+        cell,
+        inputs,
+        feeds[0],
+        constants,
+        outputs=outputs,
+        shapes=shapes,
+        hidden_size=5,
+        direction=direction,
+        **attributes,
+    )
     ferrule.compare(model, *feeds)
 
 
@@ -57,7 +84,9 @@ def test_recurrent(ferrule: Ferrule, rng: Generator, cell: str, attributes: dict
 )
 def test_einsum(ferrule: Ferrule, rng: Generator, equation: str, shapes: list[tuple[int, ...]]) -> None:
     feed = {f"x{i}": normal(rng, *shape) for i, shape in enumerate(shapes)}
-    ferrule.expect(node_model("Einsum", ",".join(feed), feed, equation=equation), (feed, [np.einsum(equation, *feed.values())]))
+    ferrule.expect(
+        node_model("Einsum", ",".join(feed), feed, equation=equation), (feed, [np.einsum(equation, *feed.values())])
+    )
 
 
 @pytest.mark.parametrize("equation", ["ij,jk,kl", "ijk,jk", "ij,jk->ii", "ij,jk->z", "i1,jk", "ij"])
@@ -79,7 +108,10 @@ def test_fourier_transforms(ferrule: Ferrule, rng: Generator, length: int) -> No
     signal = feed["x"].astype(np.float64) @ [1, 1j]
     for attributes, exact in [({}, np.fft.fft(signal, length)), ({"inverse": 1}, np.fft.ifft(signal, length))]:
         options: dict[str, Any] = attributes
-        ferrule.expect(node_model("DFT", "x,n", feed, constants, **options), (feed, [floats(np.stack([exact.real, exact.imag], -1))]))
+        ferrule.expect(
+            node_model("DFT", "x,n", feed, constants, **options),
+            (feed, [floats(np.stack([exact.real, exact.imag], -1))]),
+        )
     model = node_model("DFT", "x,n", feed, constants, inverse=1, onesided=1)
     ferrule.expect(model, (feed, [floats(np.fft.irfft(signal, length)[..., None])]))
 

@@ -38,7 +38,9 @@ def test_tensorrt_float8_pair_means_what_the_standard_one_does(ferrule: Ferrule,
         helper.make_node("TRT_FP8QuantizeLinear", ["x", "s"], ["q"], domain="trt"),
         helper.make_node("TRT_FP8DequantizeLinear", ["q", "s"], ["y"], domain="trt"),
     ]
-    ferrule.expect(make_model(plugin, feed, ["y"], constants), with_reference(make_model(standard, feed, ["y"], constants), feed))
+    ferrule.expect(
+        make_model(plugin, feed, ["y"], constants), with_reference(make_model(standard, feed, ["y"], constants), feed)
+    )
 
 
 def test_quantised_convolution_by_channel(ferrule: Ferrule, rng: Generator) -> None:
@@ -46,12 +48,23 @@ def test_quantised_convolution_by_channel(ferrule: Ferrule, rng: Generator) -> N
     constants: dict[str, Any] = {"xs": floats(0.02), "xz": np.uint8(120), "ys": floats(0.3), "yz": np.uint8(130)}
     constants |= {"w": rng.integers(0, 256, (6, 2, 3, 3), dtype=np.uint8), "ws": floats(rng.uniform(0.005, 0.02, 6))}
     constants |= {"wz": np.full(6, 127, np.uint8), "b": rng.integers(-9000, 9000, 6, dtype=np.int32)}
-    model = node_model("QLinearConv", "x,xs,xz,w,ws,wz,ys,yz,b", feeds[0], constants, shapes={"x": ["n", 4, 6, 7]}, group=2, pads=[1, 1, 1, 1])
+    model = node_model(
+        "QLinearConv",
+        "x,xs,xz,w,ws,wz,ys,yz,b",
+        feeds[0],
+        constants,
+        shapes={"x": ["n", 4, 6, 7]},
+        group=2,
+        pads=[1, 1, 1, 1],
+    )
     ferrule.compare(model, *feeds)
 
 
 def test_integer_products_are_exact_past_float32(ferrule: Ferrule, rng: Generator) -> None:
-    feed = {"a": rng.integers(200, 256, (3, 3001), dtype=np.uint8), "b": rng.integers(100, 128, (3001, 4), dtype=np.int8)}
+    feed = {
+        "a": rng.integers(200, 256, (3, 3001), dtype=np.uint8),
+        "b": rng.integers(100, 128, (3001, 4), dtype=np.int8),
+    }
     zeros = {"az": np.array([1, 2, 3], np.uint8), "bz": np.array([-1, 0, 1, 2], np.int8)}
     exact = (ints(feed["a"]) - zeros["az"][:, None]) @ (ints(feed["b"]) - zeros["bz"])
     ferrule.expect(node_model("MatMulInteger", "a,b,az,bz", feed, zeros), (feed, [exact.astype(np.int32)]))
@@ -67,7 +80,9 @@ def test_gguf_blocks(ferrule: Ferrule, rng: Generator, name: str) -> None:
 
 
 def test_codebook_formats_are_refused_by_name(ferrule: Ferrule) -> None:
-    model = node_model("DequantizePacked", "x", {"x": np.zeros(66, np.uint8)}, opset=29, format="gguf:iq2_xxs", shape=[256])
+    model = node_model(
+        "DequantizePacked", "x", {"x": np.zeros(66, np.uint8)}, opset=29, format="gguf:iq2_xxs", shape=[256]
+    )
     assert "gguf:iq2_xxs" in ferrule.refusal(model)
 
 
