@@ -64,12 +64,11 @@ static void lower_size(Lowering *l) { set_output(l, 0, op_size(l->g, shape_count
 static Value *range_count(Graph *g, Value *start, Value *limit, Value *delta) {
   const DType type = dtype_is_float(start->type) ? DTYPE_F64 : DTYPE_I64;
   delta = op_cast(g, delta, type);
-  Value *count;
+  Value *span = op_sub(g, op_cast(g, limit, type), op_cast(g, start, type)), *count;
   if (type == DTYPE_F64) {
-    Value *span = op_cast(g, op_sub(g, limit, start), type);
     count = op_cast(g, op_unary(g, SCALAR_CEIL, op_div(g, span, delta)), DTYPE_I64);
   } else {
-    Value *span = op_sub(g, op_cast(g, limit, type), op_cast(g, start, type)), *pace = op_unary(g, SCALAR_ABS, delta);
+    Value *pace = op_unary(g, SCALAR_ABS, delta);
     span = op_binary_number(g, SCALAR_MAX, op_mul(g, span, op_unary(g, SCALAR_SIGN, delta)), 0);
     count = op_div(g, op_add(g, span, op_binary_number(g, SCALAR_SUB, pace, 1)), pace);
   }

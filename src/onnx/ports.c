@@ -143,16 +143,21 @@ static void settle_element_rank(Entrances *entrances, Entrance *shapes, const On
   shapes->declared[1] = rank;
 }
 
+// A few channels, first or last, and extents that vary between them and the batch.
+static bool looks_like_a_picture(const Entrance *entrance) {
+  enum { MOST_CHANNELS = 4 };
+  const int64_t *dims = entrance->declared;
+  if (entrance->rank < 4 || dims[2] >= 0) return false;
+  const int64_t last = dims[entrance->rank - 1];
+  return last < 0 ? dims[1] <= MOST_CHANNELS : last <= MOST_CHANNELS && dims[1] < 0;
+}
+
 static Span usual_span(const Entrance *entrance, int axis) {
-  if (kind_is_sequence(entrance->kind)) return entrance->rank == 1 ? (Span){0, 1024, 1 << 24} : (Span){0, 4, 1024};
   const int rank = entrance->rank;
-  const bool picture = rank >= 4 && entrance->declared[2] < 0 &&
-                       (entrance->declared[3] < 0 || entrance->declared[1] < 0) &&
-                       (entrance->declared[1] < 0 || entrance->declared[1] <= 4) &&
-                       (entrance->declared[3] <= 4 || entrance->declared[1] >= 0);
+  if (kind_is_sequence(entrance->kind)) return rank == 1 ? (Span){0, 1024, 1 << 24} : (Span){0, 4, 1024};
   if (!axis && rank > 1) return (Span){1, 1, 32};
-  if (!picture) return (Span){1, 128, 512};
-  if (axis == 1 && entrance->declared[3] < 0) return (Span){1, 3, 4};
+  if (!looks_like_a_picture(entrance)) return (Span){1, 128, 512};
+  if (axis == 1 && entrance->declared[rank - 1] < 0) return (Span){1, 3, 4};
   return rank == 4 ? (Span){32, 224, 1024} : (Span){8, 64, 256};
 }
 

@@ -137,7 +137,7 @@ def test_exported_shape_arithmetic_costs_nothing_at_run_time(ferrule: Ferrule, t
 @pytest.mark.parametrize("seed", range(20))
 def test_random_shape_arithmetic(ferrule: Ferrule, seed: int) -> None:
     choose = random.Random(seed).choice
-    numbers = {"int": [-7, -2, -1, 1, 2, 3, 8], "float": [-3, -0.5, 0.25, 0.3, 1, 2, 3]}
+    numbers: dict[str, list[float]] = {"int": [-7, -2, -1, 1, 2, 3, 8], "float": [-3, -0.5, 0.25, 0.3, 1, 2, 3]}
     lines = ["int0 = Shape(x)", "float0 = Cast<to = 1>(int0)"]
     names = {"int": ["int0"], "float": ["float0"]}
     for step in range(1, 40):
