@@ -70,7 +70,7 @@ static bool claim(Backend *backend, Node *anchor, Group *const *owners, Group *g
   const OperandFormat format = product_format(anchor);
   Value *input = product_claim_input(backend, group, anchor, format);
   vec_push(backend->arena, &group->inputs,
-           (Operand){input, {format.storage ? format.storage : DTYPE_F32, true, 1, 0}, {0}});
+           (Operand){input, {format.storage ? format.storage : DTYPE_F32, true, 1, 0, false}, {0}});
   epilogue_claim(backend, group, owners, kept->sum.root, 1, &kept->epilogue);
   return true;
 }
@@ -122,11 +122,12 @@ static void configure(Backend *backend, const Group *group, Bindings *shapes, Ca
     for (int i = 0; input_bytes(group, width) <= 16 && i < 4 * COUNT_OF(tiles); ++i) {
       const bool by_rows = i % 2;
       const Blocking b = {width, {tiles[i / 4][0], tiles[i / 4][1]}, by_rows ? 1 : d->taps[0], i / 2 % 2};
-      const bool needlessly_narrow = input_bytes(group, width) < 4 && input_bytes(group, 2 * width) <= 16 &&
+      const bool needlessly_narrow = width < WIDEST && input_bytes(group, width) < 4 &&
+                                     input_bytes(group, 2 * width) <= 16 &&
                                      d->taps[1] * d->filter.channels * 2 * width <= MOST_ROW_WEIGHTS;
       if ((by_rows ? b.tile[0] > 1 || d->taps[0] == 1 : b.tile[0] > 1 && d->taps[0] <= d->stride[0]) ||
           (b.early && backend->target.arch < 90) || needlessly_narrow || !threads_fit(d, &b) ||
-          (registers(group, &b) > MOST_REGISTERS && (b.band > 1 || b.tile[0] * b.tile[1] > 1 || width > 4)))
+          (registers(group, &b) > MOST_REGISTERS && (b.band > 1 || b.tile[0] * b.tile[1] > 1)))
         continue;
       int64_t threads;
       if (!size_try_eval(thread_count(d, &b), shapes, &threads))

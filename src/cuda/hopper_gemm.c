@@ -67,7 +67,7 @@ static bool claim(Backend *backend, Node *anchor, Group *const *owners, Group *g
     Value *input = product_claim_input(backend, group, p->node, format);
     const unsigned row_axes = ((1u << input->shape.rank) - 1) & ~(1u << p->column_axis);
     vec_push(backend->arena, &group->inputs,
-             (Operand){input, {format.storage, true, p->column_axis, p->pointwise ? row_axes : 0}, {0}});
+             (Operand){input, {format.storage, true, p->column_axis, p->pointwise ? row_axes : 0, false}, {0}});
   }
   choose_steps(gemm);
   epilogue_claim(backend, group, owners, gemm->sum.root, first.column_axis, &gemm->epilogue);

@@ -76,8 +76,8 @@ Layout layout_before_view(Backend *backend, const Node *view, Layout layout) {
     // The axes of the source that this one runs along.
     for (int inner = 0; inner < source->rank && step > 0; ++inner) {
       const double pace = (double)backend_typical(backend, dense.strides[inner]);
-      const bool runs_along = size_same(view->as.view.strides[axis], dense.strides[inner]) ||
-                              (pace > step && pace < step * extent);
+      const bool runs_along =
+          size_same(view->as.view.strides[axis], dense.strides[inner]) || (pace > step && pace < step * extent);
       if (runs_along && !size_is(source->dims[inner], 1)) strides[inner] = physical * pace / step;
     }
     physical *= fmax(extent, 2);
@@ -147,7 +147,7 @@ bool placement_meets(const Placement *at, const Shape *shape, const Demand *dema
     if (axis == demand->inner_axis || !can_exceed_one(shape->dims[axis])) continue;
     // A stride that divides the buffer's size is 0 only when there is nothing to read.
     const int64_t least = size_lower_bound(stride);
-    const bool positive = least > 0 || (least == 0 && size_divides(bytes, stride, NULL));
+    const bool positive = least > 0 || (least == 0 && (demand->may_repeat || size_divides(bytes, stride, NULL)));
     if (!positive || !size_divides(stride, vector, NULL)) return false;
   }
   return axes_merge(&at->walk, shape, demand->merged_axes);

@@ -21,6 +21,7 @@ typedef struct Demand {
   int inner_axis;
   // With `vector_rows`: these axes (a bit each), in order, step through memory as one axis would.
   unsigned merged_axes;
+  bool may_repeat; // with `vector_rows`: the other strides may also be 0, so a broadcast need not be copied out
 } Demand;
 
 typedef struct Operand {

@@ -100,8 +100,10 @@ static bool claim(Backend *backend, Node *anchor, Group *const *owners, Group *g
   const Demand a = {.type = format.storage,
                     .vector_rows = true,
                     .inner_axis = column_axis,
-                    .merged_axes = gemm->batched || gemm->spatial ? 0 : row_axes};
-  const Demand b = {.type = format.storage, .vector_rows = true, .inner_axis = column_axis - !gemm->b_transposed};
+                    .merged_axes = gemm->batched || gemm->spatial ? 0 : row_axes,
+                    .may_repeat = true};
+  const Demand b = {
+      .type = format.storage, .vector_rows = true, .inner_axis = column_axis - !gemm->b_transposed, .may_repeat = true};
   vec_push(backend->arena, &group->inputs,
            (Operand){.value = product_claim_input(backend, group, anchor, format), .demand = a});
   if (gemm->batched) vec_push(backend->arena, &group->inputs, (Operand){.value = anchor->inputs[1], .demand = b});

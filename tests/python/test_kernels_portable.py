@@ -28,6 +28,7 @@ DEPTHWISE: dict[str, Case] = {
         {"group": 6, "pads": [5, 0, 4, 3], "dilations": [5, 3], "strides": [1, 2]},
     ),
     "multiplier": ("tf32", 90, (2, 5, 6, 6), 15, (3, 3), {"group": 5}),
+    "eightfold": ("fp16", 90, (2, 2, 11), 16, (1,), {"group": 2, "pads": [3, 0]}),
     "doubled": ("fp16", 90, (1, 7, 6, 9), 14, (1, 3), {"group": 7, "strides": [3, 4]}),
     "groups_of_four": ("fp16", 86, (2, 20, 8, 8), 20, (3, 3), {"group": 5, "pads": [1] * 4}),
     "halved": ("fp32", 90, (1, 14, 5, 8), 7, (3, 3), {"group": 7, "pads": [1] * 4}),
@@ -255,3 +256,9 @@ def test_causal_attention_with_shared_keys(gpu: Ferrule, rng: np.random.Generato
     feed = {"q": normal(rng, 1, 4, 150, 32), "k": normal(rng, 1, 2, 150, 32), "v": normal(rng, 1, 2, 150, 32)}
     model = make_model([helper.make_node("Attention", ["q", "k", "v"], ["y"], is_causal=1)], feed, ["y"], opset=23)
     assert "mma_attention" in check(gpu, 89, model, [feed], precision)
+
+
+def test_a_broadcast_factor_is_not_copied_for_each_matrix(gpu: Ferrule, rng: np.random.Generator) -> None:
+    feed = {"x": normal(rng, 5, 24, 16)}
+    model = make_model([helper.make_node("MatMul", ["w", "x"], ["y"])], feed, ["y"], {"w": normal(rng, 20, 24)})
+    assert check(gpu, 90, model, [feed], "fp32") == {"simt_gemm"}
