@@ -40,6 +40,7 @@ static Expression emit_load(Emitter *e, Value *value, const Placement *place, co
   vec_push(e->arena, &e->reads, (Read){value, place, index_flatten(e, at, &value->shape), address});
   emitter_note_operand(e, value, place, ACCESS_READ);
   const char *type = device_type(place->type), *pointer = kernel_pointer(e->k, NULL, place, ACCESS_READ);
+  if (e->context->backend->plan->buffers.items[place->buffer].kind != BUFFER_WEIGHT) emitter_await(e, pointer);
   Index first;
   Expression raw;
   if (is_vector(e, place, address, guard, &first)) {
@@ -71,8 +72,7 @@ void emit_store(Emitter *e, Value *value, const Placement *place, const Index *a
   const Expression lanes = emit_value(e, device_type(halves ? DTYPE_F32 : place->type), true, "%s", element.text);
   const char *store = halves ? emit_text(e, "store_halves<%d, %d>", e->lanes, place->type == DTYPE_BF16)
                              : emit_text(e, "store_pack<%d>", e->lanes);
-  emit_guarded(e, guard, false, "%s(%s, %s, %s)", store, pointer, index_text(e, first).text,
-               emit_array_name(e, lanes));
+  emit_guarded(e, guard, false, "%s(%s, %s, %s)", store, pointer, index_text(e, first).text, emit_array_name(e, lanes));
 }
 
 // ---- Nodes ----

@@ -1,6 +1,7 @@
 // Statements, scopes and the frame of a generated kernel.
 #include "cuda/generic/emitter.h"
 
+#include <ctype.h>
 #include <math.h>
 
 typedef struct Scope {
@@ -37,7 +38,8 @@ void scope_remember(Emitter *e, const void *key, size_t size, Expression value) 
 Emitter *emitter_begin(Context *context, const char *name, int threads) {
   Emitter *e = arena_new(context->arena, Emitter, 1);
   e->context = context;
-  e->arena = e->body.arena = e->variables.arena = e->visited.arena = context->arena;
+  e->arena = e->prologue.arena = e->body.arena = e->awaited.arena = e->variables.arena = e->visited.arena =
+      context->arena;
   e->k = kernel_begin(context->backend, name);
   e->k->launch.threads = threads;
   e->lanes = 1;
@@ -51,8 +53,8 @@ void emitter_finish(Emitter *e, Block *block, const char *header, Size blocks, c
   KernelWriter *k = e->k;
   k->launch.grid[0] = blocks;
   kernel_define(k, "WIDE_INDICES", e->reach > INT32_MAX - SLACK);
-  text_printf(&k->code, "#include \"%s\"\n\nKERNEL(%d, 0) {\n  await_predecessors();\n  release_successors();\n%s}\n",
-              header, k->launch.threads, text_string(&e->body));
+  text_printf(&k->code, "#include \"%s\"\n\nKERNEL(%d, 0) {\n%s  await_predecessors();\n  release_successors();\n%s}\n",
+              header, k->launch.threads, text_string(&e->prologue), text_string(&e->body));
   Backend *backend = e->context->backend;
   Label *label = group_label(backend, &e->summary, arena_string(backend->arena, configuration));
   label->tactic = k->name;
@@ -140,13 +142,29 @@ Index emit_loop(Emitter *e, Size extent, int unroll) {
   return size_is(extent, 1) ? (Index){0} : index_named(e, (Expression){name, false}, extent, (Index){0});
 }
 
-static Expression declare(Emitter *e, const char *qualifier, const char *type, bool varies, const char *initial) {
-  const int number = e->name_count++;
+void emitter_await(Emitter *e, const char *expression) { table_put_string(&e->awaited, expression, e); }
+
+static bool must_wait(const Emitter *e, const char *text) {
+  while (*text) {
+    size_t length = strncmp(text, "args.", 5) ? 0 : 5;
+    while (isalnum((unsigned char)text[length]) || text[length] == '_') ++length;
+    if (length && table_get(&e->awaited, text, length)) return true;
+    text += length ? length : 1;
+  }
+  return false;
+}
+
+static Expression declare(Emitter *e, bool constant, const char *type, bool varies, const char *initial) {
+  const char *name = emit_text(e, "v%d", e->name_count++);
+  const bool early = e->hoists && constant && e->depth == 1 && !must_wait(e, initial);
+  if (e->hoists && !early) emitter_await(e, name);
+  Text *code = early ? &e->prologue : &e->body;
+  text_printf(code, "%*s", 2 * e->depth, "");
   if (varies)
-    emit_line(e, "%s v%d[%d]; EACH_LANE(%d) v%d[l] = %s;", type, number, e->lanes, e->lanes, number, initial);
+    text_printf(code, "%s %s[%d]; EACH_LANE(%d) %s[l] = %s;\n", type, name, e->lanes, e->lanes, name, initial);
   else
-    emit_line(e, "%s%s v%d = %s;", qualifier, type, number, initial);
-  return (Expression){emit_text(e, varies ? "v%d[l]" : "v%d", number), varies};
+    text_printf(code, "%s%s %s = %s;\n", constant ? "const " : "", type, name, initial);
+  return (Expression){varies ? emit_text(e, "%s[l]", name) : name, varies};
 }
 
 Expression emit_value(Emitter *e, const char *type, bool varies, const char *format, ...) {
@@ -154,13 +172,13 @@ Expression emit_value(Emitter *e, const char *type, bool varies, const char *for
   const char *key = emit_text(e, "%s %d %s", type, varies ? e->lanes : 0, text_string(&text));
   const Expression *known = scope_recall(e, key, strlen(key));
   if (known) return *known;
-  const Expression value = declare(e, "const ", type, varies, text_string(&text));
+  const Expression value = declare(e, true, type, varies, text_string(&text));
   scope_remember(e, key, strlen(key), value);
   return value;
 }
 
 Expression emit_mutable(Emitter *e, const char *type, bool varies, const char *initial) {
-  return declare(e, "", type, varies, initial);
+  return declare(e, false, type, varies, initial);
 }
 
 Expression emit_both(Emitter *e, Expression a, Expression b) {

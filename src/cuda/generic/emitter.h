@@ -59,7 +59,9 @@ typedef struct Emitter {
   Context *context;
   Arena *arena;
   KernelWriter *k;
-  Text body;
+  Text prologue, body; // before and after the wait for earlier kernels
+  bool hoists;         // outermost values that depend on no activation go in the prologue
+  Table awaited;       // the names of those that do, and of the activations
   struct Scope *scope;
   Table variables, visited;
   int name_count, variable_count, depth;
@@ -104,6 +106,8 @@ void scope_remember(Emitter *e, const void *key, size_t size, Expression value);
 
 // From here on, a thread has this many lanes.
 void emitter_set_lanes(Emitter *e, int lanes);
+// Says that what mentions the expression, a bare name, must wait for earlier kernels.
+void emitter_await(Emitter *e, const char *expression);
 void emitter_reach(Emitter *e, Size size);
 void emitter_note_node(Emitter *e, Node *node);
 void emitter_note_operand(Emitter *e, Value *value, const Placement *at, Access access);

@@ -10,6 +10,7 @@ typedef struct Geometry {
   Axes kept, reduced;
   Size rows, length;
   bool columns; // neighbouring threads and lanes have neighbouring rows, not neighbouring elements of one row
+  bool small;   // all its threads run at once, so latency counts for more than registers
   int lanes, team, threads;
   int chunks; // 0 for a loop
   int splits;
@@ -63,7 +64,8 @@ static void choose_team(Backend *backend, const Fusion *fusion, Geometry *g) {
   }
   while (team < min_i64(largest, BLOCK) && team < length && rows * team < enough_threads) team *= 2;
   g->team = (int)team;
-  g->threads = (int)max_i64(team, BLOCK);
+  g->small = rows * team <= enough_threads;
+  g->threads = (int)max_i64(team, g->small && !g->columns ? BLOCK / 2 : BLOCK);
 }
 
 static Geometry choose_geometry(Backend *backend, const Fusion *fusion, const Survey *survey) {
@@ -126,8 +128,9 @@ static Fusion follow_memory(Context *context, const Fusion *fusion, Survey *surv
     if ((*result)->role == ROLE_REDUCTION && finds_position((*result)->value->node)) return *fusion;
   }
   const Placement *at = table_get_pointer(&context->placements, read);
-  if (strided_is_dense(&at->walk, &read->shape) || !size_same(shape_count(&read->shape), shape_count(&fusion->domain)) ||
-      !refine_domain(&finer, &read->shape) || !finer.reduced_axes)
+  if (strided_is_dense(&at->walk, &read->shape) ||
+      !size_same(shape_count(&read->shape), shape_count(&fusion->domain)) || !refine_domain(&finer, &read->shape) ||
+      !finer.reduced_axes)
     return *fusion;
   *survey = fusion_survey(context, &finer, &finer.domain);
   finer.columns = !(finer.reduced_axes >> survey->read.order.at[finer.domain.rank - 1] & 1);
@@ -182,9 +185,9 @@ static void combine_totals(RowWriter *w, int sweep) {
   for (int i = 0; i < w->fusion->results.count && g->team > 1; ++i) {
     if (!is_reduced_in(w->fusion->results.items[i], sweep)) continue;
     const ReduceAttributes *reduce = &w->fusion->results.items[i]->value->node->as.reduce;
-    emit_line(w->e, "combine_across<%s, %d, %d, %d, %d, %d>(%s%s);", reduction_name(reduce->kind, reduce->last), g->team,
-              g->columns ? teams_in_block(g) : 1, g->threads, w->totals[i].varies ? g->lanes : 1, !sweeps_once(w->fusion),
-              w->totals[i].varies ? "" : "&", emit_array_name(w->e, w->totals[i]));
+    emit_line(w->e, "combine_across<%s, %d, %d, %d, %d, %d>(%s%s);", reduction_name(reduce->kind, reduce->last),
+              g->team, g->columns ? teams_in_block(g) : 1, g->threads, w->totals[i].varies ? g->lanes : 1,
+              !sweeps_once(w->fusion), w->totals[i].varies ? "" : "&", emit_array_name(w->e, w->totals[i]));
   }
 }
 
@@ -255,9 +258,10 @@ static void sweep_in_registers(RowWriter *w, int sweep) {
   for (int stores = 0; stores < 2; ++stores) {
     for (int chunk = 0; chunk < g->chunks; ++chunk) {
       const Index vector = index_define(e, vectors, "%s + %d", w->member, chunk * g->team);
-      const Expression guard = size_lower_bound(vectors) >= (chunk + 1) * (int64_t)g->team
-                                   ? ALWAYS
-                                   : emit_value(e, "bool", false, "%s < %s", index_text(e, vector).text, emit_size(e, vectors));
+      const Expression guard =
+          size_lower_bound(vectors) >= (chunk + 1) * (int64_t)g->team
+              ? ALWAYS
+              : emit_value(e, "bool", false, "%s < %s", index_text(e, vector).text, emit_size(e, vectors));
       Expression *elements = w->held + (ptrdiff_t)chunk * w->fusion->results.count;
       if (stores)
         store_elements(w, sweep, vector, guard, elements);
@@ -289,6 +293,7 @@ static RowWriter begin_rows(Context *context, const Fusion *fusion, const Geomet
                             const char *name) {
   Emitter *e = emitter_begin(context, name, g->threads);
   e->approximate = survey->approximate;
+  e->hoists = g->small && g->threads <= BLOCK && g->chunks * g->lanes <= MOST_HELD / 2;
   emitter_reach(e, shape_count(&fusion->domain));
   emitter_reach(e, size_times(g->rows, g->splits));
   emitter_set_lanes(e, g->lanes);
@@ -300,8 +305,9 @@ static RowWriter begin_rows(Context *context, const Fusion *fusion, const Geomet
 
   const int teams = teams_in_block(g), divisor = g->columns ? teams : g->team;
   w.member = emit_value(e, "Index", false, "threadIdx.x %c %d", g->columns ? '/' : '%', divisor).text;
-  const char *vector =
-      emit_value(e, "Index", false, "(Index)blockIdx.x * %d + threadIdx.x %c %d", teams, g->columns ? '%' : '/', divisor).text;
+  const char *vector = emit_value(e, "Index", false, "(Index)blockIdx.x * %d + threadIdx.x %c %d", teams,
+                                  g->columns ? '%' : '/', divisor)
+                           .text;
   const Size vectors = row_vectors(g);
   if (!size_divides(vectors, size_of(teams), NULL)) {
     w.live = emit_value(e, "bool", false, "%s < %s", vector, emit_size(e, vectors));

@@ -10,7 +10,7 @@ enum {
   MOST_INLINED_PARTS = 8,
   CHEAP_COST = 2,        // worth repeating to save a trip through memory
   CHEAP_INDEX_COST = 32, // the same, when nothing is loaded at all
-  MANY = 1000000            // evaluations of an element
+  CHEAP_WORK = 1 << 22   // operations that take less time than a launch
 };
 
 static bool is_computed(const Value *value) { return value->node->op > OP_CONSTANT; }
@@ -67,7 +67,7 @@ static bool is_first_use_by_node(const Use *use) {
   return true;
 }
 
-// How many times each element would be computed if all its readers did so on the spot.
+// How many times each element would be computed if all its readers did so on the spot. Products take infinity.
 static double evaluations(Lowering *l, const Value *value) {
   double total = 0;
   for_each_use (use, value) {
@@ -79,15 +79,15 @@ static double evaluations(Lowering *l, const Value *value) {
     const double ratio = typical_count(l, user->outputs[0]) / typical_count(l, value);
     double taps = 1;
     switch (user->op) {
-    case OP_VIEW: total += fmin(ratio, 100) * evaluations(l, user->outputs[0]); break;
-    case OP_GATHER: total += fmin(ratio, 100); break;
+    case OP_VIEW: total += ratio * evaluations(l, user->outputs[0]); break;
+    case OP_GATHER: total += ratio; break;
     case OP_WINDOW:
       for (int i = 0; i < user->as.pool.window.rank; ++i) taps *= (double)user->as.pool.window.taps[i];
       total += ratio * taps;
       break;
     case OP_CONV:
     case OP_MATMUL:
-    case OP_SUPPRESS: total += MANY; break;
+    case OP_SUPPRESS: total = INFINITY; break;
     default: total += is_first_use_by_node(use);
     }
   }
@@ -106,7 +106,10 @@ static bool is_worth_keeping(Lowering *l, const Value *value, const Slot *slot) 
   const double times = evaluations(l, value);
   if (times < 1.1) return false;
   if (!slot->loads) return slot->cost > CHEAP_INDEX_COST;
-  return times >= MANY || slot->loads > 1 || slot->cost > CHEAP_COST;
+  // What is read through a broadcast cannot join its reader's kernel, and would need one of its own.
+  const double work = times * slot->cost * (double)size_upper_bound(shape_count(&value->shape));
+  if (times >= 8 && work <= CHEAP_WORK && slot->cost <= CHEAP_INDEX_COST) return false;
+  return isinf(times) || slot->loads > 1 || slot->cost > CHEAP_COST;
 }
 
 static bool is_worth_assembling(Lowering *l, const Node *concat, const Slot *slot) {
