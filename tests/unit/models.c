@@ -27,7 +27,9 @@ static void put_bytes(Text *text, int field, const void *bytes, size_t size) {
 }
 
 static void put_string(Text *text, int field, const char *string) { put_bytes(text, field, string, strlen(string)); }
-static void put_message(Text *text, int field, const Text *message) { put_bytes(text, field, text_string(message), message->length); }
+static void put_message(Text *text, int field, const Text *message) {
+  put_bytes(text, field, text_string(message), message->length);
+}
 
 // The words of a list, and then NULL.
 static char **split(Arena *arena, const char *list, const char *separators) {
@@ -103,6 +105,22 @@ void sketch_node(Sketch *sketch, const char *op_type, const char *inputs, const 
   put_message(&sketch->graph, 1, &node);
 }
 
+void sketch_if(Sketch *sketch, const char *condition, const char *output, const Sketch *if_true,
+               const Sketch *if_false) {
+  Text node = {.arena = sketch->arena};
+  put_string(&node, 1, condition);
+  put_string(&node, 2, output);
+  put_string(&node, 4, "If");
+  for (int i = 0; i < 2; ++i) {
+    Text attribute = {.arena = sketch->arena};
+    put_string(&attribute, 1, i ? "else_branch" : "then_branch");
+    put_message(&attribute, 6, i ? &if_false->graph : &if_true->graph);
+    put_number(&attribute, 20, 5);
+    put_message(&node, 5, &attribute);
+  }
+  put_message(&sketch->graph, 1, &node);
+}
+
 static void destroy_model(void *model) { ferrule_model_destroy(model); }
 static void destroy_options(void *options) { ferrule_options_destroy(options); }
 static void destroy_engine(void *engine) { ferrule_engine_destroy(engine); }
@@ -156,7 +174,9 @@ ferrule_options *make_options(Arena *arena, const char *settings) {
   return options;
 }
 
-static void append_line(void *log, ferrule_log_level level, const char *message) { text_printf(log, "%d %s\n", level, message); }
+static void append_line(void *log, ferrule_log_level level, const char *message) {
+  text_printf(log, "%d %s\n", level, message);
+}
 
 Text *capture_log(Arena *arena, ferrule_options *options) {
   Text *log = arena_copy(arena, &(Text){.arena = arena}, sizeof(Text));
@@ -221,7 +241,8 @@ json_t *describe_engine(Arena *arena, const ferrule_engine *engine) {
 json_t *report_at(json_t *report, const char *path) {
   for (const char *key = path; *key; key += *key == '.') {
     const size_t length = strcspn(key, ".");
-    report = json_is_array(report) ? json_array_get(report, strtoull(key, NULL, 10)) : json_object_getn(report, key, length);
+    report =
+        json_is_array(report) ? json_array_get(report, strtoull(key, NULL, 10)) : json_object_getn(report, key, length);
     if (!report) assert_string_equal(path, "a path that the report has");
     key += length;
   }

@@ -21,6 +21,8 @@ void sketch_constant(Sketch *sketch, const char *name, ferrule_dtype type, const
 void sketch_weight(Sketch *sketch, const char *name, const char *shape, float scale);
 // The node is named "make_" and its first output. `attributes` are integers, as in "axis=1,keepdims=0".
 void sketch_node(Sketch *sketch, const char *op_type, const char *inputs, const char *outputs, const char *attributes);
+void sketch_if(Sketch *sketch, const char *condition, const char *output, const Sketch *if_true,
+               const Sketch *if_false);
 ferrule_model *sketch_model(const Sketch *sketch);
 
 // y = 2 * x + 1, for x of this shape.

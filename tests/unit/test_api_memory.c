@@ -17,11 +17,14 @@ void *__real_malloc(size_t size);
 void *__real_calloc(size_t count, size_t size);
 int __real_posix_memalign(void **memory, size_t alignment, size_t size);
 
+// The linker wants these visible when a sanitizer's library also names the functions.
+#pragma GCC visibility push(default)
 void *__wrap_malloc(size_t size) { return is_refused() ? NULL : __real_malloc(size); }
 void *__wrap_calloc(size_t count, size_t size) { return is_refused() ? NULL : __real_calloc(count, size); }
 int __wrap_posix_memalign(void **memory, size_t alignment, size_t size) {
   return is_refused() ? ENOMEM : __real_posix_memalign(memory, alignment, size);
 }
+#pragma GCC visibility pop
 // NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp)
 
 static ferrule_status use_everything(const ferrule_model *model, const ferrule_options *options) {
@@ -51,7 +54,8 @@ static ferrule_status use_everything(const ferrule_model *model, const ferrule_o
 
 static void fail_each_allocation(Arena *arena, const char *device) {
   const ferrule_model *model = affine_model(arena, "2");
-  const ferrule_options *options = make_options(arena, arena_printf(arena, "device=%s cache=%s", device, make_folder(arena)));
+  const ferrule_options *options =
+      make_options(arena, arena_printf(arena, "device=%s cache=%s", device, make_folder(arena)));
   assert_ok(use_everything(model, options));
   const long objects = standin_live_objects();
   int failures = 0;

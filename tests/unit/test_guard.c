@@ -27,7 +27,8 @@ Group *__real_tactics_claim(Backend *backend, Node *anchor, Group *const *owners
 void __wrap_simplify(Pass *pass, Graph *graph) {
   __real_simplify(pass, graph);
   for_each_node (node, graph) {
-    if (pass_fault.source && node_is_map(node, pass_fault.from) && !strcmp(node->origin.sources[0]->name, pass_fault.source))
+    if (pass_fault.source && node_is_map(node, pass_fault.from) &&
+        !strcmp(node->origin.sources[0]->name, pass_fault.source))
       node->as.scalar = pass_fault.to;
   }
 }
@@ -84,7 +85,11 @@ static ferrule_model *chain_model(Arena *arena) {
   Sketch *s = sketch_create(arena);
   sketch_input(s, "t0", FERRULE_FLOAT32, "64");
   for (int i = 1; i <= 40; ++i)
-    sketch_node(s, i == 23 ? "Cos" : i % 2 ? "Sin" : "Neg", arena_printf(arena, "t%d", i - 1), arena_printf(arena, "t%d", i), "");
+    sketch_node(s,
+                i == 23 ? "Cos"
+                : i % 2 ? "Sin"
+                        : "Neg",
+                arena_printf(arena, "t%d", i - 1), arena_printf(arena, "t%d", i), "");
   sketch_output(s, "t40");
   return sketch_model(s);
 }
@@ -127,9 +132,11 @@ static void verify_blames_an_engine_that_was_built_unchecked(Arena *arena) {
   assert_true(json_is_false(report_at(verdict, "outputs.0.passed")));
 
   remove_faults(NULL);
-  assert_refused(ferrule_engine_verify(engine, model, NULL, &text), FERRULE_CHECK_FAILED, "A new build of the model agrees");
+  assert_refused(ferrule_engine_verify(engine, model, NULL, &text), FERRULE_CHECK_FAILED,
+                 "A new build of the model agrees");
   ferrule_free(text);
-  assert_refused(ferrule_engine_verify(engine, affine_model(arena, "64"), NULL, &text), FERRULE_INVALID_ARGUMENT, "'t0'");
+  assert_refused(ferrule_engine_verify(engine, affine_model(arena, "64"), NULL, &text), FERRULE_INVALID_ARGUMENT,
+                 "'t0'");
 }
 
 static Sketch *dense_sketch(Arena *arena, const char *shape) {
@@ -173,7 +180,8 @@ static void a_precision_that_loses_the_answer_is_widened_there_alone(Arena *aren
   assert_string_equal(text_at(verdict, "status"), "repaired");
   assert_contains(text_at(verdict, "culprits.0.name"), "from make_product");
   assert_null(strstr(text_at(verdict, "culprits.0.name"), "make_y"));
-  verdict = verdict_of(arena, model, make_options(arena, "arch=sm_90 precision=fp16 strict=true pin=*=fp32 pin=make_y=fp16"));
+  verdict =
+      verdict_of(arena, model, make_options(arena, "arch=sm_90 precision=fp16 strict=true pin=*=fp32 pin=make_y=fp16"));
   assert_string_equal(text_at(verdict, "status"), "passed");
 }
 
@@ -196,7 +204,8 @@ static void a_nan_where_the_model_has_none_is_a_miss(Arena *arena) {
 }
 
 // Among thousands of rows of 64 scores, rounding is sure to change some of these decisions.
-static ferrule_model *deciding_model(Arena *arena, const char *op_type, const char *inputs, const char *outputs, const char *attributes) {
+static ferrule_model *deciding_model(Arena *arena, const char *op_type, const char *inputs, const char *outputs,
+                                     const char *attributes) {
   Sketch *s = dense_sketch(arena, "2048,64");
   sketch_constant(s, "k", FERRULE_INT64, "1", &(int64_t){5});
   sketch_constant(s, "zero", FERRULE_FLOAT32, "", &(float){0});
@@ -214,8 +223,12 @@ static void decisions_that_rounding_changes_are_no_alarm(Arena *arena) {
                                          {"Cast", "scores", "y", "to=6"}};
   for (int i = 0; i < COUNT_OF(nodes); ++i) {
     const ferrule_model *model = deciding_model(arena, nodes[i][0], nodes[i][1], nodes[i][2], nodes[i][3]);
-    assert_string_equal(text_at(verdict_of(arena, model, make_options(arena, "arch=sm_90 precision=fp16 strict=true")), "status"), "passed");
-    if (i == 0) assert_string_equal(text_at(verdict_of(arena, model, make_options(arena, "precision=fp16 strict=true")), "status"), "passed");
+    assert_string_equal(
+        text_at(verdict_of(arena, model, make_options(arena, "arch=sm_90 precision=fp16 strict=true")), "status"),
+        "passed");
+    if (i == 0)
+      assert_string_equal(
+          text_at(verdict_of(arena, model, make_options(arena, "precision=fp16 strict=true")), "status"), "passed");
   }
 }
 
@@ -235,7 +248,8 @@ static void a_model_that_fp32_cannot_pin_down_is_noted_and_not_blamed(Arena *are
   sketch_node(s, "Sin", "angle", "y", "");
   sketch_output(s, "y");
   json_t *verdict = verdict_of(arena, sketch_model(s), make_options(arena, "precision=fp32 strict=true"));
-  assert_contains(text_at(verdict, "unchecked.0"), "output 'y' itself: on this data, rounding in the model's own precision");
+  assert_contains(text_at(verdict, "unchecked.0"),
+                  "output 'y' itself: on this data, rounding in the model's own precision");
 }
 
 static const ferrule_tensor *seeded_inputs(Arena *arena, const Sketch *s, const char *settings) {
@@ -280,7 +294,8 @@ static void other_seeds_are_tried_until_the_model_takes_them(Arena *arena) {
   sketch_node(s, "Reshape", "x,shape", "y", "");
   sketch_output(s, "y");
   assert_memory_equal(seeded_inputs(arena, s, "device=cpu")[1].data, ((int64_t[]){1, -1}), 2 * sizeof(int64_t));
-  json_t *verdict = verdict_of(arena, sketch_model(s), make_options(arena, "device=cpu strict=true input_range=shape=2:3"));
+  json_t *verdict =
+      verdict_of(arena, sketch_model(s), make_options(arena, "device=cpu strict=true input_range=shape=2:3"));
   assert_string_equal(text_at(verdict, "status"), "unchecked");
   assert_contains(text_at(verdict, "summary"), "make_y");
 
@@ -297,7 +312,8 @@ static void samples_are_used_where_they_fit(Arena *arena) {
   ferrule_options *options = make_options(arena, "device=cpu");
   assert_ok(ferrule_options_set_shape_range(options, 0, "x", 1, &(int64_t){2}, &(int64_t){4}, &(int64_t){9}));
   for (int64_t n = 1; n <= 3; n += 2)
-    assert_ok(ferrule_options_add_sample(options, &(ferrule_tensor){"x", FERRULE_FLOAT32, 1, &n, (float[]){1, 2, 3}}, 1));
+    assert_ok(
+        ferrule_options_add_sample(options, &(ferrule_tensor){"x", FERRULE_FLOAT32, 1, &n, (float[]){1, 2, 3}}, 1));
   json_t *verdict = verdict_of(arena, model, options);
   assert_string_equal(text_at(verdict, "data"), "samples");
   assert_int_equal(number_at(verdict, "runs.0.x.0"), 3);
@@ -310,28 +326,35 @@ static void the_full_guard_runs_the_ends_of_the_range(Arena *arena) {
   json_t *runs = report_at(verdict_of(arena, affine_model(arena, "n"), options), "runs");
   static const int expected[] = {4, 5, 1, 100};
   assert_int_equal(json_array_size(runs), COUNT_OF(expected));
-  for (int i = 0; i < COUNT_OF(expected); ++i) assert_int_equal(number_at(runs, arena_printf(arena, "%d.x.0", i)), expected[i]);
+  for (int i = 0; i < COUNT_OF(expected); ++i)
+    assert_int_equal(number_at(runs, arena_printf(arena, "%d.x.0", i)), expected[i]);
 }
 
-// Each row costs about a billion operations.
+// Each row looks like a billion operations, but they are in a branch that seeded inputs do not take.
 static ferrule_model *heavy_model(Arena *arena, const char *shape, bool mixes_rows) {
-  Sketch *s = sketch_create(arena);
+  Sketch *s = sketch_create(arena), *light = sketch_create(arena), *heavy = sketch_create(arena);
   sketch_input(s, "x", FERRULE_FLOAT32, shape);
-  sketch_weight(s, "left", "800,1", 1);
-  sketch_weight(s, "w", "800,800", 0.05F);
-  sketch_constant(s, "axes", FERRULE_INT64, "1", &(int64_t){1});
-  sketch_node(s, "Mul", "x,left", "spread", "");
-  sketch_node(s, "MatMul", "spread,w", "product", "");
-  sketch_node(s, "Cos", "product", "waves", "");
-  sketch_node(s, "ReduceMean", "waves,axes", "means", "");
-  sketch_node(s, "Softmax", "means", "y", mixes_rows ? "axis=0" : "axis=2");
+  sketch_input(s, "hurry", FERRULE_BOOL, "");
+  sketch_node(light, "Neg", "x", "negated", "");
+  sketch_output(light, "negated");
+  sketch_weight(heavy, "left", "800,1", 1);
+  sketch_weight(heavy, "w", "800,800", 0.05F);
+  sketch_constant(heavy, "axes", FERRULE_INT64, "1", &(int64_t){1});
+  sketch_node(heavy, "Mul", "x,left", "spread", "");
+  sketch_node(heavy, "MatMul", "spread,w", "product", "");
+  sketch_node(heavy, "ReduceMean", "product,axes", "means", "");
+  sketch_output(heavy, "means");
+  sketch_if(s, "hurry", "chosen", light, heavy);
+  sketch_node(s, "Cos", "chosen", "waves", "");
+  sketch_node(s, "Softmax", "waves", "y", mixes_rows ? "axis=0" : "axis=2");
   sketch_output(s, "y");
   return sketch_model(s);
 }
 
 static void a_large_batch_is_checked_on_a_few_rows(Arena *arena) {
   ferrule_options *options = make_options(arena, "device=cpu");
-  assert_ok(ferrule_options_set_shape_range(options, 0, "x", 3, (int64_t[]){1, 1, 800}, (int64_t[]){512, 1, 800}, (int64_t[]){1024, 1, 800}));
+  assert_ok(ferrule_options_set_shape_range(options, 0, "x", 3, (int64_t[]){1, 1, 800}, (int64_t[]){512, 1, 800},
+                                            (int64_t[]){1024, 1, 800}));
   assert_int_equal(number_at(verdict_of(arena, heavy_model(arena, "n,1,800", false), options), "runs.0.x.0"), 3);
   const ferrule_model *fixed = heavy_model(arena, "4096,1,800", false);
   json_t *verdict = verdict_of(arena, fixed, make_options(arena, "device=cpu"));
