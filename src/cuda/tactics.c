@@ -5,10 +5,17 @@ extern const Tactic hopper_attention_tactic, hopper_stem_tactic, hopper_gemm_tac
 extern const Tactic mma_attention_tactic, depthwise_tactic, mma_gemm_tactic, simt_gemm_tactic;
 
 // Best first.
+// clang-format off
 static const Tactic *const tactics[] = {
-    &hopper_attention_tactic, &hopper_stem_tactic, &hopper_gemm_tactic, &mma_attention_tactic,
-    &depthwise_tactic,        &mma_gemm_tactic,    &simt_gemm_tactic,
+    &hopper_attention_tactic,
+    &hopper_stem_tactic,
+    &hopper_gemm_tactic,
+    &mma_attention_tactic,
+    &depthwise_tactic,
+    &mma_gemm_tactic,
+    &simt_gemm_tactic,
 };
+// clang-format on
 
 bool tactics_has(const char *name) {
   for (int i = 0; i < COUNT_OF(tactics); ++i)

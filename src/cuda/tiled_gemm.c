@@ -68,11 +68,11 @@ static int row_axis(const TiledGemm *gemm, const Shape *shape) {
   return axis;
 }
 
-// Defines a function that gives the offset of a matrix of the batch. `operand` is NULL if there is no batch.
+// Defines a function that gives the offset of a matrix of the batch.
 static void write_batch_offset(KernelWriter *k, const TiledGemm *gemm, const char *name, const Operand *operand) {
   Text *out = &k->functions;
   text_printf(out, "DEVICE i64 %s(const Arguments &args, u32 rest) {\n  i64 offset = 0;\n", name);
-  for (int axis = operand ? operand->value->shape.rank - 3 : -1; axis >= 0; --axis) {
+  for (int axis = gemm->batched ? operand->value->shape.rank - 3 : -1; axis >= 0; --axis) {
     const char *extent = kernel_size(k, NULL, operand->value->shape.dims[axis]);
     text_printf(out, "  offset += (i64)(rest %% (u32)%s) * %s;\n  rest /= (u32)%s;\n", extent,
                 kernel_size(k, NULL, stride_in_chunks(gemm, operand, axis)), extent);
@@ -100,22 +100,22 @@ static bool offsets_are_narrow(const TiledGemm *gemm, const Operand *a) {
 
 static void write_operands(KernelWriter *k, const Group *group) {
   const TiledGemm *gemm = group->detail;
-  const Operand *a = &group->inputs.items[0], *b = gemm->batched ? a + 1 : NULL;
+  const Operand *a = &group->inputs.items[0], *b = gemm->batched ? a + 1 : a;
   kernel_pointer(k, "a", &a->at, ACCESS_READ);
-  if (b)
+  if (gemm->batched)
     kernel_pointer(k, "b", &b->at, ACCESS_READ);
   else
     kernel_weights(k, "b", DTYPE_U8, gemm->weights);
   kernel_weights(k, "bias", DTYPE_F32, gemm->bias);
   kernel_size(k, "a_step", stride_in_chunks(gemm, a, row_axis(gemm, &a->value->shape)));
   kernel_size(k, "b_step",
-              b ? stride_in_chunks(gemm, b, b->value->shape.rank - 1 - gemm->b_transposed)
-                : size_of(tiled_packed_chunks(gemm)));
+              gemm->batched ? stride_in_chunks(gemm, b, b->value->shape.rank - 1 - gemm->b_transposed)
+                            : size_of(tiled_packed_chunks(gemm)));
   kernel_int(k, "rows", gemm->rows);
   kernel_size(k, "columns", gemm->columns);
   kernel_size(k, "channels", gemm->channels);
   kernel_size(k, "chunks", tiled_chunks(gemm));
-  write_batch_offset(k, gemm, "a_batch_offset", b ? a : NULL);
+  write_batch_offset(k, gemm, "a_batch_offset", a);
   write_batch_offset(k, gemm, "b_batch_offset", b);
   conv_write_axes(k, gemm->node, &a->at, gemm->spatial, tiled_per_chunk(gemm));
   text_printf(&k->code, "typedef %s Offset;\n", offsets_are_narrow(gemm, a) ? "i32" : "i64");
