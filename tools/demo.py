@@ -118,7 +118,7 @@ def main() -> None:
     pictures = args.pictures
     if not pictures:
         pictures = [args.folder / Path(PHOTOGRAPH).name]
-        write_whole(pictures[0], metadata.distribution("scikit-image").locate_file(PHOTOGRAPH).read_bytes())
+        write_whole(pictures[0], Path(str(metadata.distribution("scikit-image").locate_file(PHOTOGRAPH))).read_bytes())
         print(f"Photograph: {CREDIT}")
 
     binary, engine = args.ferrule.resolve(), model.with_suffix(".engine")

@@ -1,3 +1,5 @@
+#include <math.h>
+
 #include "commands.h"
 #include "feed.h"
 #include "terminal.h"
@@ -11,11 +13,16 @@ static void add_rate(json_t *kernel, const char *name, const char *amount) {
            known ? json_finite(1000 * number_of(kernel, amount) / number_of(kernel, "median_ms")) : json_null());
 }
 
+// The runs' times are differences of rounded moments, which may stray just past the report's own figures.
+static json_t *upper_percentile(const json_t *report, Numbers times, double percent) {
+  return json_finite(fmin(fmax(percentile(times, percent), number_of(report, "median_ms")), number_of(report, "max_ms")));
+}
+
 static void complete_report(const Subject *subject, json_t *report) {
   Numbers times = run_intervals(subject->pool, json_object_get(report, "runs"), "compute_start_ms", "compute_end_ms");
   json_object_del(report, "runs");
-  json_put(report, "p90_ms", json_finite(percentile(times, 90)));
-  json_put(report, "p99_ms", json_finite(percentile(times, 99)));
+  json_put(report, "p90_ms", upper_percentile(report, times, 90));
+  json_put(report, "p99_ms", upper_percentile(report, times, 99));
   json_put(report, "build_s", json_finite(subject->build_s));
   json_put(report, "load_s", json_finite(subject->load_s));
   const json_t *description = subject_describe(subject);

@@ -43,7 +43,7 @@ static void choose_normalisation(PictureInput *plan) {
   if (takes_bytes(plan) && (given[0].count || given[1].count))
     refuse("--mean and --std do not apply to input '%s', which takes uint8 pixels", plan->info->name);
   for (int i = 0; i < 2; i++)
-    for (int c = 0; c < plan->channels; c++) {
+    for (int c = 0; c < 3; c++) {
       int colour = plan->channels == 1 ? 3 : plan->settings->bgr ? 2 - c : c;
       chosen[i][c] = given[i].count ? given[i].items[c % given[i].count] * scale : imagenet[i][colour] * 255;
     }

@@ -172,7 +172,8 @@ static void lower_batched_nms(Lowering *l) {
   Value *eligible = both(g, is_less(g, op_number(g, scores->type, attribute_float(l, "scoreThreshold", 0)), scores),
                          op_binary(g, SCALAR_NE, labels, background));
   // In pixels, Caffe's boxes include their far edges.
-  const bool inclusive = !attribute_int(l, "isNormalized", 0) & !!attribute_int(l, "caffeSemantics", 1);
+  const bool in_pixels = !attribute_int(l, "isNormalized", 0);
+  const bool inclusive = attribute_int(l, "caffeSemantics", 1) && in_pixels;
   Value *corners = ordered_corners(g, boxes);
   if (inclusive) corners = box_of(g, box_pair(g, corners, 0), plus(g, box_pair(g, corners, 1), 1));
   Value *kept = suppress_by_class(g, corners, eligible, op_number(g, DTYPE_F32, attribute_float(l, "iouThreshold", 0)),

@@ -247,7 +247,7 @@ static Shape shape_input(Lowering *l, int index, const char *what, int64_t least
 static void lower_col2im(Lowering *l) {
   Graph *g = l->g;
   Value *x = input_of_rank(l, 0, 3);
-  const Shape image = shape_input(l, 1, "the image's extent", 0), block = shape_input(l, 2, "a block's extent", 1);
+  const Shape image = shape_input(l, 1, "an image extent", 0), block = shape_input(l, 2, "a block extent", 1);
   const int rank = image.rank;
   if (rank < 1 || block.rank != rank) INVALID("the image has %d axes and a block %d", rank, block.rank);
   require_spatial_rank(rank);
@@ -292,7 +292,7 @@ static void lower_max_unpool(Lowering *l) {
     const Size padded = size_plus(size_times(size_plus(shape.dims[2 + axis], -1), strides[axis]), window[axis]);
     shape.dims[2 + axis] = size_max(size_sub(padded, size_of(checked_add(pads[axis], pads[rank + axis]))), size_of(0));
   }
-  if (has_input(l, 2)) shape = shape_input(l, 2, "the output's extent", 0);
+  if (has_input(l, 2)) shape = shape_input(l, 2, "an output extent", 0);
   if (shape.rank != x->shape.rank) INVALID("output_shape has %d extents for rank %d", shape.rank, x->shape.rank);
   Value *zeros = filled(g, x->type, &SHAPE(shape_count(&shape)), 0);
   set_output(l, 0, op_reshape(g, op_scatter(g, zeros, flatten_all(g, indices), flatten_all(g, x), 0, REDUCE_REPLACE), &shape));

@@ -133,7 +133,8 @@ def test_gelus(ferrule: Ferrule, rng: Generator, name: str, inputs: str) -> None
 @pytest.mark.parametrize("switches", ["transA", "transB", "transBatchA transB", "transA transBatchA transBatchB"])
 def test_fused_matmul(ferrule: Ferrule, rng: Generator, switches: str) -> None:
     feed = {"a": normal(rng, 3, 3, 3, 3), "b": normal(rng, 3, 3, 3, 3)}
-    ferrule.compare(fused("FusedMatMul", "a,b", feed, alpha=0.5, **dict.fromkeys(switches.split(), 1)), feed)
+    attributes: dict[str, Any] = dict.fromkeys(switches.split(), 1)
+    ferrule.compare(fused("FusedMatMul", "a,b", feed, alpha=0.5, **attributes), feed)
 
 
 @pytest.mark.parametrize("positions", [[2], [[3, 1, 0], [4, 5, 6]]])
