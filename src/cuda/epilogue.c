@@ -2,7 +2,7 @@
 
 #include <math.h>
 
-enum { MOST_MAPS = 48, MOST_INPUTS = 6 };
+enum { MOST_MAPS = 64, MOST_WIDENING = 4, MOST_INPUTS = 6 };
 
 static Size rows_of(const Shape *shape, int column_axis) {
   return size_mul(shape_product(shape, 0, column_axis), shape_product(shape, column_axis + 1, shape->rank));
@@ -50,16 +50,47 @@ static bool needs_loading(const Chain *chain, Value *value) {
   return chain_find(chain, value->node) < 0 && !value_uniform_element(value);
 }
 
+// The number of maps, back to a cast from a narrower type, that only scale or shift a value on its way into the chain:
+// a quantised residual is better widened here than in memory. 0 if the value is not made so.
+static int widening_maps(Group *const *owners, Value *value) {
+  Strided walk;
+  for (int count = 1;
+       count <= MOST_WIDENING && value_is(value, OP_MAP) && value->use_count == 1 && !owners[value->node->id];
+       ++count) {
+    const Node *map = value->node;
+    if (map->as.scalar == SCALAR_CAST)
+      return dtype_bytes(map->inputs[0]->storage) < dtype_bytes(value->type) ? count : 0;
+    if (map->input_count != 2 || !value_constant_data(map->inputs[1], &walk)) break;
+    value = map->inputs[0];
+  }
+  return 0;
+}
+
+// Adds a value after the `count` - 1 maps that lead to it, and returns how many operands they load.
+static int chain_add(Chain *chain, Value *value, int count) {
+  int inputs = count > 1 ? chain_add(chain, value->node->inputs[0], count - 1) : 0;
+  for (int i = 0; i < value->node->input_count; ++i) inputs += needs_loading(chain, value->node->inputs[i]);
+  chain->values[chain->count++] = value;
+  return inputs;
+}
+
+static bool reaches_chain(const Chain *chain, const Value *value, int count) {
+  return chain_find(chain, value->node) >= 0 || (count > 0 && reaches_chain(chain, value->node->inputs[0], count - 1));
+}
+
 // Takes readers in graph order, which keeps all the others after the group. Of the possible ends it picks the last of
 // those that leave the fewest values to store.
 static Chain find_chain(Group *const *owners, Value *root) {
   Chain chain = {{root}, 1};
   int best_count = 1, fewest_outputs = 1, inputs = 0;
-  for (Node *next; chain.count <= MOST_MAPS && (next = first_outside_reader(&chain));) {
+  for (Node *next; chain.count < MOST_MAPS - 3 * MOST_WIDENING && (next = first_outside_reader(&chain));) {
     if (next->op != OP_MAP || owners[next->id]) break;
-    for (int i = 0; i < next->input_count; ++i) inputs += needs_loading(&chain, next->inputs[i]);
+    for (int i = 0; i < next->input_count; ++i) {
+      const int count = widening_maps(owners, next->inputs[i]);
+      if (count && !reaches_chain(&chain, next->inputs[i], count)) inputs += chain_add(&chain, next->inputs[i], count);
+    }
+    inputs += chain_add(&chain, next->outputs[0], 1);
     if (inputs > MOST_INPUTS) break;
-    chain.values[chain.count++] = next->outputs[0];
     int outputs = 0;
     for (int i = 0; i < chain.count; ++i) outputs += is_read_outside(&chain, chain.values[i]);
     if (outputs && outputs <= fewest_outputs) best_count = chain.count, fewest_outputs = outputs;
@@ -242,7 +273,8 @@ static void write_finish(KernelWriter *k, Text *finish, const Group *group, cons
     text_printf(&keep, "    out%d[i] = %s;\n", i, element_of(k, group, epilogue, kept));
     const char *packed =
         kernel_text(k, "%s_columns(out%d)", output->at.type == kept->type ? "same" : device_type(output->at.type), i);
-    text_printf(&store, "%s", transfer(k, output, epilogue, width, ACCESS_WRITE, packed));
+    text_printf(&store, "  const auto packed%d = %s;\n%s", i, packed,
+                transfer(k, output, epilogue, width, ACCESS_WRITE, kernel_text(k, "packed%d", i)));
   }
   text_printf(finish, "#pragma unroll\n  for (int i = 0; i < %d; ++i) {\n", width);
   for (int i = 0; i < epilogue->nodes.count; ++i) {
@@ -250,10 +282,14 @@ static void write_finish(KernelWriter *k, Text *finish, const Group *group, cons
     text_printf(finish, "    const %s v%d = %s;\n", device_type(map->outputs[0]->type), i,
                 map_of(k, group, epilogue, map, approximate));
   }
-  text_printf(finish, "%s  }\n%s", text_string(&keep), text_string(&store));
+  text_printf(finish, "%s  }\n%s  return packed0;\n", text_string(&keep), text_string(&store));
 }
 
 void epilogue_write(KernelWriter *k, const Group *group, const Epilogue *epilogue, int width) {
+  epilogue_write_in(k, "", group, epilogue, width);
+}
+
+void epilogue_write_in(KernelWriter *k, const char *space, const Group *group, const Epilogue *epilogue, int width) {
   Text finish = {.arena = k->backend->arena}, fields[] = {finish, finish}, loads[] = {finish, finish};
   for (int i = epilogue->first_input; i < group->inputs.count; ++i) {
     const Operand *input = &group->inputs.items[i];
@@ -264,12 +300,13 @@ void epilogue_write(KernelWriter *k, const Group *group, const Epilogue *epilogu
   }
   write_finish(k, &finish, group, epilogue, width);
   text_printf(&k->functions,
-              "#include \"epilogue.cuh\"\n\nstruct EpilogueShared {\n%s};\n\nstruct EpilogueLoaded {\n%s};\n\n"
+              "#include \"epilogue.cuh\"\n\nnamespace %s {\n\nstruct EpilogueShared {\n%s};\n\nstruct EpilogueLoaded "
+              "{\n%s};\n\n"
               "DEVICE void epilogue_share(const Arguments &args, int column, EpilogueShared &shared) {\n%s}\n\n"
               "DEVICE void epilogue_load(const Arguments &args, int row, int column, EpilogueLoaded &loaded) {\n%s}\n\n"
-              "DEVICE void epilogue_finish(const Arguments &args, int row, int column, const f32 *results,\n"
+              "DEVICE auto epilogue_finish(const Arguments &args, int row, int column, const f32 *results,\n"
               "                            const EpilogueLoaded &loaded, const EpilogueShared &shared) {\n%s}\n\n"
-              "#include \"epilogue_shorthand.cuh\"\n\n",
-              text_string(&fields[0]), text_string(&fields[1]), text_string(&loads[0]), text_string(&loads[1]),
+              "#include \"epilogue_shorthand.cuh\"\n\n}\n\n",
+              space, text_string(&fields[0]), text_string(&fields[1]), text_string(&loads[0]), text_string(&loads[1]),
               text_string(&finish));
 }

@@ -7,11 +7,11 @@
 //   struct EpilogueLoaded;  // the others, of one row, which may be fetched early
 //   void epilogue_share(const Arguments &, int column, EpilogueShared &);
 //   void epilogue_load(const Arguments &, int row, int column, EpilogueLoaded &);
-//   void epilogue_finish(const Arguments &, int row, int column, const f32 *results, const EpilogueLoaded &,
+//   auto epilogue_finish(const Arguments &, int row, int column, const f32 *results, const EpilogueLoaded &,
 //                        const EpilogueShared &);
 //
-// and the shorthands of kernels/epilogue_shorthand.cuh. All leave alone what is past the last column, and take any
-// placement, with vector access where it allows.
+// (the last returns the first output's Columns), and the shorthands of kernels/epilogue_shorthand.cuh. All leave alone
+// what is past the last column, and take any placement, with vector access where it allows.
 #pragma once
 
 #include "cuda/kernel.h"
@@ -41,3 +41,5 @@ int epilogue_loaded_registers(const Group *group, const Epilogue *epilogue, int 
 
 // `width` is 1, 2, 4, 8 or 16.
 void epilogue_write(KernelWriter *k, const Group *group, const Epilogue *epilogue, int width);
+// Within a namespace, for a kernel that has two.
+void epilogue_write_in(KernelWriter *k, const char *space, const Group *group, const Epilogue *epilogue, int width);

@@ -36,19 +36,23 @@ static int64_t channel_steps(const Gemm *gemm, const Product *p, int row_bytes) 
   return ceil_div(p->channels * dtype_bytes(gemm->format.storage), row_bytes);
 }
 
+static int64_t product_steps(const Gemm *gemm, const Product *p, int row_bytes) {
+  return channel_steps(gemm, p, row_bytes) * p->taps[0] * p->taps[1];
+}
+
 // Wide steps are the most efficient, but multiply more padding.
 static void choose_steps(Gemm *gemm) {
   int64_t least = INT64_MAX;
   for (int row_bytes = 128; row_bytes >= 32; row_bytes /= 2) {
     int64_t cost = 0;
     for (const Product *p = gemm->sum.products; p < gemm->sum.products + gemm->sum.product_count; ++p)
-      cost += channel_steps(gemm, p, row_bytes) * p->taps[0] * p->taps[1] * (row_bytes + 40);
+      cost += product_steps(gemm, p, row_bytes) * (row_bytes + 40);
     if (cost < least) least = cost, gemm->row_bytes = row_bytes;
   }
   for (int i = 0; i < gemm->sum.product_count; ++i) {
     const Product *p = &gemm->sum.products[i];
     gemm->channel_steps[i] = (int)channel_steps(gemm, p, gemm->row_bytes);
-    gemm->steps[i] = (int)(gemm->channel_steps[i] * p->taps[0] * p->taps[1]);
+    gemm->steps[i] = (int)product_steps(gemm, p, gemm->row_bytes);
   }
 }
 
@@ -76,11 +80,12 @@ static bool claim(Backend *backend, Node *anchor, Group *const *owners, Group *g
 
 // ---- Weights ----
 
-static int64_t padded_columns(const Gemm *gemm) { return round_up(gemm->sum.products[0].columns, COLUMN_MULTIPLE); }
+int64_t gemm_padded_columns(const Gemm *gemm) { return round_up(gemm->sum.products[0].columns, COLUMN_MULTIPLE); }
 
 typedef struct Packing {
   const Gemm *gemm;
-  int width;
+  int width, row_bytes;
+  bool from_registers;
   uint8_t *bytes;
 } Packing;
 
@@ -89,31 +94,43 @@ typedef struct Packing {
 static void pack_step(void *argument, int64_t step) {
   const Packing *packing = argument;
   const Gemm *gemm = packing->gemm;
-  const int which = step >= gemm->steps[0], size = dtype_bytes(gemm->format.storage), width = packing->width;
-  const Product *p = &gemm->sum.products[which];
-  const int64_t own_step = step - (which ? gemm->steps[0] : 0), tap = own_step / gemm->channel_steps[which];
-  const int64_t first = own_step % gemm->channel_steps[which] * (gemm->row_bytes / size);
-  const int64_t count = min_i64(gemm->row_bytes / size, p->channels - first), y = tap / p->taps[1],
-                x = tap % p->taps[1];
-  uint8_t *tile = packing->bytes + step * padded_columns(gemm) * gemm->row_bytes;
+  const int size = dtype_bytes(gemm->format.storage), width = packing->width, row_bytes = packing->row_bytes;
+  const int64_t first_steps = product_steps(gemm, gemm->sum.products, row_bytes);
+  const Product *p = &gemm->sum.products[step >= first_steps];
+  const int64_t own_step = step < first_steps ? step : step - first_steps,
+                tap = own_step / channel_steps(gemm, p, row_bytes);
+  const int64_t first = own_step % channel_steps(gemm, p, row_bytes) * (row_bytes / size);
+  const int64_t count = min_i64(row_bytes / size, p->channels - first), y = tap / p->taps[1], x = tap % p->taps[1];
+  uint8_t *tile = packing->bytes + step * gemm_padded_columns(gemm) * row_bytes;
   for (int64_t column = 0; column < p->columns; ++column) {
     const int64_t within = column % (4 * (int64_t)width), i = within % width;
     const int64_t row = column - within + i / 2 * 8 + within / width * 2 + i % 2;
-    for (int64_t c = 0; c < count; ++c)
-      operand_store(gemm->format, tile + swizzled_offset(row * gemm->row_bytes + c * size, gemm->row_bytes),
+    for (int64_t c = 0; c < count; ++c) {
+      // Of 64 bytes, a thread has four neighbouring words, where wgmma expects it to have every fourth.
+      const int64_t byte = c * size,
+                    place = packing->from_registers ? (byte & ~60) | (byte & 12) << 2 | (byte & 48) >> 2 : byte;
+      operand_store(gemm->format, tile + swizzled_offset(row * row_bytes + place, row_bytes),
                     product_weight(p, column, first + c, y, x));
+    }
   }
 }
 
-static void pack(Gemm *gemm, int width) {
-  const int64_t steps = gemm->steps[0] + gemm->steps[1], columns = gemm->sum.products[0].columns;
-  const size_t size = (size_t)((steps * padded_columns(gemm) + WIDEST_TILE) * gemm->row_bytes);
-  Packing packing = {gemm, width, arena_alloc(gemm->arena, size, 1)};
+Bytes gemm_pack_weights(const Gemm *gemm, int width, int row_bytes, bool from_registers) {
+  int64_t steps = 0;
+  for (int i = 0; i < gemm->sum.product_count; ++i) steps += product_steps(gemm, &gemm->sum.products[i], row_bytes);
+  const size_t size = (size_t)((steps * gemm_padded_columns(gemm) + WIDEST_TILE) * row_bytes);
+  Packing packing = {gemm, width, row_bytes, from_registers, arena_alloc(gemm->arena, size, 1)};
   parallel_for(steps, pack_step, &packing);
+  return (Bytes){packing.bytes, size};
+}
+
+void gemm_pack(Gemm *gemm, int width) {
+  if (gemm->weights.size) return;
+  const int64_t columns = gemm->sum.products[0].columns;
   float *bias = arena_new(gemm->arena, float, columns + WIDEST_TILE);
   for (int64_t column = 0; column < columns; ++column) bias[column] = linear_sum_bias(&gemm->sum, column);
-  gemm->weights = (Bytes){packing.bytes, size};
   gemm->bias = (Bytes){(const uint8_t *)bias, (size_t)(columns + WIDEST_TILE) * sizeof *bias};
+  gemm->weights = gemm_pack_weights(gemm, width, gemm->row_bytes, false);
 }
 
 // ---- Emitting ----
@@ -177,7 +194,7 @@ static void write_constants(KernelWriter *k, const Gemm *gemm, const Tiling *t, 
                                       {"TURNS", t->turns},
                                       {"PAIRED", t->paired},
                                       {"SPLIT", t->split},
-                                      {"EARLY", t->early},
+                                      {"STAGE_BYTES", r->stage_bytes},
                                       {"STAGES", r->stages},
                                       {"THREADS", r->threads},
                                       {"AHEAD", r->ahead},
@@ -187,48 +204,56 @@ static void write_constants(KernelWriter *k, const Gemm *gemm, const Tiling *t, 
                                       {"KB", gemm->row_bytes},
                                       {"ELEMENT_BYTES", dtype_bytes(gemm->format.storage)},
                                       {"COLUMNS", gemm->sum.products[0].columns},
-                                      {"PADDED_COLUMNS", padded_columns(gemm)},
+                                      {"PADDED_COLUMNS", gemm_padded_columns(gemm)},
                                       {"HAS_BIAS", gemm->sum.bias_count > 0}};
   kernel_define_all(k, constants, COUNT_OF(constants));
 }
 
 static const char *describe(KernelWriter *k, const Gemm *gemm, const Tiling *t, const Resources *r) {
-  return kernel_text(k, "%s %dx%d tiles, %d warpgroup%s%s, %d stages, %d per SM%s%s%s", gemm->format.name, r->rows,
+  return kernel_text(k, "%s %dx%d tiles, %d warpgroup%s%s, %d stages, %d per SM%s%s", gemm->format.name, r->rows,
                      t->columns, t->groups, t->groups > 1 ? "s" : "", t->turns ? " in turn" : "", r->stages,
                      t->occupancy, t->paired ? ", paired" : "",
-                     t->split > 1 ? kernel_text(k, ", K split %d ways", t->split) : "",
-                     t->early ? ", early release" : "");
+                     t->split > 1 ? kernel_text(k, ", K split %d ways", t->split) : "");
 }
 
-static void emit(Backend *backend, Block *block, const Group *group, const Configuration *configuration) {
+KernelWriter *gemm_begin_kernel(Backend *backend, const char *name, const Group *group, const Tiling *t,
+                                const Resources *r) {
   Gemm *gemm = group->detail;
-  const Tiling t = tiling_of(configuration);
   const int width = gemm_width(group);
-  Resources r;
-  ensure(gemm_resources(backend, group, &t, &r));
-  if (!gemm->weights.size) pack(gemm, width);
-
-  KernelWriter *k = kernel_begin(backend, group->anchor->op == OP_CONV ? "hopper_conv" : "hopper_matmul");
-  const Size rows = epilogue_rows(&gemm->epilogue);
-  write_constants(k, gemm, &t, &r, width);
-  write_segments(k, group, r.rows);
-  kernel_int(k, "rows", rows);
+  gemm_pack(gemm, width);
+  KernelWriter *k = kernel_begin(backend, name);
+  write_constants(k, gemm, t, r, width);
+  write_segments(k, group, r->rows);
+  kernel_int(k, "rows", epilogue_rows(&gemm->epilogue));
   kernel_weights(k, "weights", DTYPE_U8, gemm->weights);
   kernel_weights(k, "bias", DTYPE_F32, gemm->bias);
   kernel_neighbours(k);
-  wgmma_define(k, "mma", gemm->format, t.columns, false, false);
+  wgmma_define(k, "mma", gemm->format, t->columns, false, false);
   epilogue_write(k, group, &gemm->epilogue, width);
-  text_printf(&k->code, "typedef %s Sum;\n#include \"hopper_gemm.cuh\"\n", device_type(format_sum_type(gemm->format)));
+  text_printf(&k->code, "typedef %s Sum;\n", device_type(format_sum_type(gemm->format)));
+  k->launch.threads = r->threads;
+  k->launch.shared_bytes = r->shared_bytes;
+  k->least_registers = r->entry_registers;
+  return k;
+}
 
+static void emit(Backend *backend, Block *block, const Group *group, const Configuration *configuration) {
+  const Gemm *gemm = group->detail;
+  const Tiling t = tiling_of(configuration);
+  Resources r;
+  ensure(gemm_resources(backend, group, &t, &r));
+  KernelWriter *k =
+      gemm_begin_kernel(backend, group->anchor->op == OP_CONV ? "hopper_conv" : "hopper_matmul", group, &t, &r);
+  text_printf(&k->code, "#include \"hopper_gemm.cuh\"\n");
+
+  const Size rows = epilogue_rows(&gemm->epilogue);
   const int cluster = t.paired ? 2 : t.split;
   Size units = size_times(size_ceil_div(rows, size_of((int64_t)r.rows << t.paired)),
                           ceil_div(gemm->sum.products[0].columns, t.columns));
   if (t.split == 1) units = size_min(units, size_of(max_i64(1, backend->target.processors * t.occupancy / cluster)));
   k->launch.grid[0] = size_times(units, cluster);
   k->launch.cluster = cluster > 1 ? cluster : 0;
-  k->launch.threads = r.threads;
-  k->launch.shared_bytes = r.shared_bytes;
-  k->least_registers = r.entry_registers;
+
   Label *label = group_label(backend, group, describe(k, gemm, &t, &r));
   label->bytes = size_plus(label->bytes, (int64_t)gemm->weights.size);
   kernel_finish(k, block, label);

@@ -18,22 +18,47 @@ typedef struct Gemm {
 // The knobs of a Configuration. The kernel's file explains them.
 typedef struct Tiling {
   int groups, blocks, columns; // warpgroups; 64-row blocks for each; the tile's columns
-  int occupancy, turns, paired, split, early;
+  int occupancy, turns, paired, split;
 } Tiling;
 
 // What follows from a tiling.
 typedef struct Resources {
-  int rows, stages, shared_bytes, threads;
+  int rows, stage_bytes, stages, shared_bytes, threads;
   int entry_registers, producer_registers, consumer_registers; // 0 where no registers change hands
   int ahead;
 } Resources;
 
 Tiling tiling_of(const Configuration *configuration);
 
+// Sets the threads and their registers for a tile of this many sums each, and returns a consumer's registers.
+int gemm_share_registers(const Tiling *tiling, int sums, Resources *resources);
+// The shared memory that is left for stages and the like.
+int gemm_shared_room(const Backend *backend, const Tiling *tiling);
+enum { GEMM_FIXED_BYTES = 1024 + 256, GEMM_MOST_STAGES = 12 }; // alignment and barriers
+
 // False if the tiling cannot serve the group.
 bool gemm_resources(const Backend *backend, const Group *group, const Tiling *tiling, Resources *resources);
+
+// Cycles for one tile's products, and for its epilogue; and microseconds for a kernel that takes `cycles` on each
+// processor, given the memory that the group touches.
+double gemm_main_cycles(const Group *group, const Tiling *tiling, const Resources *resources, double load);
+double gemm_ending_cycles(const Group *group, const Tiling *tiling, double elements);
+double gemm_microseconds(Backend *backend, const Group *group, Bindings *shapes, double cycles);
 
 void gemm_configure(Backend *backend, const Group *group, Bindings *shapes, Candidates *candidates);
 
 // The neighbouring columns that a thread finishes at once.
 static inline int gemm_width(const Group *group) { return (int)max_i64(epilogue_natural_width(group), 4); }
+
+extern const Tactic hopper_gemm_tactic;
+
+// The weights in steps of `row_bytes`. `from_registers` orders K for an operand that is another product's result, as
+// its epilogue left it.
+Bytes gemm_pack_weights(const Gemm *gemm, int width, int row_bytes, bool from_registers);
+// Sets `weights` and `bias`, unless they are set.
+void gemm_pack(Gemm *gemm, int width);
+int64_t gemm_padded_columns(const Gemm *gemm);
+
+// Begins a kernel with all that hopper_tile.cuh needs for the group, and its epilogue.
+KernelWriter *gemm_begin_kernel(Backend *backend, const char *name, const Group *group, const Tiling *tiling,
+                                const Resources *resources);

@@ -37,6 +37,13 @@ static Size bytes_touched(const Operand *operand) {
   return bytes;
 }
 
+Size group_bytes(const Group *group) {
+  Size bytes = size_of(0);
+  vec_each (input, &group->inputs) bytes = size_add(bytes, bytes_touched(input));
+  vec_each (output, &group->outputs) bytes = size_add(bytes, bytes_touched(output));
+  return bytes;
+}
+
 static Size operations_of(const Node *node) {
   if (node->op != OP_MATMUL && node->op != OP_CONV && node->op != OP_ATTENTION) return size_of(0);
   const Shape *first = &node->inputs[0]->shape, *second = &node->inputs[1]->shape, *result = &node->outputs[0]->shape;
@@ -52,6 +59,7 @@ Label *group_label(Backend *backend, const Group *group, const char *configurati
   Label *label = arena_new(arena, Label, 1);
   label->tactic = group->tactic ? group->tactic->name : "generic";
   label->configuration = configuration ? configuration : "";
+  label->bytes = group_bytes(group);
   Origin origin = {0};
   vec_each (node, &group->nodes) {
     origin = origin_merge(backend->module, origin, (*node)->origin);
@@ -60,11 +68,9 @@ Label *group_label(Backend *backend, const Group *group, const char *configurati
   for (int i = 0; i < origin.count; ++i) vec_push(arena, &label->nodes, origin.sources[i]->name);
   vec_each (input, &group->inputs) {
     vec_push(arena, &label->inputs, placement_describe(backend, &input->value->shape, &input->at));
-    label->bytes = size_add(label->bytes, bytes_touched(input));
   }
   vec_each (output, &group->outputs) {
     vec_push(arena, &label->outputs, placement_describe(backend, &output->value->shape, &output->at));
-    label->bytes = size_add(label->bytes, bytes_touched(output));
   }
   return label;
 }

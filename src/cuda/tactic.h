@@ -78,18 +78,25 @@ struct Tactic {
 
   // True if `claim` will take this composite. May be NULL.
   bool (*wants_composite)(Backend *backend, Node *node);
+
+  // For a tactic that fuses two groups of other tactics: gives those, in order and placed. The tuner runs them instead
+  // at the shapes where that is faster, or if the fusion has no configuration. May be NULL.
+  void (*divide)(Backend *backend, const Group *group, Group parts[2]);
 };
 
 // Offers the node to each tactic that the options and the target allow, best first. Returns the group, or NULL.
 Group *tactics_claim(Backend *backend, Node *anchor, Group *const *owners);
 
 bool tactics_has(const char *name);
+bool tactic_is_allowed(const Backend *backend, const Tactic *tactic);
 
 // True if a tactic would claim this composite; any other is expanded before groups are formed.
 bool tactics_want_composite(Backend *backend, Node *node);
 
 // A label that names the group's tactic, source nodes and operands. (label.c)
 Label *group_label(Backend *backend, const Group *group, const char *configuration);
+// The bytes of its operands.
+Size group_bytes(const Group *group);
 const char *placement_describe(Backend *backend, const Shape *shape, const Placement *at);
 
 // Adds a node to the group, keeping graph order.

@@ -1,7 +1,7 @@
 // The table of tactics.
 #include "cuda/tactic.h"
 
-extern const Tactic hopper_attention_tactic, hopper_stem_tactic, hopper_gemm_tactic;
+extern const Tactic hopper_attention_tactic, hopper_stem_tactic, hopper_chain_tactic, hopper_gemm_tactic;
 extern const Tactic mma_attention_tactic, depthwise_tactic, mma_gemm_tactic, simt_gemm_tactic;
 
 // Best first.
@@ -9,6 +9,7 @@ extern const Tactic mma_attention_tactic, depthwise_tactic, mma_gemm_tactic, sim
 static const Tactic *const tactics[] = {
     &hopper_attention_tactic,
     &hopper_stem_tactic,
+    &hopper_chain_tactic,
     &hopper_gemm_tactic,
     &mma_attention_tactic,
     &depthwise_tactic,
@@ -30,7 +31,7 @@ static bool list_has(const char *list, const char *name) {
   return false;
 }
 
-static bool is_allowed(const Backend *backend, const Tactic *tactic) {
+bool tactic_is_allowed(const Backend *backend, const Tactic *tactic) {
   return tactic->tier >= backend->options->tier && (tactic->tier != TIER_HOPPER || backend->target.arch == 90) &&
          !list_has(backend->options->disabled, tactic->name);
 }
@@ -38,7 +39,7 @@ static bool is_allowed(const Backend *backend, const Tactic *tactic) {
 Group *tactics_claim(Backend *backend, Node *anchor, Group *const *owners) {
   for (int i = 0; i < COUNT_OF(tactics); ++i) {
     Group group = {.tactic = tactics[i], .anchor = anchor};
-    if (is_allowed(backend, tactics[i]) && tactics[i]->claim(backend, anchor, owners, &group))
+    if (tactic_is_allowed(backend, tactics[i]) && tactics[i]->claim(backend, anchor, owners, &group))
       return arena_copy(backend->arena, &group, sizeof group);
   }
   return NULL;
@@ -46,7 +47,8 @@ Group *tactics_claim(Backend *backend, Node *anchor, Group *const *owners) {
 
 bool tactics_want_composite(Backend *backend, Node *node) {
   for (int i = 0; i < COUNT_OF(tactics); ++i)
-    if (is_allowed(backend, tactics[i]) && tactics[i]->wants_composite && tactics[i]->wants_composite(backend, node))
+    if (tactic_is_allowed(backend, tactics[i]) && tactics[i]->wants_composite &&
+        tactics[i]->wants_composite(backend, node))
       return true;
   return false;
 }

@@ -21,7 +21,8 @@ typedef struct Problem {
   Bindings *point;
   Candidates candidates; // the most promising first
   const Candidate *best;
-  double microseconds; // 0 unless it was timed
+  double microseconds;      // 0 unless it was timed
+  struct Problem *parts[2]; // of a group that can be divided
 } Problem;
 
 typedef struct Contest {
@@ -38,7 +39,9 @@ typedef struct Bucket {
 typedef struct Dispatch {
   Size size;
   Vec(Bucket) buckets; // by size
-  const Problem *typical;
+  Problem **by_point;
+  const Group *group;
+  struct Dispatch *parts; // two, if the group can be divided
 } Dispatch;
 
 typedef struct Tuner {
@@ -92,7 +95,9 @@ static Digest problem_key(const Tuner *tuner, const Backend *apart, Bindings *po
   return digest_of(text.chars, text.length);
 }
 
-static bool same_configuration(const Configuration *a, const Configuration *b) { return !memcmp(a, b, sizeof *a); }
+static bool same_configuration(const Configuration *a, const Configuration *b) {
+  return a && b ? !memcmp(a, b, sizeof *a) : a == b;
+}
 
 static int compare_candidates(const void *left, const void *right) {
   const Candidate *a = left, *b = right;
@@ -121,28 +126,60 @@ static Problem *find_problem(Tuner *tuner, const Group *group, Bindings *point, 
 }
 
 static Dispatch pose_problems(Tuner *tuner, const Group *group, const TuningPoints *points) {
-  Dispatch dispatch = {0};
-  vec_each (input, &group->inputs) dispatch.size = size_add(dispatch.size, shape_count(&input->value->shape));
-  dispatch.size = size_add(dispatch.size, shape_count(&group->anchor->outputs[0]->shape));
+  Dispatch dispatch = {.by_point = arena_new(tuner->arena, Problem *, points->list.count), .group = group};
   Candidates all = {0};
   group->tactic->configure(tuner->backend, group, points->list.items[0], &all);
-  ensure(all.list.count > 0 && all.list.items);
+  if (group->tactic->divide) {
+    Group *parts = arena_new(tuner->arena, Group, 2);
+    group->tactic->divide(tuner->backend, group, parts);
+    if (!all.list.items || tactic_is_allowed(tuner->backend, parts[0].tactic))
+      dispatch.parts = arena_new(tuner->arena, Dispatch, 2);
+    for (int i = 0; dispatch.parts && i < 2; ++i) dispatch.parts[i] = pose_problems(tuner, &parts[i], points);
+  }
+  vec_each (input, &group->inputs) dispatch.size = size_add(dispatch.size, shape_count(&input->value->shape));
+  dispatch.size = size_add(dispatch.size, shape_count(&group->anchor->outputs[0]->shape));
+
+  if (!all.list.items && dispatch.parts) return dispatch;
+  ensure(all.list.items);
   const Backend *apart = emit_apart(tuner, group, &all.list.items[0].configuration);
 
-  vec_each (point, &points->list) {
+  for (int p = 0; p < points->list.count; ++p) {
+    Bindings *point = points->list.items[p];
     Bucket bucket = {0};
-    size_try_eval(dispatch.size, *point, &bucket.size);
+    size_try_eval(dispatch.size, point, &bucket.size);
     int place = 0;
     while (place < dispatch.buckets.count && dispatch.buckets.items[place].size < bucket.size) ++place;
-    if (place < dispatch.buckets.count && dispatch.buckets.items[place].size == bucket.size) continue;
-    bucket.problem = find_problem(tuner, group, *point, problem_key(tuner, apart, *point));
-    if (!dispatch.typical) dispatch.typical = bucket.problem;
+    if (place < dispatch.buckets.count && dispatch.buckets.items[place].size == bucket.size) {
+      dispatch.by_point[p] = dispatch.buckets.items[place].problem;
+      continue;
+    }
+    dispatch.by_point[p] = bucket.problem = find_problem(tuner, group, point, problem_key(tuner, apart, point));
+    for (int i = 0; dispatch.parts && i < 2; ++i) bucket.problem->parts[i] = dispatch.parts[i].by_point[p];
     vec_push(tuner->arena, &dispatch.buckets, bucket);
     Bucket *buckets = dispatch.buckets.items;
     memmove(buckets + place + 1, buckets + place, (size_t)(dispatch.buckets.count - 1 - place) * sizeof bucket);
     buckets[place] = bucket;
   }
   return dispatch;
+}
+
+static double estimate_of(const Problem *problem) { return problem->candidates.list.items[0].microseconds; }
+
+// True of a fusion that is not worth compiling.
+static bool is_hopeless(const Problem *problem) {
+  return problem->parts[0] &&
+         estimate_of(problem) > 1.5 * (estimate_of(problem->parts[0]) + estimate_of(problem->parts[1]));
+}
+
+// NULL where the group's parts do better.
+static const Configuration *choice_of(const Problem *problem) {
+  Problem *const *parts = problem->parts;
+  if (!parts[0]) return &problem->best->configuration;
+  if (!problem->best) return NULL;
+  const bool timed = problem->microseconds && parts[0]->microseconds && parts[1]->microseconds;
+  const bool wins = timed ? problem->microseconds < parts[0]->microseconds + parts[1]->microseconds
+                          : problem->best->microseconds < parts[0]->best->microseconds + parts[1]->best->microseconds;
+  return wins ? &problem->best->configuration : NULL;
 }
 
 typedef enum Flaw { FLAW_NONE, FLAW_SPILLS, FLAW_CANNOT_RUN } Flaw;
@@ -163,7 +200,7 @@ static void enter_contests(Tuner *tuner) {
   Table by_group = {.arena = tuner->arena};
   vec_each (item, &tuner->problems) {
     Problem *problem = *item;
-    if (problem->best || !trial_is_possible(tuner->backend, problem->group)) continue;
+    if (problem->best || is_hopeless(problem) || !trial_is_possible(tuner->backend, problem->group)) continue;
     Contest *contest = table_get_pointer(&by_group, problem->group);
     if (!contest) {
       contest = arena_new(tuner->arena, Contest, 1);
@@ -232,8 +269,7 @@ static void solve_on_card(void *argument) {
     if (!entry || flaw_of(trial_backend(trial), trial_steps(trial, *entry)) == FLAW_CANNOT_RUN) continue;
     if (tried++ == efforts[options->level].candidates) break;
     if (!passes_check(tuner, *entry)) continue;
-    const Runner runner = {candidate, *entry,
-                           trial_time(trial, *entry, problem->candidates.list.items[0].microseconds, QUICK_REPLAYS)};
+    const Runner runner = {candidate, *entry, trial_time(trial, *entry, estimate_of(problem), QUICK_REPLAYS)};
     const Label *label = first_label(trial_steps(trial, *entry));
     if (options->level >= 4)
       report_log(options->reporter, FERRULE_LOG_VERBOSE, "tried '%s' with %s: %.2f us, estimated %.2f%s",
@@ -301,7 +337,7 @@ static void solve_by_estimate(Tuner *tuner) {
     open = 0;
     for (int i = 0; i < tuner->problems.count; ++i) {
       const Problem *problem = tuner->problems.items[i];
-      if (problem->best) continue;
+      if (problem->best || is_hopeless(problem)) continue;
       const int count = problem->candidates.list.count;
       if (round >= CHOOSY_ROUNDS + count)
         fail(FERRULE_INTERNAL_ERROR, "no configuration of %s can run", problem->group->tactic->name);
@@ -311,7 +347,7 @@ static void solve_by_estimate(Tuner *tuner) {
     compiler_run(tuner->backend->compiler, sources.items, sources.count);
     for (int i = 0; i < tuner->problems.count; ++i) {
       Problem *problem = tuner->problems.items[i];
-      if (problem->best) continue;
+      if (problem->best || is_hopeless(problem)) continue;
       const Flaw flaw = flaw_of(aparts[i], &aparts[i]->plan->main);
       if (flaw == FLAW_NONE || (flaw == FLAW_SPILLS && round >= CHOOSY_ROUNDS))
         problem->best = candidate_in_round(problem, round);
@@ -323,13 +359,15 @@ static void solve_by_estimate(Tuner *tuner) {
 
 // ---- Dispatch ----
 
-static void emit_dispatch(Backend *backend, Block *block, const Group *group, const Dispatch *dispatch) {
+static void emit_dispatch(Backend *backend, Block *block, const Dispatch *dispatch) {
+  const Group *group = dispatch->group;
+  for (int i = 0; !dispatch->buckets.count && i < 2; ++i) emit_dispatch(backend, block, &dispatch->parts[i]);
   const Bucket *buckets = dispatch->buckets.items, *end = buckets + dispatch->buckets.count;
   for (const Bucket *first = buckets, *next; first < end; first = next) {
-    const Configuration *configuration = &first->problem->best->configuration;
+    const Configuration *configuration = choice_of(first->problem);
     const Problem *shown = first->problem;
-    for (next = first; next < end && same_configuration(&next->problem->best->configuration, configuration); ++next)
-      if (next->problem == dispatch->typical) shown = next->problem;
+    for (next = first; next < end && same_configuration(choice_of(next->problem), configuration); ++next)
+      if (next->problem == dispatch->by_point[0]) shown = next->problem;
     Block *own = block;
     if (next < end) {
       Step *branch = plan_add_step(backend->plan, block, STEP_IF);
@@ -338,9 +376,14 @@ static void emit_dispatch(Backend *backend, Block *block, const Group *group, co
       own = &branch->bodies[0];
       block = &branch->bodies[1];
     }
+    if (!configuration) {
+      for (int i = 0; i < 2; ++i) emit_dispatch(backend, own, &dispatch->parts[i]);
+      continue;
+    }
+    const int start = own->steps.count;
     group->tactic->emit(backend, own, group, configuration);
-    if (own->steps.count && own->steps.items[0]->label)
-      ((Label *)own->steps.items[0]->label)->microseconds = shown->microseconds;
+    if (own->steps.count > start && own->steps.items[start]->label)
+      ((Label *)own->steps.items[start]->label)->microseconds = shown->microseconds;
   }
 }
 
@@ -366,6 +409,6 @@ void tune_groups(Backend *backend, CudaOutcome *outcome) {
   }
   solve_by_estimate(&tuner);
   for (int i = 0; i < backend->pending.count; ++i)
-    emit_dispatch(backend, backend->pending.items[i].block, backend->pending.items[i].group, &dispatches[i]);
+    emit_dispatch(backend, backend->pending.items[i].block, &dispatches[i]);
   arena_close(arena);
 }

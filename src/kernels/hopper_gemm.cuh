@@ -9,25 +9,7 @@
 // In a cluster, either two blocks on neighbouring rows each fetch half of the weights for both (PAIRED), or SPLIT
 // blocks each take a part of K and then add up a part of the tile, in a fixed order.
 
-constexpr int TILE_GROUPS = TURNS ? 1 : GROUPS, BM = 64 * MREP * TILE_GROUPS, CONSUMERS = 128 * GROUPS;
-constexpr int A_BYTES = BM * KB, B_BYTES = BN * KB, STAGE_BYTES = A_BYTES + B_BYTES;
-constexpr int STEPS = FIRST.steps + SECOND.steps, COLUMN_TILES = (COLUMNS + BN - 1) / BN;
-constexpr int CLUSTER = PAIRED ? 2 : SPLIT;
-
-// A chunk is what a thread holds of one row and 4 * WIDTH columns.
-constexpr int THREAD_ROWS = 2 * MREP, CHUNKS = THREAD_ROWS * BN / (4 * WIDTH), OWN_CHUNKS = CHUNKS / SPLIT;
-constexpr int INBOX_BYTES = (SPLIT - 1) * OWN_CHUNKS * WIDTH * 4 * CONSUMERS;
-
-typedef RingPosition<STAGES> Position;
-
-struct Layout {
-  u32 base;
-  __device__ u32 stage(u32 s) const { return base + s * STAGE_BYTES; }
-  __device__ u32 inbox() const { return stage(STAGES); }
-  __device__ u32 full(u32 s) const { return inbox() + INBOX_BYTES + 8 * s; }
-  __device__ u32 empty(u32 s) const { return full(STAGES + s); }
-  __device__ u32 delivered() const { return full(2 * STAGES); }
-};
+#include "hopper_tile.cuh"
 
 // What this block does: units first, first + stride, ... A unit is the tile, or the pair of tiles, of one cluster.
 struct Work {
@@ -44,27 +26,13 @@ struct Work {
 // ---- The producer ----
 
 DEVICE void load_weights(const Arguments &args, Layout shared, const Work &work, u32 stage, int step, int column) {
-  const u8 *from = args.weights + ((i64)step * PADDED_COLUMNS + column) * KB;
+  const u8 *from = step_weights(args, step, column);
   const u32 to = shared.stage(stage) + A_BYTES, half = work.rank * (B_BYTES / 2);
-  barrier_arrive_expecting(shared.full(stage), STAGE_BYTES);
+  barrier_arrive_expecting(shared.full(stage), A_BYTES + B_BYTES);
   if (PAIRED)
     bulk_multicast(to + half, from + half, B_BYTES / 2, shared.full(stage), 3);
   else
     bulk_load(to, from, B_BYTES, shared.full(stage));
-}
-
-struct Pixel {
-  int row, image, y, x;
-};
-
-DEVICE void load_rows(const Segment segment, const TensorMap &map, u32 to, u32 barrier, u32 step, Pixel at) {
-  const int channel = step % segment.channel_steps * (KB / ELEMENT_BYTES), tap = step / segment.channel_steps;
-  if (!segment.im2col)
-    tma_load(to, map, barrier, channel, at.row);
-  else
-    tma_load_im2col(to, map, barrier, channel, at.x * segment.stride_x - segment.before_x,
-                    at.y * segment.stride_y - segment.before_y, at.image, tap % segment.taps_x * segment.dilation_x,
-                    tap / segment.taps_x * segment.dilation_y);
 }
 
 DEVICE void produce(const Arguments &args, Layout shared, const Work &work) {
@@ -74,13 +42,12 @@ DEVICE void produce(const Arguments &args, Layout shared, const Work &work) {
 #pragma unroll 1
   for (int s = 0; s < primed; ++s) load_weights(args, shared, work, s, work.first_step + s, column);
   await_predecessors();
-  if (EARLY) release_successors();
+  if (args.backwards & 2 || (args.backwards & 4 && work.units <= work.stride)) release_successors();
 
   Position at;
   for (int unit = work.first; unit < work.units; unit += work.stride) {
     work.locate(unit, row, column);
-    const u32 line = (u32)row / args.width;
-    const Pixel pixel = {row, int(line / args.height), int(line % args.height), int(row - line * args.width)};
+    const Pixel pixel = pixel_at(args, row);
 #pragma unroll 1
     for (int step = work.first_step; step < work.end_step; ++step, at.advance()) {
       if (primed) {
@@ -89,68 +56,19 @@ DEVICE void produce(const Arguments &args, Layout shared, const Work &work) {
         barrier_wait(shared.empty(at.stage), at.parity ^ 1);
         load_weights(args, shared, work, at.stage, step, column);
       }
-      if (!SECOND.steps || step < FIRST.steps)
-        load_rows(FIRST, args.first, shared.stage(at.stage), shared.full(at.stage), step, pixel);
-      else
-        load_rows(SECOND, args.SECOND_MAP, shared.stage(at.stage), shared.full(at.stage), step - FIRST.steps, pixel);
+      load_step_rows(args, shared, at.stage, step, pixel);
     }
     if (unit == work.first) prefetch_share(args.next_weights, args.next_weight_bytes, blockIdx.x, gridDim.x);
   }
+  if (args.backwards & 8) release_successors();
   // The other block still arrives at this one's barriers, so this one must outlast that.
   for (int s = 0; PAIRED && s < STAGES; ++s, at.advance()) barrier_wait(shared.empty(at.stage), at.parity ^ 1);
 }
 
 // ---- The consumers ----
 
-typedef Sum Sums[MREP][BN / 2];
-
-// Chunks go down a thread's rows first, so that neighbouring ones share what the epilogue reads for their columns.
-DEVICE Sum &sum_at(Sums &sums, int chunk, int i) {
-  return sums[chunk % THREAD_ROWS / 2][(chunk / THREAD_ROWS * WIDTH + i) / 2 * 4 + chunk % 2 * 2 + i % 2];
-}
-
-DEVICE int chunk_row(int chunk) { return chunk % THREAD_ROWS / 2 * 64 + chunk % 2 * 8; }
-DEVICE int chunk_column(int chunk) { return chunk / THREAD_ROWS * 4 * WIDTH; }
 DEVICE u32 bits_of(f32 sum) { return bits_of_float(sum); }
 DEVICE u32 bits_of(i32 sum) { return sum; }
-
-DEVICE void start_sums(const Arguments &args, Sums &sums, int column, bool with_bias) {
-#pragma unroll
-  for (int c = 0; c < CHUNKS; c += THREAD_ROWS) {
-    Pack<f32, WIDTH> bias = {};
-    if (with_bias) bias = *(const Pack<f32, WIDTH> *)(args.bias + column + chunk_column(c));
-#pragma unroll
-    for (int i = 0; i < THREAD_ROWS * WIDTH; ++i) sum_at(sums, c + i / WIDTH, i % WIDTH) = bias.at[i % WIDTH];
-  }
-}
-
-DEVICE void release_stage(Layout shared, u32 stage) {
-  const u32 lane = threadIdx.x % 32;
-  if (PAIRED && lane < 2) barrier_arrive_remote(cluster_address(shared.empty(stage), lane));
-  if (!PAIRED && lane == 0) barrier_arrive(shared.empty(stage));
-}
-
-// Leaves the last step's products in flight, and returns its stage.
-DEVICE u32 multiply(Sums &sums, Layout shared, Position &at, int steps, int first_row) {
-  u32 previous = 0;
-#pragma unroll
-  for (int m = 0; m < MREP; ++m) pin_all(sums[m]);
-#pragma unroll 1
-  for (int step = 0; step < steps; ++step, at.advance()) {
-    const u64 a = swizzled_tile<KB>(shared.stage(at.stage) + first_row * KB),
-              b = swizzled_tile<KB>(shared.stage(at.stage) + A_BYTES);
-    barrier_wait(shared.full(at.stage), at.parity);
-    wgmma_fence();
-#pragma unroll
-    for (int i = 0; i < KB / 32 * MREP; ++i)
-      mma(sums[i % MREP], a + i % MREP * 4 * KB + i / MREP * 2, b + i / MREP * 2, 1);
-    wgmma_commit();
-    wgmma_wait<1>();
-    if (step) release_stage(shared, previous);
-    previous = at.stage;
-  }
-  return previous;
-}
 
 // Sends each chunk to the block that owns it, and adds what the others sent to this block's own.
 DEVICE void exchange(Sums &sums, Layout shared, int rank, Sum (&own)[OWN_CHUNKS][WIDTH]) {
@@ -207,7 +125,7 @@ DEVICE void consume(const Arguments &args, Layout shared, const Work &work, int 
     };
 
     Sums sums;
-    start_sums(args, sums, column, HAS_BIAS && (SPLIT == 1 || work.rank == 0));
+    start_sums(sums, args.bias + column, HAS_BIAS && (SPLIT == 1 || work.rank == 0));
     await_predecessors();
 #pragma unroll
     for (int c = 0; c < AHEAD; ++c) fetch(c);
@@ -249,27 +167,10 @@ KERNEL(THREADS, OCCUPANCY) {
                      (args.rows + unit_rows - 1) / unit_rows * COLUMN_TILES,
                      STEPS * part / SPLIT,
                      STEPS * (part + 1) / SPLIT,
-                     args.backwards != 0};
+                     (args.backwards & 1) != 0};
   const int group = __shfl_sync(~0u, threadIdx.x / 128, 0);
 
-  if (threadIdx.x == CONSUMERS) {
-    tensor_map_prefetch(args.first);
-    if (SECOND.steps) tensor_map_prefetch(args.SECOND_MAP);
-  }
-  if (threadIdx.x < STAGES) {
-    barrier_init(shared.full(threadIdx.x), 1);
-    barrier_init(shared.empty(threadIdx.x), 4 * TILE_GROUPS * (PAIRED ? 2 : 1));
-    if (SPLIT > 1 && threadIdx.x == 0) {
-      barrier_init(shared.delivered(), 1);
-      barrier_arrive_expecting(shared.delivered(), INBOX_BYTES);
-    }
-    fence_async_proxy();
-  }
-  if (CLUSTER > 1)
-    cluster_arrive(), cluster_wait();
-  else
-    __syncthreads();
-
+  set_up(args, shared);
   if (group == GROUPS) {
     if constexpr (CONSUMER_REGISTERS > 0) registers_lower<PRODUCER_REGISTERS>();
     if (threadIdx.x == CONSUMERS) produce(args, shared, work);

@@ -1,41 +1,28 @@
 """The Hopper tactics on awkward shapes. On a card the tuner also checks each candidate that it times."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
+import onnx
 import pytest
-from harness import make_model, onnxruntime_outputs
+from harness import Array, Feed, Ferrule, make_model
+from kernel_checks import check_engine, conv, normal, tactics_of
 from onnx import helper
 
 pytestmark = pytest.mark.kernels
 
-# Relative to the largest expected value.
-TOLERANCES = {"fp16": 3e-3, "tf32": 3e-3, "bf16": 2.5e-2}
 
-
-def normal(rng, *shape, scale=1.0):
-    return (rng.standard_normal(shape) * scale).astype(np.float32)
-
-
-def check(gpu, model, feeds, precision, tactic, *flags):
-    """Builds one engine, compares it with ONNX Runtime on each feed, and returns its kernels."""
-    engine = gpu.build(model, "--precision", precision, *flags)
-    report = gpu.report("inspect", engine)
+def check(gpu: Ferrule, model: onnx.ModelProto, feeds: Sequence[Feed], precision: str, tactic: str, *flags: str) -> Any:
+    """Checks an engine that must use the tactic, and returns its kernels."""
+    report = check_engine(gpu, model, feeds, precision, *flags)
     if report["arch"] != "sm_90":
         pytest.skip("not a Hopper card")
-    assert tactic in {kernel["tactic"] for kernel in report["kernels"]}
-    for feed in feeds:
-        for actual, expected in zip(gpu.run(engine, feed), onnxruntime_outputs(model, feed), strict=True):
-            largest = np.abs(expected[np.isfinite(expected)]).max()
-            np.testing.assert_allclose(actual, expected, rtol=0, atol=TOLERANCES[precision] * largest)
+    assert tactic in tactics_of(report)
     return report["kernels"]
 
 
-def conv(rng, constants, source, result, channels, filters, taps, **attributes):
-    constants[f"{result}_w"] = normal(rng, filters, channels, *taps, scale=(channels * np.prod(taps)) ** -0.5)
-    constants[f"{result}_b"] = normal(rng, filters)
-    return helper.make_node("Conv", [source, f"{result}_w", f"{result}_b"], [result], name=result, **attributes)
-
-
-CONVOLUTIONS = {
+CONVOLUTIONS: dict[str, Any] = {
     "pointwise": ("fp16", (2, 64, 9, 7), 96, (1, 1), {}),
     "padded": ("fp16", (3, 64, 9, 7), 64, (3, 3), {"pads": [1, 1, 1, 1]}),
     "odd_channels": ("fp16", (2, 21, 11, 6), 37, (3, 2), {"pads": [0, 1, 2, 0], "strides": [2, 1]}),
@@ -48,9 +35,10 @@ CONVOLUTIONS = {
 
 
 @pytest.mark.parametrize("case", CONVOLUTIONS)
-def test_convolution(gpu, rng, case):
+def test_convolution(gpu: Ferrule, rng: np.random.Generator, case: str) -> None:
     precision, shape, filters, taps, attributes = CONVOLUTIONS[case]
-    feed, constants = {"x": normal(rng, *shape)}, {}
+    feed = {"x": normal(rng, *shape)}
+    constants: dict[str, Array] = {}
     nodes = [
         conv(rng, constants, "x", "c", shape[1], filters, taps, **attributes),
         helper.make_node("Relu", ["c"], ["y"]),
@@ -59,8 +47,8 @@ def test_convolution(gpu, rng, case):
 
 
 @pytest.mark.parametrize("precision", ["fp16", "tf32"])
-def test_residual_blocks_take_a_kernel_for_each_layer(gpu, rng, precision):
-    constants = {}
+def test_residual_blocks_take_a_kernel_for_each_layer(gpu: Ferrule, rng: np.random.Generator, precision: str) -> None:
+    constants: dict[str, Array] = {}
     nodes = [
         conv(rng, constants, "x", "a", 24, 32, (3, 3), pads=[1, 1, 1, 1], strides=[2, 2]),
         helper.make_node("Relu", ["a"], ["a1"]),
@@ -83,7 +71,9 @@ def test_residual_blocks_take_a_kernel_for_each_layer(gpu, rng, precision):
     ("precision", "rows", "depth", "columns"),
     [("fp16", (3, 70), 200, 1000), ("fp16", (1,), 2048, 10), ("bf16", (2, 2, 33), 7, 65), ("tf32", (130,), 100, 3)],
 )
-def test_matmul_with_an_epilogue_of_two_outputs(gpu, rng, precision, rows, depth, columns):
+def test_matmul_with_an_epilogue_of_two_outputs(
+    gpu: Ferrule, rng: np.random.Generator, precision: str, rows: tuple[int, ...], depth: int, columns: int
+) -> None:
     feed = {"x": normal(rng, *rows, depth), "skip": normal(rng, *rows, columns), "gate": normal(rng, *rows, 1)}
     constants = {"w": normal(rng, depth, columns, scale=depth**-0.5), "b": normal(rng, columns)}
     nodes = [
@@ -96,7 +86,7 @@ def test_matmul_with_an_epilogue_of_two_outputs(gpu, rng, precision, rows, depth
     check(gpu, make_model(nodes, feed, ["y", "g"], constants), [feed], precision, "hopper_gemm")
 
 
-STEMS = {
+STEMS: dict[str, Any] = {
     "seven_and_pool": ("fp16", (2, 3, 45, 70), 64, (7, 7), {"pads": [3] * 4, "strides": [2, 2]}, {"pads": [1] * 4}),
     "in_tf32": ("tf32", (1, 3, 30, 31), 70, (7, 7), {"pads": [3] * 4, "strides": [2, 2]}, {"ceil_mode": 1}),
     "grey": ("bf16", (3, 1, 14, 150), 6, (5, 5), {}, {"kernel_shape": [2, 2]}),
@@ -106,9 +96,10 @@ STEMS = {
 
 
 @pytest.mark.parametrize("case", STEMS)
-def test_stem(gpu, rng, case):
+def test_stem(gpu: Ferrule, rng: np.random.Generator, case: str) -> None:
     precision, shape, filters, taps, attributes, pool = STEMS[case]
-    feed, constants = {"x": normal(rng, *shape)}, {}
+    feed = {"x": normal(rng, *shape)}
+    constants: dict[str, Array] = {}
     nodes = [
         conv(rng, constants, "x", "c", shape[1], filters, taps, **attributes),
         helper.make_node("Relu", ["c"], ["r"]),
@@ -119,7 +110,7 @@ def test_stem(gpu, rng, case):
     assert len(kernels) == 1
 
 
-ATTENTIONS = {
+ATTENTIONS: dict[str, Any] = {
     # precision, heads, key heads, queries, keys, depth, width, mask's shape, causal
     "plain": ("fp16", 2, 2, 70, 197, 64, 64, None, 0),
     "padding_mask": ("fp16", 3, 3, 100, 300, 32, 32, (2, 1, 1, 300), 0),
@@ -130,7 +121,7 @@ ATTENTIONS = {
 
 
 @pytest.mark.parametrize("case", ATTENTIONS)
-def test_attention(gpu, rng, case):
+def test_attention(gpu: Ferrule, rng: np.random.Generator, case: str) -> None:
     precision, heads, key_heads, queries, keys, depth, width, mask_shape, causal = ATTENTIONS[case]
     feed = {
         "q": normal(rng, 2, heads, queries, depth),
@@ -144,3 +135,29 @@ def test_attention(gpu, rng, case):
     nodes.append(helper.make_node("Attention", ["q", "k", "v", *(["mask"] * len(nodes))], ["y"], is_causal=causal))
     constants = {"mask_shape": np.array([2, heads, queries, keys])} if mask_shape else {}
     check(gpu, make_model(nodes, feed, ["y"], constants, opset=23), [feed], precision, "hopper_attention")
+
+
+@pytest.mark.parametrize(("precision", "wide", "narrow"), [("fp16", 256, 64), ("bf16", 136, 20), ("tf32", 100, 40)])
+def test_a_block_is_chained_to_the_next_one(
+    gpu: Ferrule, rng: np.random.Generator, precision: str, wide: int, narrow: int
+) -> None:
+    constants: dict[str, Array] = {}
+    feed = {"x": normal(rng, 3, 64, 15, 14), "skip": normal(rng, 3, wide, 15, 14)}
+    nodes = [
+        conv(rng, constants, "x", "expand", 64, wide, (1, 1)),
+        helper.make_node("Add", ["expand", "skip"], ["sum"]),
+        helper.make_node("Relu", ["sum"], ["block"]),
+        conv(rng, constants, "block", "reduce", wide, narrow, (1, 1)),
+        helper.make_node("Relu", ["reduce"], ["narrow"]),
+        conv(rng, constants, "narrow", "last", narrow, wide, (3, 3), pads=[1, 1, 1, 1]),
+        helper.make_node("Add", ["last", "block"], ["y"]),
+    ]
+    check(
+        gpu,
+        make_model(nodes, feed, ["y"], constants),
+        [feed],
+        precision,
+        "hopper_chain",
+        "--disable-tactics",
+        "hopper_gemm",
+    )

@@ -1,0 +1,200 @@
+// The tactic that fuses a pointwise product into the one before it on Hopper: see kernels/hopper_chain.cuh.
+#include <math.h>
+
+#include "cuda/hopper_gemm.h"
+
+enum { WIDEST_FOLLOWER = 256, SLAB_BYTES = 128, SEARCH_DEPTH = 16, WORKING_REGISTERS = 36 };
+
+// The group's inputs are the leader's and then the follower's, less the one between them; its outputs are the
+// leader's one and then the follower's.
+typedef struct Chain {
+  Group leader, follower;
+  Bytes weights; // the follower's, packed on first use
+} Chain;
+
+// ---- Claiming ----
+
+// The latest product that reaches the value through maps alone.
+static Node *product_behind(Value *value, Group *const *owners, int depth, int *visits) {
+  Node *node = value->node, *latest = NULL;
+  if (owners[node->id] || !depth || --*visits < 0) return NULL;
+  if (node->op == OP_CONV || node->op == OP_MATMUL) return node;
+  for (int i = 0; node->op == OP_MAP && i < node->input_count; ++i) {
+    Node *found = product_behind(node->inputs[i], owners, depth - 1, visits);
+    if (found && (!latest || found->position > latest->position)) latest = found;
+  }
+  return latest;
+}
+
+static bool claim_part(Backend *backend, Node *anchor, Group *const *owners, Group *part) {
+  *part = (Group){.tactic = &hopper_gemm_tactic, .anchor = anchor};
+  return anchor && hopper_gemm_tactic.claim(backend, anchor, owners, part);
+}
+
+static int end_of(const Group *group) { return group->nodes.items[group->nodes.count - 1]->position; }
+
+// The leader's result is written when the follower runs, so its other readers must come after that.
+static bool may_wait(const Value *middle, const Group *follower, Group *const *owners) {
+  for_each_use (use, middle) {
+    const Group *owner = owners[use->node->id];
+    if (owner != follower && (owner ? end_of(owner) : use->node->position) < end_of(follower)) return false;
+  }
+  for (int i = 1; i < follower->inputs.count; ++i)
+    if (follower->inputs.items[i].value == middle) return false;
+  return true;
+}
+
+static bool claim_leader(Backend *backend, Group *const *owners, Chain *chain) {
+  Value *middle = chain->follower.inputs.items[0].value;
+  const Gemm *follower = chain->follower.detail;
+  if (middle->storage != follower->format.storage || !may_wait(middle, &chain->follower, owners) ||
+      !claim_part(backend, product_behind(middle, owners, SEARCH_DEPTH, &(int){4 * SEARCH_DEPTH}), owners,
+                  &chain->leader))
+    return false;
+  const Gemm *leader = chain->leader.detail;
+  return chain->leader.outputs.count == 1 && chain->leader.outputs.items[0].value == middle &&
+         leader->epilogue.column_axis == follower->epilogue.column_axis &&
+         leader->sum.products[0].columns * dtype_bytes(middle->storage) % 16 == 0 &&
+         // The saving is the reading of the middle tensor, which a narrow one does not repay.
+         leader->sum.products[0].columns > follower->sum.products[0].columns;
+}
+
+static bool claim(Backend *backend, Node *anchor, Group *const *owners, Group *group) {
+  Chain chain = {0};
+  if (!claim_part(backend, anchor, owners, &chain.follower)) return false;
+  const LinearSum *sum = &((const Gemm *)chain.follower.detail)->sum;
+  if (sum->product_count > 1 || !sum->products[0].pointwise || sum->products[0].columns > WIDEST_FOLLOWER) return false;
+
+  // The leader is claimed as if the follower already had its nodes.
+  Group **lent = (Group **)owners;
+  vec_each (node, &chain.follower.nodes) lent[(*node)->id] = &chain.follower;
+  const bool found = claim_leader(backend, owners, &chain);
+  vec_each (node, &chain.follower.nodes) lent[(*node)->id] = NULL;
+  if (!found) return false;
+
+  const Group *parts[] = {&chain.leader, &chain.follower};
+  for (int p = 0; p < 2; ++p) {
+    vec_each (node, &parts[p]->nodes) group_add_node(backend, group, *node);
+    for (int i = p; i < parts[p]->inputs.count; ++i)
+      vec_push(backend->arena, &group->inputs, parts[p]->inputs.items[i]);
+    vec_each (output, &parts[p]->outputs) vec_push(backend->arena, &group->outputs, *output);
+  }
+  group->outputs.items[0].demand = chain.follower.inputs.items[0].demand;
+  for (int i = 1; i < group->outputs.count; ++i)
+    group->outputs.items[i].demand.type = group->outputs.items[i].value->storage;
+  group->detail = arena_copy(backend->arena, &chain, sizeof chain);
+  return true;
+}
+
+static void divide(Backend *backend, const Group *group, Group parts[2]) {
+  const Chain *chain = group->detail;
+  const int first_count = chain->leader.inputs.count;
+  parts[0] = chain->leader;
+  parts[0].inputs.items = group->inputs.items;
+  parts[0].outputs.items = group->outputs.items;
+  parts[1] = chain->follower;
+  parts[1].inputs.items = arena_copy(backend->arena, group->inputs.items + first_count - 1,
+                                     (size_t)parts[1].inputs.count * sizeof(Operand));
+  parts[1].inputs.items[0] = group->outputs.items[0];
+  parts[1].outputs.items = group->outputs.items + 1;
+}
+
+// ---- Configurations ----
+
+static int follower_tile(const Group *follower) {
+  return (int)round_up(((const Gemm *)follower->detail)->sum.products[0].columns,
+                       max_i64(32, 4ll * gemm_width(follower)));
+}
+
+static bool find_resources(const Backend *backend, const Group *parts, const Tiling *t, Resources *r) {
+  const Gemm *leader = parts[0].detail;
+  const int width = gemm_width(&parts[0]), chunks = t->columns / 2 / width, slabs = chunks / 4;
+  const int held = t->columns / 2 + follower_tile(&parts[1]) / 2 +
+                   chunks * epilogue_loaded_registers(&parts[0], &leader->epilogue, width) +
+                   epilogue_shared_registers(&parts[0], &leader->epilogue, width);
+  *r = (Resources){.rows = 64 * t->groups, .ahead = chunks};
+  r->stage_bytes =
+      (int)max_i64((r->rows + t->columns) * (int64_t)leader->row_bytes, follower_tile(&parts[1]) * (int64_t)SLAB_BYTES);
+  r->stages = (int)min_i64(gemm_shared_room(backend, t) / r->stage_bytes, GEMM_MOST_STAGES);
+  r->shared_bytes = GEMM_FIXED_BYTES + r->stages * r->stage_bytes;
+  return t->columns % (8 * width) == 0 && r->stages > slabs + 1 &&
+         gemm_share_registers(t, held - 16, r) >= held + WORKING_REGISTERS;
+}
+
+static double estimate(Backend *backend, const Group *group, const Group *parts, const Tiling *t, const Resources *r,
+                       Bindings *shapes) {
+  const Gemm *leader = parts[0].detail;
+  const int64_t rows = max_i64(backend_extent(backend, epilogue_rows(&leader->epilogue), shapes), 1);
+  const double load = (double)ceil_div(rows, r->rows) / backend->target.processors, tile = follower_tile(&parts[1]);
+  const double slabs = t->columns / 8.0 / gemm_width(&parts[0]),
+               rounds = (double)ceil_div(leader->sum.products[0].columns, t->columns);
+  const double main = rounds * (gemm_main_cycles(&parts[0], t, r, load) + 100 +
+                                slabs * tile * fmax(2.0 * t->groups, 3 * fmin(load, 1)));
+  const double ending = rounds * gemm_ending_cycles(&parts[0], t, (double)r->rows * t->columns) +
+                        gemm_ending_cycles(&parts[1], t, r->rows * tile);
+  return gemm_microseconds(backend, group, shapes,
+                           main + ending + (ceil(load) - 1) * (t->occupancy > 1 ? 0.6 : 0.75) * (main + ending));
+}
+
+static void configure(Backend *backend, const Group *group, Bindings *shapes, Candidates *candidates) {
+  static const int crews[][2] = {{1, 1}, {1, 2}, {1, 3},
+                                 {2, 1}, {2, 2}, {3, 1}}; // warpgroups, blocks for each processor
+  Group parts[2];
+  divide(backend, group, parts);
+  for (int i = 0; i < 3 * COUNT_OF(crews); ++i) {
+    const Tiling t = {
+        .groups = crews[i / 3][0], .blocks = 1, .columns = 32 << i % 3, .occupancy = crews[i / 3][1], .split = 1};
+    Resources r;
+    if (!find_resources(backend, parts, &t, &r)) continue;
+    Candidate candidate = {.microseconds = estimate(backend, group, parts, &t, &r, shapes)};
+    memcpy(candidate.configuration.knobs, &t, sizeof t);
+    vec_push(backend->arena, &candidates->list, candidate);
+  }
+}
+
+// ---- Emitting ----
+
+static void write_follower(KernelWriter *k, Chain *chain, const Group *part) {
+  Gemm *gemm = part->detail;
+  const int width = gemm_width(part);
+  gemm_pack(gemm, width);
+  if (!chain->weights.size) chain->weights = gemm_pack_weights(gemm, width, SLAB_BYTES, true);
+  const KernelConstant constants[] = {{"FOLLOWER_TILE", follower_tile(part)},
+                                      {"FOLLOWER_WIDTH", width},
+                                      {"FOLLOWER_COLUMNS", gemm->sum.products[0].columns},
+                                      {"FOLLOWER_PADDED_COLUMNS", gemm_padded_columns(gemm)},
+                                      {"FOLLOWER_HAS_BIAS", gemm->sum.bias_count > 0}};
+  kernel_define_all(k, constants, COUNT_OF(constants));
+  kernel_weights(k, "follower_weights", DTYPE_U8, chain->weights);
+  kernel_weights(k, "follower_bias", DTYPE_F32, gemm->bias);
+  wgmma_define(k, "follower_mma", gemm->format, follower_tile(part), true, false);
+  epilogue_write_in(k, "follower", part, &gemm->epilogue, width);
+  text_printf(&k->code, "typedef %s FollowerSum;\n#define FOLLOWER_OPERAND(word) %s\n",
+              device_type(format_sum_type(gemm->format)),
+              gemm->format.storage == DTYPE_F32 ? "round_to_tf32(float_of_bits(word))" : "(word)");
+}
+
+static void emit(Backend *backend, Block *block, const Group *group, const Configuration *configuration) {
+  const Tiling t = tiling_of(configuration);
+  Group parts[2];
+  Resources r;
+  divide(backend, group, parts);
+  ensure(find_resources(backend, parts, &t, &r));
+  const Gemm *leader = parts[0].detail;
+  KernelWriter *k = gemm_begin_kernel(backend, "hopper_chain", &parts[0], &t, &r);
+  write_follower(k, group->detail, &parts[1]);
+  text_printf(&k->code, "#include \"hopper_chain.cuh\"\n");
+  k->launch.grid[0] = size_min(size_ceil_div(epilogue_rows(&leader->epilogue), size_of(r.rows)),
+                               size_of((int64_t)backend->target.processors * t.occupancy));
+  kernel_finish(k, block,
+                group_label(backend, group,
+                            kernel_text(k, "%s %dx%d tiles into %d columns, %d stages, %d per SM", leader->format.name,
+                                        r.rows, t.columns, follower_tile(&parts[1]), r.stages, t.occupancy)));
+}
+
+const Tactic hopper_chain_tactic = {.name = "hopper_chain",
+                                    .tier = TIER_HOPPER,
+                                    .claim = claim,
+                                    .configure = configure,
+                                    .emit = emit,
+                                    .divide = divide};
