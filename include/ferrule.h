@@ -220,7 +220,8 @@ FERRULE_API ferrule_status ferrule_engine_verify(const ferrule_engine *engine, c
 typedef struct ferrule_context ferrule_context;
 
 /* A context holds the shapes, addresses and activations of one inference at a time. It belongs to the thread's
- * current CUDA context, or else to the device's primary one. No call changes which CUDA context is current. */
+ * current CUDA context, or else to the device's primary one. No call changes which CUDA context is current. The
+ * engine stays loaded in that CUDA context, so destroy the engine first. */
 FERRULE_API ferrule_status ferrule_context_create(ferrule_engine *engine, ferrule_context **context);
 FERRULE_API void ferrule_context_destroy(ferrule_context *context);
 

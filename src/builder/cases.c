@@ -63,7 +63,8 @@ static void add_magnitudes(Job *job, const Case *c) {
     for (int i = 0; i < node->output_count; ++i) {
       const Value *value = node->outputs[i];
       double *seen = &c->magnitudes[value->id];
-      const double *known = *seen >= 0 && value->name ? table_get_string(&job->magnitudes, value->name) : seen;
+      if (*seen < 0 || !value->name) continue;
+      const double *known = table_get_string(&job->magnitudes, value->name);
       if (!known || *known < *seen) table_put_string(&job->magnitudes, value->name, seen);
     }
   }

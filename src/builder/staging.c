@@ -65,15 +65,14 @@ const HostTensor *staging_download(Staging *staging) {
     HostTensor *result = &staging->results[i];
     HostTensor output = tensor_of_port(&staging->signature->outputs.items[i], executor_bindings(staging->executor));
     const size_t bytes = host_tensor_bytes(&output);
-    if (bytes > staging->result_room[i] || !result->data) {
-      void *larger = heap_alloc(bytes);
+    const bool fits = result->data && bytes <= staging->result_room[i];
+    output.data = fits ? result->data : heap_alloc(bytes);
+    if (!fits) {
       free(result->data);
-      result->data = larger;
       staging->result_room[i] = bytes;
     }
-    output.data = result->data;
     *result = output;
-    device_download(result->data, staging->outputs[i]->address, bytes, staging->stream);
+    device_download(output.data, staging->outputs[i]->address, bytes, staging->stream);
   }
   device_wait(staging->stream);
   return staging->results;
