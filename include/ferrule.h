@@ -159,6 +159,14 @@ FERRULE_API ferrule_status ferrule_options_set_shape_range(ferrule_options *opti
 FERRULE_API ferrule_status ferrule_options_add_sample(ferrule_options *options, const ferrule_tensor *inputs,
                                                       int32_t count);
 
+/* Supplies sample number `index`: sets `*inputs` and returns how many there are, or returns -1 to cancel the build. The
+ * tensors must last until the next call. Calls come from any thread, one at a time, and may repeat an index. */
+typedef int32_t (*ferrule_sample_fn)(void *user, int64_t index, const ferrule_tensor **inputs);
+
+/* Like ferrule_options_add_sample for `count` samples, which the build asks for as it needs them and does not keep. */
+FERRULE_API ferrule_status ferrule_options_set_sample_source(ferrule_options *options, int64_t count,
+                                                             ferrule_sample_fn supply, void *user);
+
 typedef enum ferrule_log_level {
   FERRULE_LOG_WARNING = 1,
   FERRULE_LOG_INFO = 2,

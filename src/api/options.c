@@ -78,6 +78,30 @@ ferrule_status ferrule_options_add_sample(ferrule_options *options, const ferrul
   return api_call(add_sample, &(Sampling){options, inputs, count});
 }
 
+typedef struct Supplying {
+  ferrule_options *options;
+  int64_t count;
+  ferrule_sample_fn supply;
+  void *user;
+} Supplying;
+
+static void set_sample_source(void *argument) {
+  const Supplying *call = argument;
+  api_require(call->options, "options");
+  if (call->count < 0 || call->count > INT32_MAX)
+    fail(FERRULE_INVALID_ARGUMENT, "the number of samples is not from 0 to %d", INT32_MAX);
+  if (call->count && !call->supply) api_require(NULL, "supply");
+  Options *options = call->options->options;
+  options->fetch_sample = call->supply;
+  options->fetch_user = call->user;
+  options->fetch_count = call->count;
+}
+
+ferrule_status ferrule_options_set_sample_source(ferrule_options *options, int64_t count, ferrule_sample_fn supply,
+                                                 void *user) {
+  return api_call(set_sample_source, &(Supplying){options, count, supply, user});
+}
+
 void ferrule_options_set_log(ferrule_options *options, ferrule_log_fn log, void *user) {
   if (!options) return;
   options->options->reporter->log = log;

@@ -1,6 +1,7 @@
 // The pipeline: import, run the reference, optimise, compile, check, and repair if need be.
 #include "builder/engine.h"
 #include "builder/guard.h"
+#include "builder/quantise.h"
 #include "builder/recipe.h"
 #include "builder/tensors.h"
 #include "runtime/device.h"
@@ -34,11 +35,7 @@ static Place choose_place(const Options *options, int *arch) {
 }
 
 static void log_precision(const Options *options, Place place) {
-  if (options->best)
-    report_log(
-        options->reporter, FERRULE_LOG_INFO,
-        "precision 'best' is fp16: INT8 would need calibration on real inputs, which this release does not have");
-  if (place == ON_CPU && options->choices.precision > PRECISION_TF32)
+  if (place == ON_CPU && !options->quant.goal && options->choices.precision > PRECISION_TF32)
     report_log(options->reporter, FERRULE_LOG_INFO, "the CPU computes in fp32, not %s",
                precision_name(options->choices.precision));
 }
@@ -75,6 +72,7 @@ static void write_about(Arena *arena, const Job *job, const Candidate *candidate
   json_put(about, "precision",
            json_text(precision_name(job->place == ON_CPU ? PRECISION_FP32 : candidate->choices.precision)));
   json_put(about, "rounding", json_text(precision_name(candidate->rounding)));
+  quantise_write_account(about, job, candidate);
   recipe_write(json_put(about, "recipe", json_object()), job, &candidate->choices);
   const Module *reference = job->subject.reference;
   Seed *seeds = seeds_infer(job->arena, reference, job->options, job->fixed, NULL);
@@ -125,6 +123,7 @@ Engine *engine_build(Arena *arena, Model model, const Options *given) {
   int arch = 0;
   const Place place = choose_place(options, &arch);
   log_precision(options, place);
+  const SampleSource samples = quantise_take_samples(options, model.onnx);
   DeviceScope scope;
   if (place == ON_GPU) device_enter(&scope, device_context(options->ordinal));
   Bytes bundle = {0};
@@ -135,6 +134,7 @@ Engine *engine_build(Arena *arena, Model model, const Options *given) {
   }
 
   Job *job = job_create(scratch, model, options, place, arch);
+  quantise_job(job, &samples);
   if (options->guard == GUARD_OFF)
     verdict_note(&job->verdict, "the guard is off");
   else

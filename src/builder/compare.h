@@ -29,3 +29,6 @@ typedef struct Expected {
 const uint8_t *concat_parts(Arena *arena, const Value *value, Bindings *bindings);
 
 Difference compare(Arena *arena, const Expected *expected, const HostTensor *actual, Limits limits);
+
+// For the results of OP_QUANTIZE, which may be one step apart. (compare_codes.c)
+Difference compare_codes(Arena *arena, const HostTensor *expected, const HostTensor *actual, Limits limits);

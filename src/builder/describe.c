@@ -198,6 +198,8 @@ void engine_describe(json_t *object, const Engine *engine) {
   json_put(object, "weight_bytes", json_integer(engine_weight_bytes(engine)));
   json_put(object, "activation_bytes", json_integer(activation_bytes(engine, 0, POINT_OPT, bindings)));
   json_put(object, "max_activation_bytes", json_integer(most));
+  const json_t *quantisation = json_object_get(engine->about, "quantisation");
+  json_put(object, "quantisation", quantisation ? json_deep_copy(quantisation) : json_null());
   json_put(object, "verdict", json_deep_copy(json_field(engine->about, "verdict", JSON_OBJECT)));
   arena_close(scratch);
 }

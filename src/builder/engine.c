@@ -1,6 +1,7 @@
 // An engine's file has a plan, a model or both, and a description in JSON.
 #include "builder/engine.h"
 
+#include "builder/quantise.h"
 #include "builder/recipe.h"
 #include "runtime/device.h"
 
@@ -79,6 +80,7 @@ static void restore_graph(Arena *arena, Engine *engine, const Options *recipe) {
                                &(ImportOptions){.ranges = recipe->ranges.items,
                                                 .range_count = recipe->ranges.count,
                                                 .sample = recipe->import_sample});
+  scheme_apply(recipe->scheme, module);
   passes_run(module, &(PassOptions){.disabled = recipe->choices.disabled_passes, .reporter = recipe->reporter});
   engine->module = module;
   engine->signature = &module->signature;
@@ -101,10 +103,11 @@ Engine *engine_load(Arena *arena, Bytes bytes, const Options *options) {
     fail(FERRULE_INVALID_ENGINE, "the engine is for an sm_%d GPU; only a portable one can also run on the CPU",
          engine->plan->arch);
   if (!suitable || !engine->plan) {
-    Options *recipe = recipe_read(arena, json_field(engine->about, "recipe", JSON_OBJECT), options);
+    Options *recipe = recipe_read(arena, engine->about, options);
     if (!suitable) return rebuild(arena, engine, recipe);
     restore_graph(arena, engine, recipe);
   }
+  quantise_warn(engine->about, options->reporter);
   engine_log_kernels(engine, options->reporter);
   return engine;
 }

@@ -1,14 +1,23 @@
 #include "builder/job.h"
 
+#include <math.h>
+
 #include "builder/staging.h"
 #include "builder/tensors.h"
 #include "eval/eval.h"
+
+Module *job_import(Arena *arena, const Job *job, const ImportOptions *import) {
+  Module *module = onnx_import(arena, job->model.onnx, import);
+  scheme_apply(job->scheme, module);
+  return module;
+}
 
 Job *job_create(Arena *arena, Model model, const Options *options, Place place, int arch) {
   Job *job = arena_new(arena, Job, 1);
   *job = (Job){.arena = arena, .model = model, .options = options, .place = place, .arch = arch};
   job->cache_folder = options_cache_folder(arena, options);
   job->magnitudes.arena = arena;
+  job->scheme = options->scheme;
   job->subject.import = (ImportOptions){
       .ranges = options->ranges.items, .range_count = options->ranges.count, .sample = options->import_sample};
 
@@ -16,9 +25,12 @@ Job *job_create(Arena *arena, Model model, const Options *options, Place place, 
   ImportOptions first = job->subject.import;
   first.fixed = &job->fixed;
   first.reporter = options->reporter;
-  job->subject.reference = onnx_import(arena, model.onnx, &first);
+  job->subject.reference = job_import(arena, job, &first);
   report_progress(options->reporter, "importing", 1, 1);
   job->verdict = (Verdict){.arena = arena, .signature = &job->subject.reference->signature, .place = place};
+  const json_t *error = json_object_get(options->scales_account, "error");
+  job->verdict.calibrated = job->scheme != NULL;
+  job->verdict.source_error = json_is_number(error) ? json_number_value(error) : NAN;
   return job;
 }
 
@@ -72,9 +84,10 @@ static Reporter *reporter_for(Arena *arena, const Job *job, const Candidate *can
 void candidate_build(Arena *arena, const Job *job, Candidate *candidate) {
   const Choices *choices = &candidate->choices;
   const bool for_gpu = candidate->place != ON_CPU;
-  Module *module = onnx_import(arena, job->model.onnx, &candidate->subject->import);
+  Module *module = job_import(arena, job, &candidate->subject->import);
+  candidate->products = (ProductOutcomes){0};
   if (candidate->probes.count) add_probes(module, &candidate->probes);
-  passes_run(module, &(PassOptions){.for_gpu = for_gpu,
+  passes_run(module, &(PassOptions){.for_gpu = for_gpu, .has_int8 = job_has_int8(job), .has_fp8 = job_has_fp8(job), .products = &candidate->products, .calibrated = job->scheme != NULL,
                                     .precision = for_gpu ? choices->precision : PRECISION_FP32,
                                     .magnitudes = job->magnitudes.count ? &job->magnitudes : NULL,
                                     .pins = choices->pins.items,

@@ -27,6 +27,8 @@ typedef struct Job {
   const char *cache_folder; // may be NULL
   bool verifying;           // the engine exists already
   Subject subject;
+  const Scheme *scheme;           // applied to every import; may be NULL
+  const Calibration *calibration; // NULL unless this job made the scheme
   TensorSet fixed; // the inputs whose values are built in
   Vec(Case *) cases;
   Table magnitudes;   // see PassOptions
@@ -36,6 +38,13 @@ typedef struct Job {
 
 // Imports the reference. `arch` is 0 for the CPU.
 Job *job_create(Arena *arena, Model model, const Options *options, Place place, int arch);
+
+// The model as the engine should compute it.
+Module *job_import(Arena *arena, const Job *job, const ImportOptions *import);
+
+// Whether the engine's tier and GPU have such kernels. The CPU stands in for any.
+static inline bool job_has_int8(const Job *job) { return !job->arch || job->options->tier != TIER_GENERIC; }
+static inline bool job_has_fp8(const Job *job) { return job_has_int8(job) && (!job->arch || job->arch >= 89); }
 
 // Returns false if `body` fails in a way that says something about the model, its inputs or a candidate. Failures of
 // the machine, and cancellation, are raised again.
@@ -54,6 +63,7 @@ typedef struct Candidate {
   const Module *module; // optimised; NULL once compiled
   const Plan *plan;     // NULL until then
   Precision rounding;
+  ProductOutcomes products;
   CudaOutcome outcome;
 } Candidate;
 

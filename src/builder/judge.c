@@ -54,8 +54,9 @@ static Noise noise_at_probes(const Hearing *h, Probes probes, const ProbeResult 
   const int count = h->c->subject->reference->value_count;
   Noise noise = {arena_new(h->arena, double, count), arena_new(h->arena, double, count), false};
   for (int i = 0; i < probes.count; ++i) {
-    noise.relative[probes.items[i]->id] = units[h->candidate->rounding];
-    noise.absolute[probes.items[i]->id] = 3 * result->deviations[i];
+    const Value *value = value_is(probes.items[i], OP_QUANTIZE) ? probes.items[i]->node->inputs[0] : probes.items[i];
+    noise.relative[value->id] = units[h->candidate->rounding];
+    noise.absolute[value->id] = 3 * result->deviations[i];
   }
   return noise;
 }
@@ -69,8 +70,11 @@ static void consider_jumps(Hearing *h) {
   if (!probes.count || !h->candidate->subject ||
       !probe_run(h->arena, h->job, h->candidate, h->c, probes, true, h->limits, &result))
     return;
-  for (int i = 0; i < probes.count; ++i)
+  bool quantises = false;
+  for (int i = 0; i < probes.count; ++i) {
     if (result.differences[i].problem) return;
+    quantises |= value_is(probes.items[i], OP_QUANTIZE);
+  }
 
   const Difference *response = NULL;
   for (int i = 0; i < h->count; ++i) {
@@ -84,11 +88,12 @@ static void consider_jumps(Hearing *h) {
     const Difference probed = compare(h->arena, &result.expected[i], &result.outputs[i], h->limits);
     if (probed.problem) continue;
     Difference movement = compare(h->arena, &h->c->expected[i], &result.expected[i].tensor, h->limits);
-    if (!movement.problem || !explains(movement, miss, h->limits)) {
+    // A code that flips makes others flip, so quantised outputs drift by degrees where other jumps are all or nothing.
+    if (!(movement.problem || quantises) || !explains(movement, miss, h->limits)) {
       if (!response) response = noise_response(h->arena, h->job, h->c, noise_at_probes(h, probes, &result), h->limits);
       movement = response[i];
     }
-    if (movement.problem && explains(movement, miss, h->limits))
+    if ((movement.problem || quantises) && explains(movement, miss, h->limits))
       excuse(h, i, probed, "rounding decides it on this data, so it was judged in a build with extra outputs");
   }
 }

@@ -30,7 +30,8 @@ bool probe_run(Arena *arena, const Job *job, const Candidate *candidate, const C
 // By value id: whether it depends on the elements of an input.
 bool *values_from_inputs(Arena *arena, const Module *module);
 
-// The computed float values that feed an operation whose result can jump when they move a little.
+// The computed float values that feed an operation whose result can jump when they move a little. An OP_QUANTIZE gives
+// its result instead.
 Probes probes_before_jumps(Arena *arena, const Module *module);
 
 // ---- Noise (noise.c) ----

@@ -91,16 +91,15 @@ static void set_arch(Options *options, const char *value) {
 }
 
 static Precision parse_precision(const char *value, const char *expected) {
-  if (!strcmp(value, "int8") || !strcmp(value, "fp8"))
-    fail(FERRULE_UNSUPPORTED, "%s needs calibration, which this release does not have; fp16 is the fastest precision",
-         value);
   return (Precision)choose(value, precisions, expected);
 }
 
+// What is not quantised is FP16.
 static void set_precision(Options *options, const char *value) {
-  const bool best = !strcmp(value, "best");
-  options->choices.precision = best ? PRECISION_FP16 : parse_precision(value, "fp32, tf32, fp16, bf16 or best");
-  options->best = best;
+  QuantGoal goal = GOAL_BEST;
+  while (goal && strcmp(value, goal_name(goal)) != 0) --goal;
+  options->choices.precision = goal ? PRECISION_FP16 : parse_precision(value, "fp32, tf32, fp16, bf16, int8, fp8 or best");
+  options->quant.goal = goal;
 }
 
 // Splits NAME=REST at the last '=', since names may hold one.
@@ -187,6 +186,24 @@ static void set_cache(Options *o, const char *v) { o->cache = path(o, v); }
 static void set_timing_cache(Options *o, const char *v) { o->timing_cache = path(o, v); }
 static void set_dump(Options *o, const char *v) { o->dump = path(o, v); }
 
+static void set_timing_only(Options *o, const char *v) { o->quant.timing_only = choose(v, switches, "true or false"); }
+static void set_calibration_cache(Options *o, const char *v) { o->quant.cache = path(o, v); }
+static void set_export_quantised(Options *o, const char *v) { o->quant.export_path = path(o, v); }
+
+static void set_calibration(Options *options, const char *value) {
+  Method method = METHOD_LEAST_ERROR;
+  while (strcmp(value, method_name(method)) != 0)
+    if (method++ == METHOD_ENTROPY) refuse(value, "least-error, min-max, percentile or entropy");
+  options->quant.method = method;
+}
+
+static void set_max_error(Options *options, const char *value) {
+  char *end;
+  const double error = parse_number(value, &end);
+  if (*end || !(error > 0) || !isfinite(error)) refuse(value, "a number above 0");
+  options->quant.max_error = error;
+}
+
 static const struct {
   const char *name;
   void (*set)(Options *options, const char *value);
@@ -195,6 +212,11 @@ static const struct {
     {"arch", set_arch},
     {"precision", set_precision},
     {"pin", add_pin},
+    {"calibration", set_calibration},
+    {"calibration_cache", set_calibration_cache},
+    {"max_error", set_max_error},
+    {"timing_only", set_timing_only},
+    {"export_quantised", set_export_quantised},
     {"guard", set_guard},
     {"strict", set_strict},
     {"input_range", add_input_range},

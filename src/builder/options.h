@@ -4,6 +4,7 @@
 #include "cuda/cuda.h"
 #include "onnx/onnx.h"
 #include "passes/passes.h"
+#include "quant/quant.h"
 
 typedef enum DeviceChoice { CHOICE_ANY, CHOICE_CPU, CHOICE_CUDA } DeviceChoice;
 typedef enum GuardLevel { GUARD_OFF, GUARD_QUICK, GUARD_FULL } GuardLevel;
@@ -26,7 +27,10 @@ typedef struct Options {
   int ordinal; // of the GPU; -1 if the caller named none
   int arch;    // 0 for the GPU's own
   Choices choices;
-  bool best; // the precision was asked for as "best"
+  QuantOptions quant;
+  // What an earlier build calibrated, and its account of that. NULL unless the options come from an engine.
+  const Scheme *scheme;
+  const json_t *scales_account;
   GuardLevel guard;
   bool strict, portable;
   Tier tier;
@@ -35,6 +39,9 @@ typedef struct Options {
   Vec(ValueRange) value_ranges;
   Vec(NamedRange) ranges;
   Vec(TensorSet) samples;
+  ferrule_sample_fn fetch_sample; // gives `fetch_count` more
+  void *fetch_user;
+  int64_t fetch_count;
   TensorSet import_sample; // the first sample, or what an engine recorded of it
   Reporter *reporter;
 } Options;

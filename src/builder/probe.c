@@ -33,8 +33,8 @@ static void observe(void *user, const Value *value, const HostTensor *tensor) {
   Probing *p = user;
   const int index = p->slots[value->id] - 1;
   p->same_shape = tensor_same_shape(tensor, &p->probed[index]);
-  p->result->differences[index] = compare(p->arena, &(Expected){*tensor, NULL}, &p->probed[index], p->limits);
-  if (p->same_shape) p->result->deviations[index] = deviation(tensor, &p->probed[index]);
+  p->result->differences[index] = value_is(value, OP_QUANTIZE) ? compare_codes(p->arena, tensor, &p->probed[index], p->limits) : compare(p->arena, &(Expected){*tensor, NULL}, &p->probed[index], p->limits);
+  if (p->same_shape && !value_is(value, OP_QUANTIZE)) p->result->deviations[index] = deviation(tensor, &p->probed[index]);
 }
 
 static const HostTensor *substitute(void *user, const Value *value) {
@@ -123,6 +123,11 @@ Probes probes_before_jumps(Arena *arena, const Module *module) {
     // Probabilities turn their logits' absolute error into a relative one, so the logits are judged instead.
     const bool magnifies = final[node->id] && (node->op == OP_SOFTMAX || node_is_map(node, SCALAR_SIGMOID));
     if (!magnifies && !jumps(node)) continue;
+    // Codes are in memory anyway, so showing them changes no arithmetic.
+    if (node->op == OP_QUANTIZE) {
+      if (open[node->outputs[0]->id]) vec_push(arena, &probes, node->outputs[0]);
+      continue;
+    }
     for (int i = 0; i < node->input_count; ++i) {
       const Value *value = node->inputs[i];
       while (value_is(value, OP_VIEW)) value = value->node->inputs[0];

@@ -81,6 +81,7 @@ void recipe_write(json_t *object, const Job *job, const Choices *choices) {
   write_settings(object, job, choices);
   write_ranges(json_put(object, "ranges", json_array()), job);
   write_sample(json_put(object, "sample", json_array()), job);
+  if (job->scheme) scheme_write(json_put(object, "scheme", json_array()), job->scheme);
 }
 
 static _Noreturn void damaged(void) { fail(FERRULE_INVALID_ENGINE, "the engine is damaged: its options are not valid"); }
@@ -133,7 +134,8 @@ static TensorSet read_sample(Arena *arena, const json_t *list) {
   return sample;
 }
 
-Options *recipe_read(Arena *arena, const json_t *object, const Options *local) {
+Options *recipe_read(Arena *arena, const json_t *about, const Options *local) {
+  const json_t *object = json_field(about, "recipe", JSON_OBJECT);
   Options *options = options_create(arena);
   options->device = local->device;
   options->ordinal = local->ordinal;
@@ -143,5 +145,8 @@ Options *recipe_read(Arena *arena, const json_t *object, const Options *local) {
   read_settings(options, object);
   read_ranges(options, json_field(object, "ranges", JSON_ARRAY));
   options->import_sample = read_sample(arena, json_field(object, "sample", JSON_ARRAY));
+  if (!json_object_get(object, "scheme")) return options;
+  options->scheme = scheme_read(arena, json_field(object, "scheme", JSON_ARRAY));
+  options->scales_account = json_field(about, "quantisation", JSON_OBJECT);
   return options;
 }

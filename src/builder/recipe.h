@@ -8,4 +8,4 @@
 void recipe_write(json_t *object, const Job *job, const Choices *choices);
 
 // Options with the recipe's settings, and `local`'s device, caches and callbacks.
-Options *recipe_read(Arena *arena, const json_t *object, const Options *local);
+Options *recipe_read(Arena *arena, const json_t *about, const Options *local);

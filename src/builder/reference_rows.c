@@ -74,7 +74,7 @@ static void import_rows(void *argument) {
   }
   subject->import =
       (ImportOptions){.ranges = ranges, .range_count = count, .sample = {sample, count}, .override_extents = true};
-  subject->reference = onnx_import(r->arena, r->job->model.onnx, &subject->import);
+  subject->reference = job_import(r->arena, r->job, &subject->import);
   require_scaling_outputs(r->arena, r->c, part, r->batch);
   r->c->rows = part;
 }

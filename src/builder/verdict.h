@@ -27,6 +27,8 @@ typedef struct Verdict {
   VerdictStatus status;
   Place place;
   bool seeded;
+  bool calibrated;     // the reference is the model as calibration quantised it
+  double source_error; // and that is this far from the model itself; NaN if it was not measured
   int kernels_checked;
   Limits limits;
   Vec(const HostTensor *) runs; // the inputs of each

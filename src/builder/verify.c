@@ -1,6 +1,7 @@
 // The guard, applied to an engine that exists already.
 #include "builder/engine.h"
 #include "builder/guard.h"
+#include "builder/quantise.h"
 #include "builder/recipe.h"
 #include "runtime/device.h"
 
@@ -14,11 +15,14 @@ static void require_same_ports(const char *side, const Port *ours, int our_count
 }
 
 static Options *options_for(Arena *arena, const Engine *engine, const Options *given) {
-  Options *options = recipe_read(arena, json_field(engine->about, "recipe", JSON_OBJECT), given);
+  Options *options = recipe_read(arena, engine->about, given);
   options->guard = given->guard == GUARD_FULL ? GUARD_FULL : GUARD_QUICK;
   options->strict = false;
   vec_each(sample, &given->samples) vec_push(arena, &options->samples, *sample);
-  vec_each(range, &given->value_ranges) vec_push(arena, &options->value_ranges, *range);
+    options->fetch_sample = given->fetch_sample;
+  options->fetch_user = given->fetch_user;
+  options->fetch_count = given->fetch_count;
+  vec_each (range, &given->value_ranges) vec_push(arena, &options->value_ranges, *range);
   return options;
 }
 
@@ -54,13 +58,17 @@ bool engine_verify(json_t *object, const Engine *engine, const Model *model, con
   if (!model && !engine->bundle.data)
     fail(FERRULE_INVALID_ARGUMENT, "the engine does not hold its model, so one must be given to compare it with");
   Arena *scratch = arena_open();
-  const Options *options = options_for(scratch, engine, given);
+  Options *options = options_for(scratch, engine, given);
+  const Model source = model ? *model : engine_model(scratch, engine);
+  const TensorSet built_in = options->import_sample;
+  quantise_take_samples(options, source.onnx);
+  options->import_sample = built_in;
   DeviceScope scope;
   if (engine->plan) {
     engine_require_device(engine, options->ordinal);
     device_enter(&scope, device_context(options->ordinal));
   }
-  Job *job = job_create(scratch, model ? *model : engine_model(scratch, engine), options, engine->plan ? ON_GPU : ON_CPU,
+  Job *job = job_create(scratch, source, options, engine->plan ? ON_GPU : ON_CPU,
                         engine->plan ? engine->plan->arch : 0);
   job->verifying = true;
   const Signature *ours = engine->signature, *theirs = &job->subject.reference->signature;

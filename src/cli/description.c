@@ -42,6 +42,18 @@ void print_kernels(Pool *pool, const json_t *description) {
   }
 }
 
+static void print_quantisation(Pool *pool, const json_t *account) {
+  if (!json_is_object(account)) return;
+  const char *method = text_of(account, "method"), *error = "";
+  if (json_is_number(json_object_get(account, "error")))
+    error = pool_format(pool, "; error %.3g on %.0f held-out samples", number_of(account, "error"), number_of(account, "held_out"));
+  if (number_of(account, "max_error") > 0) error = pool_format(pool, "%s, budget %g", error, number_of(account, "max_error"));
+  print_line("8 bits       %.1f%% of the multiply-adds; scales from %s%s%s%s", 100 * number_of(account, "share_in_8_bits"),
+             text_of(account, "scales_from"), *method ? ", by " : "", method, error);
+  for_each_json (layer, json_object_get(account, "layers"))
+    if (*text_of(layer, "reason")) print_line("In floats    %s: %s", text_of(layer, "node"), text_of(layer, "reason"));
+}
+
 void print_description(Pool *pool, const json_t *description) {
   bool on_gpu = *text_of(description, "arch");
   print_line("Engine       %s for %s%s, built by Ferrule %s", text_of(description, "precision"),
@@ -56,6 +68,7 @@ void print_description(Pool *pool, const json_t *description) {
     print_line("Activations  %s at the tuned shapes, %s at most",
                quantity_text(pool, number_of(description, "activation_bytes"), "B"),
                quantity_text(pool, number_of(description, "max_activation_bytes"), "B"));
+  print_quantisation(pool, json_object_get(description, "quantisation"));
   const json_t *verdict = json_object_get(description, "verdict");
   print_line("Guard        %s", text_of(verdict, "summary"));
   for_each_json (gap, json_object_get(verdict, "unchecked")) print_line("Unchecked    %s", json_string_value(gap));

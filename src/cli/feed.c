@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "calibration_feed.h"
 #include "npy.h"
 #include "terminal.h"
 
@@ -135,12 +136,21 @@ static bool converts(ferrule_dtype from, ferrule_dtype to) {
   return ferrule_dtype_name(to) && !dtype_is_float(from);
 }
 
+static ferrule_tensor as_one_row(Pool *pool, ferrule_tensor array) {
+  int64_t *dims = pool_array(pool, int64_t, array.rank + 1);
+  dims[0] = 1;
+  memcpy(dims + 1, array.dims, (size_t)array.rank++ * sizeof *dims);
+  array.dims = dims;
+  return array;
+}
+
 static void add_array(Feed *feed, Pool *pool, int input, ferrule_tensor array, const char *path, Tensors *tensors) {
   const ferrule_tensor_info *info = &feed->subject->inputs.items[input];
   array.name = info->name;
   if (tensors_find(*tensors, info->name)) refuse("%s: input '%s' is given twice", path, info->name);
+  if (feed->any_batch && array.rank && array.rank == info->rank - 1) array = as_one_row(pool, array);
   bool fits = info->rank < 0 || info->rank == array.rank;
-  for (int axis = 0; fits && axis < info->rank; axis++)
+  for (int axis = feed->any_batch && array.rank > 1; fits && axis < info->rank; axis++)
     fits = info->dims[axis] < 0 || info->dims[axis] == array.dims[axis];
   if (!fits && info->kind == FERRULE_TENSOR)
     refuse("%s has the shape %s, but input '%s' takes %s", path, shape_text(pool, array.rank, array.dims), info->name,
@@ -205,7 +215,7 @@ static PictureInput *picture_plan(Feed *feed, int input, const char *path) {
 // How many items, from `item` on, this source can put in one batch.
 static int batch_room(Feed *feed, const Source *source, int item) {
   const char *const *paths = source->paths.items + item;
-  if (!is_picture(paths[0])) return 1;
+  if (!is_picture(paths[0]) || feed->any_batch) return 1;
   int room = 1, batch = picture_plan(feed, source->input, paths[0])->batch;
   while (room < batch && item + room < source->paths.count && is_picture(paths[room])) room++;
   return room;
@@ -227,7 +237,8 @@ Batch feed_read(Feed *feed, Pool *pool, int item) {
       continue;
     }
     PictureInput *plan = picture_plan(feed, source->input, paths[0]);
-    list_add(pool, batch.inputs, picture_input_read(pool, plan, paths, shared ? 1 : batch.item_count));
+    int count = shared ? 1 : batch.item_count;
+    list_add(pool, batch.inputs, picture_input_read(pool, plan, paths, count, feed->any_batch ? 1 : plan->batch));
     if (source->paths.items == feed->items.items && plan->info->rank == 4) batch.picture_rows = plan->batch;
   }
   return batch;
@@ -278,5 +289,9 @@ void feed_prepare(Feed *inputs, bool cover) {
   if (cover || !has_samples) take_in(inputs, has_samples ? 0 : verifying ? inputs->items.count : 1, cover);
   if (!has_samples) return;
   Feed *samples = open_samples(inputs);
-  take_in(samples, samples->items.count, cover && inputs->items.count);
+  bool calibrating = subject->model && !verifying && wants_calibration(subject->settings);
+  if (calibrating)
+    calibration_feed_attach(samples);
+  else
+    take_in(samples, samples->items.count, cover && inputs->items.count);
 }

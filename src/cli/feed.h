@@ -16,6 +16,7 @@ typedef struct Feed {
   Texts items;             // the paths of the longest source
   PictureInput **pictures; // by input; NULL until it is given a picture
   bool *conversion_noted;  // by input
+  bool any_batch;          // arrays may have any number of rows, and each picture is a batch of one
 } Feed;
 
 typedef struct Batch {

@@ -65,6 +65,13 @@ static const Flag rows[] = {
     {"--cache", "DIR|off", for_all, "compiled kernels, timings and reference results", OPTION("cache")},
     {"--timing-cache", "FILE", for_all, "keep the timings in this file instead", OPTION("timing_cache")},
 
+    {.help = "Quantising"},
+    {"--max-error", "X", for_all, "keep layers wide until the outputs' error is at most this (0.1 for best)", OPTION("max_error")},
+    {"--calibration", "METHOD", for_all, "least-error, min-max, percentile or entropy (least-error)", OPTION("calibration")},
+    {"--calibration-cache", "FILE", for_all, "TensorRT's cache of scales: read if it exists, else written", OPTION("calibration_cache")},
+    {"--export-quantised", "FILE", for_all, "also write the calibrated model as ONNX with Q/DQ nodes", OPTION("export_quantised")},
+    {"--timing-only", NULL, for_all, "allow made-up scales; the outputs then mean nothing", OPTION("timing_only")},
+
     {.help = "Shapes"},
     {"--shape", "[NAME=]DIMS", with_data, "the shape to run, such as data=8x3x224x224", SHAPES(shape_in_use)},
     {"--min-shape", "[NAME=]DIMS", for_all, "the smallest shape that the engine takes", SHAPES(shape_min)},

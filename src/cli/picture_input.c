@@ -112,18 +112,17 @@ static void store_pixels(const PictureInput *plan, Picture picture, void *data, 
     }
 }
 
-ferrule_tensor picture_input_read(Pool *pool, PictureInput *plan, const char *const *paths, int count) {
+ferrule_tensor picture_input_read(Pool *pool, PictureInput *plan, const char *const *paths, int count, int batch) {
   Pool *scratch = pool_child(pool);
   Picture picture = picture_decode(scratch, file_read(scratch, paths[0]), paths[0]);
   int height = plan->height ? plan->height : picture.height, width = plan->width ? plan->width : picture.width;
-  const int64_t layouts[2][4] = {{plan->batch, plan->channels, height, width},
-                                 {plan->batch, height, width, plan->channels}};
+  const int64_t layouts[2][4] = {{batch, plan->channels, height, width}, {batch, height, width, plan->channels}};
   const int64_t *dims = memcpy(pool_array(pool, int64_t, 4), layouts[plan->channels_last], sizeof layouts[0]);
   ferrule_tensor tensor = {plan->info->name, takes_bytes(plan) ? FERRULE_UINT8 : FERRULE_FLOAT32, plan->info->rank,
                            dims + 4 - plan->info->rank, NULL};
   void *data = pool_allocate(pool, tensor_bytes(&tensor), 1);
   tensor.data = data;
-  for (int i = 0; i < plan->batch; i++) {
+  for (int i = 0; i < batch; i++) {
     const char *path = paths[i < count ? i : count - 1];
     if (i > 0 && i < count) {
       pool_empty(scratch);

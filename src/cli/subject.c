@@ -133,6 +133,8 @@ void subject_build(Subject *subject) {
   if (shows_progress(subject->settings)) terminal_begin_work();
   ferrule_status status = ferrule_build(subject->model, subject->options, &subject->engine);
   if (status == FERRULE_OK) pool_own(subject->pool, subject->engine, destroy_engine);
+  const Problem *problem = subject->sample_problem;
+  if (problem && problem->status != FERRULE_OK) refuse_as(problem->status, "%s", problem->message);
   if (!shows_progress(subject->settings)) {
     check(status);
     return;

@@ -78,13 +78,19 @@ static bool reaches_chain(const Chain *chain, const Value *value, int count) {
   return chain_find(chain, value->node) >= 0 || (count > 0 && reaches_chain(chain, value->node->inputs[0], count - 1));
 }
 
+// The cast in front of an 8-bit product is that product's own.
+static bool feeds_8_bit_product(const Node *node) {
+  const Node *reader = value_sole_user(node->outputs[0]);
+  return reader && reader->arithmetic >= ARITHMETIC_I8 && reader->inputs[0] == node->outputs[0];
+}
+
 // Takes readers in graph order, which keeps all the others after the group. Of the possible ends it picks the last of
 // those that leave the fewest values to store.
 static Chain find_chain(Group *const *owners, Value *root) {
   Chain chain = {{root}, 1};
   int best_count = 1, fewest_outputs = 1, inputs = 0;
   for (Node *next; chain.count < MOST_MAPS - 3 * MOST_WIDENING && (next = first_outside_reader(&chain));) {
-    if (next->op != OP_MAP || owners[next->id]) break;
+    if (next->op != OP_MAP || owners[next->id] || feeds_8_bit_product(next)) break;
     for (int i = 0; i < next->input_count; ++i) {
       const int count = widening_maps(owners, next->inputs[i]);
       if (count && !reaches_chain(&chain, next->inputs[i], count)) inputs += chain_add(&chain, next->inputs[i], count);

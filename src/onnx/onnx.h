@@ -3,6 +3,7 @@
 
 #include "base/file.h"
 #include "base/report.h"
+#include "base/table.h"
 #include "ir/graph.h"
 
 typedef struct OnnxModel OnnxModel;
@@ -14,6 +15,9 @@ OnnxModel *onnx_parse(Arena *arena, Bytes bytes, const char *name, const char *f
 // The declared inputs, without initializers, or outputs.
 int onnx_value_count(const OnnxModel *model, ferrule_side side);
 ferrule_tensor_info onnx_value_info(const OnnxModel *model, ferrule_side side, int index);
+
+// The names that the main graph defines, each standing for itself.
+Table onnx_tensor_names(Arena *arena, const OnnxModel *model);
 
 // One run of bytes that holds the model with all its external data, and the way back.
 Bytes onnx_bundle(Arena *arena, const OnnxModel *model);

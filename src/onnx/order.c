@@ -85,3 +85,15 @@ void graph_put_in_order(Arena *arena, OnnxGraph *graph) {
   for (int i = 0; i < graph->node_count; ++i) graph->nodes[i] = sorter.sorted[i];
   arena_close(scratch);
 }
+
+Table onnx_tensor_names(Arena *arena, const OnnxModel *model) {
+  const OnnxGraph *graph = &model->graph;
+  Table names = {.arena = arena};
+  for (int i = 0; i < graph->input_count; ++i) table_put_string(&names, graph->inputs[i].name, graph->inputs[i].name);
+  for (int i = 0; i < graph->initializer_count; ++i)
+    table_put_string(&names, graph->initializers[i].name, graph->initializers[i].name);
+  for (int i = 0; i < graph->node_count; ++i)
+    for (int j = 0; j < graph->nodes[i].output_count; ++j)
+      table_put_string(&names, graph->nodes[i].outputs[j], graph->nodes[i].outputs[j]);
+  return names;
+}

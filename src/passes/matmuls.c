@@ -6,8 +6,8 @@ enum { ALIGNMENT = 8 }; // of a slice's start, in elements: 16 bytes of float16
 
 typedef struct Member {
   Node *matmul, *last; // `last` adds the bias, or is the matmul
-  const float *bias;
-  int64_t bias_step, width;
+  const float *bias, *scale; // only an 8-bit matmul has a scale
+  int64_t bias_step, scale_step, width;
 } Member;
 
 typedef struct Family {
@@ -32,7 +32,14 @@ static bool as_member(Node *node, Member *member) {
   if (node->op != OP_MATMUL || node->outputs[0]->type != DTYPE_F32 || !has_constant_matrix(node)) return false;
   const Value *product = node->outputs[0];
   const int last_axis = product->shape.rank - 1;
-  *member = (Member){node, node, NULL, 0, product->shape.dims[last_axis].constant};
+  *member = (Member){.matmul = node, .last = node, .width = product->shape.dims[last_axis].constant};
+  if (node_is_8_bit(node)) {
+    if (product->use_count != 1 || !node_is_map(product->uses->node, SCALAR_MUL)) return false;
+    member->last = product->uses->node;
+    member->scale = match_per_channel(member->last->inputs[!product->uses->index], last_axis, &member->scale_step);
+    if (!member->scale) return false;
+    product = member->last->outputs[0];
+  }
   if (product->use_count == 1 && node_is_map(product->uses->node, SCALAR_ADD)) {
     member->last = product->uses->node;
     member->bias = match_per_channel(member->last->inputs[!product->uses->index], last_axis, &member->bias_step);
@@ -52,6 +59,17 @@ static Value *matrix_of(Graph *g, const Member *member) {
   const int rows = w->shape.rank - 2;
   return op_view(g, constant, &SHAPE(w->shape.dims[rows], w->shape.dims[rows + 1]),
                  &(Strided){walk.offset, {walk.strides[rows], walk.strides[rows + 1]}});
+}
+
+static Value *apply_scales(Graph *g, const Family *family, Value *product) {
+  product->node->arithmetic = family->members.items[0].matmul->arithmetic;
+  if (!node_is_8_bit(product->node)) return product;
+  const Size width = product->shape.dims[product->shape.rank - 1];
+  float *scales = arena_new(g->module->arena, float, width.constant), *next = scales;
+  vec_each (member, &family->members) {
+    for (int64_t i = 0; i < member->width; ++i) *next++ = member->scale[i * member->scale_step];
+  }
+  return op_mul(g, product, op_constant(g, DTYPE_F32, &SHAPE(width), scales));
 }
 
 static Value *add_biases(Graph *g, const Family *family, Value *product) {
@@ -76,7 +94,8 @@ static void merge(Pass *pass, const Family *family) {
     matrices[i] = matrix_of(g, &family->members.items[i]);
     g->module->origin = origin_merge(g->module, g->module->origin, family->members.items[i].matmul->origin);
   }
-  Value *all = add_biases(g, family, op_matmul(g, first->inputs[0], op_concat(g, matrices, family->members.count, 1)));
+  Value *all = op_matmul(g, first->inputs[0], op_concat(g, matrices, family->members.count, 1));
+  all = add_biases(g, family, apply_scales(g, family, all));
   int64_t start = 0;
   vec_each (member, &family->members) {
     value_replace(member->last->outputs[0],
@@ -92,6 +111,7 @@ void merge_matmuls(Pass *pass, Graph *graph) {
     Member member;
     if (!as_member(node, &member)) continue;
     Family *family = table_get_pointer(&by_input, node->inputs[0]);
+    if (family && family->members.items[0].matmul->arithmetic != node->arithmetic) continue;
     if (!family) {
       family = arena_new(pass->scratch, Family, 1);
       table_put_pointer(&by_input, node->inputs[0], family);

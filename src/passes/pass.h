@@ -31,6 +31,8 @@ void hoist_epilogues(Pass *pass, Graph *graph);
 void fold_scales(Pass *pass, Graph *graph);
 void order_epilogues(Pass *pass, Graph *graph);
 void choose_precision(Pass *pass, Graph *graph);
+void multiply_codes(Pass *pass, Graph *graph);
+void shape_requantising(Pass *pass, Graph *graph);
 
 // ---- Rewriting (rewrite.c) ----
 
@@ -47,6 +49,7 @@ Value *first_along(Graph *g, Value *x, unsigned axes);
 // ---- Matching (match.c) ----
 
 static inline bool is_product(const Node *node) { return node->op == OP_MATMUL || node->op == OP_CONV; }
+static inline bool node_is_8_bit(const Node *node) { return node->arithmetic >= ARITHMETIC_I8; }
 static inline bool is_map(const Value *value, ScalarOp op) { return node_is_map(value->node, op); }
 static inline Value *operand(const Value *value, int index) { return value->node->inputs[index]; }
 

@@ -17,6 +17,7 @@ typedef enum PassId {
   ATTENTION,
   MASKS,
   PADDING,
+  INTEGERS,
   PATCHES,
   HOIST,
   SCALES,
@@ -24,6 +25,7 @@ typedef enum PassId {
   RECIPROCALS,
   ORDER,
   PRECISION,
+  REQUANTISE,
   PASS_COUNT
 } PassId;
 
@@ -44,6 +46,7 @@ static const struct {
     [ATTENTION] = {"attention", recover_attention, false},
     [MASKS] = {"masks", simplify_masks, false},
     [PADDING] = {"padding", absorb_padding, false},
+    [INTEGERS] = {"integers", multiply_codes, false},
     [PATCHES] = {"patches", multiply_patches, true},
     [HOIST] = {"hoist", hoist_epilogues, false},
     [SCALES] = {"scales", fold_scales, false},
@@ -51,6 +54,7 @@ static const struct {
     [RECIPROCALS] = {"reciprocals", multiply_by_reciprocals, true},
     [ORDER] = {"order", order_epilogues, true},
     [PRECISION] = {"precision", choose_precision, true},
+    [REQUANTISE] = {"requantise", shape_requantising, true},
 };
 
 // Dead nodes are also removed after each of these.
@@ -59,10 +63,11 @@ static const PassId schedule[] = {
     DEAD, COMMON, BROADCASTS, FOLD, INDICES, SIMPLIFY,     // tidy what the importer made
     BROADCASTS, FOLD, INDICES, SIMPLIFY, POWERS, COMMON,   // and what that uncovered
     GELU, SOFTMAX, ATTENTION, MASKS,                       // recover what exporters took apart
-    PADDING, PATCHES, HOIST, SCALES,                       // shape each product and its epilogue
+    PADDING, INTEGERS, BROADCASTS, FOLD,                   // multiply quantised operands as they are
+    PATCHES, HOIST, SCALES,                                // shape each product and its epilogue
     BROADCASTS, FOLD, COMMON, MATMULS, RECIPROCALS,        // merge products
     BROADCASTS, FOLD, SIMPLIFY, COMMON,                    // tidy again
-    ORDER, PRECISION};
+    PRECISION, REQUANTISE, ORDER};
 // clang-format on
 
 int passes_count(void) { return PASS_COUNT; }

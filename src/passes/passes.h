@@ -13,8 +13,22 @@ typedef struct PrecisionPin {
   Precision precision;
 } PrecisionPin;
 
+// What became of a product in a quantised graph. On the CPU, what would have on a GPU.
+typedef struct ProductOutcome {
+  Origin origin;
+  DType type;         // of its input's codes; DTYPE_NONE if it multiplies floats,
+  const char *reason; // and then why
+  Size multiply_adds;
+  bool is_attention;
+} ProductOutcome;
+typedef Vec(ProductOutcome) ProductOutcomes;
+
 typedef struct PassOptions {
   bool for_gpu;
+  bool has_int8, has_fp8; // kernels that multiply them
+  // Filled, in the module's arena, if the graph quantises anything or is `calibrated`. May be NULL.
+  ProductOutcomes *products;
+  bool calibrated;
   Precision precision;
   // From a value's name to a `const double *`: the largest magnitude that the reference saw in it. May be NULL.
   const Table *magnitudes;

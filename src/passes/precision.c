@@ -161,15 +161,20 @@ static Arithmetic choose_arithmetic(const Chooser *c, const Node *node) {
   return ARITHMETIC_TF32;
 }
 
+static bool holds_codes(const Node *node) {
+  const DType type = node->outputs[0]->type;
+  return node->op == OP_QUANTIZE || (node->op != OP_MAP && (type == DTYPE_I8 || type == DTYPE_U8));
+}
+
 static void look_backwards(const Chooser *c, Node *node) {
   const Traits *traits = &c->traits[node->position];
   const bool product = multiplies(node);
-  if (product) node->arithmetic = choose_arithmetic(c, node);
+  if (product && !node_is_8_bit(node)) node->arithmetic = choose_arithmetic(c, node);
   const bool narrow = product ? node->arithmetic >= ARITHMETIC_F16 : traits->precision >= PRECISION_FP16;
   for (int i = 0; i < node->input_count; ++i) {
     Traits *input = traits_of(c, node->inputs[i]);
     const bool factor = product && i < factor_count(node);
-    const bool real = node->output_count && dtype_is_float(node->outputs[0]->type);
+    const bool real = node->output_count && (dtype_is_float(node->outputs[0]->type) || holds_codes(node));
     input->reaches |= product ? factor : traits->reaches && real;
     input->operand |= factor && narrow;
     input->coordinate |= reads_coordinates(node) || (traits->coordinate && real && (!product || !node->arithmetic));
@@ -187,7 +192,7 @@ static bool is_square(const Node *node) {
 static DType choose_storage(const Chooser *c, const Node *node) {
   const Traits *traits = &c->traits[node->position];
   if (traits->precision < PRECISION_FP16 || !node->input_count || node->bodies[0]) return DTYPE_F32;
-  if (traits->counts || traits->coordinate || traits->delicate) return DTYPE_F32;
+  if (traits->counts || traits->coordinate || traits->delicate || node_is_8_bit(node)) return DTYPE_F32;
   if (!traits->operand && (!traits->activation || !traits->reaches || traits->statistic || is_square(node)))
     return DTYPE_F32;
   if (traits->precision == PRECISION_BF16) return DTYPE_BF16;

@@ -81,12 +81,14 @@ static void rewrite(Pass *pass, Node *product, const Affine *affine) {
     origin = origin_merge(pass->module, origin, node->origin);
   }
   Value *result = product->outputs[0];
-  if (affine->scales) {
+  if (affine->scales && !node_is_8_bit(product)) {
     node_set_input(product, 1, scaled_weights(rewrite_at(product), product, affine));
     product->origin = origin;
     result->name = NULL;
   }
   Graph *g = rewrite_at(affine->last);
+  if (affine->scales && node_is_8_bit(product)) // its weights must stay whole numbers
+    result = op_mul(g, result, channel_constant(g, affine, affine->scale, affine->axis, result->shape.rank));
   if (affine->shifts)
     result = op_add(g, result, channel_constant(g, affine, affine->shift, affine->axis, result->shape.rank));
   replace_node(pass, affine->last, result);
@@ -101,7 +103,7 @@ static void fold_after(Pass *pass, Node *product) {
   affine.scale = arena_new(arena, double, affine.channels);
   affine.shift = arena_new(arena, double, affine.channels);
   for (int64_t c = 0; c < affine.channels; ++c) affine.scale[c] = 1;
-  const bool may_scale = is_private_constant(product->inputs[1]);
+  const bool may_scale = node_is_8_bit(product) || is_private_constant(product->inputs[1]);
   while (affine.last->outputs[0]->use_count == 1 && absorb(&affine, affine.last->outputs[0]->uses->node, may_scale)) {
   }
   if (affine.scales || affine.steps > 1) rewrite(pass, product, &affine);

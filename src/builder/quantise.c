@@ -1,0 +1,154 @@
+#include "builder/quantise.h"
+
+#include <math.h>
+
+// Of the samples that must be fetched or dealt into batches.
+enum { QUICK_GUARD_SAMPLES = 2, FULL_GUARD_SAMPLES = 16 };
+
+#define HOW_TO_CALIBRATE "give samples of real inputs (--samples DIR), a calibration cache or a model with Q/DQ nodes"
+
+SampleSource quantise_take_samples(Options *options, const OnnxModel *model) {
+  const SampleSource all = {options->samples.items, options->samples.count, options->fetch_sample, options->fetch_user,
+                            options->fetch_count};
+  const ImportOptions import = {.ranges = options->ranges.items, .range_count = options->ranges.count};
+  if (!all.fetched_count && (!all.added_count || !rows_needed(model, &import, all.added[0]))) return all;
+  const int most = options->guard == GUARD_FULL ? FULL_GUARD_SAMPLES : QUICK_GUARD_SAMPLES;
+  options->samples.items = arena_new(options->arena, TensorSet, most);
+  options->samples.capacity = most;
+  options->samples.count = samples_for_guard(options->arena, &all, model, &import, options->samples.items, most);
+  options->import_sample = options->samples.items[0];
+  return all;
+}
+
+// Says why not, unless that is obvious.
+static bool should_calibrate(const Job *job, const SampleSource *samples) {
+  const QuantOptions *quant = &job->options->quant;
+  Reporter *reporter = job->options->reporter;
+  const char *goal = goal_name(quant->goal);
+  if (!quant->goal) {
+    if (quant->cache || quant->max_error > 0 || quant->timing_only)
+      report_log(reporter, FERRULE_LOG_WARNING, "nothing is calibrated unless the precision is int8, fp8 or best");
+    return false;
+  }
+  if (module_is_quantised(job->subject.reference)) {
+    report_log(reporter, FERRULE_LOG_INFO, "the model is quantised already: its scales are used, and the rest is FP16");
+    return false;
+  }
+  const bool has_scales = sample_count(samples) || quant->cache || quant->timing_only;
+  if (!has_scales && quant->goal != GOAL_BEST)
+    fail(FERRULE_INVALID_ARGUMENT, "precision '%s' needs scales: " HOW_TO_CALIBRATE ", or ask for --timing-only", goal);
+  if (!has_scales) {
+    report_log(reporter, FERRULE_LOG_INFO, "precision 'best' chose FP16, since scales are never made up. For INT8, " HOW_TO_CALIBRATE);
+    return false;
+  }
+  if (quant->goal == GOAL_BEST && !job_has_int8(job)) {
+    report_log(reporter, FERRULE_LOG_INFO, "precision 'best' chose FP16, since the generic tier has no 8-bit kernels");
+    return false;
+  }
+  if (quant->goal == GOAL_BEST && sample_count(samples) == 1 && sample_rows(sample_get(job->arena, samples, 0)) < 2 && !quant->cache) {
+    report_log(reporter, FERRULE_LOG_INFO, "precision 'best' chose FP16, since one sample cannot both calibrate INT8 and check it");
+    return false;
+  }
+  return true;
+}
+
+void quantise_job(Job *job, const SampleSource *samples) {
+  const Options *options = job->options;
+  if (!job->scheme && should_calibrate(job, samples)) {
+    job->calibration = calibrate(job->arena, &(QuantRequest){job->model.onnx, job->subject.reference,
+                                                             &options->quant, samples, options->choices.pins.items,
+                                                             options->choices.pins.count, job_has_fp8(job), options->reporter});
+    job->scheme = job->calibration->scheme;
+    if (options->quant.export_path)
+      scheme_export(job->scheme, job->model.onnx, job->subject.reference, options->quant.export_path);
+    scheme_apply(job->scheme, job->subject.reference);
+    job->verdict.calibrated = true;
+    job->verdict.source_error = job->calibration->error;
+  } else if (options->quant.export_path) {
+    fail(FERRULE_INVALID_ARGUMENT, "nothing was calibrated, so there is no quantised model to write to %s", options->quant.export_path);
+  }
+}
+
+// ---- The account ----
+
+// Three digits, so that the last bits of a host's arithmetic seldom reach the engine file.
+static json_t *json_rounded(double number) {
+  if (!isfinite(number) || number == 0) return json_finite(number);
+  const double scale = pow(10, 2 - floor(log10(fabs(number))));
+  return json_finite(round(number * scale) / scale);
+}
+
+static void write_scales(json_t *object, const Job *job) {
+  const Calibration *c = job->calibration;
+  if (job->options->scales_account) {
+    if (json_object_update(object, (json_t *)job->options->scales_account)) fail(FERRULE_OUT_OF_MEMORY, "out of host memory");
+    return;
+  }
+  json_put(object, "scales_from", json_text(c ? c->scales_from : "model"));
+  json_put(object, "method", json_text(c ? c->method : NULL));
+  json_put(object, "calibrated_on", json_integer(c ? c->calibrated_rows : 0));
+  json_put(object, "held_out", json_integer(c ? c->held_out_rows : 0));
+  json_put(object, "error", json_rounded(c ? c->error : NAN));
+  json_put(object, "max_error", json_finite(c ? c->max_error : NAN));
+}
+
+static void write_layer(json_t *entry, const Job *job, const ProductOutcome *product, double multiply_adds) {
+  const char *name = product->origin.count ? product->origin.sources[0]->name : "?";
+  const LayerNote *note = NULL;
+  for (int i = 0; job->calibration && !note && i < product->origin.count; ++i) {
+    note = table_get_string(&job->calibration->notes, product->origin.sources[i]->name);
+    if (note) name = product->origin.sources[i]->name;
+  }
+  const bool ours = note && note->reason && !product->type && !product->is_attention;
+  json_put(entry, "node", json_text(name));
+  json_put(entry, "precision", json_text(!product->type ? "float" : dtype_is_float(product->type) ? "fp8" : "int8"));
+  json_put(entry, "reason", json_text(ours ? note->reason : product->reason));
+  json_put(entry, "multiply_adds", json_finite(multiply_adds));
+  json_put(entry, "harm", json_rounded(note ? note->harm : NAN));
+  json_put(entry, "gain_us", json_rounded(note ? note->gain_us : NAN));
+}
+
+static void log_account(const Job *job, const json_t *account, int narrow, int layers) {
+  const Calibration *c = job->calibration;
+  Text text = {.arena = job->arena};
+  text_printf(&text, "%d of %d layers, with %.1f%% of the multiply-adds, %s 8 bits", narrow, layers,
+              100 * json_number_field(account, "share_in_8_bits"), job->place == ON_CPU ? "round to" : "run in");
+  if (c && c->held_out_rows)
+    text_printf(&text, "; the outputs' error is %.3g on %lld samples kept out of calibration", c->error, (long long)c->held_out_rows);
+  else if (c)
+    text_printf(&text, "; the outputs' error was not measured, which takes two or more samples");
+  if (c && isfinite(c->max_error)) text_printf(&text, " (budget %g)", c->max_error);
+  report_log(job->options->reporter, FERRULE_LOG_INFO, "%s", text_string(&text));
+  if (c && isnan(c->max_error) && c->error > DEFAULT_MAX_ERROR)
+    report_log(job->options->reporter, FERRULE_LOG_WARNING,
+               "quantising moves the outputs by %.3g of their spread; precision 'best' or --max-error would keep the worst layers wide", c->error);
+}
+
+void quantise_write_account(json_t *about, const Job *job, const Candidate *candidate) {
+  if (!candidate->products.count && !job->scheme) return;
+  json_t *account = json_put(about, "quantisation", json_object());
+  write_scales(account, job);
+  json_t *layers = json_put(account, "layers", json_array());
+  Bindings *bindings = bindings_create(job->arena);
+  signature_bind_point(candidate->plan ? &candidate->plan->signature : &candidate->module->signature, 0, POINT_OPT, bindings);
+  double all = 0, work[2] = {0}; // in INT8 and in FP8
+  int narrow = 0;
+  vec_each (product, &candidate->products) {
+    int64_t count = 0;
+    size_try_eval(product->multiply_adds, bindings, &count);
+    write_layer(json_add(layers, json_object()), job, product, (double)count);
+    all += (double)count;
+    narrow += product->type != DTYPE_NONE;
+    if (product->type) work[dtype_is_float(product->type)] += (double)count;
+  }
+  json_put(account, "share_in_8_bits", json_rounded(all > 0 ? (work[0] + work[1]) / all : 0));
+  if (narrow && (job->place != ON_CPU || job->scheme)) json_put(about, "precision", json_text(work[1] > work[0] ? "fp8" : "int8"));
+  log_account(job, account, narrow, candidate->products.count);
+  quantise_warn(about, job->options->reporter);
+}
+
+void quantise_warn(const json_t *about, Reporter *reporter) {
+  const char *from = json_string_value(json_object_get(json_object_get(about, "quantisation"), "scales_from"));
+  if (from && !strcmp(from, "timing-only"))
+    report_log(reporter, FERRULE_LOG_WARNING, "this engine is for timing only: its scales are made up, and its outputs mean nothing");
+}
