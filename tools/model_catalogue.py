@@ -133,6 +133,7 @@ def text_network(model: Any, call: Callable[..., Any]) -> Network:
 
 def bert(variant: Variant, hub: str = "google-bert/bert-base-uncased", **full: Any) -> Network:
     model = transformer(variant, "BertModel", hub, full, {**SMALL_ENCODER, "vocab_size": 2000})
+    model.pooler = None
     return text_network(model, lambda ids, mask: model(ids, attention_mask=mask).last_hidden_state)
 
 
