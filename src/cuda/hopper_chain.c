@@ -118,7 +118,8 @@ static bool find_resources(const Backend *backend, const Group *parts, const Til
   r->stages = (int)min_i64(gemm_shared_room(backend, t) / r->stage_bytes, GEMM_MOST_STAGES);
   r->shared_bytes = GEMM_FIXED_BYTES + r->stages * r->stage_bytes;
   return t->columns % (8 * width) == 0 && r->stages > slabs + 1 &&
-         gemm_share_registers(t, held - 16, r) >= held + WORKING_REGISTERS;
+         gemm_share_registers(t, held - 16, r) >= held + WORKING_REGISTERS &&
+         gemm_can_start(r, (int)max_i64(t->columns, follower_tile(&parts[1])));
 }
 
 static double estimate(Backend *backend, const Group *group, const Group *parts, const Tiling *t, const Resources *r,

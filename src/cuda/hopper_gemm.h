@@ -32,6 +32,10 @@ Tiling tiling_of(const Configuration *configuration);
 
 // Sets the threads and their registers for a tile of this many sums each, and returns a consumer's registers.
 int gemm_share_registers(const Tiling *tiling, int sums, Resources *resources);
+// The assembler refuses a wgmma whose sums leave too few of the registers that the kernel has at entry.
+static inline bool gemm_can_start(const Resources *resources, int columns) {
+  return !resources->entry_registers || columns / 2 + 32 <= resources->entry_registers;
+}
 // The shared memory that is left for stages and the like.
 int gemm_shared_room(const Backend *backend, const Tiling *tiling);
 enum { GEMM_FIXED_BYTES = 1024 + 256, GEMM_MOST_STAGES = 12 }; // alignment and barriers

@@ -12,8 +12,7 @@ static const int tiles_on_offer[][5] = {
     {2, 1, 64, 2, 0},  {2, 1, 96, 1, 0},  {2, 1, 128, 1, 0}, {2, 1, 160, 1, 0}, {2, 1, 192, 1, 0}, {2, 1, 256, 1, 0},
     {2, 2, 64, 1, 0},  {2, 2, 128, 1, 0}, {2, 2, 160, 1, 0}, {3, 1, 128, 1, 0}, {3, 1, 192, 1, 0}, {2, 1, 128, 1, 1},
     {2, 1, 256, 1, 1}, {2, 2, 64, 1, 1},  {2, 2, 96, 1, 1},  {2, 2, 128, 1, 1}, {2, 2, 160, 1, 1}, {2, 2, 192, 1, 1},
-    {2, 4, 64, 1, 1},  {3, 2, 64, 1, 0},  {3, 2, 96, 1, 0},  {3, 1, 160, 1, 0}, {3, 1, 224, 1, 0}, {2, 2, 192, 1, 0},
-    {3, 1, 128, 1, 1}};
+    {2, 4, 64, 1, 1},  {3, 2, 64, 1, 0},  {3, 2, 96, 1, 0},  {3, 1, 160, 1, 0}, {2, 2, 192, 1, 0}, {3, 1, 128, 1, 1}};
 
 Tiling tiling_of(const Configuration *configuration) {
   Tiling tiling;
@@ -24,7 +23,7 @@ Tiling tiling_of(const Configuration *configuration) {
 // A lone small warpgroup has enough as it is, beside a producer warp.
 // Otherwise the producer is a warpgroup, which hands its registers over.
 int gemm_share_registers(const Tiling *t, int sums, Resources *r) {
-  if (t->groups == 1 && sums <= 64) {
+  if (t->groups == 1 && (sums <= 64 || t->occupancy == 1)) {
     r->threads = 160;
     return t->occupancy == 1 ? 232 : t->occupancy == 2 ? 168 : 128;
   }
@@ -59,7 +58,8 @@ bool gemm_resources(const Backend *backend, const Group *group, const Tiling *t,
   r->stages = (int)min_i64((gemm_shared_room(backend, t) - inbox) / r->stage_bytes, GEMM_MOST_STAGES);
   if (t->split > 1) r->stages = (int)min_i64(r->stages, ceil_div(steps, t->split));
   r->shared_bytes = GEMM_FIXED_BYTES + inbox + r->stages * r->stage_bytes;
-  return r->stages >= (t->split > 1 ? 2 : 3) && (spare >= -WORKING_REGISTERS / 2 || sums <= 32);
+  return r->stages >= (t->split > 1 ? 2 : 3) && gemm_can_start(r, t->columns) &&
+         (spare >= -WORKING_REGISTERS / 2 || sums <= 32);
 }
 
 // ---- The cost model ----
