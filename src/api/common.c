@@ -17,7 +17,8 @@ void api_require(const void *argument, const char *name) {
 }
 
 void api_require_index(int32_t index, int count, const char *what) {
-  if (index < 0 || index >= count) fail(FERRULE_INVALID_ARGUMENT, "there is no %s %d: there are %d", what, index, count);
+  if (index < 0 || index >= count)
+    fail(FERRULE_INVALID_ARGUMENT, "there is no %s %d: there are %d", what, index, count);
 }
 
 void api_read_extents(int32_t rank, const int64_t *dims, int64_t *copy, const char *tensor) {

@@ -87,7 +87,8 @@ void context_bind(ferrule_context *context) {
   context->bound = false;
   for (int i = 0; i < signature->inputs.count; ++i)
     if (context->inputs[i].rank < 0)
-      fail(FERRULE_INVALID_ARGUMENT, "the shape of input '%s' varies, and has not been set", signature->inputs.items[i].name);
+      fail(FERRULE_INVALID_ARGUMENT, "the shape of input '%s' varies, and has not been set",
+           signature->inputs.items[i].name);
   signature_bind(signature, context->profile, context->inputs, context->bindings);
   if (signature->run_counter) bindings_set(context->bindings, signature->run_counter, context->run_counter);
   context->bound = true;
@@ -129,7 +130,8 @@ static void set_shape(void *argument) {
   context->inputs[index] = input;
 }
 
-ferrule_status ferrule_context_set_shape(ferrule_context *context, const char *input, int32_t rank, const int64_t *dims) {
+ferrule_status ferrule_context_set_shape(ferrule_context *context, const char *input, int32_t rank,
+                                         const int64_t *dims) {
   return api_call(set_shape, &(Call){.context = context, .tensor = input, .number = rank, .dims = dims});
 }
 
@@ -151,7 +153,8 @@ static void get_shape(void *argument) {
   if (input >= 0 && context->inputs[input].rank >= 0) {
     tensor = context->inputs[input];
   } else {
-    const Port *port = input >= 0 ? &context->signature->inputs.items[input] : &context->signature->outputs.items[output];
+    const Port *port =
+        input >= 0 ? &context->signature->inputs.items[input] : &context->signature->outputs.items[output];
     if (!context->bound && !shape_is_constant(&port->shape)) context_bind(context);
     tensor = tensor_of_port(port, context->bindings);
   }
@@ -168,9 +171,11 @@ static void set_address(void *argument) {
   int input, output;
   find_tensor(call, &input, &output);
   const Signature *signature = call->context->signature;
-  const int alignment = dtype_bytes(input >= 0 ? signature->inputs.items[input].type : signature->outputs.items[output].type);
+  const int alignment =
+      dtype_bytes(input >= 0 ? signature->inputs.items[input].type : signature->outputs.items[output].type);
   if ((uintptr_t)call->address % (uintptr_t)alignment)
-    fail(FERRULE_INVALID_ARGUMENT, "the address of '%s' is not a multiple of its element's %d bytes", call->tensor, alignment);
+    fail(FERRULE_INVALID_ARGUMENT, "the address of '%s' is not a multiple of its element's %d bytes", call->tensor,
+         alignment);
   if (input >= 0) call->context->inputs[input].data = call->address;
   if (output >= 0) call->context->output_addresses[output] = call->address;
 }

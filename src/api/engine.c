@@ -20,7 +20,8 @@ static void *public_extents(Arena *arena, const Port *ports, int count) {
 static ferrule_engine *hand_over(Arena *arena, const Engine *made, int ordinal) {
   const Signature *signature = made->signature;
   ferrule_engine *engine = arena_new(arena, ferrule_engine, 1);
-  *engine = (ferrule_engine){.arena = arena, .engine = made, .ordinal = ordinal, .owners = 1, .lock = PTHREAD_MUTEX_INITIALIZER};
+  *engine = (ferrule_engine){
+      .arena = arena, .engine = made, .ordinal = ordinal, .owners = 1, .lock = PTHREAD_MUTEX_INITIALIZER};
   engine->extents[FERRULE_INPUT] = public_extents(arena, signature->inputs.items, signature->inputs.count);
   engine->extents[FERRULE_OUTPUT] = public_extents(arena, signature->outputs.items, signature->outputs.count);
   arena_keep(arena);

@@ -8,12 +8,13 @@ enum { MOST_LISTED_RUNS = 50000, MOST_RUNS = 20000000, LEAST_PROFILE_RUNS = 3, M
 
 bool timing_wants_more(const Timing *timing, int done, double start) {
   const ferrule_timing_options *options = &timing->options;
-  return done < 1 || (done < MOST_RUNS && (done < options->iterations || (seconds_now() - start) * 1e3 < options->duration_ms));
+  return done < 1 ||
+         (done < MOST_RUNS && (done < options->iterations || (seconds_now() - start) * 1e3 < options->duration_ms));
 }
 
 bool timing_wants_profile(const Timing *timing, double start) {
-  return timing->options.per_kernel &&
-         (timing->profile_runs < LEAST_PROFILE_RUNS || (timing->profile_runs < MOST_PROFILE_RUNS && seconds_now() - start < 1));
+  return timing->options.per_kernel && (timing->profile_runs < LEAST_PROFILE_RUNS ||
+                                        (timing->profile_runs < MOST_PROFILE_RUNS && seconds_now() - start < 1));
 }
 
 void timing_add_kernel(Timing *timing, const Step *step, const Node *node, double time) {
@@ -86,7 +87,7 @@ static void put_runs(json_t *list, const Timing *timing) {
 }
 
 static void put_kernels(json_t *list, const Timing *timing) {
-  vec_each(item, &timing->kernels) {
+  vec_each (item, &timing->kernels) {
     const TimedKernel *kernel = *item;
     json_t *entry = json_add(list, json_object());
     if (kernel->step)
@@ -103,7 +104,8 @@ static char *report(const Timing *timing, const char *device) {
   json_put(object, "device", json_text(device));
   json_put(object, "iterations", json_integer(timing->runs.count));
   double *times = arena_new(timing->arena, double, timing->runs.count);
-  for (int i = 0; i < timing->runs.count; ++i) times[i] = timing->runs.items[i].compute_end - timing->runs.items[i].compute_start;
+  for (int i = 0; i < timing->runs.count; ++i)
+    times[i] = timing->runs.items[i].compute_end - timing->runs.items[i].compute_start;
   put_statistics(object, times, timing->runs.count);
   json_put(object, "wall_ms", json_finite(timing->wall));
   put_memory(object, timing);

@@ -32,7 +32,8 @@ void timing_measure_cpu(Timing *timing) {
     const double before = (seconds_now() - start) * 1e3;
     run(timing, NULL);
     timing->wall = (seconds_now() - start) * 1e3;
-    vec_push(timing->arena, &timing->runs, (TimedRun){before, timing->wall, before, before, timing->wall, timing->wall});
+    vec_push(timing->arena, &timing->runs,
+             (TimedRun){before, timing->wall, before, before, timing->wall, timing->wall});
   }
 
   for (start = seconds_now(); timing_wants_profile(timing, start); ++timing->profile_runs)

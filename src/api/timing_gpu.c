@@ -15,11 +15,14 @@ typedef struct Pipeline {
   double clock; // the time of event `read`
 } Pipeline;
 
-static void record(Pipeline *p) { DRIVER_CALL(EventRecord, p->events[p->recorded++ % p->event_count], p->staging->stream); }
+static void record(Pipeline *p) {
+  DRIVER_CALL(EventRecord, p->events[p->recorded++ % p->event_count], p->staging->stream);
+}
 
 static void upload(const Pipeline *p) {
   for (int i = 0; i < p->staging->signature->inputs.count; ++i)
-    device_upload(p->staging->inputs[i]->address, p->pinned_inputs[i], host_tensor_bytes(&p->timing->inputs[i]), p->staging->stream);
+    device_upload(p->staging->inputs[i]->address, p->pinned_inputs[i], host_tensor_bytes(&p->timing->inputs[i]),
+                  p->staging->stream);
 }
 
 static void download(const Pipeline *p) {
@@ -30,7 +33,8 @@ static void download(const Pipeline *p) {
 
 static void enqueue(const Pipeline *p) {
   context_bind(p->timing->context);
-  executor_enqueue(p->staging->executor, p->staging->stream, p->timing->options.no_graph ? LAUNCH_DIRECTLY : LAUNCH_AUTOMATIC);
+  executor_enqueue(p->staging->executor, p->staging->stream,
+                   p->timing->options.no_graph ? LAUNCH_DIRECTLY : LAUNCH_AUTOMATIC);
 }
 
 static void queue_run(Pipeline *p, double start) {
@@ -89,7 +93,9 @@ static void observe_step(void *timing, const Step *step, double microseconds) {
 }
 
 void timing_measure_gpu(Timing *timing) {
-  Pipeline p = {.timing = timing, .staging = context_staging(timing->context), .events_per_run = timing->options.transfers ? 3 : 1};
+  Pipeline p = {.timing = timing,
+                .staging = context_staging(timing->context),
+                .events_per_run = timing->options.transfers ? 3 : 1};
   timing->outputs = staging_run(p.staging, timing->inputs);
   p.event_count = p.events_per_run * RUNS_AHEAD + 1;
   for (int i = 0; i < p.event_count; ++i) p.events[i] = device_event(timing->arena);

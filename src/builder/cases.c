@@ -63,9 +63,10 @@ static void add_magnitudes(Job *job, const Case *c) {
     for (int i = 0; i < node->output_count; ++i) {
       const Value *value = node->outputs[i];
       double *seen = &c->magnitudes[value->id];
-      if (*seen < 0 || !value->name) continue;
-      const double *known = table_get_string(&job->magnitudes, value->name);
-      if (!known || *known < *seen) table_put_string(&job->magnitudes, value->name, seen);
+      const char *name = value->name;
+      if (*seen < 0 || !name) continue;
+      const double *known = table_get_string(&job->magnitudes, name);
+      if (!known || *known < *seen) table_put_string(&job->magnitudes, name, seen);
     }
   }
 }

@@ -29,7 +29,7 @@ static Precision graph_rounding(const Graph *graph, bool on_gpu) {
 // Tensor cores keep only 14 bits of a sum of FP8 products.
 [ARITHMETIC_F8] = PRECISION_FP16};
   Precision rounding = PRECISION_FP32;
-  for_each_node(node, graph) {
+  for_each_node (node, graph) {
     rounding = coarser(rounding, of_arithmetic[node->arithmetic]);
     for (int i = 0; i < node->output_count; ++i) {
       const DType kept = on_gpu ? node->outputs[i]->storage : node->outputs[i]->type;
@@ -117,7 +117,8 @@ static Difference compare_floats(Arena *arena, const Expected *expected, const H
   }
   int64_t worst = 0;
   for (int64_t i = 0; i < count; ++i) {
-    const double wanted = element(reference, i), scale = expected->parts ? parts[expected->parts[i]].scale : whole.scale;
+    const double wanted = element(reference, i),
+                 scale = expected->parts ? parts[expected->parts[i]].scale : whole.scale;
     const double error = fabs(element(actual, i) - wanted) / (fabs(wanted) + scale);
     if (!(error > difference.worst)) continue;
     difference.worst = error;

@@ -7,7 +7,7 @@ enum { PROBES_AT_ONCE = 12, MOST_ROUNDS = 6 };
 
 // Marks, by value id, everything that the marked values are computed from.
 static void mark_ancestors(const Module *module, bool *marks) {
-  for_each_node_backwards(node, module->graph) {
+  for_each_node_backwards (node, module->graph) {
     bool marked = false;
     for (int i = 0; i < node->output_count; ++i) marked |= marks[node->outputs[i]->id];
     for (int i = 0; marked && i < node->input_count; ++i) marks[node->inputs[i]->id] = true;
@@ -20,7 +20,7 @@ static Probes choose_probes(Arena *arena, const Module *module, const Value *wro
   leads[wrong->id] = true;
   mark_ancestors(module, leads);
   Probes suspects = {0}, probes = {0};
-  for_each_node(node, module->graph) {
+  for_each_node (node, module->graph) {
     for (int i = 0; node->input_count && i < node->output_count; ++i) {
       const Value *value = node->outputs[i];
       if (value != wrong && value->name && leads[value->id] && !cleared[value->id]) vec_push(arena, &suspects, value);
@@ -56,8 +56,9 @@ void guard_find_departure(Job *job, const Candidate *candidate, Miss miss) {
   Verdict *verdict = &job->verdict;
   if (verdict->departure.value) return;
   const Module *module = miss.c->subject->reference;
-  verdict->departure = (Departure){graph_output(module->graph)->inputs[miss.output],
-                                   module->signature.outputs.items[miss.output].name, verdict->outputs[miss.output].relative};
+  verdict->departure =
+      (Departure){graph_output(module->graph)->inputs[miss.output], module->signature.outputs.items[miss.output].name,
+                  verdict->outputs[miss.output].relative};
   bool *cleared = arena_new(job->arena, bool, module->value_count), more = !miss.c->too_large;
   for (int round = 0; more && round < MOST_ROUNDS; ++round) {
     Arena *scratch = arena_open();

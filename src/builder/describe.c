@@ -16,7 +16,9 @@ void describe_step(json_t *object, const Plan *plan, const Step *step, Bindings 
   const Label *label = step->label ? step->label : &(Label){0};
   const bool launches = step->kind == STEP_LAUNCH;
   json_put(object, "name",
-           json_text(launches ? plan->kernels.items[step->launch.kernel].name : step->kind == STEP_FILL ? "fill" : "copy"));
+           json_text(launches                  ? plan->kernels.items[step->launch.kernel].name
+                     : step->kind == STEP_FILL ? "fill"
+                                               : "copy"));
   json_put(object, "tactic", json_text(label->tactic ? label->tactic : ""));
   json_put(object, "configuration", json_text(label->configuration ? label->configuration : ""));
   put_texts(object, "nodes", label->nodes.items, label->nodes.count);
@@ -71,15 +73,16 @@ static void list_one(const Listing *listing, const Step *step, const Node *node,
 }
 
 static void list_block(const Listing *listing, const Block *block, int depth) {
-  vec_each(entry, &block->steps) {
+  vec_each (entry, &block->steps) {
     const Step *step = *entry;
-    if (step->kind == STEP_LAUNCH || step->kind == STEP_COPY || step->kind == STEP_FILL) list_one(listing, step, NULL, depth);
+    if (step->kind == STEP_LAUNCH || step->kind == STEP_COPY || step->kind == STEP_FILL)
+      list_one(listing, step, NULL, depth);
     for (int b = 0; b < 2; ++b) list_block(listing, &step->bodies[b], depth + 1);
   }
 }
 
 static void list_graph(const Listing *listing, const Graph *graph, int depth) {
-  for_each_node(node, graph) {
+  for_each_node (node, graph) {
     if (node->input_count && node->output_count && node->op != OP_VIEW) list_one(listing, NULL, node, depth);
     for (int b = 0; b < 2; ++b)
       if (node->bodies[b]) list_graph(listing, node->bodies[b], depth + 1);
@@ -123,12 +126,13 @@ void engine_log_kernels(const Engine *engine, Reporter *reporter) {
 
 static int64_t constant_bytes(const Graph *graph) {
   int64_t total = 0;
-  for_each_node(node, graph) {
+  for_each_node (node, graph) {
     for (int b = 0; b < 2; ++b)
       if (node->bodies[b]) total += constant_bytes(node->bodies[b]);
     if (node->op != OP_CONSTANT) continue;
     int64_t bytes = dtype_bytes(node->outputs[0]->type);
-    for (int axis = 0; axis < node->outputs[0]->shape.rank; ++axis) bytes *= node->outputs[0]->shape.dims[axis].constant;
+    for (int axis = 0; axis < node->outputs[0]->shape.rank; ++axis)
+      bytes *= node->outputs[0]->shape.dims[axis].constant;
     total += bytes;
   }
   return total;
@@ -137,7 +141,7 @@ static int64_t constant_bytes(const Graph *graph) {
 int64_t engine_weight_bytes(const Engine *engine) {
   if (!engine->plan) return constant_bytes(engine->module->graph);
   int64_t total = 0;
-  vec_each(weight, &engine->plan->weights) total += (int64_t)weight->size;
+  vec_each (weight, &engine->plan->weights) total += (int64_t)weight->size;
   return total;
 }
 
@@ -158,7 +162,7 @@ static void describe_ports(Arena *arena, json_t *list, const Port *ports, int co
 }
 
 static void describe_profiles(json_t *list, const Signature *signature) {
-  vec_each(ranges, &signature->profiles) {
+  vec_each (ranges, &signature->profiles) {
     json_t *profile = json_add(list, json_array());
     for (int i = 0; i < signature->inputs.count; ++i) {
       const ShapeRange *range = &(*ranges)[i];
@@ -187,7 +191,8 @@ void engine_describe(json_t *object, const Engine *engine) {
   json_put(object, "precision", json_text(json_text_field(engine->about, "precision")));
   json_put(object, "portable", json_boolean(engine->bundle.data));
   describe_ports(scratch, json_put(object, "inputs", json_array()), signature->inputs.items, signature->inputs.count);
-  describe_ports(scratch, json_put(object, "outputs", json_array()), signature->outputs.items, signature->outputs.count);
+  describe_ports(scratch, json_put(object, "outputs", json_array()), signature->outputs.items,
+                 signature->outputs.count);
   describe_profiles(json_put(object, "profiles", json_array()), signature);
   list_kernels(engine, keep_kernel, json_put(object, "kernels", json_array()));
 

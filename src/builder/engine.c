@@ -63,8 +63,8 @@ void engine_require_device(const Engine *engine, int ordinal) {
   const DeviceProperties device = device_properties(ordinal);
   if (device.arch != engine->plan->arch)
     fail(FERRULE_INVALID_ENGINE,
-         "the engine is for sm_%d, but GPU %d (%s) is sm_%d; build it again, or as a portable engine", engine->plan->arch,
-         device.ordinal, device.name, device.arch);
+         "the engine is for sm_%d, but GPU %d (%s) is sm_%d; build it again, or as a portable engine",
+         engine->plan->arch, device.ordinal, device.name, device.arch);
 }
 
 static bool suits(const Engine *engine, const Options *options) {

@@ -56,7 +56,8 @@ Miss guard_check(Job *job, const Candidate *candidate) {
   }
   report_progress(job->options->reporter, "checking", job->cases.count, job->cases.count);
   verdict->status = verdict->culprits.count ? VERDICT_REPAIRED : VERDICT_PASSED;
-  if (shapes_vary(verdict->signature)) verdict_note(verdict, "the whole model at shapes other than those that were run");
+  if (shapes_vary(verdict->signature))
+    verdict_note(verdict, "the whole model at shapes other than those that were run");
   if (job->place == ON_SIMULATION) verdict_note(verdict, "the kernels: the engine was built without its GPU");
   if (verdict->seeded && job->place != ON_CPU && candidate->rounding == PRECISION_FP16)
     verdict_note(verdict, "overflow of FP16 on real data: magnitudes come from seeded inputs");

@@ -7,7 +7,7 @@
 typedef struct Model {
   const OnnxModel *onnx;
   const char *name; // for messages
-  Digest identity; // of the ONNX file
+  Digest identity;  // of the ONNX file
 } Model;
 
 // One way to import the model. Every import of it numbers its values alike.

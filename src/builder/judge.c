@@ -1,5 +1,6 @@
 // A miss is not always the engine's fault. Two near-equal scores swap places under any rounding, and some models turn
-// the last bit of FP32 into a different answer. Those explanations are tried only after a miss, and each needs evidence.
+// the last bit of FP32 into a different answer. Those explanations are tried only after a miss, and each needs
+// evidence.
 #include "builder/judge.h"
 
 #include <math.h>
@@ -102,21 +103,25 @@ static void consider_jumps(Hearing *h) {
 static void consider_conditioning(Hearing *h) {
   Arena *arena = h->job->arena;
   if (!h->c->sensitivity)
-    h->c->sensitivity = noise_response(arena, h->job, h->c, noise_of_rounding(arena, h->c->subject->reference), h->limits);
+    h->c->sensitivity =
+        noise_response(arena, h->job, h->c, noise_of_rounding(arena, h->c->subject->reference), h->limits);
   for (int i = 0; i < h->count; ++i)
     if (h->judgement.outputs[i].problem && explains(h->c->sensitivity[i], h->judgement.outputs[i], h->limits))
-      excuse(h, i, (Difference){0}, "on this data, rounding in the model's own precision moves it as far as the engine is off");
+      excuse(h, i, (Difference){0},
+             "on this data, rounding in the model's own precision moves it as far as the engine is off");
 }
 
 Judgement judge(Arena *arena, Job *job, const Candidate *candidate, Case *c, Limits limits) {
   const int count = c->subject->reference->signature.outputs.count;
-  Hearing h = {arena, job, candidate, c, limits, count, NULL,
-               {arena_new(arena, Difference, count), arena_new(arena, const char *, count), -1}};
+  Hearing h = {
+      arena,  job,   candidate, c,
+      limits, count, NULL,      {arena_new(arena, Difference, count), arena_new(arena, const char *, count), -1}};
   Error error;
   if (!job_try(run, &h, &error)) {
     if (error.status == FERRULE_INVALID_ENGINE || !count) fail(error.status, "%s", error.message);
     for (int i = 0; i < count; ++i)
-      h.judgement.outputs[i] = (Difference){INFINITY, INFINITY, arena_printf(arena, "the run fails: %s", error.message)};
+      h.judgement.outputs[i] =
+          (Difference){INFINITY, INFINITY, arena_printf(arena, "the run fails: %s", error.message)};
     find_miss(&h);
     return h.judgement;
   }

@@ -49,16 +49,18 @@ static void probe(void *argument) {
   p->result->outputs = candidate_run(p->arena, p->job, &p->candidate, p->c->profile, p->c->inputs);
   arena_close(scratch);
   p->probed = p->result->outputs + p->c->subject->reference->signature.outputs.count;
-  p->result->expected = reference_run(
-      p->arena, p->job, p->c, (EvalOptions){.observe = observe, .wants = is_probed, .substitute = substitute, .user = p});
+  p->result->expected =
+      reference_run(p->arena, p->job, p->c,
+                    (EvalOptions){.observe = observe, .wants = is_probed, .substitute = substitute, .user = p});
 }
 
-bool probe_run(Arena *arena, const Job *job, const Candidate *candidate, const Case *c, Probes probes, bool substitute_values,
-               Limits limits, ProbeResult *result) {
+bool probe_run(Arena *arena, const Job *job, const Candidate *candidate, const Case *c, Probes probes,
+               bool substitute_values, Limits limits, ProbeResult *result) {
   *result = (ProbeResult){.differences = arena_new(arena, Difference, probes.count),
                           .deviations = arena_new(arena, double, probes.count)};
   Probing p = {.arena = arena, .job = job, .c = c, .substitute = substitute_values, .limits = limits, .result = result};
-  p.candidate = (Candidate){.subject = c->subject, .choices = candidate->choices, .place = candidate->place, .probes = probes};
+  p.candidate =
+      (Candidate){.subject = c->subject, .choices = candidate->choices, .place = candidate->place, .probes = probes};
   p.slots = arena_new(arena, int, c->subject->reference->value_count);
   for (int i = 0; i < probes.count; ++i) p.slots[probes.items[i]->id] = i + 1;
   Error error;
@@ -69,7 +71,7 @@ bool probe_run(Arena *arena, const Job *job, const Candidate *candidate, const C
 
 bool *values_from_inputs(Arena *arena, const Module *module) {
   bool *derived = arena_new(arena, bool, module->value_count);
-  for_each_node(node, module->graph) {
+  for_each_node (node, module->graph) {
     bool from_input = node->op == OP_INPUT;
     for (int i = 0; i < node->input_count; ++i) from_input |= derived[node->inputs[i]->id];
     for (int i = 0; i < node->output_count; ++i) derived[node->outputs[i]->id] = from_input;
@@ -92,7 +94,8 @@ static bool map_jumps(const Node *node) {
 }
 
 static bool jumps(const Node *node) {
-  for (int b = 0; b < 2 && node->bodies[b]; ++b) for_each_node(inner, node->bodies[b]) {
+  for (int b = 0; b < 2 && node->bodies[b]; ++b)
+    for_each_node (inner, node->bodies[b]) {
       bool reads_floats = false;
       for (int i = 0; i < inner->input_count; ++i) reads_floats |= dtype_is_float(inner->inputs[i]->type);
       if (reads_floats && jumps(inner)) return true;
@@ -107,7 +110,7 @@ static bool jumps(const Node *node) {
 // By node id: whether its result reaches an output through nothing but views, casts and concatenations.
 static bool *final_nodes(Arena *arena, const Module *module) {
   bool *final = arena_new(arena, bool, module->node_count);
-  for_each_node_backwards(node, module->graph) {
+  for_each_node_backwards (node, module->graph) {
     const bool moves = node->op == OP_VIEW || node->op == OP_CONCAT || node_is_map(node, SCALAR_CAST);
     if (node->op != OP_OUTPUT && !(moves && final[node->id])) continue;
     for (int i = 0; i < node->input_count; ++i) final[node->inputs[i]->node->id] = true;
@@ -119,7 +122,7 @@ Probes probes_before_jumps(Arena *arena, const Module *module) {
   bool *open = values_from_inputs(arena, module);
   const bool *final = final_nodes(arena, module);
   Probes probes = {0};
-  for_each_node(node, module->graph) {
+  for_each_node (node, module->graph) {
     // Probabilities turn their logits' absolute error into a relative one, so the logits are judged instead.
     const bool magnifies = final[node->id] && (node->op == OP_SOFTMAX || node_is_map(node, SCALAR_SIGMOID));
     if (!magnifies && !jumps(node)) continue;

@@ -13,8 +13,8 @@ static void write_settings(json_t *object, const Job *job, const Choices *choice
   const Options *options = job->options;
   json_t *list = json_put(object, "settings", json_array());
   write_setting(list, "precision", precision_name(choices->precision));
-  vec_each(pin, &choices->pins)
-      write_setting(list, "pin", arena_printf(job->arena, "%s=%s", pin->pattern, precision_name(pin->precision)));
+  vec_each (pin, &choices->pins)
+    write_setting(list, "pin", arena_printf(job->arena, "%s=%s", pin->pattern, precision_name(pin->precision)));
   write_setting(list, "guard", guard_level_name(options->guard));
   write_setting(list, "strict", options->strict ? "true" : "false");
   write_setting(list, "tier", tier_name(options->tier));
@@ -24,7 +24,7 @@ static void write_settings(json_t *object, const Job *job, const Choices *choice
   json_put(object, "disabled_tactics", json_text(choices->disabled_tactics));
 
   list = json_put(object, "value_ranges", json_array());
-  vec_each(range, &options->value_ranges) {
+  vec_each (range, &options->value_ranges) {
     json_t *entry = json_add(list, json_object());
     json_put(entry, "input", json_text(range->input));
     json_put(entry, "low", json_finite(range->low));
@@ -53,7 +53,7 @@ static void write_ranges(json_t *list, const Job *job) {
     for (int i = 0; i < signature->inputs.count; ++i)
       if (signature->inputs.items[i].kind == FERRULE_TENSOR)
         write_range(list, signature->inputs.items[i].name, profile, &signature->profiles.items[profile][i]);
-  vec_each(range, &job->options->ranges) {
+  vec_each (range, &job->options->ranges) {
     if (!is_plain_input(signature, range->input)) write_range(list, range->input, range->profile, &range->range);
   }
 }
@@ -84,7 +84,9 @@ void recipe_write(json_t *object, const Job *job, const Choices *choices) {
   if (job->scheme) scheme_write(json_put(object, "scheme", json_array()), job->scheme);
 }
 
-static _Noreturn void damaged(void) { fail(FERRULE_INVALID_ENGINE, "the engine is damaged: its options are not valid"); }
+static _Noreturn void damaged(void) {
+  fail(FERRULE_INVALID_ENGINE, "the engine is damaged: its options are not valid");
+}
 
 static int small_number(const json_t *object, const char *key) {
   const double number = json_number_field(object, key);
@@ -104,7 +106,8 @@ static void read_settings(Options *options, const json_t *object) {
   options->choices.disabled_tactics = json_string_value(json_object_get(object, "disabled_tactics"));
   json_array_foreach(json_field(object, "value_ranges", JSON_ARRAY), i, entry) {
     vec_push(options->arena, &options->value_ranges,
-             (ValueRange){json_text_field(entry, "input"), json_number_field(entry, "low"), json_number_field(entry, "high")});
+             (ValueRange){json_text_field(entry, "input"), json_number_field(entry, "low"),
+                          json_number_field(entry, "high")});
   }
 }
 
@@ -113,7 +116,8 @@ static void read_ranges(Options *options, const json_t *list) {
     const json_t *entry = json_array_get(list, i);
     ShapeRange range = {0};
     range.rank = json_extents_field(entry, "min", range.min);
-    if (json_extents_field(entry, "opt", range.opt) != range.rank || json_extents_field(entry, "max", range.max) != range.rank)
+    if (json_extents_field(entry, "opt", range.opt) != range.rank ||
+        json_extents_field(entry, "max", range.max) != range.rank)
       damaged();
     options_set_range(options, json_text_field(entry, "input"), small_number(entry, "profile"), &range);
   }
@@ -129,7 +133,8 @@ static TensorSet read_sample(Arena *arena, const json_t *list) {
     tensor->type = (DType)small_number(entry, "type");
     tensor->rank = json_extents_field(entry, "shape", tensor->dims);
     const size_t bytes = host_tensor_bytes(tensor);
-    tensor->data = json_object_get(entry, "data") ? json_hex_field(arena, entry, "data", bytes) : arena_alloc(arena, bytes, 1);
+    tensor->data =
+        json_object_get(entry, "data") ? json_hex_field(arena, entry, "data", bytes) : arena_alloc(arena, bytes, 1);
   }
   return sample;
 }

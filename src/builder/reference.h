@@ -14,7 +14,7 @@ struct Case {
   bool cached;        // `expected` came from the cache
   // If it is set, `inputs` repeat the few rows of that smaller case, and `expected` repeats its results.
   Case *rows;
-  bool too_large; // the reference cannot run the whole batch in the memory that there is
+  bool too_large;          // the reference cannot run the whole batch in the memory that there is
   bool confirmed;          // see case_confirm
   Difference *sensitivity; // see judge.c; NULL until it is needed
 };

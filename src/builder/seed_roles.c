@@ -52,7 +52,8 @@ static Trail through_arithmetic(Trail trail, const Use *use) {
   const void *element = value_uniform_element(other);
   if (!element) return derived(trail);
   const double number = element_get_double(other->type, element, 0);
-  if (node_is_map(use->node, SCALAR_MUL)) return (Trail){NULL, trail.scale * number, trail.offset * number, trail.linear};
+  if (node_is_map(use->node, SCALAR_MUL))
+    return (Trail){NULL, trail.scale * number, trail.offset * number, trail.linear};
   if (node_is_map(use->node, SCALAR_ADD)) return (Trail){NULL, trail.scale, trail.offset + number, trail.linear};
   if (use->index == 0) return (Trail){NULL, trail.scale, trail.offset - number, trail.linear};
   return (Trail){NULL, -trail.scale, number - trail.offset, trail.linear};
@@ -105,7 +106,8 @@ static void meet(Roles *roles, Trail trail, const Use *use) {
   case OP_GATHER:
   case OP_SCATTER:
     if (use->index == 1)
-      meet_table(roles, trail, node->inputs[0]->shape.dims[node->op == OP_GATHER ? node->as.axis : node->as.scatter.axis]);
+      meet_table(roles, trail,
+                 node->inputs[0]->shape.dims[node->op == OP_GATHER ? node->as.axis : node->as.scatter.axis]);
     else
       follow(roles, trail, node->outputs[0]);
     break;
@@ -142,7 +144,7 @@ static Seed infer(const Value *input, Bindings *bindings) {
   roles.small = count <= MOST_STEERING_ELEMENTS;
   follow(&roles, (Trail){.scale = 1, .linear = true}, input);
   for (int i = 0; i < roles.trails.count; ++i)
-    for_each_use(use, roles.trails.items[i].value) meet(&roles, roles.trails.items[i], use);
+    for_each_use (use, roles.trails.items[i].value) meet(&roles, roles.trails.items[i], use);
   const Seed seed = seed_for_roles(&roles, input->type);
   arena_close(scratch);
   return seed;
@@ -162,7 +164,7 @@ Seed *seeds_infer(Arena *arena, const Module *module, const Options *options, Te
   const Signature *signature = &module->signature;
   Seed *seeds = arena_new(arena, Seed, signature->inputs.count);
   for (int i = 0; i < signature->inputs.count; ++i) seeds[i] = infer(module->graph->inputs.items[i], bindings);
-  vec_each(range, &options->value_ranges) {
+  vec_each (range, &options->value_ranges) {
     Cleanup note;
     note_push(&note, "input_range");
     const int index = input_index(signature, range->input);

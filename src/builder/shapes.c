@@ -26,7 +26,8 @@ static double node_operations(const Node *node, Bindings *bindings) {
   switch (node->op) {
   case OP_MATMUL: return 2 * count * elements(first, first->shape.rank - 1, bindings);
   case OP_CONV:
-    return 2 * (node->as.conv.transposed ? elements(first, 0, bindings) : count) * elements(node->inputs[1], 1, bindings);
+    return 2 * (node->as.conv.transposed ? elements(first, 0, bindings) : count) *
+           elements(node->inputs[1], 1, bindings);
   case OP_ATTENTION: return 4 * count * extent(node->inputs[1]->shape.dims[2], bindings);
   case OP_GATHER: return ELEMENT_OPERATIONS * count;
   default: return ELEMENT_OPERATIONS * fmax(count, elements(first, 0, bindings));
@@ -35,7 +36,7 @@ static double node_operations(const Node *node, Bindings *bindings) {
 
 static double graph_operations(const Graph *graph, Bindings *bindings) {
   double operations = 0;
-  for_each_node(node, graph) {
+  for_each_node (node, graph) {
     operations += node_operations(node, bindings);
     for (int b = 0; b < 2; ++b)
       if (node->bodies[b]) operations += graph_operations(node->bodies[b], bindings);
@@ -54,7 +55,7 @@ static double peak_bytes(const Module *module, Bindings *bindings) {
   Arena *scratch = arena_open();
   bool *alive = arena_new(scratch, bool, module->value_count);
   double bytes = 0, peak = 0;
-  for_each_node_backwards(node, module->graph) {
+  for_each_node_backwards (node, module->graph) {
     for (int i = 0; i < node->input_count; ++i)
       for (const Value *value = node->inputs[i]; !alive[value->id]; value = value->node->inputs[0]) {
         alive[value->id] = true;
@@ -70,7 +71,7 @@ static double peak_bytes(const Module *module, Bindings *bindings) {
 }
 
 static bool checks_hold(const Module *module, Bindings *bindings) {
-  for_each_node(node, module->graph) {
+  for_each_node (node, module->graph) {
     if (node->op == OP_CHECK && extent(node->as.check.condition, bindings) == 0) return false;
     for (int i = 0; i < node->output_count; ++i)
       for (int axis = 0; axis < node->outputs[i]->shape.rank; ++axis)
@@ -104,7 +105,7 @@ typedef struct Dimension {
   const Symbol *symbol;
   int64_t min, max, value;
   bool leading; // it is the first of several axes wherever it appears: a batch
-  bool chosen; // for chosen_to
+  bool chosen;  // for chosen_to
 } Dimension;
 
 typedef struct Search {
@@ -116,7 +117,7 @@ typedef struct Search {
 
 static void add_dimension(Arena *arena, Search *search, const Symbol *symbol, const ShapeRange *range, int axis) {
   const bool leading = axis == 0 && range->rank > 1;
-  vec_each(known, &search->dimensions) {
+  vec_each (known, &search->dimensions) {
     if (known->symbol != symbol) continue;
     known->min = max_i64(known->min, range->min[axis]);
     known->max = min_i64(known->max, range->max[axis]);
@@ -137,13 +138,13 @@ static int64_t moved(const Dimension *dimension, Move move, int64_t argument) {
 // Moves all the dimensions at once, since unnamed ones often have to agree. Keeps the result if it is new and valid.
 static bool try_move(Search *search, Move move, int64_t argument) {
   bool changed = false;
-  vec_each(d, &search->dimensions) {
+  vec_each (d, &search->dimensions) {
     changed |= moved(d, move, argument) != d->value;
     bindings_set(search->bindings, d->symbol, moved(d, move, argument));
   }
   if (!changed) return false;
   const Cost cost = cost_of(search->module, search->bindings);
-  vec_each(d, &search->dimensions) {
+  vec_each (d, &search->dimensions) {
     if (cost.valid) d->value = moved(d, move, argument);
     bindings_set(search->bindings, d->symbol, d->value);
   }
@@ -152,9 +153,15 @@ static bool try_move(Search *search, Move move, int64_t argument) {
 }
 
 static int64_t all_to(const Dimension *d, int64_t value) { return d->leading ? d->value : value; }
-static int64_t batch_at_least(const Dimension *d, int64_t least) { return d->leading ? max_i64(d->value, least) : d->value; }
-static int64_t batch_at_most(const Dimension *d, int64_t most) { return d->leading ? min_i64(d->value, most) : d->value; }
-static int64_t rest_at_least(const Dimension *d, int64_t least) { return d->leading ? d->value : max_i64(d->value, least); }
+static int64_t batch_at_least(const Dimension *d, int64_t least) {
+  return d->leading ? max_i64(d->value, least) : d->value;
+}
+static int64_t batch_at_most(const Dimension *d, int64_t most) {
+  return d->leading ? min_i64(d->value, most) : d->value;
+}
+static int64_t rest_at_least(const Dimension *d, int64_t least) {
+  return d->leading ? d->value : max_i64(d->value, least);
+}
 
 static int64_t rest_halved(const Dimension *d, int64_t multiple) {
   return d->leading || d->value <= LEAST_SHRUNK ? d->value : max_i64(round_up(d->value / 2, multiple), LEAST_SHRUNK);
@@ -194,7 +201,10 @@ static void find_useful(Search *search) {
 
 void shapes_choose(const Module *module, int profile, ShapeChoice choice, Bindings *bindings) {
   const Signature *signature = &module->signature;
-  signature_bind_point(signature, profile, choice == SHAPES_MIN ? POINT_MIN : choice == SHAPES_MAX ? POINT_MAX : POINT_OPT,
+  signature_bind_point(signature, profile,
+                       choice == SHAPES_MIN   ? POINT_MIN
+                       : choice == SHAPES_MAX ? POINT_MAX
+                                              : POINT_OPT,
                        bindings);
   if (choice != SHAPES_USEFUL && choice != SHAPES_ODD) return;
   Arena *scratch = arena_open();
@@ -203,7 +213,8 @@ void shapes_choose(const Module *module, int profile, ShapeChoice choice, Bindin
     const Shape *shape = &signature->inputs.items[i].shape;
     for (int axis = 0; axis < shape->rank; ++axis)
       if (size_as_symbol(shape->dims[axis]))
-        add_dimension(scratch, &search, size_as_symbol(shape->dims[axis]), &signature->profiles.items[profile][i], axis);
+        add_dimension(scratch, &search, size_as_symbol(shape->dims[axis]), &signature->profiles.items[profile][i],
+                      axis);
   }
   if (search.dimensions.count) {
     search.cost = cost_of(module, bindings);

@@ -9,7 +9,8 @@ void verdict_note(Verdict *verdict, const char *format, ...) {
   va_start(arguments, format);
   text_vprintf(&text, format, arguments);
   va_end(arguments);
-  vec_each(note, &verdict->unchecked) if (!strcmp(*note, text_string(&text))) return;
+  vec_each (note, &verdict->unchecked)
+    if (!strcmp(*note, text_string(&text))) return;
   vec_push(verdict->arena, &verdict->unchecked, text_string(&text));
 }
 
@@ -41,8 +42,9 @@ static void print_miss(Text *text, const Verdict *verdict) {
     text_printf(text, ". The first tensor that departs is '%s'", verdict->departure.name);
     if (source) text_printf(text, ", from node '%s' (%s)", source->name, source->op_type);
   }
-  vec_each(culprit, &verdict->culprits)
-      text_printf(text, "%s %s '%s'", culprit == verdict->culprits.items ? ". At fault:" : ",", culprit->kind, culprit->name);
+  vec_each (culprit, &verdict->culprits)
+    text_printf(text, "%s %s '%s'", culprit == verdict->culprits.items ? ". At fault:" : ",", culprit->kind,
+                culprit->name);
 }
 
 const char *verdict_summary(const Verdict *verdict) {
@@ -74,7 +76,7 @@ static void write_errors(json_t *object, Difference difference) {
 static void write_runs(json_t *object, const Verdict *verdict) {
   const Signature *signature = verdict->signature;
   json_t *runs = json_put(object, "runs", json_array());
-  vec_each(inputs, &verdict->runs) {
+  vec_each (inputs, &verdict->runs) {
     json_t *run = json_add(runs, json_object());
     for (int i = 0; i < signature->inputs.count; ++i)
       json_put(run, signature->inputs.items[i].name, json_extents((*inputs)[i].rank, (*inputs)[i].dims));
@@ -102,7 +104,7 @@ static void write_blame(json_t *object, const Verdict *verdict) {
     json_put(departure, "relative_error", json_finite(rounded(verdict->departure.relative)));
   }
   json_t *culprits = json_put(object, "culprits", json_array());
-  vec_each(culprit, &verdict->culprits) {
+  vec_each (culprit, &verdict->culprits) {
     json_t *entry = json_add(culprits, json_object());
     json_put(entry, "kind", json_text(culprit->kind));
     json_put(entry, "name", json_text(culprit->name));
@@ -118,10 +120,12 @@ void verdict_write(json_t *object, const Verdict *verdict) {
   json_put(object, "data", json_text(!ran ? NULL : verdict->seeded ? "seeded" : "samples"));
   json_put(object, "ran_on", json_text(places[verdict->place]));
   json_put(object, "kernels",
-           json_text(verdict->place == ON_CPU ? "none" : verdict->place == ON_GPU && ran ? "checked" : "unchecked"));
+           json_text(verdict->place == ON_CPU          ? "none"
+                     : verdict->place == ON_GPU && ran ? "checked"
+                                                       : "unchecked"));
   json_put(object, "kernels_checked", json_integer(verdict->kernels_checked));
   write_runs(object, verdict);
   json_t *unchecked = json_put(object, "unchecked", json_array());
-  vec_each(note, &verdict->unchecked) json_add(unchecked, json_text(*note));
+  vec_each (note, &verdict->unchecked) json_add(unchecked, json_text(*note));
   write_blame(object, verdict);
 }

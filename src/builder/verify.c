@@ -10,16 +10,16 @@ static void require_same_ports(const char *side, const Port *ours, int our_count
     fail(FERRULE_INVALID_ARGUMENT, "the engine has %d %ss, but the model has %d", our_count, side, their_count);
   for (int i = 0; i < our_count; ++i)
     if (strcmp(ours[i].name, theirs[i].name) != 0 || ours[i].type != theirs[i].type)
-      fail(FERRULE_INVALID_ARGUMENT, "%s %d is '%s' (%s) in the engine, but '%s' (%s) in the model", side, i, ours[i].name,
-           dtype_name(ours[i].type), theirs[i].name, dtype_name(theirs[i].type));
+      fail(FERRULE_INVALID_ARGUMENT, "%s %d is '%s' (%s) in the engine, but '%s' (%s) in the model", side, i,
+           ours[i].name, dtype_name(ours[i].type), theirs[i].name, dtype_name(theirs[i].type));
 }
 
 static Options *options_for(Arena *arena, const Engine *engine, const Options *given) {
   Options *options = recipe_read(arena, engine->about, given);
   options->guard = given->guard == GUARD_FULL ? GUARD_FULL : GUARD_QUICK;
   options->strict = false;
-  vec_each(sample, &given->samples) vec_push(arena, &options->samples, *sample);
-    options->fetch_sample = given->fetch_sample;
+  vec_each (sample, &given->samples) vec_push(arena, &options->samples, *sample);
+  options->fetch_sample = given->fetch_sample;
   options->fetch_user = given->fetch_user;
   options->fetch_count = given->fetch_count;
   vec_each (range, &given->value_ranges) vec_push(arena, &options->value_ranges, *range);
@@ -68,8 +68,8 @@ bool engine_verify(json_t *object, const Engine *engine, const Model *model, con
     engine_require_device(engine, options->ordinal);
     device_enter(&scope, device_context(options->ordinal));
   }
-  Job *job = job_create(scratch, source, options, engine->plan ? ON_GPU : ON_CPU,
-                        engine->plan ? engine->plan->arch : 0);
+  Job *job =
+      job_create(scratch, source, options, engine->plan ? ON_GPU : ON_CPU, engine->plan ? engine->plan->arch : 0);
   job->verifying = true;
   const Signature *ours = engine->signature, *theirs = &job->subject.reference->signature;
   require_same_ports("input", ours->inputs.items, ours->inputs.count, theirs->inputs.items, theirs->inputs.count);
@@ -77,7 +77,8 @@ bool engine_verify(json_t *object, const Engine *engine, const Model *model, con
   cases_prepare(job);
 
   const Digest identity = engine_model_identity(engine);
-  const Candidate candidate = {.subject = memcmp(&identity, &job->model.identity, sizeof identity) ? NULL : &job->subject,
+  const Candidate candidate = {.subject =
+                                   memcmp(&identity, &job->model.identity, sizeof identity) ? NULL : &job->subject,
                                .choices = options->choices,
                                .place = job->place,
                                .module = engine->module,

@@ -15,7 +15,8 @@ static void add_rate(json_t *kernel, const char *name, const char *amount) {
 
 // The runs' times are differences of rounded moments, which may stray just past the report's own figures.
 static json_t *upper_percentile(const json_t *report, Numbers times, double percent) {
-  return json_finite(fmin(fmax(percentile(times, percent), number_of(report, "median_ms")), number_of(report, "max_ms")));
+  return json_finite(
+      fmin(fmax(percentile(times, percent), number_of(report, "median_ms")), number_of(report, "max_ms")));
 }
 
 static void complete_report(const Subject *subject, json_t *report) {

@@ -103,12 +103,14 @@ static bool is_sequence(const ferrule_tensor_info *info) {
 static void add_absent_content(Pool *pool, const ferrule_tensor_info *info, Tensors *tensors) {
   int rank = is_sequence(info) ? 1 : info->rank > 0 ? info->rank : 0;
   int64_t *dims = pool_array(pool, int64_t, rank + 2);
-  for (int axis = 0; axis < rank && !is_sequence(info); axis++) dims[axis] = info->dims[axis] < 0 ? 1 : info->dims[axis];
+  for (int axis = 0; axis < rank && !is_sequence(info); axis++)
+    dims[axis] = info->dims[axis] < 0 ? 1 : info->dims[axis];
   ferrule_tensor content = {info->name, info->dtype, rank, dims, NULL};
   content.data = pool_allocate(pool, tensor_bytes(&content), 1);
   list_add(pool, *tensors, content);
   if (is_sequence(info))
-    list_add(pool, *tensors, (ferrule_tensor){pool_format(pool, "%s.shapes", info->name), FERRULE_INT64, 2, dims, dims});
+    list_add(pool, *tensors,
+             (ferrule_tensor){pool_format(pool, "%s.shapes", info->name), FERRULE_INT64, 2, dims, dims});
 }
 
 void read_onnx_value(Pool *pool, const char *path, const ferrule_tensor_info *info, Tensors *tensors) {
@@ -122,7 +124,8 @@ void read_onnx_value(Pool *pool, const char *path, const ferrule_tensor_info *in
   pool_own(pool, parts, ferrule_free);
   pool_empty(scratch);
   Tensors value = {parts, count};
-  if (info->kind >= FERRULE_OPTIONAL_TENSOR && !tensors_find(value, info->name)) add_absent_content(pool, info, tensors);
+  if (info->kind >= FERRULE_OPTIONAL_TENSOR && !tensors_find(value, info->name))
+    add_absent_content(pool, info, tensors);
   for (int i = 0; i < count; i++) {
     bool untyped = i == 0 && is_sequence(info) && !tensor_count(parts) && ferrule_dtype_name(info->dtype);
     if (untyped) parts[i].dtype = info->dtype; // a file cannot state an empty sequence's type

@@ -99,8 +99,10 @@ template <class T> DEVICE T shuffle_xor(T value, int mask) {
 }
 
 // A team is TEAM threads that lie STRIDE apart in a block of BLOCK threads; all three are powers of two. Gives the
-// first thread of each team, or EVERY thread, the team's N totals, combined in a fixed order. The whole block calls this.
-template <class How, int TEAM, int STRIDE, int BLOCK, int N, bool EVERY, class T> DEVICE void combine_across(T *totals) {
+// first thread of each team, or EVERY thread, the team's N totals, combined in a fixed order. The whole block calls
+// this.
+template <class How, int TEAM, int STRIDE, int BLOCK, int N, bool EVERY, class T>
+DEVICE void combine_across(T *totals) {
   constexpr int SPAN = TEAM * STRIDE, STEP = STRIDE > 32 ? STRIDE : 32;
 #pragma unroll
   for (int mask = STRIDE; mask < (SPAN < 32 ? SPAN : 32); mask *= 2)

@@ -21,7 +21,8 @@ Bytes onnx_bundle(Arena *arena, const OnnxModel *model) {
   for (int i = 0; i < count; ++i) {
     const ExternalFile file = file_at(model, i);
     const uint64_t name_size = strlen(file.location) + 1;
-    entries[i] = (Entry){end, name_size, (uint64_t)round_up((int64_t)(end + name_size), CONTENT_ALIGNMENT), file.bytes.size};
+    entries[i] =
+        (Entry){end, name_size, (uint64_t)round_up((int64_t)(end + name_size), CONTENT_ALIGNMENT), file.bytes.size};
     end = entries[i].offset + entries[i].size;
   }
   uint8_t *bundle = arena_alloc(arena, end, 1);

@@ -15,10 +15,13 @@ static _Noreturn void fail_computed(const char *name) {
 static void check_at_run_time(Graph *g, Value *given, Value *built_in, const char *name) {
   if (size_is(shape_count(&built_in->shape), 0) && shape_same(&given->shape, &built_in->shape)) return;
   const DType type = dtype_info(given->type)->widened;
-  Value *same = op_binary(g, SCALAR_EQ, op_cast(g, op_reshape(g, given, &built_in->shape), type), op_cast(g, built_in, type));
+  Value *same =
+      op_binary(g, SCALAR_EQ, op_cast(g, op_reshape(g, given, &built_in->shape), type), op_cast(g, built_in, type));
   Size all_same;
   op_read(g, op_reduce(g, flatten_all(g, same), REDUCE_MIN, 1), "unchanged", 0, 1, &all_same);
-  op_check(g, all_same, "input '%s' decides a rank, an axis or a filter, and must keep the value that the engine was built with", name);
+  op_check(g, all_same,
+           "input '%s' decides a rank, an axis or a filter, and must keep the value that the engine was built with",
+           name);
 }
 
 // The constant that stands for one of the main graph's inputs.
@@ -58,7 +61,8 @@ static Value *copy_with_samples(Copier *copier, Value *value, int depth) {
   if (copy) return copy;
   const Node *node = value->node;
   Graph *g = copier->l->g;
-  if (node->op == OP_INPUT && !node->graph->parent) return op_capture(g, fix_graph_input(importer_of(copier->l), value));
+  if (node->op == OP_INPUT && !node->graph->parent)
+    return op_capture(g, fix_graph_input(importer_of(copier->l), value));
   if (node->op == OP_INPUT && captured_value(value)) return copy_with_samples(copier, captured_value(value), depth);
   if (depth > MOST_DEPTH || node->op == OP_INPUT || node->bodies[0] || node->binds.count ||
       !shape_is_constant(&value->shape))

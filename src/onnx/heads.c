@@ -30,7 +30,8 @@ Value *rotate_heads(Graph *g, Value *x, Value *cosines, Value *sines, bool inter
   cosines = op_unsqueeze(g, cosines, 1);
   sines = op_unsqueeze(g, sines, 1);
   const Size step = size_of(interleaved ? 2 : 1);
-  Value *first = op_slice(g, x, 3, size_of(0), pairs, step), *second = op_slice(g, x, 3, interleaved ? ONE : pairs, pairs, step);
+  Value *first = op_slice(g, x, 3, size_of(0), pairs, step),
+        *second = op_slice(g, x, 3, interleaved ? ONE : pairs, pairs, step);
   Value *halves[] = {op_sub(g, op_mul(g, cosines, first), op_mul(g, sines, second)),
                      op_add(g, op_mul(g, sines, first), op_mul(g, cosines, second))};
   for (int i = 0; interleaved && i < 2; ++i) halves[i] = op_unsqueeze(g, halves[i], 4);

@@ -27,6 +27,6 @@ Taps taps_around(Graph *g, Interpolation kind, Value *position, double sharpness
 Taps taps_clamped(Graph *g, Taps taps, Size size);
 Taps taps_zero_padded(Graph *g, Taps taps, Size size);
 
-// The last axis of `table` is the row-major order of `extents`. For each way to choose a tap on every one of those axes,
-// gathers and weighs an element, and combines the results with `combine`. The taps have the table's rank.
+// The last axis of `table` is the row-major order of `extents`. For each way to choose a tap on every one of those
+// axes, gathers and weighs an element, and combines the results with `combine`. The taps have the table's rank.
 Value *blend_taps(Graph *g, Value *table, Shape extents, const Taps *taps, ScalarOp combine);

@@ -39,7 +39,8 @@ Datum datum_from_parts(Arena *arena, const Layout *layout, Value *const *parts) 
   Datum datum = {.kind = layout->kind, .declared = layout->declared};
   const bool blank = layout->form.rank < 0;
   if (kind_is_sequence(layout->kind))
-    datum.sequence = blank ? sequence_of_list(arena, NULL, 0) : sequence_of_parts(arena, parts[0], parts[1], layout->form);
+    datum.sequence =
+        blank ? sequence_of_list(arena, NULL, 0) : sequence_of_parts(arena, parts[0], parts[1], layout->form);
   else if (!blank)
     datum.tensor = parts[0];
   if (kind_is_optional(layout->kind)) datum.present = parts[layout_part_count(layout) - 1];

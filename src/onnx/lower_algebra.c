@@ -138,7 +138,8 @@ static Factor contract(Graph *g, Factor a, Factor b, LabelSet needed) {
   const Shape inner = op_broadcast_shape(g, &left_inner, &right_inner);
   Value *product = op_matmul(g, as_matrices(g, left, batch.count, inner),
                              op_swap_axes(g, as_matrices(g, right, batch.count, inner), batch.count, batch.count + 1));
-  Shape shape = shape_join(shape_part(&product->shape, 0, batch.count), shape_part(&left->shape, batch.count, rows.count));
+  Shape shape =
+      shape_join(shape_part(&product->shape, 0, batch.count), shape_part(&left->shape, batch.count, rows.count));
   shape = shape_join(shape, shape_part(&right->shape, batch.count, columns.count));
   return (Factor){op_reshape(g, product, &shape), followed_by(rows, b.labels, ~shared)};
 }

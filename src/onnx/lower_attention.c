@@ -8,7 +8,8 @@ enum { Q, K, V, MASK, PAST_KEY, PAST_VALUE, KEY_LENGTHS };
 
 // Each key head serves its neighbouring query heads.
 static Value *for_each_query_head(Graph *g, Value *x, const Value *q) {
-  op_check(g, size_equal(size_mod(extent(q, 1), extent(x, 1)), size_of(0)), "the key heads do not divide the query heads");
+  op_check(g, size_equal(size_mod(extent(q, 1), extent(x, 1)), size_of(0)),
+           "the key heads do not divide the query heads");
   return repeat_each(g, x, 1, size_div(extent(q, 1), extent(x, 1)));
 }
 

@@ -68,7 +68,7 @@ static void lower_non_max_suppression(Lowering *l) {
 // ---- The plugin operators ----
 
 typedef struct Candidates {
-  Value *boxes;                    // [B, K, 4]
+  Value *boxes;                   // [B, K, 4]
   Value *scores, *classes, *kept; // [B, K]
 } Candidates;
 

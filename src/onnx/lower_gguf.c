@@ -8,17 +8,23 @@ typedef struct Blocks {
   Value *bytes; // int32
 } Blocks;
 
-static Value *columns(Blocks b, Value *x, int start, int count) { return part_of(b.g, x, 1, size_of(start), size_of(count)); }
+static Value *columns(Blocks b, Value *x, int start, int count) {
+  return part_of(b.g, x, 1, size_of(start), size_of(count));
+}
 static Value *bytes_at(Blocks b, int offset, int count) { return columns(b, b.bytes, offset, count); }
 static Value *joined(Blocks b, Value *first, Value *second) { return op_concat(b.g, (Value *[]){first, second}, 2, 1); }
-static Value *above(Blocks b, Value *low, Value *high, int shift) { return op_add(b.g, low, times(b.g, high, 1 << shift)); }
+static Value *above(Blocks b, Value *low, Value *high, int shift) {
+  return op_add(b.g, low, times(b.g, high, 1 << shift));
+}
 
 static Value *signed_bytes(Blocks b, int offset, int count) {
   return op_bitcast(b.g, op_cast(b.g, bytes_at(b, offset, count), DTYPE_U8), DTYPE_I8);
 }
 
 static Value *word_at(Blocks b, int offset) { return above(b, bytes_at(b, offset, 1), bytes_at(b, offset + 1, 1), 8); }
-static Value *half_at(Blocks b, int offset) { return op_bitcast(b.g, op_cast(b.g, word_at(b, offset), DTYPE_U16), DTYPE_F16); }
+static Value *half_at(Blocks b, int offset) {
+  return op_bitcast(b.g, op_cast(b.g, word_at(b, offset), DTYPE_U16), DTYPE_F16);
+}
 
 // The fields of `bits` bits in `count` bytes. Each run of `run` bytes gives its lowest fields first, then the next.
 static Value *fields(Blocks b, int offset, int count, int bits, int run) {
@@ -49,7 +55,9 @@ static const float nonlinear_levels[16] = {-127, -104, -83, -65, -49, -35, -22, 
 static const float doubled_float4[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
 
 static Value *nibbles(Blocks b, int offset) { return fields(b, offset, 16, 4, 16); }
-static Value *five_bits(Blocks b, int offset) { return above(b, nibbles(b, offset + 4), fields(b, offset, 4, 1, 1), 4); }
+static Value *five_bits(Blocks b, int offset) {
+  return above(b, nibbles(b, offset + 4), fields(b, offset, 4, 1, 1), 4);
+}
 
 static Value *q4_0(Blocks b) { return scaled(b, half_at(b, 0), plus(b.g, nibbles(b, 2), -8)); }
 static Value *q4_1(Blocks b) { return raised(b, scaled(b, half_at(b, 0), nibbles(b, 4)), half_at(b, 2)); }
@@ -67,7 +75,8 @@ static Value *q8_k(Blocks b) {
 }
 
 static Value *q2_k(Blocks b) {
-  Value *pairs = nibbles(b, 0), *y = scaled(b, scaled(b, half_at(b, 80), columns(b, pairs, 0, 16)), fields(b, 16, 64, 2, 32));
+  Value *pairs = nibbles(b, 0),
+        *y = scaled(b, scaled(b, half_at(b, 80), columns(b, pairs, 0, 16)), fields(b, 16, 64, 2, 32));
   return lowered(b, y, scaled(b, half_at(b, 82), columns(b, pairs, 16, 16)));
 }
 
@@ -80,7 +89,8 @@ static Value *q3_k(Blocks b) {
 // Eight scales, or (`which` is 1) eight minima, of 6 bits: four in bytes of their own, and four in the bits left over.
 static Value *six_bit_factors(Blocks b, int which) {
   Value *own = bytes_at(b, 4 + 4 * which, 4), *low = columns(b, fields(b, 12, 4, 4, 4), 4 * which, 4);
-  Value *all = joined(b, op_binary_number(b.g, SCALAR_AND, own, 63), above(b, low, op_binary_number(b.g, SCALAR_SHR, own, 6), 4));
+  Value *all = joined(b, op_binary_number(b.g, SCALAR_AND, own, 63),
+                      above(b, low, op_binary_number(b.g, SCALAR_SHR, own, 6), 4));
   return scaled(b, half_at(b, 2 * which), all);
 }
 
@@ -90,7 +100,9 @@ static Value *with_minima(Blocks b, Value *codes) {
 }
 
 static Value *q4_k(Blocks b) { return with_minima(b, fields(b, 16, 128, 4, 32)); }
-static Value *q5_k(Blocks b) { return with_minima(b, above(b, fields(b, 48, 128, 4, 32), fields(b, 16, 32, 1, 32), 4)); }
+static Value *q5_k(Blocks b) {
+  return with_minima(b, above(b, fields(b, 48, 128, 4, 32), fields(b, 16, 32, 1, 32), 4));
+}
 
 static Value *q6_k(Blocks b) {
   Value *codes = plus(b.g, above(b, fields(b, 0, 128, 4, 64), fields(b, 128, 64, 2, 32), 4), -32);
@@ -122,7 +134,8 @@ static Value *tq1_0(Blocks b) {
 static Value *mxfp4(Blocks b) {
   Graph *g = b.g;
   Value *exponent = bytes_at(b, 0, 1), *tiny = op_binary(g, SCALAR_SHL, op_integer(g, DTYPE_I32, 1 << 21), exponent);
-  Value *bits = op_select(g, op_binary_number(g, SCALAR_LT, exponent, 2), tiny, times(g, plus(g, exponent, -1), 1 << 23));
+  Value *bits =
+      op_select(g, op_binary_number(g, SCALAR_LT, exponent, 2), tiny, times(g, plus(g, exponent, -1), 1 << 23));
   return scaled(b, op_bitcast(g, bits, DTYPE_F32), looked_up(b, doubled_float4, nibbles(b, 1)));
 }
 
@@ -131,7 +144,8 @@ static Value *nvfp4(Blocks b) {
   Graph *g = b.g;
   Value *bytes = bytes_at(b, 0, 4), *magnitude = op_cast(g, op_binary_number(g, SCALAR_AND, bytes, 127), DTYPE_U8);
   Value *scales = op_cast(g, op_bitcast(g, magnitude, DTYPE_F8_E4M3FN), DTYPE_F32);
-  scales = or_else(g, op_binary_number(g, SCALAR_NE, bytes, 127), or_else(g, is_equal(g, scales, scales), scales, 480), 0);
+  scales =
+      or_else(g, op_binary_number(g, SCALAR_NE, bytes, 127), or_else(g, is_equal(g, scales, scales), scales, 480), 0);
   return scaled(b, times(g, scales, 0.5), looked_up(b, doubled_float4, fields(b, 4, 32, 4, 8)));
 }
 
@@ -140,7 +154,8 @@ static const struct {
   int elements, bytes;
   Value *(*decode)(Blocks b);
 } formats[] = {
-#define FORMAT(name, elements, bytes) {"gguf:" #name, elements, bytes, name}
+#define FORMAT(name, elements, bytes)                                                                                  \
+  { "gguf:" #name, elements, bytes, name }
     FORMAT(q4_0, 32, 18),   FORMAT(q4_1, 32, 20),     FORMAT(q5_0, 32, 22),   FORMAT(q5_1, 32, 24),
     FORMAT(q8_0, 32, 34),   FORMAT(q8_1, 32, 36),     FORMAT(q2_k, 256, 84),  FORMAT(q3_k, 256, 110),
     FORMAT(q4_k, 256, 144), FORMAT(q5_k, 256, 176),   FORMAT(q6_k, 256, 210), FORMAT(q8_k, 256, 292),
@@ -158,7 +173,8 @@ static void lower_dequantize_packed(Lowering *l) {
   if (!shape.rank || shape.dims[shape.rank - 1].constant % formats[format].elements)
     INVALID("the last extent must be a multiple of %d", formats[format].elements);
   if (input(l, 0)->type != DTYPE_U8) INVALID("the input is %s, not uint8", dtype_name(declared_type(l, 0)));
-  const Size blocks = size_div(shape_count(&shape), size_of(formats[format].elements)), width = size_of(formats[format].bytes);
+  const Size blocks = size_div(shape_count(&shape), size_of(formats[format].elements)),
+             width = size_of(formats[format].bytes);
   Value *bytes = RESHAPED(g, expect_shape(g, input(l, 0), SHAPE(size_mul(blocks, width)), "the input"), blocks, width);
   Value *y = op_reshape(g, formats[format].decode((Blocks){g, op_cast(g, bytes, DTYPE_I32)}), &shape);
   set_output_as(l, 0, y, attribute_dtype(l, "output_dtype", DTYPE_F32));

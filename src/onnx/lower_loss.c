@@ -7,7 +7,8 @@ static Value *negative_likelihood(Lowering *l, Value *log_probabilities) {
   const Shape all = log_probabilities->shape;
   const Shape shape = shape_join(shape_part(&all, 0, 1), shape_part(&all, 2, all.rank));
   Value *labels = expect_shape(g, index_input(l, 1), shape, "the labels");
-  Value *losses = op_unary(g, SCALAR_NEG, op_squeeze(g, op_gather(g, log_probabilities, op_unsqueeze(g, labels, 1), 1), 1));
+  Value *losses =
+      op_unary(g, SCALAR_NEG, op_squeeze(g, op_gather(g, log_probabilities, op_unsqueeze(g, labels, 1), 1), 1));
   Value *weights = filled(g, losses->type, &shape, 1);
   if (has_input(l, 2)) {
     weights = op_take(g, expect_shape(g, input(l, 2), SHAPE(all.dims[1]), "the weights"), labels, 0);
@@ -25,7 +26,9 @@ static Value *negative_likelihood(Lowering *l, Value *log_probabilities) {
   return op_squeeze(g, total, 0);
 }
 
-static void lower_likelihood_loss(Lowering *l) { set_output(l, 0, negative_likelihood(l, input_of_least_rank(l, 0, 2))); }
+static void lower_likelihood_loss(Lowering *l) {
+  set_output(l, 0, negative_likelihood(l, input_of_least_rank(l, 0, 2)));
+}
 
 static void lower_cross_entropy_loss(Lowering *l) {
   Value *log_probabilities = log_softmax(l->g, input_of_least_rank(l, 0, 2), 1);

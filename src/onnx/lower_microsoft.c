@@ -14,7 +14,8 @@ static void refuse_switch(Lowering *l, const char *name) {
 // A mask is each sequence's length [B]; those and then its start [2 B]; or nonzero for each visible key [B, S], perhaps
 // query by query [B, L, S].
 static Value *unmasked_keys(Graph *g, Value *mask, Size batch, Size keys) {
-  if (mask->shape.rank == 2) return RESHAPED(g, op_cast(g, mask, DTYPE_BOOL), extent(mask, 0), ONE, ONE, extent(mask, 1));
+  if (mask->shape.rank == 2)
+    return RESHAPED(g, op_cast(g, mask, DTYPE_BOOL), extent(mask, 0), ONE, ONE, extent(mask, 1));
   if (mask->shape.rank == 3) return op_unsqueeze(g, op_cast(g, mask, DTYPE_BOOL), 1);
   if (mask->shape.rank != 1) fail(FERRULE_UNSUPPORTED, "a mask of rank %d is not supported", mask->shape.rank);
   const Size entries = extent(mask, 0);
@@ -32,7 +33,9 @@ static Value *attend(Lowering *l, Value *const *qkv, Size past, Value *mask, Val
   Graph *g = l->g;
   Value *q = qkv[0], *filter = op_number(g, q->type, attribute_float(l, "mask_filter_value", -10000));
   if (mask)
-    bias = sum_of(g, bias, op_select(g, unmasked_keys(g, mask, extent(q, 0), extent(qkv[1], 2)), op_number(g, q->type, 0), filter));
+    bias =
+        sum_of(g, bias,
+               op_select(g, unmasked_keys(g, mask, extent(q, 0), extent(qkv[1], 2)), op_number(g, q->type, 0), filter));
   AttentionAttributes attention = {.scale = attention_scale(l, &q)};
   attention.causal = attribute_int(l, "unidirectional", 0);
   if (attention.causal) attention.causal_offset = past;
@@ -63,7 +66,9 @@ static void lower_packed_attention(Lowering *l) {
     qkv[i] = split_heads(g, part, positive_attribute(l, "num_heads", 0));
     if (i && past) qkv[i] = op_concat(g, (Value *[]){op_squeeze(g, column(g, past, 0, i - 1), 0), qkv[i]}, 2, 2);
   }
-  set_output(l, 0, attend(l, qkv, past ? extent(past, 3) : size_of(0), optional_input(l, MASK), optional_input(l, SCORE_BIAS)));
+  set_output(
+      l, 0,
+      attend(l, qkv, past ? extent(past, 3) : size_of(0), optional_input(l, MASK), optional_input(l, SCORE_BIAS)));
   if (wants_output(l, 1))
     set_output(l, 1, op_concat(g, (Value *[]){op_unsqueeze(g, qkv[1], 0), op_unsqueeze(g, qkv[2], 0)}, 2, 0));
 }
@@ -74,7 +79,8 @@ static Value *unpacked_operand(Lowering *l, int i) {
   if (packed < 0) return input(l, i);
   Value *x = input(l, packed);
   x = expect_shape(l->g, x, shape_with(x->shape, 3, size_of(3 - packed)), "a packed input");
-  return RESHAPED(l->g, column(l->g, x, 3, i - packed), extent(x, 0), extent(x, 1), size_mul(extent(x, 2), extent(x, 4)));
+  return RESHAPED(l->g, column(l->g, x, 3, i - packed), extent(x, 0), extent(x, 1),
+                  size_mul(extent(x, 2), extent(x, 4)));
 }
 
 static void lower_multi_head_attention(Lowering *l) {
@@ -114,8 +120,7 @@ static void lower_rotary(Lowering *l) {
   if (merged && heads < 1)
     heads = constant_extent(size_div(extent(x, 2), size_times(extent(cosines, 1), 2)), "the number of heads");
   x = merged ? split_heads(g, x, max_i64(heads, 1)) : input_of_rank(l, 0, 4);
-  if (positions->shape.rank < 2)
-    positions = op_add(g, RESHAPED(g, positions, ONE, ONE), op_iota(g, extent(x, 2)));
+  if (positions->shape.rank < 2) positions = op_add(g, RESHAPED(g, positions, ONE, ONE), op_iota(g, extent(x, 2)));
   Value *y = rotate_heads(g, x, op_take(g, cosines, positions, 0), op_take(g, input_of_rank(l, 3, 2), positions, 0),
                           attribute_int(l, "interleaved", 0));
   set_output(l, 0, merged ? merge_heads(g, y) : y);
@@ -128,7 +133,8 @@ static const float default_epsilon = 1e-12f;
 static unsigned last_axis(const Value *x) { return 1u << (x->shape.rank - 1); }
 
 static Value *inverse_root_mean_square(Graph *g, Value *x, unsigned axes, double epsilon) {
-  return op_div(g, op_number(g, x->type, 1), op_unary(g, SCALAR_SQRT, plus(g, mean_over(g, op_mul(g, x, x), axes), epsilon)));
+  return op_div(g, op_number(g, x->type, 1),
+                op_unary(g, SCALAR_SQRT, plus(g, mean_over(g, op_mul(g, x, x), axes), epsilon)));
 }
 
 enum { CENTRED, SIMPLIFIED };
@@ -157,7 +163,8 @@ static void lower_simplified_norm(Lowering *l) {
   ignore_attribute(l, "stash_type");
   const unsigned axes = (1u << x->shape.rank) - (1u << attribute_axis(l, "axis", -1, x->shape.rank));
   const float epsilon = attribute_float(l, "epsilon", 1e-5f);
-  set_output_as(l, 0, op_mul(l->g, rms_normalize(l->g, x, axes, epsilon), op_cast(l->g, input(l, 1), x->type)), declared_type(l, 1));
+  set_output_as(l, 0, op_mul(l->g, rms_normalize(l->g, x, axes, epsilon), op_cast(l->g, input(l, 1), x->type)),
+                declared_type(l, 1));
   set_output_as(l, 1, inverse_root_mean_square(l->g, x, axes, epsilon), DTYPE_F32);
 }
 
@@ -169,16 +176,19 @@ static void lower_embed_norm(Lowering *l) {
   if (has_input(l, POSITION_IDS)) {
     places = op_take(g, places, input_of_rank(l, POSITION_IDS, 2), 0);
   } else {
-    op_check(g, size_less(extent(ids, 1), size_plus(extent(places, 0), 1)), "the sequence is longer than the table of positions");
+    op_check(g, size_less(extent(ids, 1), size_plus(extent(places, 0), 1)),
+             "the sequence is longer than the table of positions");
     places = part_of(g, places, 0, size_of(0), extent(ids, 1));
   }
   Value *x = op_add(g, op_take(g, input_of_rank(l, WORDS, 2), ids, 0), places);
-  if (has_input(l, SEGMENT_IDS)) x = op_add(g, x, op_take(g, input_of_rank(l, SEGMENTS, 2), input_of_rank(l, SEGMENT_IDS, 2), 0));
+  if (has_input(l, SEGMENT_IDS))
+    x = op_add(g, x, op_take(g, input_of_rank(l, SEGMENTS, 2), input_of_rank(l, SEGMENT_IDS, 2), 0));
   Value *y = standardize(g, x, last_axis(x), attribute_float(l, "epsilon", default_epsilon), NULL, NULL);
   set_output(l, 0, op_add(g, op_mul(g, y, input(l, GAMMA)), input(l, BETA)));
   Value *lengths = filled(g, DTYPE_I32, &SHAPE(extent(ids, 0), ONE), 0);
   if (has_input(l, MASK))
-    lengths = op_reduce(g, op_cast(g, op_binary_number(g, SCALAR_EQ, input_of_rank(l, MASK, 2), 1), DTYPE_I32), REDUCE_SUM, 1u << 1);
+    lengths = op_reduce(g, op_cast(g, op_binary_number(g, SCALAR_EQ, input_of_rank(l, MASK, 2), 1), DTYPE_I32),
+                        REDUCE_SUM, 1u << 1);
   set_output(l, 1, op_squeeze(g, lengths, 1));
   set_output(l, 2, x);
 }
@@ -191,7 +201,8 @@ static void lower_fast_gelu(Lowering *l) { set_output(l, 0, gelu_tanh(l->g, bias
 
 static void lower_quick_gelu(Lowering *l) {
   Value *x = input(l, 0);
-  set_output(l, 0, op_mul(l->g, x, op_unary(l->g, SCALAR_SIGMOID, times(l->g, x, attribute_float(l, "alpha", 1.702f)))));
+  set_output(l, 0,
+             op_mul(l->g, x, op_unary(l->g, SCALAR_SIGMOID, times(l->g, x, attribute_float(l, "alpha", 1.702f)))));
 }
 
 static Value *fused_factor(Lowering *l, int index, const char *transposed, const char *batch_moved) {
@@ -209,7 +220,8 @@ static void lower_fused_matmul(Lowering *l) {
 #define MICROSOFT .domain = "com.microsoft"
 
 const Operator microsoft_operators[] = {
-    {"Attention", 1, .lower = lower_packed_attention, MICROSOFT, .note = "Without `do_rotary` or a shared past buffer."},
+    {"Attention", 1, .lower = lower_packed_attention, MICROSOFT,
+     .note = "Without `do_rotary` or a shared past buffer."},
     {"BiasGelu", 1, .lower = lower_gelu, MICROSOFT},
     {"EmbedLayerNormalization", 1, .lower = lower_embed_norm, MICROSOFT},
     {"FastGelu", 1, .lower = lower_fast_gelu, MICROSOFT},

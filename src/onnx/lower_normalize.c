@@ -19,7 +19,8 @@ static Value *parameter(Lowering *l, int index, const Value *x, int end) {
   Value *given = op_cast(l->g, input(l, index), x->type);
   // The parameter's own extent is kept, since it is a constant where x's may vary.
   if (end == 2 && shape.rank > 1)
-    shape.dims[1] = op_check_equal(l->g, shape_count(&given->shape), shape.dims[1], "a parameter's length and the channels");
+    shape.dims[1] =
+        op_check_equal(l->g, shape_count(&given->shape), shape.dims[1], "a parameter's length and the channels");
   return op_reshape(l->g, given, &shape);
 }
 
@@ -78,8 +79,11 @@ static void lower_group_normalization(Lowering *l) {
   Shape grouped = SHAPE(x->shape.dims[0], size_of(groups), size_div(x->shape.dims[1], size_of(groups)));
   for (int axis = 2; axis < x->shape.rank; ++axis) shape_append(&grouped, x->shape.dims[axis]);
   Value *y = op_reshape(g, stashed(l, x), &grouped);
-  y = op_cast(g, standardize(g, y, axes_from(2, grouped.rank), attribute_float(l, "epsilon", 1e-5f), NULL, NULL), x->type);
-  set_output(l, 0, l->opset < 21 ? op_reshape(g, scale_and_shift(l, y), &x->shape) : scale_and_shift(l, op_reshape(g, y, &x->shape)));
+  y = op_cast(g, standardize(g, y, axes_from(2, grouped.rank), attribute_float(l, "epsilon", 1e-5f), NULL, NULL),
+              x->type);
+  set_output(l, 0,
+             l->opset < 21 ? op_reshape(g, scale_and_shift(l, y), &x->shape)
+                           : scale_and_shift(l, op_reshape(g, y, &x->shape)));
 }
 
 static void lower_layer_normalization(Lowering *l) {
@@ -111,7 +115,8 @@ static void lower_mean_variance_normalization(Lowering *l) {
   const unsigned axes = listed.count ? axis_mask(listed, x->shape.rank) : axes_from(0, x->shape.rank);
   Value *centred = op_sub(g, x, mean_over(g, x, axes));
   Value *deviation = op_unary(g, SCALAR_SQRT, mean_over(g, op_mul(g, centred, centred), axes));
-  set_output(l, 0, op_div(g, centred, op_binary_number(g, SCALAR_ADD, deviation, attribute_float(l, "epsilon", 1e-9f))));
+  set_output(l, 0,
+             op_div(g, centred, op_binary_number(g, SCALAR_ADD, deviation, attribute_float(l, "epsilon", 1e-9f))));
 }
 
 static void lower_lp_normalization(Lowering *l) {
@@ -132,7 +137,8 @@ static void lower_lrn(Lowering *l) {
   Value *x = channelled_input(l);
   const int64_t size = required_int(l, "size");
   if (size < 1 || size > MOST_EXTENT) fail(FERRULE_INVALID_MODEL, "attribute 'size' is %" PRId64, size);
-  const Shape planes = SHAPE(x->shape.dims[0], size_of(1), x->shape.dims[1], shape_product(&x->shape, 2, x->shape.rank));
+  const Shape planes =
+      SHAPE(x->shape.dims[0], size_of(1), x->shape.dims[1], shape_product(&x->shape, 2, x->shape.rank));
   const PoolAttributes pool = {REDUCE_SUM, {2, {size, 1}, {1, 1}, {1, 1}, {size_of((size - 1) / 2)}}};
   Value *sum = op_reshape(g, op_window(g, op_reshape(g, op_mul(g, x, x), &planes), &pool, planes.dims + 2), &x->shape);
   Value *base = op_binary_number(g, SCALAR_MUL, sum, attribute_float(l, "alpha", 1e-4f) / (double)size);
@@ -145,7 +151,8 @@ const Operator normalize_operators[] = {
     {"GroupNormalization", 18, .lower = lower_group_normalization},
     {"InstanceNormalization", 6, .lower = lower_instance_normalization},
     {"LRN", 1, .lower = lower_lrn},
-    {"LayerNormalization", 1, .lower = lower_layer_normalization, .note = "Also before opset 17, as ONNX Runtime writes it."},
+    {"LayerNormalization", 1, .lower = lower_layer_normalization,
+     .note = "Also before opset 17, as ONNX Runtime writes it."},
     {"LpNormalization", 1, .lower = lower_lp_normalization},
     {"MeanVarianceNormalization", 9, .lower = lower_mean_variance_normalization},
     {"RMSNormalization", 23, .lower = lower_rms_normalization},

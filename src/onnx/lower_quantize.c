@@ -21,11 +21,14 @@ static Value *spread_parameter(Lowering *l, Value *parameter, const Value *x) {
   return op_take(g, parameter, with_size(g, SCALAR_DIV, op_iota(g, size), size_of(block)), axis);
 }
 
-static Value *read_scale(Lowering *l, const Value *x) { return spread_parameter(l, op_cast(l->g, input(l, 1), DTYPE_F32), x); }
+static Value *read_scale(Lowering *l, const Value *x) {
+  return spread_parameter(l, op_cast(l->g, input(l, 1), DTYPE_F32), x);
+}
 
 static Value *read_zero_point(Lowering *l, const Value *x, DType type) {
   if (!has_input(l, 2)) return op_number(l->g, type, 0);
-  if (input(l, 2)->type != type) INVALID("the zero point is %s, not %s", dtype_name(declared_type(l, 2)), dtype_name(type));
+  if (input(l, 2)->type != type)
+    INVALID("the zero point is %s, not %s", dtype_name(declared_type(l, 2)), dtype_name(type));
   return spread_parameter(l, input(l, 2), x);
 }
 
@@ -68,7 +71,8 @@ static void lower_dynamic_quantize(Lowering *l) {
 
 // ---- Integer products ----
 
-// Input `index` as a scalar, or else running along `axis` of a tensor of that rank. A negative axis counts from the end.
+// Input `index` as a scalar, or else running along `axis` of a tensor of that rank. A negative axis counts from the
+// end.
 static Value *per_channel(Lowering *l, int index, DType type, int axis, int rank) {
   Value *x = op_cast(l->g, input(l, index), type);
   if (is_single(x)) return as_scalar(l->g, x);
@@ -106,7 +110,9 @@ static void requantize(Lowering *l, Value *sums, int a_axis, int b_axis) {
   Value *factor = op_mul(g, a_scale, per_channel(l, B_SCALE, DTYPE_F32, b_axis, rank));
   factor = op_div(g, factor, per_channel(l, Y_SCALE, DTYPE_F32, a_axis, rank));
   Value *zero_point = per_channel(l, Y_ZERO, input(l, Y_ZERO)->type, a_axis, rank);
-  set_output(l, 0, op_quantize(g, op_mul(g, op_cast(g, sums, DTYPE_F32), factor), op_number(g, DTYPE_F32, 1), zero_point, true));
+  set_output(
+      l, 0,
+      op_quantize(g, op_mul(g, op_cast(g, sums, DTYPE_F32), factor), op_number(g, DTYPE_F32, 1), zero_point, true));
 }
 
 static void lower_qlinear_matmul(Lowering *l) {

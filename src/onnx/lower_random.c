@@ -32,7 +32,8 @@ static void lower_random(Lowering *l) {
   const DType type = dtype_info(declared)->widened;
   Value *y;
   if (l->variant & NORMAL) {
-    y = plus(g, times(g, random_normal(l, &shape, type), attribute_float(l, "scale", 1)), attribute_float(l, "mean", 0));
+    y = plus(g, times(g, random_normal(l, &shape, type), attribute_float(l, "scale", 1)),
+             attribute_float(l, "mean", 0));
   } else {
     const double low = attribute_float(l, "low", 0), high = attribute_float(l, "high", 1);
     y = plus(g, times(g, random_uniform(l, &shape, type, read_seed(l)), high - low), low);
@@ -55,9 +56,11 @@ static void lower_multinomial(Lowering *l) {
   Value *weights = op_unary(g, SCALAR_EXP, op_sub(g, logits, op_reduce(g, logits, REDUCE_MAX, 1u << 2)));
   Value *cumulative = op_scan(g, weights, (ScanAttributes){.kind = REDUCE_SUM, .axis = 2});
   const Shape shape = SHAPE(extent(logits, 0), size_of(positive_attribute(l, "sample_size", 1)), ONE);
-  Value *draws = op_mul(g, random_uniform(l, &shape, DTYPE_F64, read_seed(l)), op_reduce(g, cumulative, REDUCE_MAX, 1u << 2));
+  Value *draws =
+      op_mul(g, random_uniform(l, &shape, DTYPE_F64, read_seed(l)), op_reduce(g, cumulative, REDUCE_MAX, 1u << 2));
   Value *passed = op_reduce(g, op_cast(g, is_at_most(g, cumulative, draws), DTYPE_I64), REDUCE_SUM, 1u << 2);
-  set_output_as(l, 0, op_squeeze(g, clamp_index(g, passed, extent(logits, 2)), 2), attribute_dtype(l, "dtype", DTYPE_I32));
+  set_output_as(l, 0, op_squeeze(g, clamp_index(g, passed, extent(logits, 2)), 2),
+                attribute_dtype(l, "dtype", DTYPE_I32));
 }
 
 #define DRAWS "Draws depend only on the seed and on the context's run counter."

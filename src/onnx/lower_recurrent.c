@@ -32,10 +32,12 @@ static const struct {
   int parameters;
   float alpha, beta;
 } functions[] = {
-    {"Relu", 0, 0, 0},       {"Tanh", 0, 0, 0},          {"Sigmoid", 0, 0, 0},
-    {"Affine", 2, 1, 0},     {"LeakyRelu", 1, 0.01f, 0}, {"ThresholdedRelu", 1, 1, 0},
-    {"ScaledTanh", 2, 1, 1}, {"HardSigmoid", 2, 0.2f, 0.5f}, {"Elu", 1, 1, 0},
-    {"Softsign", 0, 0, 0},   {"Softplus", 0, 0, 0},
+    {"Relu", 0, 0, 0},          {"Tanh", 0, 0, 0},
+    {"Sigmoid", 0, 0, 0},       {"Affine", 2, 1, 0},
+    {"LeakyRelu", 1, 0.01f, 0}, {"ThresholdedRelu", 1, 1, 0},
+    {"ScaledTanh", 2, 1, 1},    {"HardSigmoid", 2, 0.2f, 0.5f},
+    {"Elu", 1, 1, 0},           {"Softsign", 0, 0, 0},
+    {"Softplus", 0, 0, 0},
 };
 
 typedef struct Activation {
@@ -94,13 +96,13 @@ typedef struct Layer {
   const Activation *activations;
   float clip; // 0 for none
   bool linear_before_reset, input_forget;
-  Value *projected;      // [D, T, B, gates * hidden], with the biases that can be added early
-  Value *recurrence;     // [D, hidden, gates * hidden]
-  Value *late_bias;      // [D, 1, hidden] or NULL: the one that a GRU's reset gate scales
-  Value *peepholes;      // [D, 1, 3 * hidden] or NULL
-  Value *initial[2];     // [D, B, hidden]: the hidden state, and an LSTM's cell
-  Value *backwards;      // bool [D, 1, 1, 1], or NULL if none is
-  Value *lengths;        // [B, 1] or NULL
+  Value *projected;  // [D, T, B, gates * hidden], with the biases that can be added early
+  Value *recurrence; // [D, hidden, gates * hidden]
+  Value *late_bias;  // [D, 1, hidden] or NULL: the one that a GRU's reset gate scales
+  Value *peepholes;  // [D, 1, 3 * hidden] or NULL
+  Value *initial[2]; // [D, B, hidden]: the hidden state, and an LSTM's cell
+  Value *backwards;  // bool [D, 1, 1, 1], or NULL if none is
+  Value *lengths;    // [B, 1] or NULL
 } Layer;
 
 static Value *gates_of(Graph *g, const Layer *layer, Value *all, int first, int count) {
@@ -219,7 +221,8 @@ static Layer read_layer(Lowering *l, int direction, bool batch_first) {
   Graph *g = l->g;
   Layer layer = {l->variant, extent(input_of_rank(l, 2, 3), 2), .clip = attribute_float(l, "clip", 0)};
   if (has_attribute(l, "hidden_size"))
-    layer.hidden = op_check_equal(g, layer.hidden, size_of(required_int(l, "hidden_size")), "hidden_size and R's extent");
+    layer.hidden =
+        op_check_equal(g, layer.hidden, size_of(required_int(l, "hidden_size")), "hidden_size and R's extent");
   layer.linear_before_reset = layer.kind == CELL_GRU && attribute_int(l, "linear_before_reset", 0);
   layer.input_forget = layer.kind == CELL_LSTM && attribute_int(l, "input_forget", 0);
   Value *x = batch_first ? op_swap_axes(g, input_of_rank(l, 0, 3), 0, 1) : input_of_rank(l, 0, 3);
@@ -238,7 +241,8 @@ static Layer read_layer(Lowering *l, int direction, bool batch_first) {
     layer.initial[i] = given ? expect_shape(g, given, state, "an initial state") : filled(g, x->type, &state, 0);
   }
   if (layer.kind == CELL_LSTM && has_input(l, 7))
-    layer.peepholes = op_unsqueeze(g, expect_shape(g, input(l, 7), SHAPE(directions, size_times(layer.hidden, 3)), "P"), 1);
+    layer.peepholes =
+        op_unsqueeze(g, expect_shape(g, input(l, 7), SHAPE(directions, size_times(layer.hidden, 3)), "P"), 1);
   return layer;
 }
 

@@ -90,12 +90,14 @@ static void lower_log_cum_sum_exp(Lowering *l) {
 }
 
 #define FIXED_AXES "The axes are fixed at build time."
-#define REDUCES(name, statistic) {name, 1, .lower = lower_reduce, .variant = (statistic), .note = FIXED_AXES}
+#define REDUCES(name, statistic)                                                                                       \
+  { name, 1, .lower = lower_reduce, .variant = (statistic), .note = FIXED_AXES }
 
 const Operator reduce_operators[] = {
     {"ArgMax", 1, .lower = lower_arg_reduce, .variant = REDUCE_ARGMAX},
     {"ArgMin", 1, .lower = lower_arg_reduce, .variant = REDUCE_ARGMIN},
-    {"CumProd", 26, .lower = lower_running_total, .variant = REDUCE_PRODUCT, .note = "The axis is fixed at build time."},
+    {"CumProd", 26, .lower = lower_running_total, .variant = REDUCE_PRODUCT,
+     .note = "The axis is fixed at build time."},
     {"CumSum", 11, .lower = lower_running_total, .variant = REDUCE_SUM, .note = "The axis is fixed at build time."},
     {"LogCumSumExp", 29, .lower = lower_log_cum_sum_exp},
     REDUCES("ReduceL1", L1),

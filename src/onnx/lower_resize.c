@@ -29,8 +29,8 @@ typedef struct ResizedAxis {
   Value *numerator, *denominator; // of the scale, kept apart so that a position that is whole comes out whole
   bool float_scale;               // the scale is a float32 from the model
   bool unchanged;
-  Size shrinkage;         // at least 1 / scale
-  Value *start, *end;     // of the region, under CROP_AND_RESIZE
+  Size shrinkage;     // at least 1 / scale
+  Value *start, *end; // of the region, under CROP_AND_RESIZE
 } ResizedAxis;
 
 typedef struct ResizedAxes {
@@ -178,8 +178,8 @@ static void apply_scales(Lowering *l, Value *scales, ResizedAxes *axes) {
     a->denominator = op_number(g, DTYPE_F64, 1);
     a->float_scale = true;
     a->unchanged = number == 1;
-    a->shrinkage = constant ? size_of((int64_t)fmin(ceil(1.0 / number), INT32_MAX))
-                            : size_ceil_div(a->from, size_max(a->to, ONE));
+    a->shrinkage =
+        constant ? size_of((int64_t)fmin(ceil(1.0 / number), INT32_MAX)) : size_ceil_div(a->from, size_max(a->to, ONE));
   }
 }
 

@@ -107,8 +107,8 @@ static void lower_roi_align(Lowering *l) {
   Graph *g = l->g;
   const bool takes_max = attribute_choice(l, "mode", "avg|max");
   const char *mapping = "coordinate_transformation_mode";
-  const bool half_pixel = (l->opset >= 16 || has_attribute(l, mapping)) &&
-                          !attribute_choice(l, mapping, "half_pixel|output_half_pixel");
+  const bool half_pixel =
+      (l->opset >= 16 || has_attribute(l, mapping)) && !attribute_choice(l, mapping, "half_pixel|output_half_pixel");
   const int64_t bins[] = {positive_attribute(l, "output_height", 1), positive_attribute(l, "output_width", 1)};
   const int64_t ratio = attribute_int(l, "sampling_ratio", 0);
   if (ratio > MOST_SAMPLES) fail(FERRULE_LIMIT_EXCEEDED, "sampling_ratio is above %d", MOST_SAMPLES);
@@ -133,7 +133,8 @@ static void lower_roi_align(Lowering *l) {
     samples_in_bin = product_of(g, samples_in_bin, samples);
     Value *bin_start = op_add(g, start, op_mul(g, counting(g, size_of(bins[axis]), BIN_AXIS + axis, bin->type), bin));
     Value *position = op_add(g, bin_start, op_div(g, op_mul(g, plus(g, sample, 0.5), bin), samples));
-    Value *near = both(g, is_at_most(g, op_number(g, bin->type, -1), position), with_size(g, SCALAR_LE, position, size));
+    Value *near =
+        both(g, is_at_most(g, op_number(g, bin->type, -1), position), with_size(g, SCALAR_LE, position, size));
     taps[1 + axis] = taps_clamped(g, taps_around(g, INTERPOLATE_LINEAR, clamp_index(g, position, size), 0), size);
     taps[1 + axis].items[0].inside = taps[1 + axis].items[1].inside = near;
   }
@@ -162,7 +163,8 @@ static void lower_max_roi_pool(Lowering *l) {
   for (int axis = 0; axis < 2; ++axis) {
     const Size size = extent(x, 2 + axis);
     Value *start = region_field(g, corners, 2 - axis);
-    Value *length = op_binary_number(g, SCALAR_MAX, plus(g, op_sub(g, region_field(g, corners, 4 - axis), start), 1), 1);
+    Value *length =
+        op_binary_number(g, SCALAR_MAX, plus(g, op_sub(g, region_field(g, corners, 4 - axis), start), 1), 1);
     Value *bin = op_binary_number(g, SCALAR_DIV, length, (double)bins[axis]);
     Value *number = counting(g, size_of(bins[axis]), BIN_AXIS + axis, bin->type);
     Value *first = op_add(g, start, op_unary(g, SCALAR_FLOOR, op_mul(g, number, bin)));
@@ -174,7 +176,8 @@ static void lower_max_roi_pool(Lowering *l) {
     Value *index = op_binary(g, SCALAR_MIN, op_add(g, first, sample), plus(g, end, -1));
     taps[1 + axis] = (Taps){1, {{index, NULL, is_less(g, first, end)}}};
   }
-  set_output(l, 0, drop_axes(g, op_reduce(g, sample_regions(g, x, taps, SCALAR_MAX), REDUCE_MAX, SAMPLE_AXES), SAMPLE_AXES));
+  set_output(l, 0,
+             drop_axes(g, op_reduce(g, sample_regions(g, x, taps, SCALAR_MAX), REDUCE_MAX, SAMPLE_AXES), SAMPLE_AXES));
 }
 
 // ---- Windows ----
@@ -207,7 +210,8 @@ static void lower_deform_conv(Lowering *l) {
   for (int axis = 0; axis < image.rank; ++axis) shape_append(&positions, sliding.extents[axis]);
   const Size batch = extent(x, 0), channels = extent(x, 1), filters = extent(w, 0);
   const Size tap_count = shape_count(&window), position_count = shape_count(&positions);
-  const Size groups = size_of(positive_attribute(l, "group", 1)), fields = size_of(positive_attribute(l, "offset_group", 1));
+  const Size groups = size_of(positive_attribute(l, "group", 1)),
+             fields = size_of(positive_attribute(l, "offset_group", 1));
   const Size moved_taps = size_mul(fields, tap_count), depth = size_mul(extent(w, 1), tap_count);
   op_check_equal(g, channels, size_mul(extent(w, 1), groups), "the input's channels and the filter's");
 
@@ -232,7 +236,8 @@ static void lower_deform_conv(Lowering *l) {
                        RESHAPED(g, met, batch, groups, depth, position_count));
   const Shape shape = shape_join(SHAPE(batch, filters), positions);
   y = op_reshape(g, y, &shape);
-  if (has_input(l, 3)) y = op_add(g, y, along_axis(g, expect_shape(g, input(l, 3), SHAPE(filters), "the bias"), 1, shape.rank));
+  if (has_input(l, 3))
+    y = op_add(g, y, along_axis(g, expect_shape(g, input(l, 3), SHAPE(filters), "the bias"), 1, shape.rank));
   set_output(l, 0, y);
 }
 
@@ -295,7 +300,8 @@ static void lower_max_unpool(Lowering *l) {
   if (has_input(l, 2)) shape = shape_input(l, 2, "an output extent", 0);
   if (shape.rank != x->shape.rank) INVALID("output_shape has %d extents for rank %d", shape.rank, x->shape.rank);
   Value *zeros = filled(g, x->type, &SHAPE(shape_count(&shape)), 0);
-  set_output(l, 0, op_reshape(g, op_scatter(g, zeros, flatten_all(g, indices), flatten_all(g, x), 0, REDUCE_REPLACE), &shape));
+  set_output(
+      l, 0, op_reshape(g, op_scatter(g, zeros, flatten_all(g, indices), flatten_all(g, x), 0, REDUCE_REPLACE), &shape));
 }
 
 const Operator sampling_operators[] = {

@@ -28,7 +28,8 @@ static Value *divide_down(Graph *g, Value *x, Value *divisor, Value **rest) {
 // Each term is divided before it is added, so that no sum overflows. The mean of integers is rounded down.
 static Value *scatter_mean(Graph *g, Value *x, Value *indices, Value *updates, int axis) {
   const DType type = dtype_is_float(x->type) ? DTYPE_F64 : x->type == DTYPE_U64 ? DTYPE_U64 : DTYPE_I64;
-  Value *counts = op_scatter(g, filled(g, type, &x->shape, 1), indices, filled(g, type, &updates->shape, 1), axis, REDUCE_SUM);
+  Value *counts =
+      op_scatter(g, filled(g, type, &x->shape, 1), indices, filled(g, type, &updates->shape, 1), axis, REDUCE_SUM);
   Value *terms[] = {op_cast(g, x, type), op_cast(g, updates, type)}, *rests[2] = {0};
   Value *divisors[] = {counts, op_gather(g, counts, indices, axis)};
   for (int i = 0; i < 2; ++i)
@@ -44,7 +45,8 @@ static Value *scatter_with_reduction(Lowering *l, Value *x, Value *indices, Valu
   static const Reduction on_bools[] = {REDUCE_REPLACE, REDUCE_MAX, REDUCE_MIN, REDUCE_MAX, REDUCE_MIN};
   Graph *g = l->g;
   const int choice = attribute_choice(l, "reduction", "none|add|mul|max|min|mean");
-  if (choice != MEAN) return op_scatter(g, x, indices, updates, axis, (x->type == DTYPE_BOOL ? on_bools : on_numbers)[choice]);
+  if (choice != MEAN)
+    return op_scatter(g, x, indices, updates, axis, (x->type == DTYPE_BOOL ? on_bools : on_numbers)[choice]);
   return scatter_mean(g, x, indices, updates, axis);
 }
 
@@ -62,11 +64,12 @@ static void lower_scatter_elements(Lowering *l) {
   Value *coordinates[MAX_RANK];
   for (int i = 0; i < rank; ++i) coordinates[i] = i == axis ? indices : op_iota_along(g, extent(updates, i), i, rank);
   Value *places = flatten_all(g, flat_places(g, x->shape, coordinates));
-  set_output(l, 0, op_reshape(g, scatter_with_reduction(l, flatten_all(g, x), places, flatten_all(g, updates), 0), &x->shape));
+  set_output(
+      l, 0, op_reshape(g, scatter_with_reduction(l, flatten_all(g, x), places, flatten_all(g, updates), 0), &x->shape));
 }
 
 typedef struct Tuples {
-  Value *places;        // into `addressed`, with the shape of the indices but for a last extent of 1
+  Value *places;         // into `addressed`, with the shape of the indices but for a last extent of 1
   Shape addressed, rest; // the axes of the data that a tuple names, and those after them
 } Tuples;
 
@@ -134,9 +137,11 @@ static void lower_tensor_scatter(Lowering *l) {
 
 static void lower_one_hot(Lowering *l) {
   Graph *g = l->g;
-  Value *indices = op_cast(g, input(l, 0), DTYPE_I64), *values = expect_shape(g, input(l, 2), SHAPE(size_of(2)), "the values");
+  Value *indices = op_cast(g, input(l, 0), DTYPE_I64),
+        *values = expect_shape(g, input(l, 2), SHAPE(size_of(2)), "the values");
   const int rank = indices->shape.rank + 1, axis = attribute_axis(l, "axis", -1, rank);
-  const Size depth = value_sizes(l, op_cast(g, scalar_input(l, 1, DTYPE_I64, 0), DTYPE_I64), "the depth", 0, INT32_MAX).items[0];
+  const Size depth =
+      value_sizes(l, op_cast(g, scalar_input(l, 1, DTYPE_I64, 0), DTYPE_I64), "the depth", 0, INT32_MAX).items[0];
   indices = op_select(g, op_binary_number(g, SCALAR_LT, indices, 0), with_size(g, SCALAR_ADD, indices, depth), indices);
   Value *hot = is_equal(g, op_unsqueeze(g, indices, axis), op_iota_along(g, depth, axis, rank));
   set_output_as(l, 0, op_select(g, hot, column(g, values, 0, 1), column(g, values, 0, 0)), declared_type(l, 2));
@@ -150,7 +155,8 @@ static Value *diagonal_numbers(Graph *g, const Value *x) {
 static void lower_trilu(Lowering *l) {
   Graph *g = l->g;
   Value *x = input_of_least_rank(l, 0, 2), *diagonals = diagonal_numbers(g, x), *k = scalar_input(l, 1, DTYPE_I64, 0);
-  set_output(l, 0, or_else(g, attribute_int(l, "upper", 1) ? is_at_most(g, k, diagonals) : is_at_most(g, diagonals, k), x, 0));
+  set_output(
+      l, 0, or_else(g, attribute_int(l, "upper", 1) ? is_at_most(g, k, diagonals) : is_at_most(g, diagonals, k), x, 0));
 }
 
 static void lower_eye_like(Lowering *l) {
@@ -163,7 +169,8 @@ static void lower_eye_like(Lowering *l) {
 static void lower_reverse_sequence(Lowering *l) {
   Graph *g = l->g;
   Value *x = input_of_least_rank(l, 0, 2);
-  const int rank = x->shape.rank, batch_axis = attribute_axis(l, "batch_axis", 1, 2), time_axis = attribute_axis(l, "time_axis", 0, 2);
+  const int rank = x->shape.rank, batch_axis = attribute_axis(l, "batch_axis", 1, 2),
+            time_axis = attribute_axis(l, "time_axis", 0, 2);
   if (batch_axis == time_axis) INVALID("batch_axis and time_axis are the same");
   Value *lengths = expect_shape(g, index_input(l, 1), SHAPE(extent(x, batch_axis)), "the lengths");
   lengths = along_axis(g, lengths, batch_axis, rank);

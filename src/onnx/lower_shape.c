@@ -75,7 +75,8 @@ static void lower_flatten(Lowering *l) {
   const int rank = x->shape.rank;
   const int64_t given = attribute_int(l, "axis", 1);
   const int axis = given == rank ? rank : normalize_axis(given, rank);
-  set_output(l, 0, op_reshape(l->g, x, &SHAPE(shape_product(&x->shape, 0, axis), shape_product(&x->shape, axis, rank))));
+  set_output(l, 0,
+             op_reshape(l->g, x, &SHAPE(shape_product(&x->shape, 0, axis), shape_product(&x->shape, axis, rank))));
 }
 
 static IntList listed_axes(Lowering *l) {
@@ -110,7 +111,8 @@ static void lower_unsqueeze(Lowering *l) {
   const int rank = x->shape.rank + axes.count;
   const unsigned added = axis_mask(axes, rank);
   Shape shape = {0};
-  for (int axis = 0, own = 0; axis < rank; ++axis) shape_append(&shape, added >> axis & 1 ? size_of(1) : x->shape.dims[own++]);
+  for (int axis = 0, own = 0; axis < rank; ++axis)
+    shape_append(&shape, added >> axis & 1 ? size_of(1) : x->shape.dims[own++]);
   set_output(l, 0, op_reshape(l->g, x, &shape));
 }
 
@@ -121,7 +123,8 @@ static void lower_transpose(Lowering *l) {
   if (given.count && given.count != rank)
     fail(FERRULE_INVALID_MODEL, "the permutation has %d axes, but the input has %d", given.count, rank);
   int order[MAX_RANK];
-  for (int axis = 0; axis < rank; ++axis) order[axis] = given.count ? normalize_axis(given.items[axis], rank) : rank - 1 - axis;
+  for (int axis = 0; axis < rank; ++axis)
+    order[axis] = given.count ? normalize_axis(given.items[axis], rank) : rank - 1 - axis;
   set_output(l, 0, op_permute(l->g, x, order));
 }
 
@@ -166,9 +169,11 @@ static void lower_depth_to_space(Lowering *l) {
   Value *x = input_of_rank(l, 0, 4);
   const Size *dims = x->shape.dims, block = block_size(l), depth = size_div(dims[1], size_mul(block, block));
   if (attribute_choice(l, "mode", "DCR|CRD"))
-    x = op_permute(g, op_reshape(g, x, &SHAPE(dims[0], depth, block, block, dims[2], dims[3])), (int[]){0, 1, 4, 2, 5, 3});
+    x = op_permute(g, op_reshape(g, x, &SHAPE(dims[0], depth, block, block, dims[2], dims[3])),
+                   (int[]){0, 1, 4, 2, 5, 3});
   else
-    x = op_permute(g, op_reshape(g, x, &SHAPE(dims[0], block, block, depth, dims[2], dims[3])), (int[]){0, 3, 4, 1, 5, 2});
+    x = op_permute(g, op_reshape(g, x, &SHAPE(dims[0], block, block, depth, dims[2], dims[3])),
+                   (int[]){0, 3, 4, 1, 5, 2});
   set_output(l, 0, op_reshape(g, x, &SHAPE(dims[0], depth, size_mul(dims[2], block), size_mul(dims[3], block))));
 }
 
@@ -183,7 +188,8 @@ static void lower_space_to_depth(Lowering *l) {
   set_output(l, 0, op_reshape(g, x, &SHAPE(dims[0], size_mul(dims[1], size_mul(block, block)), rows, columns)));
 }
 
-#define MOVES(name, opset, lowering, remark) {name, opset, .lower = (lowering), .flags = TAKES_STORAGE_TYPES, .note = (remark)}
+#define MOVES(name, opset, lowering, remark)                                                                           \
+  { name, opset, .lower = (lowering), .flags = TAKES_STORAGE_TYPES, .note = (remark) }
 
 const Operator shape_operators[] = {
     MOVES("DepthToSpace", 1, lower_depth_to_space, NULL),
@@ -192,7 +198,8 @@ const Operator shape_operators[] = {
     MOVES("Identity", 1, lower_identity, NULL),
     MOVES("Reshape", 5, lower_reshape, NULL),
     MOVES("SpaceToDepth", 1, lower_space_to_depth, NULL),
-    MOVES("Squeeze", 1, lower_squeeze, "The axes are fixed at build time. Without them, an extent that varies must not be 1."),
+    MOVES("Squeeze", 1, lower_squeeze,
+          "The axes are fixed at build time. Without them, an extent that varies must not be 1."),
     MOVES("Tile", 6, lower_tile, NULL),
     MOVES("Transpose", 1, lower_transpose, NULL),
     MOVES("Unsqueeze", 1, lower_unsqueeze, "The axes are fixed at build time."),

@@ -54,7 +54,8 @@ static Complex transform_rows(Graph *g, Complex z, Size bins, int sign) {
   if (size_is(first, 1)) return complex_product(g, op_matmul, z, roots_of_unity(g, length, bins, length, sign));
   const Size second = size_div(length, first);
   z = transform_rows(g, columns_as_rows(g, z, count, first, second), first, sign);
-  z = complex_product(g, op_mul, reshaped(g, z, SHAPE(count, second, first)), roots_of_unity(g, second, first, length, sign));
+  z = complex_product(g, op_mul, reshaped(g, z, SHAPE(count, second, first)),
+                      roots_of_unity(g, second, first, length, sign));
   z = transform_rows(g, columns_as_rows(g, z, count, second, first), second, sign);
   z = reshaped(g, columns_as_rows(g, z, count, first, second), SHAPE(count, length));
   return (Complex){fit_axis(g, z.real, 1, bins, 0), fit_axis(g, z.imaginary, 1, bins, 0)};
@@ -157,16 +158,20 @@ static Value *real_input(Lowering *l, int index) {
 // Mels are log(1 + hertz / 700), but for a factor that cancels.
 static void lower_mel_weight_matrix(Lowering *l) {
   Graph *g = l->g;
-  const Size bands = input_size(l, 0, "num_mel_bins", 0, INT32_MAX), length = input_size(l, 1, "dft_length", 0, INT32_MAX);
+  const Size bands = input_size(l, 0, "num_mel_bins", 0, INT32_MAX),
+             length = input_size(l, 1, "dft_length", 0, INT32_MAX);
   const Size edge_count = size_plus(bands, 2);
   Value *low = op_unary(g, SCALAR_LOG1P, op_binary_number(g, SCALAR_DIV, real_input(l, 3), 700));
   Value *high = op_unary(g, SCALAR_LOG1P, op_binary_number(g, SCALAR_DIV, real_input(l, 4), 700));
   Value *spacing = with_size(g, SCALAR_DIV, op_sub(g, high, low), edge_count);
-  Value *hertz = times(g, op_unary(g, SCALAR_EXPM1, op_add(g, op_mul(g, real_iota(g, edge_count, 0, 1), spacing), low)), 700);
-  Value *edges = op_unary(g, SCALAR_FLOOR, op_div(g, with_size(g, SCALAR_MUL, hertz, size_plus(length, 1)), real_input(l, 2)));
+  Value *hertz =
+      times(g, op_unary(g, SCALAR_EXPM1, op_add(g, op_mul(g, real_iota(g, edge_count, 0, 1), spacing), low)), 700);
+  Value *edges =
+      op_unary(g, SCALAR_FLOOR, op_div(g, with_size(g, SCALAR_MUL, hertz, size_plus(length, 1)), real_input(l, 2)));
 
   Value *bins = real_iota(g, half_spectrum(length), 0, 2), *peak = part_of(g, edges, 0, ONE, bands);
-  Value *foot = op_select(g, is_less(g, bins, peak), part_of(g, edges, 0, size_of(0), bands), part_of(g, edges, 0, size_of(2), bands));
+  Value *foot = op_select(g, is_less(g, bins, peak), part_of(g, edges, 0, size_of(0), bands),
+                          part_of(g, edges, 0, size_of(2), bands));
   Value *slope = op_div(g, op_sub(g, bins, foot), op_sub(g, peak, foot));
   Value *on_slope = both(g, op_binary(g, SCALAR_NE, peak, foot), is_less(g, op_number(g, DTYPE_F64, 0), slope));
   set_output_of_chosen_type(l, or_else(g, op_binary(g, SCALAR_NE, bins, peak), or_else(g, on_slope, slope, 0), 1));

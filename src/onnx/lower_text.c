@@ -21,7 +21,8 @@ static Value *occurrences(Graph *g, Value *tokens, Value *grams, int64_t distanc
 static Value *count_grams(Lowering *l, Value *tokens, IntList places, int64_t width) {
   Graph *g = l->g;
   const IntList pool = attribute_ints(l, "pool_int64s"), starts = attribute_ints(l, "ngram_counts");
-  const int64_t shortest = positive_attribute(l, "min_gram_length", 0), longest = positive_attribute(l, "max_gram_length", 0);
+  const int64_t shortest = positive_attribute(l, "min_gram_length", 0),
+                longest = positive_attribute(l, "max_gram_length", 0);
   const int64_t skips = required_int(l, "max_skip_count");
   if (skips < 0 || skips > MOST_SKIPS) INVALID("max_skip_count must be from 0 to %d", MOST_SKIPS);
   Value *counts = filled(g, DTYPE_I32, &SHAPE(extent(tokens, 0), size_of(width)), 0);
@@ -31,10 +32,12 @@ static Value *count_grams(Lowering *l, Value *tokens, IntList places, int64_t wi
     const int64_t count = (end - start) / length;
     if (first + count > places.count) INVALID("ngram_indexes is shorter than the pool");
     if (count && length >= shortest && length <= longest) {
-      Value *grams = integer_constant(l, pool.items + start, SHAPE(size_of(count), ONE, size_of(length))), *found = NULL;
+      Value *grams = integer_constant(l, pool.items + start, SHAPE(size_of(count), ONE, size_of(length))),
+            *found = NULL;
       for (int64_t skip = 0; skip <= (length > 1 ? skips : 0); ++skip)
         found = sum_of(g, found, occurrences(g, tokens, grams, skip + 1));
-      counts = op_scatter(g, counts, integer_constant(l, places.items + first, SHAPE(size_of(count))), found, 1, REDUCE_SUM);
+      counts =
+          op_scatter(g, counts, integer_constant(l, places.items + first, SHAPE(size_of(count))), found, 1, REDUCE_SUM);
     }
     first += count;
   }
@@ -60,7 +63,8 @@ static void lower_tf_idf(Lowering *l) {
   const FloatList weights = attribute_floats(l, "weights");
   if (mode != TF && weights.count) {
     const void *data = arena_copy(l->arena, weights.items, (size_t)weights.count * sizeof(float));
-    y = op_mul(g, y, fit_axis(g, op_constant(g, DTYPE_F32, &SHAPE(size_of(weights.count)), data), 0, size_of(width), 0));
+    y = op_mul(g, y,
+               fit_axis(g, op_constant(g, DTYPE_F32, &SHAPE(size_of(weights.count)), data), 0, size_of(width), 0));
   }
   set_output(l, 0, batched ? y : op_squeeze(g, y, 0));
 }

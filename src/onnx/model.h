@@ -19,7 +19,7 @@ typedef struct OnnxTensor {
   int rank;
   int64_t dims[MAX_RANK];
   Bytes message;
-  Bytes raw; // its data is NULL if the elements are in the message's typed fields
+  Bytes raw;                                 // its data is NULL if the elements are in the message's typed fields
   const struct OnnxTensor *values, *indices; // of a sparse one
 } OnnxTensor;
 

@@ -77,7 +77,8 @@ void graph_put_in_order(Arena *arena, OnnxGraph *graph) {
       fail(FERRULE_INVALID_MODEL, "two inputs are named '%s'", graph->inputs[i].name);
     table_put_string(&sorter.given, graph->inputs[i].name, graph);
   }
-  for (int i = 0; i < graph->initializer_count; ++i) table_put_string(&sorter.given, graph->initializers[i].name, graph);
+  for (int i = 0; i < graph->initializer_count; ++i)
+    table_put_string(&sorter.given, graph->initializers[i].name, graph);
   Visit *visits = arena_new(scratch, Visit, graph->node_count);
   for (int i = 0; i < graph->node_count; ++i) begin_visit(&sorter, &visits[i], &graph->nodes[i]);
   for (int i = 0; i < graph->node_count; ++i) place(&sorter, &visits[i]);

@@ -237,8 +237,9 @@ static void parse_graph(Parser *p, Bytes message, OnnxGraph *graph) {
   graph->outputs = records(p, wire_count(message, GRAPH_OUTPUT), sizeof(OnnxValue));
   for_each_field (field, message) {
     if (field.number == GRAPH_INITIALIZER || field.number == GRAPH_SPARSE)
-      graph->initializers[graph->initializer_count++] = (field.number == GRAPH_SPARSE ? sparse_tensor_parse : tensor_parse)(
-          p->arena, field_bytes(&field), &p->model->files);
+      graph->initializers[graph->initializer_count++] =
+          (field.number == GRAPH_SPARSE ? sparse_tensor_parse : tensor_parse)(p->arena, field_bytes(&field),
+                                                                              &p->model->files);
     if (field.number == GRAPH_INPUT) graph->inputs[graph->input_count++] = parse_value(p, field_bytes(&field));
     if (field.number == GRAPH_OUTPUT) graph->outputs[graph->output_count++] = parse_value(p, field_bytes(&field));
   }
@@ -333,7 +334,8 @@ static void refuse_lookalikes(Bytes bytes) {
   if (starts_with(bytes, "\xef\xbb\xbf")) bytes = (Bytes){bytes.data + 3, bytes.size - 3};
   while (bytes.size && isspace(*bytes.data)) bytes = (Bytes){bytes.data + 1, bytes.size - 1};
   for (int i = 0; i < COUNT_OF(lookalikes); ++i)
-    if (starts_with(bytes, lookalikes[i][0])) fail(FERRULE_INVALID_MODEL, "not an ONNX model, but %s", lookalikes[i][1]);
+    if (starts_with(bytes, lookalikes[i][0]))
+      fail(FERRULE_INVALID_MODEL, "not an ONNX model, but %s", lookalikes[i][1]);
 }
 
 // Every writer starts with ir_version, or at least with one of ModelProto's first fields.

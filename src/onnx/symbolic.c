@@ -130,7 +130,8 @@ static Element reduce_element(const Node *node, const Fact *x, int64_t index) {
     for (int axis = 0; axis < source->shape.rank; ++axis)
       if (!(node->as.reduce.axes >> axis & 1))
         target = target * source->shape.dims[axis].constant + place_of(&source->shape, axis, i).along;
-    if (target == index) result = taken++ ? combine(node->as.reduce.kind, source->type, result, x->elements[i]) : x->elements[i];
+    if (target == index)
+      result = taken++ ? combine(node->as.reduce.kind, source->type, result, x->elements[i]) : x->elements[i];
   }
   return result;
 }

@@ -43,7 +43,7 @@ static Size truncated_quotient(Size a, Size b) {
 
 // `a op b`, where one of them is too large to do arithmetic with.
 static Element compare_by_bounds(ScalarOp op, Size a, Size b) {
-  const bool below = size_upper_bound(a) < size_lower_bound(b), above = size_lower_bound(a) > size_upper_bound(b);
+  const bool below = size_upper_bound(a)<size_lower_bound(b), above = size_lower_bound(a)> size_upper_bound(b);
   if (!below && !above) return unknown;
   switch (op) {
   case SCALAR_MIN: return element_of(below ? a : b);

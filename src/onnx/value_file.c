@@ -54,6 +54,7 @@ TensorSet onnx_decode_value(Arena *arena, Bytes bytes, ferrule_value_kind kind, 
       !kind_is_optional(kind) || find_content(bytes, kind_is_sequence(kind) ? HOLDS_SEQUENCE : HOLDS_TENSOR, &bytes);
   if (*present && kind_is_sequence(kind)) add_sequence(arena, &set, name, bytes);
   if (*present && !kind_is_sequence(kind)) add_tensor(arena, &set, name, "", decode_tensor(arena, bytes));
-  if (kind_is_optional(kind)) add_tensor(arena, &set, name, ".present", (HostTensor){.type = DTYPE_BOOL, .data = present});
+  if (kind_is_optional(kind))
+    add_tensor(arena, &set, name, ".present", (HostTensor){.type = DTYPE_BOOL, .data = present});
   return set;
 }

@@ -97,7 +97,8 @@ static void only_a_portable_engine_moves_to_another_device(Arena *arena) {
   size_t size = 0;
   assert_ok(ferrule_engine_serialize(fixed, &bytes, &size));
   arena_defer(arena, free, bytes);
-  assert_refused(ferrule_engine_deserialize(bytes, size, make_options(arena, "device=cpu"), &loaded), FERRULE_INVALID_ENGINE, "portable");
+  assert_refused(ferrule_engine_deserialize(bytes, size, make_options(arena, "device=cpu"), &loaded),
+                 FERRULE_INVALID_ENGINE, "portable");
 
   const ferrule_engine *portable = summing_engine(arena, "arch=sm_80 portable=true");
   loaded = reload_engine(arena, portable, make_options(arena, ""));
@@ -114,7 +115,8 @@ static void equal_builds_give_equal_bytes(Arena *arena) {
   void *bytes[2] = {0};
   size_t sizes[2] = {0};
   for (int i = 0; i < 2; ++i) {
-    assert_ok(ferrule_engine_serialize(summing_engine(arena, i ? arena_printf(arena, "cache=%s", make_folder(arena)) : ""), &bytes[i], &sizes[i]));
+    assert_ok(ferrule_engine_serialize(
+        summing_engine(arena, i ? arena_printf(arena, "cache=%s", make_folder(arena)) : ""), &bytes[i], &sizes[i]));
     arena_defer(arena, free, bytes[i]);
   }
   assert_int_equal(sizes[0], sizes[1]);
@@ -212,7 +214,8 @@ static void *give_memory(void *memory, const char *output, size_t bytes) {
 }
 
 static void a_size_that_depends_on_data_uses_the_allocator(Arena *arena) {
-  ferrule_context *context = make_context(arena, make_engine(arena, filter_model(arena), make_options(arena, "strict=true")));
+  ferrule_context *context =
+      make_context(arena, make_engine(arena, filter_model(arena), make_options(arena, "strict=true")));
   DeviceScope scope;
   device_enter(&scope, device_context(0));
   const DeviceAddress x = device_alloc(arena, sizeof numbers), y = device_alloc(arena, 5 * sizeof(float));
@@ -232,7 +235,8 @@ static void a_size_that_depends_on_data_uses_the_allocator(Arena *arena) {
   assert_memory_equal(kept, ((float[]){1, 3, 5, 7, 8}), sizeof kept);
 
   const ferrule_tensor *outputs = NULL;
-  assert_ok(ferrule_context_run(context, &(ferrule_tensor){"x", FERRULE_FLOAT32, 1, &(int64_t){8}, (float[8]){0}}, 1, &outputs));
+  assert_ok(ferrule_context_run(context, &(ferrule_tensor){"x", FERRULE_FLOAT32, 1, &(int64_t){8}, (float[8]){0}}, 1,
+                                &outputs));
   assert_int_equal(outputs->dims[0], 0);
 }
 
@@ -255,7 +259,8 @@ static ferrule_status build_run_and_time(const ferrule_model *model, const ferru
 
 static void any_driver_call_may_fail(Arena *arena) {
   const ferrule_model *model = summing_model(arena);
-  const ferrule_options *options = ranged_options(arena, arena_printf(arena, "device=cuda cache=%s", make_folder(arena)));
+  const ferrule_options *options =
+      ranged_options(arena, arena_printf(arena, "device=cuda cache=%s", make_folder(arena)));
   const long before = standin_live_objects();
   int failures = 0;
   for (long nth = 1, ahead = 0; !ahead; ++nth) {
@@ -316,7 +321,8 @@ static void timing_replays_a_graph_unless_told_not_to(Arena *arena) {
   assert_true(number_at(report, "runs.38.compute_end_ms") == number_at(report, "runs.39.compute_start_ms"));
 
   replays = standin_calls("cuGraphLaunch");
-  report = time_context(arena, context, (ferrule_timing_options){.iterations = 20, .transfers = 1, .no_graph = 1, .per_kernel = 1});
+  report = time_context(arena, context,
+                        (ferrule_timing_options){.iterations = 20, .transfers = 1, .no_graph = 1, .per_kernel = 1});
   assert_true(standin_calls("cuGraphLaunch") - replays <= 1);
   assert_true(standin_calls("cuMemcpyHtoD") - uploads > 20);
   assert_true(number_at(report, "runs.19.h2d_start_ms") <= number_at(report, "runs.19.compute_start_ms"));

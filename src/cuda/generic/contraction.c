@@ -43,7 +43,8 @@ static Expression open_taps(Emitter *e, const Node *node, const Window *window, 
     const Size extent = node->inputs[0]->shape.dims[i + 2], stride = size_of(window->stride[i]);
     const int unroll = node->op != OP_WINDOW ? 1 : count <= MOST_UNROLLED_TAPS ? 0 : i == window->rank - 1 ? 8 : 1;
     taps[i] = emit_loop(e, size_of(window->taps[i]), unroll);
-    const Index shift = index_add(e, index_of(size_times(window->before[i], -1)), taps[i], size_of(window->dilation[i]));
+    const Index shift =
+        index_add(e, index_of(size_times(window->before[i], -1)), taps[i], size_of(window->dilation[i]));
     if (!transposed) {
       input[i + 2] = index_add(e, shift, at[i + 2], stride);
       inside = emit_both(e, inside, index_within(e, input[i + 2], extent));

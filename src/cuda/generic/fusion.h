@@ -58,7 +58,7 @@ void result_store(Emitter *e, const Result *result, const Shape *shape, const In
 // What a dry run of the whole kernel finds.
 typedef struct Survey {
   MainRead read;
-  int lanes;          // that make an access to the narrowest large operand 16 bytes, at most 8
+  int lanes; // that make an access to the narrowest large operand 16 bytes, at most 8
   bool approximate;
 } Survey;
 

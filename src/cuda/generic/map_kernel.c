@@ -26,7 +26,8 @@ static int choose_lanes(Backend *backend, const Result *main, const Axes *order,
   const int64_t count = backend_typical(backend, shape_count(shape));
   if (count < FEWEST_FOR_LANES || !order->count) return 1;
   const int inner = order->at[order->count - 1];
-  const bool rows_touch = order->count == 1 || size_same(main->at.walk.strides[order->at[order->count - 2]], shape->dims[inner]);
+  const bool rows_touch =
+      order->count == 1 || size_same(main->at.walk.strides[order->at[order->count - 2]], shape->dims[inner]);
   if (!size_is(main->at.walk.strides[inner], 1)) return 1;
   // Lanes that straddle two rows share no addresses, which only a plain walk through dense memory can afford.
   while ((loops || !rows_touch) && lanes > 1 && !size_divides(shape->dims[inner], size_of(lanes), NULL)) lanes /= 2;
@@ -59,7 +60,8 @@ void emit_map_kernel(Context *context, Block *block, const Fusion *fusion) {
   const int lanes = choose_lanes(context->backend, main, &order, survey.lanes, contraction != NULL);
   const Size count = shape_count(shape), vectors = size_div(count, size_of(lanes));
   // Smaller blocks spread a small kernel over more processors.
-  const bool small = backend_typical(context->backend, vectors) / MOST_THREADS < 2 * (int64_t)context->backend->target.processors;
+  const bool small =
+      backend_typical(context->backend, vectors) / MOST_THREADS < 2 * (int64_t)context->backend->target.processors;
   const int block_threads = small ? MOST_THREADS / 2 : MOST_THREADS;
   const char *name = contraction ? op_name(contraction->op) : "map";
   Emitter *e = emitter_begin(context, arena_printf(context->backend->arena, "generic_%s", name), block_threads);
@@ -82,5 +84,6 @@ void emit_map_kernel(Context *context, Block *block, const Fusion *fusion) {
                  index_define(e, count, "%s + %s", index_text(e, thread).text, emit_size(e, skipped)));
     emit_close(e);
   }
-  emitter_finish(e, block, "generic.cuh", size_ceil_div(threads, size_of(block_threads)), emit_text(e, "%d lanes", lanes));
+  emitter_finish(e, block, "generic.cuh", size_ceil_div(threads, size_of(block_threads)),
+                 emit_text(e, "%d lanes", lanes));
 }

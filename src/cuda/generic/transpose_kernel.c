@@ -51,15 +51,17 @@ static Expression open_sweep(Emitter *e, Tiling *t, const Side *along, const Sid
   const Index round = emit_loop(e, size_of(ceil_div(slots, THREADS)), 0);
   const char *slot = emit_value(e, "Index", false, "threadIdx.x + %s * %d", index_text(e, round).text, THREADS).text;
   const Size vectors = size_div(along->extent, size_of(along->lanes));
-  const Index vector = index_define(e, vectors, "%s * %d + %s %% %d", index_text(e, along->origin).text, width, slot, width);
-  const Index line =
-      index_define(e, across->extent, "%s * %d + %s / %d", index_text(e, across->origin).text, across->tile, slot, width);
+  const Index vector =
+      index_define(e, vectors, "%s * %d + %s %% %d", index_text(e, along->origin).text, width, slot, width);
+  const Index line = index_define(e, across->extent, "%s * %d + %s / %d", index_text(e, across->origin).text,
+                                  across->tile, slot, width);
   index_spread(e, index_lanes(e, vector), t->shape, &along->axes, t->at);
   index_spread(e, line, t->shape, &across->axes, t->at);
   places[0] = emit_text(e, "%s %% %d * %d%s", slot, width, along->lanes, along->lanes > 1 ? " + l" : "");
   places[1] = emit_text(e, "%s / %d", slot, width);
   const Expression has_slot = slots % THREADS ? emit_value(e, "bool", false, "%s < %d", slot, slots) : ALWAYS;
-  return emit_both(e, has_slot, emit_both(e, is_within(e, along, vector, vectors), is_within(e, across, line, across->extent)));
+  return emit_both(e, has_slot,
+                   emit_both(e, is_within(e, along, vector, vectors), is_within(e, across, line, across->extent)));
 }
 
 static void emit_sweeps(Emitter *e, const Fusion *fusion, Tiling *t) {

@@ -45,9 +45,10 @@ void schedule_control(Lowering *l, Node *node) {
   for (int i = first_passed; i < node->input_count; ++i) operands[i] = place_operand(l, node->inputs[i], &(Demand){0});
   for (int i = 0; i < node->output_count; ++i) {
     Value *value = node->outputs[i];
-    operands[node->input_count + i] = node->op == OP_LOOP || shape_is_late(&value->shape)
-                                          ? place_changing(l, value)
-                                          : place_output(l, value, layout_dense(value->storage, value->shape.rank), NULL, NULL);
+    operands[node->input_count + i] =
+        node->op == OP_LOOP || shape_is_late(&value->shape)
+            ? place_changing(l, value)
+            : place_output(l, value, layout_dense(value->storage, value->shape.rank), NULL, NULL);
   }
   if (node->op == OP_LOOP) place_carried(l, node, operands);
   vec_push(l->context.arena, &l->tasks, (Task){.node = node, .operands = operands});
@@ -56,8 +57,8 @@ void schedule_control(Lowering *l, Node *node) {
 // ---- Steps ----
 
 static Step *add_step(Lowering *l, Block *block, StepKind kind, Node *node) {
-  static const char *const names[] = {[STEP_COPY] = "copy", [STEP_READ] = "read", [STEP_BIND] = "bind",
-                                      [STEP_CHECK] = "check", [STEP_IF] = "if", [STEP_WHILE] = "loop"};
+  static const char *const names[] = {[STEP_COPY] = "copy",   [STEP_READ] = "read", [STEP_BIND] = "bind",
+                                      [STEP_CHECK] = "check", [STEP_IF] = "if",     [STEP_WHILE] = "loop"};
   Label *label = group_label(l->backend, &(Group){.nodes = {&node, 1, 1}}, NULL);
   label->tactic = names[kind];
   Step *step = plan_add_step(l->backend->plan, block, kind);
@@ -65,7 +66,8 @@ static Step *add_step(Lowering *l, Block *block, StepKind kind, Node *node) {
   return step;
 }
 
-static void add_read(Lowering *l, Block *block, Node *node, const Placement *from, const Symbol *const *symbols, int count) {
+static void add_read(Lowering *l, Block *block, Node *node, const Placement *from, const Symbol *const *symbols,
+                     int count) {
   Step *step = add_step(l, block, STEP_READ, node);
   step->from = placement_address(from);
   for (int i = 0; i < count; ++i) vec_push(l->backend->plan->arena, &step->symbols, symbols[i]);
@@ -91,7 +93,9 @@ static void bind_extents(Lowering *l, Step *step, const Node *node, Value *const
   }
 }
 
-static const Symbol *new_condition(Lowering *l) { return symbol_create(l->graph->module->sizes, "condition", 0, 1, true); }
+static const Symbol *new_condition(Lowering *l) {
+  return symbol_create(l->graph->module->sizes, "condition", 0, 1, true);
+}
 
 static void emit_if(Lowering *l, Block *block, Node *node, const Placement *operands) {
   const Placement *outputs = operands + node->input_count, *inputs = operands + 1;

@@ -54,7 +54,8 @@ static void schedule_group(Lowering *l, Group *group) {
     Value *value = output->value;
     const Layout natural = layout_of_demand(&output->demand, value->storage, value->shape.rank);
     output->at = place_output(l, value, natural, group, &output->demand);
-    if (placement_meets(&output->at, &value->shape, &output->demand, l->backend->plan->buffers.items[output->at.buffer].bytes))
+    if (placement_meets(&output->at, &value->shape, &output->demand,
+                        l->backend->plan->buffers.items[output->at.buffer].bytes))
       placement_tidy(&output->at, &value->shape, &output->demand);
   }
   vec_push(l->context.arena, &l->tasks, (Task){.group = group});
@@ -93,14 +94,16 @@ void lower_graph(Backend *backend, Graph *graph, bool uses_tactics, Block *block
                  const Destinations *destinations) {
   Arena *arena = arena_open();
   Lowering *l = arena_new(arena, Lowering, 1);
-  *l = (Lowering){.context = {backend, arena, {.arena = arena}}, .backend = backend, .graph = graph, .uses_tactics = uses_tactics};
+  *l = (Lowering){
+      .context = {backend, arena, {.arena = arena}}, .backend = backend, .graph = graph, .uses_tactics = uses_tactics};
   l->slots.arena = l->unallocated.arena = arena;
   form_groups(l);
   for (int i = 0; i < graph->inputs.count; ++i) placement_record(l, graph->inputs.items[i], &inputs[i]);
   vec_each (to, &destinations->list) {
     const Size start = placement_address(&to->at).offset;
     if (to->grows)
-      allocate_later(l, to->at.buffer, start, size_add(start, size_times(shape_count(&to->value->shape), dtype_bytes(to->at.type))));
+      allocate_later(l, to->at.buffer, start,
+                     size_add(start, size_times(shape_count(&to->value->shape), dtype_bytes(to->at.type))));
   }
   survey_graph(l, destinations);
   for_each_node (node, graph) schedule_node(l, node);
@@ -125,7 +128,8 @@ static Placement place_port(Backend *backend, BufferKind kind, int index, const 
 void lower_module(Backend *backend) {
   Graph *graph = backend->module->graph;
   Placement *inputs = arena_new(backend->arena, Placement, graph->inputs.count);
-  for (int i = 0; i < graph->inputs.count; ++i) inputs[i] = place_port(backend, BUFFER_INPUT, i, graph->inputs.items[i]);
+  for (int i = 0; i < graph->inputs.count; ++i)
+    inputs[i] = place_port(backend, BUFFER_INPUT, i, graph->inputs.items[i]);
   expand_composites(backend, graph, true);
   const Node *end = graph_output(graph);
   Destinations destinations = {0};
@@ -169,6 +173,7 @@ void lower_group_generically(Backend *backend, Block *block, const Group *group)
   expand_composites(backend, graph, false);
   Destinations destinations = {0};
   for (int i = 0; i < group->outputs.count; ++i)
-    vec_push(arena, &destinations.list, (Destination){graph_output(graph)->inputs[i], group->outputs.items[i].at, false});
+    vec_push(arena, &destinations.list,
+             (Destination){graph_output(graph)->inputs[i], group->outputs.items[i].at, false});
   lower_graph(backend, graph, false, block, inputs, &destinations);
 }
