@@ -214,3 +214,12 @@ def test_a_loop_may_swap_what_it_carries(gpu: Ferrule, rng: Rng) -> None:
     gpu.compare(
         make_model([node("Loop", ["trips", "", "x", "y"], ["p", "q"], body=body)], feeds[0], ["p", "q"]), *feeds
     )
+
+
+def test_one_kernel_writes_an_output_and_the_copy_that_a_tactic_reads(gpu: Ferrule, rng: Rng) -> None:
+    feed = {"past": normal(rng, 24, 32), "new": normal(rng, 8, 32)}
+    nodes = [node("Concat", ["past", "new"], ["present"], axis=0), node("MatMul", ["present", "w"], ["y"])]
+    model = make_model(nodes, feed, ["present", "y"], {"w": normal(rng, 32, 16) / 6})
+    kernels = checked_kernels(gpu, model, feed, "fp16")
+    assert generic(kernels) == ["map"]
+    assert kernels[0]["outputs"] == ["float16 [32, 32]", "float32 [32, 32]"]

@@ -49,7 +49,8 @@ Survey fusion_survey(Context *context, const Fusion *fusion, const Shape *shape)
     }
     if (result->role == ROLE_REDUCTION) emit_bind(probe, result->value, (Expression){"total", false});
     if (!result->stored) continue;
-    survey.approximate &= result->at.type == DTYPE_F16 || result->at.type == DTYPE_BF16;
+    // A cast that the model asks for must round the exact value.
+    survey.approximate &= result->value->type == DTYPE_F32 && result->at.type != DTYPE_F32;
     if (result->role != ROLE_ELEMENT) continue;
     narrowest = (int)min_i64(narrowest, dtype_bytes(result->at.type));
     widest = (int)max_i64(widest, dtype_bytes(result->at.type));

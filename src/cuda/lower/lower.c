@@ -61,6 +61,11 @@ static void schedule_group(Lowering *l, Group *group) {
   vec_push(l->context.arena, &l->tasks, (Task){.group = group});
 }
 
+static void fill_destination(Lowering *l, const Destination *to) {
+  Result *result = deliver(l, to->value, &to->at);
+  if (result) result->stored = true;
+}
+
 static void schedule_node(Lowering *l, Node *node) {
   Group *group = l->owners[node->id];
   if (group) {
@@ -69,10 +74,13 @@ static void schedule_node(Lowering *l, Node *node) {
     schedule_control(l, node);
   } else if (node->op > OP_CONSTANT && slot_of(l, node->outputs[0])->kept) {
     ensure(!op_is_composite(node->op));
-    if (slot_of(l, node->outputs[0])->assembled)
+    const Slot *slot = slot_of(l, node->outputs[0]);
+    if (slot->assembled)
       assemble_concat(l, node->outputs[0]);
     else
       fuse_node(l, node);
+    // If that takes a copy, the kernel is still open to write it.
+    if (slot->destination) fill_destination(l, slot->destination);
   }
 }
 
@@ -107,10 +115,7 @@ void lower_graph(Backend *backend, Graph *graph, bool uses_tactics, Block *block
   }
   survey_graph(l, destinations);
   for_each_node (node, graph) schedule_node(l, node);
-  vec_each (to, &destinations->list) {
-    Result *result = deliver(l, to->value, &to->at);
-    if (result) result->stored = true;
-  }
+  vec_each (to, &destinations->list) fill_destination(l, to);
   fuse_close_all(l);
   vec_each (task, &l->tasks) emit_task(l, block, task);
   vec_each (to, &destinations->list) allocate_now(l, block, to->at.buffer);
