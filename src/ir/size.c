@@ -1,5 +1,6 @@
 #include "ir/size.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 #include "base/table.h"
@@ -84,6 +85,50 @@ static int compare_terms(const void *left, const void *right) {
   return 0;
 }
 
+// A sum with each quotient by a constant relaxed to a fraction: slopes on atoms, plus something within [low, high].
+typedef struct Relaxed {
+  const Atom *atoms[MAX_DEGREE];
+  double slopes[MAX_DEGREE], low, high;
+  int count;
+} Relaxed;
+
+static bool relax(Relaxed *relaxed, const Sum *sum, double scale, int depth) {
+  for (int i = 0; i < sum->count; ++i) {
+    const Atom *atom = sum->terms[i].factors[0];
+    const double slope = scale * (double)sum->terms[i].coefficient;
+    if (sum->terms[i].degree > 1 || fabs(slope) * fmax(-(double)atom->min, (double)atom->max) > 0x1p32) return false;
+    if (depth && atom->kind == ATOM_DIV && !atom->b.sum && atom->b.constant > 0) {
+      const double divisor = (double)atom->b.constant, shift = slope * (double)atom->a.constant / divisor;
+      const double dropped = slope * (1 / divisor - 1);
+      relaxed->low += shift + fmin(dropped, 0);
+      relaxed->high += shift + fmax(dropped, 0);
+      if (!relax(relaxed, atom->a.sum, slope / divisor, depth - 1)) return false;
+      continue;
+    }
+    int place = 0;
+    while (place < relaxed->count && relaxed->atoms[place] != atom) ++place;
+    if (place == MAX_DEGREE) return false;
+    if (place == relaxed->count) relaxed->atoms[relaxed->count++] = atom;
+    relaxed->slopes[place] += slope;
+  }
+  return true;
+}
+
+// Bounding each term apart forgets that quotients of one symbol move together, as in x - div(x, 2).
+static void tighten_bounds(Sum *sum) {
+  const double rounding = 1e-3;
+  Relaxed relaxed = {0};
+  if (sum->count < 2 || sum->count > MAX_DEGREE || !relax(&relaxed, sum, 1, PROOF_DEPTH)) return;
+  for (int i = 0; i < relaxed.count; ++i) {
+    const double a = relaxed.slopes[i] * (double)relaxed.atoms[i]->min,
+                 b = relaxed.slopes[i] * (double)relaxed.atoms[i]->max;
+    relaxed.low += fmin(a, b);
+    relaxed.high += fmax(a, b);
+  }
+  sum->min = max_i64(sum->min, (int64_t)ceil(relaxed.low - rounding));
+  sum->max = min_i64(sum->max, (int64_t)floor(relaxed.high + rounding));
+}
+
 static void find_bounds(Sum *sum) {
   for (int i = 0; i < sum->count; ++i) {
     const Term *term = &sum->terms[i];
@@ -126,6 +171,7 @@ static Size intern(Term *terms, int count) {
     sum->count = kept;
     memcpy(sum->terms, terms, bytes);
     find_bounds(sum);
+    tighten_bounds(sum);
     table_put(&pool->sums, terms, bytes, sum);
     result.sum = sum;
   }
