@@ -96,6 +96,7 @@ static void put_kernels(json_t *list, const Timing *timing) {
       describe_node(entry, kernel->node);
     json_put(entry, "count", json_integer(kernel->times.count));
     json_put(entry, "total_ms", json_finite(put_statistics(entry, kernel->times.items, kernel->times.count)));
+    if (kernel->step) roofline_place(entry, &timing->roofline);
   }
 }
 
@@ -113,6 +114,10 @@ static char *report(const Timing *timing, const char *device) {
   if (timing->options.per_kernel) {
     put_kernels(json_put(object, "kernels", json_array()), timing);
     json_put(object, "profile_runs", json_integer(timing->profile_runs));
+  }
+  if (timing->roofline.bytes > 0) {
+    json_put(object, "peak_flop_per_s", json_finite(timing->roofline.operations));
+    json_put(object, "peak_bytes_per_s", json_finite(timing->roofline.bytes));
   }
   return json_export(object);
 }
@@ -155,6 +160,8 @@ static void time_context(void *argument) {
   context_enter(context, &scope);
   if (context->cuda) {
     device = device_properties(DEFAULT_DEVICE);
+    if (timing.options.per_kernel)
+      timing.roofline = roofline_of_device(json_text_field(context->engine->about, "precision"));
     timing_measure_gpu(&timing);
   } else {
     timing_measure_cpu(&timing);

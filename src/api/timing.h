@@ -15,6 +15,17 @@ typedef struct TimedKernel {
   Vec(double) times;
 } TimedKernel;
 
+// A card's peaks, in each second.
+typedef struct Roofline {
+  double operations, byte_operations; // in the engine's precision, and on 8-bit operands
+  double bytes;
+} Roofline;
+
+// Of the current context's card. (roofline.c)
+Roofline roofline_of_device(const char *precision);
+// Adds a timed kernel's limit, if its work is known.
+void roofline_place(json_t *kernel, const Roofline *roofline);
+
 typedef struct Timing {
   Arena *arena;
   ferrule_context *context;
@@ -25,6 +36,7 @@ typedef struct Timing {
   Vec(TimedKernel *) kernels;
   Table kernel_index;
   int profile_runs;
+  Roofline roofline; // all zeros unless the kernels of a GPU are timed
 } Timing;
 
 // Whether to start another run, when `done` have been started since `start` on the clock of seconds_now().

@@ -50,19 +50,29 @@ static const char *rate_text(Pool *pool, const json_t *kernel, const char *amoun
   return isfinite(rate) && rate > 0 ? quantity_text(pool, rate, unit) : "-";
 }
 
+static const char *limit_text(Pool *pool, const json_t *kernel) {
+  if (!json_is_number(json_object_get(kernel, "share_of_limit"))) return "-";
+  return pool_format(pool, "%.0f%% %-10s", 100 * number_of(kernel, "share_of_limit"), text_of(kernel, "bound"));
+}
+
 void print_kernel_times(Pool *pool, const json_t *report) {
   const json_t *kernels = json_object_get(report, "kernels");
   double all_ms = 0;
   for_each_json (kernel, kernels) all_ms += number_of(kernel, "total_ms");
-  print_line("%4s %10s %6s %13s %10s  %s", "#", "median us", "share", "arithmetic", "memory", "kernel: nodes");
+  print_line("%4s %10s %6s %13s %10s %15s  %s", "#", "median us", "share", "arithmetic", "memory", "of the limit",
+             "kernel: nodes");
   for_each_json (kernel, kernels) {
     const char *tactic = text_of(kernel, "tactic"), *configuration = text_of(kernel, "configuration");
-    print_line("%4zu %10.2f %5.1f%% %13s %10s  %s%s%s: %s", kernel_index, 1000 * number_of(kernel, "median_ms"),
+    print_line("%4zu %10.2f %5.1f%% %13s %10s %15s  %s%s%s: %s", kernel_index, 1000 * number_of(kernel, "median_ms"),
                all_ms > 0 ? 100 * number_of(kernel, "total_ms") / all_ms : 0,
                rate_text(pool, kernel, "operations", "FLOP/s"), rate_text(pool, kernel, "bytes", "B/s"),
-               *tactic ? tactic : text_of(kernel, "name"), *configuration ? " " : "", configuration,
-               json_joined(pool, json_object_get(kernel, "nodes"), ", "));
+               limit_text(pool, kernel), *tactic ? tactic : text_of(kernel, "name"), *configuration ? " " : "",
+               configuration, json_joined(pool, json_object_get(kernel, "nodes"), ", "));
   }
   print_line("%4s %10.2f  for one inference, each kernel timed alone", "sum",
              1000 * all_ms / fmax(number_of(report, "profile_runs"), 1));
+  if (json_is_number(json_object_get(report, "peak_bytes_per_s")))
+    print_line("The card's nominal limits are %s and %s. Data that stays in its L2 cache can exceed them.",
+               quantity_text(pool, number_of(report, "peak_flop_per_s"), "FLOP/s"),
+               quantity_text(pool, number_of(report, "peak_bytes_per_s"), "B/s"));
 }

@@ -56,6 +56,13 @@ DeviceProperties device_properties(int ordinal) {
   return properties;
 }
 
+// Memory moves data on both edges of its clock.
+DeviceRates device_rates(int ordinal) {
+  const int device = find_device(ordinal);
+  return (DeviceRates){1e3 * attribute(device, DEVICE_CLOCK_KHZ), 2e3 * attribute(device, DEVICE_MEMORY_CLOCK_KHZ) *
+                                                                      attribute(device, DEVICE_MEMORY_BUS_BITS) / 8};
+}
+
 // Making a primary context takes a large part of a second, so it is not given up between one engine and the next.
 static CudaContext primary_context(int device) {
   static CudaContext retained[MOST_DEVICES];

@@ -23,6 +23,13 @@ bool device_available(int ordinal, Error *why);
 // Makes no context.
 DeviceProperties device_properties(int ordinal);
 
+// The nominal peaks. Asking for them can take a millisecond.
+typedef struct DeviceRates {
+  double clock_hertz, bytes_per_second;
+} DeviceRates;
+
+DeviceRates device_rates(int ordinal);
+
 // The thread's current context if it is on that GPU, or else the GPU's primary context, which then stays alive for
 // the rest of the process.
 CudaContext device_context(int ordinal);

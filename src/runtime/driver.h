@@ -28,6 +28,9 @@ typedef int CudaMapType, CudaMapInterleave, CudaMapSwizzle, CudaMapPromotion, Cu
   X(DRIVER_NO_DEVICE, CUDA_ERROR_NO_DEVICE, 100)                                                                       \
   X(DRIVER_INVALID_IMAGE, CUDA_ERROR_INVALID_IMAGE, 200)                                                               \
   X(DRIVER_NO_BINARY_FOR_GPU, CUDA_ERROR_NO_BINARY_FOR_GPU, 209)                                                       \
+  X(DEVICE_CLOCK_KHZ, CU_DEVICE_ATTRIBUTE_CLOCK_RATE, 13)                                                              \
+  X(DEVICE_MEMORY_CLOCK_KHZ, CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE, 36)                                                \
+  X(DEVICE_MEMORY_BUS_BITS, CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH, 37)                                           \
   X(DEVICE_PROCESSORS, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 16)                                                   \
   X(DEVICE_L2_BYTES, CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE, 38)                                                            \
   X(DEVICE_MAJOR, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 75)                                                    \

@@ -35,6 +35,6 @@ typedef enum LaunchMode {
 // `stream` is a CUstream, which the caller may be capturing.
 void executor_enqueue(Executor *executor, void *stream, LaunchMode mode);
 
-// Runs once, waiting after each step that works on the device, and reports its time.
+// Reports the time of each step that works on the device. Steps are repeated to time them, so the outputs may be wrong.
 typedef void (*StepObserver)(void *user, const Step *step, double microseconds);
 void executor_profile(Executor *executor, void *stream, StepObserver observe, void *user);

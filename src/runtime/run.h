@@ -76,3 +76,6 @@ void run_steps(const Run *run);
 
 // Follows the plan without queuing anything. Returns NULL if the steps depend on more than the shapes, or are too many.
 Recording *run_record(const Run *run);
+
+// Queues the command, waits, and returns its time in microseconds. It may run many times. (profile.c)
+double run_time_command(const Run *run, const Command *command);

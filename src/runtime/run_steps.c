@@ -97,14 +97,6 @@ static bool resolve_transfer(Walker *walker, Command *command) {
   return true;
 }
 
-static void issue_timed(const Run *run, const Command *command) {
-  const CudaEvent *marks = run->executor->marks;
-  DRIVER_CALL(EventRecord, marks[0], run->stream);
-  command_issue(command, run->stream);
-  DRIVER_CALL(EventRecord, marks[1], run->stream);
-  run->observe(run->observer_user, command->step, device_elapsed_microseconds(marks[0], marks[1]));
-}
-
 static void follow_command(Walker *walker, const Step *step) {
   Recording *recording = walker->recording;
   Command passing = {0}, *command = recording ? arena_new(recording->arena, Command, 1) : &passing;
@@ -114,7 +106,7 @@ static void follow_command(Walker *walker, const Step *step) {
   if (recording)
     vec_push(recording->arena, &recording->commands, command);
   else if (walker->run->observe)
-    issue_timed(walker->run, command);
+    walker->run->observe(walker->run->observer_user, step, run_time_command(walker->run, command));
   else
     command_issue(command, walker->run->stream);
 }

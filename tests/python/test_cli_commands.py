@@ -162,6 +162,8 @@ def test_bench_gives_each_kernels_rates(gpu: Ferrule) -> None:
     pool = next(kernel for kernel in report["kernels"] if "pool" in kernel["nodes"])
     assert pool["bytes"] >= 4 * 3 * 8 * 8 * 4
     assert pool["bytes_per_s"] == pytest.approx(1000 * pool["bytes"] / pool["median_ms"])
+    assert pool["bound"] == "memory"
+    assert pool["share_of_limit"] == pytest.approx(pool["bytes_per_s"] / report["peak_bytes_per_s"])
 
 
 def test_inspect_lists_kernels_with_their_nodes(ferrule: Ferrule) -> None:

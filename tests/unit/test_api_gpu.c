@@ -322,11 +322,13 @@ static void timing_replays_a_graph_unless_told_not_to(Arena *arena) {
 
   replays = standin_calls("cuGraphLaunch");
   report = time_context(arena, context,
-                        (ferrule_timing_options){.iterations = 20, .transfers = 1, .no_graph = 1, .per_kernel = 1});
+                        (ferrule_timing_options){.iterations = 20, .transfers = 1, .no_graph = 1});
   assert_true(standin_calls("cuGraphLaunch") - replays <= 1);
   assert_true(standin_calls("cuMemcpyHtoD") - uploads > 20);
   assert_true(number_at(report, "runs.19.h2d_start_ms") <= number_at(report, "runs.19.compute_start_ms"));
   assert_true(number_at(report, "runs.19.compute_end_ms") <= number_at(report, "runs.19.d2h_end_ms"));
+
+  report = time_context(arena, context, (ferrule_timing_options){.per_kernel = 1});
   assert_string_equal(text_at(report, "kernels.0.nodes.0"), "make_sums");
   assert_true(number_at(report, "kernels.0.bytes") > 0);
   assert_int_equal(standin_violations(), 0);

@@ -72,6 +72,9 @@ CudaResult cuDeviceGetAttribute(int *value, CudaDeviceAttribute attribute, int d
   REQUIRE(device_exists(device), INVALID_DEVICE, "there is no device %d", device);
   switch (attribute) {
   case DEVICE_PROCESSORS: *value = card.processors; break;
+  case DEVICE_CLOCK_KHZ:
+  case DEVICE_MEMORY_CLOCK_KHZ: *value = 1000000; break;
+  case DEVICE_MEMORY_BUS_BITS: *value = 256; break;
   case DEVICE_L2_BYTES: *value = 1 << 20; break;
   case DEVICE_MAJOR: *value = card.arch / 10; break;
   case DEVICE_MINOR: *value = card.arch % 10; break;
