@@ -1,0 +1,164 @@
+"""Building, loading and calling engines."""
+
+import ctypes
+import os
+import threading
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ._call import Caller, Outputs, name_inputs
+from ._context import Context
+from ._model import Buffer, Model, Options, Path, Serializable
+from ._native import INPUT, OUTPUT, check, create, dims_of, encode, library, take_json
+from ._tensors import Shape, read_infos
+from .errors import InvalidArgumentError
+
+Source = Model | Path | Buffer | Serializable
+# From an input's name to its one shape, or to its smallest, tuned and largest.
+Profile = Mapping[str, Sequence[int] | Sequence[Sequence[int]]]
+
+
+class Engine:
+    """A compiled model, from `build` or `load`. Many threads may call it at once."""
+
+    def __init__(self, handle: ctypes.c_void_p, options: Options) -> None:
+        self.handle, self.callbacks = handle, options.callbacks
+        self._destroy = weakref.finalize(self, library.ferrule_engine_destroy, handle)
+        self.uses_gpu = bool(library.ferrule_engine_uses_gpu(handle))
+        self.inputs, self.outputs = (
+            read_infos(library.ferrule_engine_tensor_count, library.ferrule_engine_tensor_info, handle, side)
+            for side in (INPUT, OUTPUT)
+        )
+        # For each profile, from an input's name to its smallest, tuned and largest shape.
+        self.profiles = tuple(
+            {info.name: self._shape_range(profile, info.name, len(info.shape or ())) for info in self.inputs}
+            for profile in range(library.ferrule_engine_profile_count(handle))
+        )
+        self._local = threading.local()
+
+    def _shape_range(self, profile: int, name: str, rank: int) -> tuple[Shape, Shape, Shape]:
+        least, tuned, most = (dims_of([0] * rank) for _ in range(3))
+        check(library.ferrule_engine_shape_range(self.handle, profile, encode(name), least, tuned, most))
+        return tuple(least[:rank]), tuple(tuned[:rank]), tuple(most[:rank])
+
+    def __call__(self, /, *inputs: Any, stream: Any = None, out: Any = None, **named: Any) -> Outputs:
+        """Runs on arrays given in order, by name or as one mapping. The outputs are of the inputs' library and device.
+
+        With arrays on a GPU, the work is queued on `stream`, by default their library's current one, and the call does
+        not wait for it. `out` has arrays to write into, in order or by name.
+        """
+        try:
+            caller: Caller = self._local.caller
+        except AttributeError:
+            caller = self._local.caller = Caller(self)
+        if named or len(inputs) != len(self.inputs) or (inputs and isinstance(inputs[0], Mapping)):
+            inputs = name_inputs(self.inputs, inputs, named)
+        return caller.call(self, inputs, stream, out)
+
+    def create_context(self) -> Context:
+        return Context(self)
+
+    def save(self, path: Path) -> None:
+        """Replaces the file in one step, or leaves it as it was."""
+        check(library.ferrule_engine_save(self.handle, encode(path)))
+
+    def serialize(self) -> bytes:
+        data, size = ctypes.c_void_p(), ctypes.c_size_t()
+        check(library.ferrule_engine_serialize(self.handle, ctypes.byref(data), ctypes.byref(size)))
+        try:
+            return (ctypes.c_char * size.value).from_address(data.value or 0).raw
+        finally:
+            library.ferrule_free(data)
+
+    def describe(self) -> dict[str, Any]:
+        """Tensors, kernels, memory and the guard's verdict. The fields are those of ferrule_engine_describe."""
+        return dict(take_json(create(library.ferrule_engine_describe, self.handle)))
+
+    def verify(
+        self, model: Source | None = None, *, samples: Iterable[Mapping[str, Any]] = (), **options: Any
+    ) -> dict[str, Any]:
+        """Compares the engine with a model, or with its own, and returns the verdict. A miss is not an exception."""
+        opened, settings, text = None if model is None else as_model(model), Options(**options), ctypes.c_void_p()
+        for sample in samples:
+            settings.add_sample(sample, self.inputs)
+        status = library.ferrule_engine_verify(
+            self.handle, opened and opened.handle, settings.handle, ctypes.byref(text)
+        )
+        verdict = dict(take_json(text)) if text else {}
+        settings.callbacks.check(0 if verdict else status)
+        return verdict
+
+    def close(self) -> None:
+        """Frees the engine once its contexts have gone, without waiting for the garbage collector."""
+        self._local = threading.local()
+        self._destroy()
+        self.handle = ctypes.c_void_p()
+
+    def __enter__(self) -> "Engine":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return load, (self.serialize(),)
+
+    def __repr__(self) -> str:
+        sides = [
+            ", ".join(f"{x.name}: {x.dtype}{list(x.shape or ())}" for x in side) for side in (self.inputs, self.outputs)
+        ]
+        return f"<ferrule.Engine ({sides[0]}) -> ({sides[1]}) on the {'GPU' if self.uses_gpu else 'CPU'}>"
+
+
+def as_model(source: Source) -> Model:
+    return source if isinstance(source, Model) else Model(source)
+
+
+def make_engine(options: Options, function: Any, *arguments: Any) -> Engine:
+    handle = ctypes.c_void_p()
+    status = function(*arguments, options.handle, ctypes.byref(handle))
+    try:
+        options.callbacks.check(status)
+    except BaseException:
+        library.ferrule_engine_destroy(handle)
+        raise
+    return Engine(handle, options)
+
+
+def settings_of(options: Options | None, values: Mapping[str, Any], more: bool = False) -> Options:
+    if options and (values or more):
+        raise InvalidArgumentError("give either an Options object or keywords, not both")
+    return options or Options(**values)
+
+
+def build(
+    model: Source,
+    options: Options | None = None,
+    *,
+    shapes: Profile | Sequence[Profile] = (),
+    samples: Iterable[Mapping[str, Any]] = (),
+    **values: Any,
+) -> Engine:
+    """Compiles, tunes and checks a model. The other keywords are those of `Options`, such as `precision="fp16"`."""
+    opened, settings = as_model(model), settings_of(options, values, bool(shapes or samples))
+    for number, profile in enumerate([shapes] if isinstance(shapes, Mapping) else shapes):
+        for name, given in profile.items():
+            three: Sequence[Any] = given if len(given) and hasattr(given[0], "__len__") else [given] * 3
+            if len(three) != 3:
+                raise InvalidArgumentError(f"give input '{name}' one shape, or its smallest, tuned and largest")
+            settings.set_shape_range(name, three[0], three[1], three[2], number)
+    for sample in samples:
+        settings.add_sample(sample, opened.inputs)
+    return make_engine(settings, library.ferrule_build, opened.handle)
+
+
+def load(engine: Path | Buffer, options: Options | None = None, **values: Any) -> Engine:
+    """Loads an engine from a path or from its bytes. An engine holds GPU code: trust it as you would a program."""
+    settings = settings_of(options, values)
+    if isinstance(engine, str | os.PathLike):
+        return make_engine(settings, library.ferrule_engine_load, encode(engine))
+    data = np.frombuffer(engine, "u1")
+    return make_engine(settings, library.ferrule_engine_deserialize, data.ctypes.data, data.size)

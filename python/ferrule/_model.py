@@ -1,0 +1,108 @@
+"""ONNX models, and the options that build them."""
+
+import logging
+import os
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from ._native import INPUT, OUTPUT, LogFunction, ProgressFunction, check, create, dims_of, encode, library
+from ._tensors import HostTensors, TensorInfo, read_infos
+from .errors import CancelledError, InvalidArgumentError
+
+Path = str | os.PathLike[str]
+Buffer = bytes | bytearray | memoryview
+Log = Callable[[int, str], object]  # takes a level of the logging module, and a message
+Progress = Callable[[str, int, int], object]  # takes a phase, the work done and its total; a true result cancels
+LOG_LEVELS = {1: logging.WARNING, 2: logging.INFO, 3: logging.DEBUG}
+
+
+class Serializable(Protocol):
+    def SerializeToString(self) -> bytes: ...
+
+
+class Model:
+    """An ONNX model: a path, its bytes, or an `onnx.ModelProto`. `folder` holds the external data of the last two."""
+
+    def __init__(self, source: Path | Buffer | Serializable, folder: Path | None = None) -> None:
+        if isinstance(source, str | os.PathLike):
+            self.handle = create(library.ferrule_model_open, encode(source))
+        else:
+            data = np.frombuffer(source.SerializeToString() if hasattr(source, "SerializeToString") else source, "u1")
+            place = None if folder is None else encode(folder)
+            self.handle = create(library.ferrule_model_parse, data.ctypes.data, data.size, place)
+        weakref.finalize(self, library.ferrule_model_destroy, self.handle)
+        self.inputs, self.outputs = (
+            read_infos(library.ferrule_model_tensor_count, library.ferrule_model_tensor_info, self.handle, side)
+            for side in (INPUT, OUTPUT)
+        )
+
+
+class Callbacks:
+    """Carries an exception in a callback, KeyboardInterrupt included, back to the caller, and cancels the work."""
+
+    def __init__(self, log: Log | None, progress: Progress | None) -> None:
+        self.raised: list[BaseException] = []
+        raised, write = self.raised, log or (lambda level, text: logging.getLogger("ferrule").log(level, "%s", text))
+
+        def on_log(_: object, level: int, message: bytes) -> None:
+            try:
+                write(LOG_LEVELS.get(level, logging.DEBUG), message.decode(errors="replace"))
+            except BaseException as error:
+                raised.append(error)
+
+        def on_progress(_: object, phase: bytes, done: int, total: int) -> int:
+            try:
+                return bool(raised or (progress and progress(phase.decode(), done, total)))
+            except BaseException as error:
+                raised.append(error)
+                return True
+
+        self.log, self.progress = LogFunction(on_log), ProgressFunction(on_progress)
+
+    def check(self, status: int) -> None:
+        raised = self.raised[:1]
+        self.raised.clear()
+        try:
+            check(status)
+        except CancelledError:
+            if not raised:
+                raise
+        if raised:
+            raise raised[0]
+
+
+class Options:
+    """How to build or load an engine. The keywords are the C API's options; the log goes to `logging` by default."""
+
+    def __init__(self, *, log: Log | None = None, progress: Progress | None = None, **values: object) -> None:
+        self.handle = create(library.ferrule_options_create)
+        weakref.finalize(self, library.ferrule_options_destroy, self.handle)
+        self.callbacks = Callbacks(log, progress)
+        library.ferrule_options_set_log(self.handle, self.callbacks.log, None)
+        library.ferrule_options_set_progress(self.handle, self.callbacks.progress, None)
+        for name, value in values.items():
+            self.set(name, value)
+
+    def set(self, name: str, value: object) -> None:
+        """None changes nothing. A list sets each item, and a mapping each KEY=VALUE; a pair there is LOW:HIGH."""
+        if isinstance(value, Mapping):
+            value = [f"{k}={':'.join(map(str, v)) if isinstance(v, tuple | list) else v}" for k, v in value.items()]
+        for item in value if isinstance(value, list | tuple) else [] if value is None else [value]:
+            text = str(item).lower() if isinstance(item, bool) else str(item)
+            check(library.ferrule_options_set(self.handle, encode(name), encode(text)))
+
+    def set_shape_range(
+        self, name: str, least: Sequence[int], tuned: Sequence[int], most: Sequence[int], profile: int = 0
+    ) -> None:
+        if not len(least) == len(tuned) == len(most):
+            raise InvalidArgumentError(f"the three shapes of input '{name}' differ in rank")
+        shapes = map(dims_of, (least, tuned, most))
+        check(library.ferrule_options_set_shape_range(self.handle, profile, encode(name), len(least), *shapes))
+
+    def add_sample(self, inputs: Mapping[str, Any], infos: Sequence[TensorInfo] = ()) -> None:
+        """One set of real inputs, in host memory. They are converted to the types of `infos`, a model's inputs."""
+        tensors = HostTensors(inputs, infos)
+        check(library.ferrule_options_add_sample(self.handle, tensors.items, tensors.count))
