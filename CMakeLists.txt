@@ -57,6 +57,7 @@ endif()
 add_executable(classify examples/classify.c)
 target_link_libraries(classify PRIVATE ferrule)
 
+include(tests/stress/stress.cmake)
 if(FERRULE_TESTS)
   enable_testing()
   include(tests/tests.cmake)

@@ -14,7 +14,7 @@ python_having = $(if $(filter file,$(origin PYTHON)),$(shell python3 -c 'import 
 configure = cmake -S . -B $(1) -G Ninja --log-level=WARNING $(2) $(CMAKE_FLAGS)
 SOURCES = $(shell find include src tests examples -name '*.[ch]' -o -name '*.cuh')
 
-.PHONY: all everything test sanitize gpu-test bench demo lint format install clean
+.PHONY: all everything test sanitize race gpu-test bench demo lint format install clean
 
 all:
 	@$(SETUP) build
@@ -44,9 +44,19 @@ sanitize:
 	ASAN_OPTIONS=exitcode=99 UBSAN_OPTIONS=exitcode=99 FERRULE_BUILD=$(BUILD)-asan \
 	  $(PYTHON) -m pytest -q -n $(JOBS) -m 'not slow' $(ARGS)
 
+# The tests of threads, under ThreadSanitizer. It cannot cope with the wide address randomisation of recent kernels.
+race:
+	@$(SETUP) test
+	@$(call python_packages,test)
+	@$(call configure,$(BUILD)-tsan,-DFERRULE_SANITIZE=thread -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS_DEBUG=-O0)
+	cmake --build $(BUILD)-tsan -j $(JOBS) --target ferrule_cli ferrule_stress standin
+	FERRULE_BUILD=$(BUILD)-tsan $$(setarch -R true 2>/dev/null && echo setarch -R) \
+	  $(PYTHON) -m pytest -q -n $(JOBS) tests/python/test_threads.py $(ARGS)
+
 gpu-test: override PYTHON := $(if $(filter gpu-test,$(MAKECMDGOALS)),$(call python_having,pytest$(comma)hypothesis$(comma)onnx$(comma)onnxruntime$(comma)PIL))
 gpu-test: all
 	@$(call python_packages,test)
+	cmake --build $(BUILD) -j $(JOBS) --target ferrule_stress
 	FERRULE_BUILD=$(BUILD) tools/gpu_test.sh $(PYTHON) $(ARGS)
 
 bench: override PYTHON := $(if $(filter bench,$(MAKECMDGOALS)),$(call python_having,torchvision$(comma)transformers$(comma)onnx))
@@ -81,4 +91,4 @@ install: all
 	@if [ -z "$(DESTDIR)" ] && [ "$$(id -u)" = 0 ]; then ldconfig; fi
 
 clean:
-	rm -rf $(BUILD) $(BUILD)-asan
+	rm -rf $(BUILD) $(BUILD)-asan $(BUILD)-tsan

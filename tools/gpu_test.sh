@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Runs the Python tests on a real card, and then those of the kernels under compute-sanitizer. It needs only a built
-# build/ferrule.
+# Runs the Python tests on a real card, and then those of the kernels under compute-sanitizer. It needs only
+# build/ferrule and build/ferrule_stress.
 #
 #   gpu_test.sh PYTHON [PYTEST OPTION...]
 set -euo pipefail

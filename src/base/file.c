@@ -65,24 +65,59 @@ static bool write_to_special_file(const char *path, const Bytes *pieces, int cou
   return true;
 }
 
-void file_replace(const char *path, const Bytes *pieces, int count, bool durable) {
+static char *temporary_name(Arena *arena, const char *path) {
   static atomic_uint serial;
-  if (write_to_special_file(path, pieces, count)) return;
-  Arena *scratch = arena_open();
-  char *temporary;
+  return arena_printf(arena, "%s.%d-%u.tmp", path, (int)getpid(), atomic_fetch_add(&serial, 1));
+}
+
+static void write_and_flush(int descriptor, const Bytes *pieces, int count, bool durable, const char *path) {
+  write_pieces(descriptor, pieces, count, path);
+  if (durable && fsync(descriptor) && errno != EINVAL) fail_on("write", path);
+}
+
+// A file that gets its name only when it is whole leaves nothing behind if the process is killed. Returns that name, or
+// NULL where the system has no such files.
+static char *write_then_name(Arena *arena, const char *path, const Bytes *pieces, int count, bool durable) {
+  const char *slash = strrchr(path, '/');
+  const char *folder = slash ? arena_printf(arena, "%.*s", (int)(slash + 1 - path), path) : ".";
+  int descriptor = open(folder, O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666);
+  if (descriptor < 0) return NULL;
+  Cleanup opened;
+  cleanup_push(&opened, close_descriptor, &descriptor);
+  write_and_flush(descriptor, pieces, count, durable, path);
+  char *name = temporary_name(arena, path);
+  const bool named =
+      !linkat(AT_FDCWD, arena_printf(arena, "/proc/self/fd/%d", descriptor), AT_FDCWD, name, AT_SYMLINK_FOLLOW);
+  cleanup_run(&opened);
+  return named ? name : NULL;
+}
+
+static char *name_then_write(Arena *arena, const char *path, const Bytes *pieces, int count, bool durable) {
+  char *name;
   int descriptor;
   do {
-    temporary = arena_printf(scratch, "%s.%d-%u.tmp", path, (int)getpid(), atomic_fetch_add(&serial, 1));
-    descriptor = open(temporary, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+    name = temporary_name(arena, path);
+    descriptor = open(name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
   } while (descriptor < 0 && errno == EEXIST);
   if (descriptor < 0) fail_on("write", path);
   Cleanup created, opened;
-  cleanup_push(&created, remove_file, temporary);
+  cleanup_push(&created, remove_file, name);
   cleanup_push(&opened, close_descriptor, &descriptor);
-  write_pieces(descriptor, pieces, count, path);
-  if (durable && fsync(descriptor) && errno != EINVAL) fail_on("write", path);
+  write_and_flush(descriptor, pieces, count, durable, path);
   cleanup_pop(&opened);
-  if (close(descriptor) || rename(temporary, path)) fail_on("write", path);
+  if (close(descriptor)) fail_on("write", path);
+  cleanup_pop(&created);
+  return name;
+}
+
+void file_replace(const char *path, const Bytes *pieces, int count, bool durable) {
+  if (write_to_special_file(path, pieces, count)) return;
+  Arena *scratch = arena_open();
+  char *temporary = write_then_name(scratch, path, pieces, count, durable);
+  if (!temporary) temporary = name_then_write(scratch, path, pieces, count, durable);
+  Cleanup created;
+  cleanup_push(&created, remove_file, temporary);
+  if (rename(temporary, path)) fail_on("write", path);
   cleanup_pop(&created);
   arena_close(scratch);
 }

@@ -21,7 +21,7 @@ typedef struct CudaOptions {
 } CudaOptions;
 
 typedef struct CudaOutcome {
-  int kernels_checked;       // comparisons of a tuned kernel with the generic ones, now or when its timing was cached
+  int kernels_checked;       // chosen kernels that were compared with the generic ones, now or when they were cached
   Vec(const char *) tactics; // the names of the tactics in the plan that could be disabled
 } CudaOutcome;
 

@@ -245,7 +245,6 @@ static const char *first_node(const Label *label) { return label->nodes.count ? 
 
 static bool passes_check(Tuner *tuner, int entry) {
   const CudaOptions *options = tuner->backend->options;
-  ++tuner->outcome->kernels_checked;
   if (trial_check(tuner->contest->trial, entry)) return true;
   const Label *label = first_label(trial_steps(tuner->contest->trial, entry));
   const char *message = arena_printf(tuner->arena, "tactic %s (%s) disagrees with the generic kernels on node '%s'",
@@ -288,6 +287,7 @@ static void solve_on_card(void *argument) {
     qsort(runners.items, (size_t)finalists, sizeof(Runner), compare_runners);
     problem->best = runners.items[0].candidate;
     problem->microseconds = round(runners.items[0].microseconds * 1000) / 1000; // as the cache keeps it
+    ++tuner->outcome->kernels_checked;
     timing_cache_add(tuner->cache, &(Timing){problem->key, problem->best->configuration, problem->microseconds});
   }
   arena_close(arena);

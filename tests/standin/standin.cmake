@@ -13,7 +13,7 @@ add_library(standin_cuda SHARED ${driver_sources} ${here}/cubin.c)
 # Kernels find the maths library through this one.
 target_link_libraries(standin_cuda PRIVATE Threads::Threads ${CMAKE_DL_LIBS} -Wl,--no-as-needed m)
 target_compile_options(standin_cuda PRIVATE -O2 -march=native -ffp-contract=fast -fno-strict-aliasing
-  -fno-semantic-interposition -fcf-protection=none)
+  -fno-semantic-interposition -fcf-protection=none -fno-sanitize=thread)
 set_target_properties(standin_cuda PROPERTIES OUTPUT_NAME cuda SUFFIX .so.1)
 
 add_library(standin_nvrtc SHARED ${here}/nvrtc.c ${here}/cubin.c ${CMAKE_CURRENT_BINARY_DIR}/standin_headers.c)

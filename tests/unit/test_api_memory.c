@@ -1,10 +1,13 @@
-// Each host allocation fails in turn. Under AddressSanitizer this also shows that nothing leaks when one does.
+// Each host allocation, and each driver call of the tuner, fails in turn.
+// Under AddressSanitizer this also shows that nothing leaks when one does.
 #include "models.h"
 
 #include <errno.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <unistd.h>
 
+#include "base/integer.h"
 #include "standin.h"
 
 // The allocation that takes this to 0 fails.
@@ -73,9 +76,43 @@ static void fail_each_allocation(Arena *arena, const char *device) {
 static void a_cpu_engine_survives_any_failed_allocation(Arena *arena) { fail_each_allocation(arena, "cpu"); }
 static void a_gpu_engine_survives_any_failed_allocation(Arena *arena) { fail_each_allocation(arena, "cuda"); }
 
+// Fails each host allocation or each driver call of a build that checks and times candidates.
+static void fail_each_step_of_tuning(Arena *arena, bool in_driver) {
+  Sketch *s = sketch_create(arena);
+  sketch_input(s, "x", FERRULE_FLOAT32, "2,8");
+  sketch_weight(s, "w", "8,8", 1);
+  sketch_node(s, "MatMul", "x,w", "y", "");
+  sketch_output(s, "y");
+  const ferrule_model *model = sketch_model(s);
+  const char *folder = make_folder(arena), *timings = arena_printf(arena, "%s/timings.txt", folder);
+  const ferrule_options *options = make_options(
+      arena, arena_printf(arena, "device=cuda precision=fp32 level=1 guard=off strict=true cache=%s", folder));
+  const long objects = standin_live_objects();
+  int failures = 0;
+  for (long nth = 0, ahead = 0; ahead <= 0; ++nth) {
+    ferrule_engine *engine = NULL;
+    unlink(timings);
+    standin_fail("cu", in_driver ? nth : 0, nth % 2 ? DRIVER_OUT_OF_MEMORY : 0);
+    countdown = in_driver ? 0 : nth;
+    const ferrule_status status = ferrule_build(model, options, &engine);
+    ahead = max_i64(atomic_exchange(&countdown, 0), standin_fail("cu", 0, 0));
+    if (!nth || ahead > 0 || (status != FERRULE_OUT_OF_MEMORY && status != FERRULE_DEVICE_ERROR)) assert_ok(status);
+    failures += status != FERRULE_OK;
+    ferrule_engine_destroy(engine);
+    assert_int_equal(standin_live_objects(), objects);
+  }
+  assert_true(failures > 50);
+  assert_int_equal(standin_violations(), 0);
+}
+
+static void the_tuner_survives_any_failed_allocation(Arena *arena) { fail_each_step_of_tuning(arena, false); }
+static void the_tuner_survives_any_failed_driver_call(Arena *arena) { fail_each_step_of_tuning(arena, true); }
+
 int main(void) {
+  setenv("STANDIN_SKIP_REPLAYS", "1", 1);
   json_set_alloc_funcs(__wrap_malloc, free);
-  const struct CMUnitTest tests[] = {UNIT_TEST(a_cpu_engine_survives_any_failed_allocation),
-                                     UNIT_TEST(a_gpu_engine_survives_any_failed_allocation)};
+  const struct CMUnitTest tests[] = {
+      UNIT_TEST(a_cpu_engine_survives_any_failed_allocation), UNIT_TEST(a_gpu_engine_survives_any_failed_allocation),
+      UNIT_TEST(the_tuner_survives_any_failed_allocation), UNIT_TEST(the_tuner_survives_any_failed_driver_call)};
   return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -26,6 +26,25 @@ static struct {
   CudaResult result;
 } injected;
 
+// ThreadSanitizer must see neither the stand-in's accesses nor its lock, which would order all the product's threads
+// and so hide their races. These functions exist only when it is loaded.
+#define ANNOTATIONS(X, when) X(AnnotateIgnoreSync##when) X(AnnotateIgnoreWrites##when)
+#define DECLARE_ANNOTATION(name) __attribute__((weak, visibility("default"))) void name(const char *file, int line);
+#define CALL_ANNOTATION(name)                                                                                          \
+  if (name) name(__FILE__, __LINE__);
+ANNOTATIONS(DECLARE_ANNOTATION, Begin)
+ANNOTATIONS(DECLARE_ANNOTATION, End)
+
+static void take_lock(void) {
+  ANNOTATIONS(CALL_ANNOTATION, Begin)
+  pthread_mutex_lock(&lock);
+}
+
+static void release_lock(void) {
+  pthread_mutex_unlock(&lock);
+  ANNOTATIONS(CALL_ANNOTATION, End)
+}
+
 static long setting(const char *name, long usual) {
   const char *text = getenv(name);
   return text ? strtol(text + strcspn(text, "0123456789"), NULL, 10) : usual;
@@ -40,6 +59,7 @@ static void read_settings(void) {
                 .block_shared_bytes = (kilobytes - (arch >= 80)) << 10,
                 .processor_shared_bytes = kilobytes << 10,
                 .version = (int)setting("STANDIN_VERSION", 13000),
+                .slowdown = (int)setting("STANDIN_SLOWDOWN", 1),
                 .memory_bytes = (size_t)setting("STANDIN_MEMORY_MB", 16384) << 20,
                 .skip_kernels = setting("STANDIN_SKIP_KERNELS", 0),
                 .skip_replays = setting("STANDIN_SKIP_REPLAYS", 0)};
@@ -66,7 +86,7 @@ __attribute__((destructor)) static void check_at_exit(void) {
 static bool starts_with(const char *name, const char *start) { return !strncmp(name, start, strlen(start)); }
 
 CudaResult call_begin(const char *name, Needs needs) {
-  pthread_mutex_lock(&lock);
+  take_lock();
   current_call = name;
   int slot = 0;
   while (counts[slot].name && counts[slot].name != name) ++slot;
@@ -83,7 +103,7 @@ CudaResult call_begin(const char *name, Needs needs) {
 
 void call_end(const CudaResult *unused) {
   (void)unused;
-  pthread_mutex_unlock(&lock);
+  release_lock();
 }
 
 CudaResult violation(CudaResult result, const char *format, ...) {
@@ -108,20 +128,20 @@ long standin_violations(void) { return violations; }
 
 long standin_calls(const char *function) {
   long calls = 0;
-  pthread_mutex_lock(&lock);
+  take_lock();
   for (int slot = 0; counts[slot].name; ++slot)
     if (starts_with(counts[slot].name, function)) calls += counts[slot].calls;
-  pthread_mutex_unlock(&lock);
+  release_lock();
   return calls;
 }
 
 long standin_fail(const char *function, long nth, CudaResult result) {
-  pthread_mutex_lock(&lock);
+  take_lock();
   const long ahead = injected.countdown;
   snprintf(injected.function, sizeof injected.function, "%s", function);
   injected.countdown = nth;
   injected.result = result;
-  pthread_mutex_unlock(&lock);
+  release_lock();
   return ahead;
 }
 

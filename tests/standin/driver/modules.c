@@ -162,7 +162,7 @@ CudaResult kernel_work(Work *work, CudaFunction function, const unsigned *grid, 
 }
 
 // Repeatable, and different enough between kernels that a tuner has a choice to make.
-double kernel_microseconds(const Work *work) { return 100 + (double)(work->function->key % 64); }
+double kernel_microseconds(const Work *work) { return (100 + (double)(work->function->key % 64)) * card.slowdown; }
 
 CudaResult cuLaunchKernelEx(const CudaLaunchConfig *config, CudaFunction function, void **parameters, void **extra) {
   ENTER(IN_CONTEXT);

@@ -33,7 +33,7 @@ enum { RESULTS(RESULT_ENUMERATOR) };
 // ---- Calls (calls.c) ----
 
 typedef struct Card {
-  int count, arch, processors, block_shared_bytes, processor_shared_bytes, version;
+  int count, arch, processors, block_shared_bytes, processor_shared_bytes, version, slowdown;
   size_t memory_bytes;
   bool skip_kernels, skip_replays;
 } Card;
