@@ -68,6 +68,7 @@ static void list_one(const Listing *listing, const Step *step, const Node *node,
   if (step) describe_step(kernel, listing->engine->plan, step, listing->bindings);
   if (node) describe_node(kernel, node);
   json_put(kernel, "depth", json_integer(depth));
+  describe_accesses(kernel, listing->engine->plan, step, node);
   listing->visit(listing->user, kernel);
   arena_close(scratch);
 }
@@ -75,7 +76,7 @@ static void list_one(const Listing *listing, const Step *step, const Node *node,
 static void list_block(const Listing *listing, const Block *block, int depth) {
   vec_each (entry, &block->steps) {
     const Step *step = *entry;
-    if (step->kind == STEP_LAUNCH || step->kind == STEP_COPY || step->kind == STEP_FILL)
+    if (step_is_listed(step))
       list_one(listing, step, NULL, depth);
     for (int b = 0; b < 2; ++b) list_block(listing, &step->bodies[b], depth + 1);
   }
@@ -205,6 +206,7 @@ void engine_describe(json_t *object, const Engine *engine) {
   json_put(object, "max_activation_bytes", json_integer(most));
   const json_t *quantisation = json_object_get(engine->about, "quantisation");
   json_put(object, "quantisation", quantisation ? json_deep_copy(quantisation) : json_null());
+  describe_buffers(json_put(object, "buffers", json_array()), engine, bindings);
   json_put(object, "verdict", json_deep_copy(json_field(engine->about, "verdict", JSON_OBJECT)));
   arena_close(scratch);
 }

@@ -47,3 +47,11 @@ Model engine_model(Arena *arena, const Engine *engine);
 Digest engine_model_identity(const Engine *engine);
 // Fails unless the engine's kernels are for that GPU.
 void engine_require_device(const Engine *engine, int ordinal);
+
+// The steps that a description lists as kernels.
+static inline bool step_is_listed(const Step *step) {
+  return step->kind == STEP_LAUNCH || step->kind == STEP_COPY || step->kind == STEP_FILL;
+}
+// The buffers that a step, or else a node, reads and writes; and the list of them all.
+void describe_accesses(json_t *kernel, const Plan *plan, const Step *step, const Node *node);
+void describe_buffers(json_t *list, const Engine *engine, Bindings *bindings);

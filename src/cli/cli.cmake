@@ -3,7 +3,22 @@ find_package(JPEG REQUIRED)
 find_package(PNG REQUIRED)
 find_package(ZLIB REQUIRED)
 
+# The web page of --html, as the bytes of one file.
+set(page_folder ${CMAKE_CURRENT_LIST_DIR}/page)
+set(generated ${PROJECT_BINARY_DIR}/cli)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS
+  ${page_folder}/page.html ${page_folder}/page.css ${page_folder}/page.js)
+file(READ ${page_folder}/page.html page)
+file(READ ${page_folder}/page.css style)
+file(READ ${page_folder}/page.js script)
+string(REPLACE "@style@" "${style}" page "${page}")
+string(REPLACE "@script@" "${script}" page "${page}")
+string(HEX "${page}" page)
+string(REGEX REPLACE "(..)" "0x\\1," page "${page}")
+file(CONFIGURE OUTPUT ${generated}/page.inc CONTENT "${page}\n")
+
 file(GLOB cli_sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/*.c)
 add_executable(ferrule_cli ${cli_sources})
+target_include_directories(ferrule_cli PRIVATE ${generated})
 target_link_libraries(ferrule_cli PRIVATE ferrule PkgConfig::JANSSON JPEG::JPEG PNG::PNG ZLIB::ZLIB Threads::Threads m)
 set_target_properties(ferrule_cli PROPERTIES OUTPUT_NAME ferrule)

@@ -1,6 +1,7 @@
 #include <math.h>
 
 #include "commands.h"
+#include "description.h"
 #include "feed.h"
 #include "terminal.h"
 #include "timing.h"
@@ -60,6 +61,7 @@ static void print_report(const Subject *subject, const json_t *report) {
 bool command_bench(const Settings *settings) {
   Pool *pool = settings->pool;
   Subject *subject = subject_open(pool, settings, settings->operands.items[0], either_file);
+  if (settings->html) check_result_path(pool, settings->html, subject->path);
   Feed *feed = feed_open(subject, settings->inputs);
   Tensors inputs = feed_read(feed, pool, 0).inputs;
   feed_prepare(feed, true);
@@ -68,9 +70,11 @@ bool command_bench(const Settings *settings) {
   subject_choose_profile(subject, context, inputs);
   ferrule_timing_options defaults = {.iterations = ferrule_engine_uses_gpu(subject->engine) ? GPU_RUNS : CPU_RUNS,
                                      .warm_up_ms = WARM_UP_MS,
-                                     .per_kernel = settings->per_kernel};
+                                     .per_kernel = settings->per_kernel || settings->html};
   json_t *report = time_context(pool, settings, context, inputs, defaults);
   complete_report(subject, report);
+  if (settings->html)
+ write_description_page(pool, settings->html, path_name(pool, subject->path), subject_describe(subject), report);
   if (settings->json)
     json_print(report);
   else

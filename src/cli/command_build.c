@@ -6,9 +6,8 @@ bool command_build(const Settings *settings) {
   Pool *pool = settings->pool;
   const char *path = settings->operands.items[0];
   if (!settings->output) refuse_usage("build needs -o ENGINE, the file to write");
-  if (same_file(path, settings->output)) refuse_usage("-o %s would overwrite the model", settings->output);
   Subject *subject = subject_open(pool, settings, path, model_file);
-  file_check_writable(pool, settings->output);
+  check_result_path(pool, settings->output, path);
   feed_prepare(feed_open(subject, settings->inputs), false);
   subject_build(subject);
   subject_save(subject, settings->output);

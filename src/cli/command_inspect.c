@@ -28,13 +28,12 @@ static void build_or_show_model(Subject *subject) {
 bool command_inspect(const Settings *settings) {
   Pool *pool = settings->pool;
   const char *path = settings->operands.items[0];
-  if (settings->html && same_file(path, settings->html)) refuse_usage("--html would overwrite %s", path);
   Subject *subject = subject_open(pool, settings, path, either_file);
-  if (settings->html) file_check_writable(pool, settings->html);
+  if (settings->html) check_result_path(pool, settings->html, path);
   feed_prepare(feed_open(subject, settings->inputs), false);
   build_or_show_model(subject);
   const json_t *description = subject_describe(subject);
-  if (settings->html) write_description_page(pool, settings->html, path_name(pool, path), description);
+  if (settings->html) write_description_page(pool, settings->html, path_name(pool, path), description, NULL);
   if (settings->json)
     json_print(description);
   else

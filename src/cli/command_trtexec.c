@@ -145,8 +145,7 @@ static void check_files(const Settings *settings, const char *source) {
                            settings->trtexec.export_profile, settings->trtexec.export_layers};
   for (int i = 0; i < length_of(written); i++) {
     if (!written[i]) continue;
-    if (same_file(source, written[i])) refuse_usage("writing %s would overwrite what is being read", written[i]);
-    file_check_writable(settings->pool, written[i]);
+    check_result_path(settings->pool, written[i], source);
   }
 }
 

@@ -1,110 +1,58 @@
+// The page itself is in page/. It draws everything from the description, which goes into it as JSON.
+#include <stdlib.h>
 #include <string.h>
 
 #include "description.h"
 #include "files.h"
-#include "tensor.h"
 
-typedef struct Page {
-  Pool *pool;
-  List(Bytes) parts;
-} Page;
+static const char page[] = {
+#include "page.inc"
+    0};
 
-static const char head[] =
-    "<!DOCTYPE html>\n<html lang=\"en\"><meta charset=\"utf-8\">\n"
-    "<meta name=\"viewport\" content=\"width=device-width\"><style>\n"
-    ":root { color-scheme: light dark; font: 14px/1.4 system-ui, sans-serif; }\n"
-    "table { border-collapse: collapse; }\n"
-    "th, td { border-bottom: 1px solid #8884; padding: 4px 12px 4px 0; text-align: left; vertical-align: top; }\n"
-    "td { white-space: pre-line; }\n"
-    "thead th { position: sticky; top: 0; background: Canvas; }\n"
-    "</style>\n";
+static Bytes bytes_of(const char *text, size_t size) { return (Bytes){(const uint8_t *)text, size}; }
 
-static void markup(Page *page, const char *text) {
-  list_add(page->pool, page->parts, (Bytes){(const uint8_t *)text, strlen(text)});
-}
-
-static void element(Page *page, const char *tag, const char *text) {
-  char *escaped = pool_array(page->pool, char, 5 * strlen(text) + 1), *to = escaped;
-  for (; *text; text++)
-    if (*text == '<' || *text == '>' || *text == '&')
-      to = stpcpy(to, *text == '<' ? "&lt;" : *text == '>' ? "&gt;" : "&amp;");
+// With no "<" in it, nothing in the text can end the element that holds it.
+static const char *as_script_data(Pool *pool, const json_t *value) {
+  static const char escape[] = "\\u003c";
+  char *text = json_dumps(value, JSON_COMPACT | JSON_ENSURE_ASCII | JSON_REAL_PRECISION(9));
+  if (!text) refuse_as(FERRULE_OUT_OF_MEMORY, "out of host memory");
+  pool_own(pool, text, free);
+  char *escaped = pool_allocate(pool, strlen(text) + 1, strlen(escape)), *to = escaped;
+  for (const char *at = text; *at; at++)
+    if (*at == '<')
+      to = stpcpy(to, escape);
     else
-      *to++ = (char)((unsigned char)*text < ' ' && *text != '\n' ? '?' : *text);
-  markup(page, pool_format(page->pool, "<%s>%s</%s>", tag, escaped, tag));
+      *to++ = *at;
+  return escaped;
 }
 
-static void row(Page *page, const char *tag, const char *const *cells) {
-  markup(page, "<tr>");
-  for (; *cells; cells++) element(page, tag, *cells);
-  markup(page, "</tr>\n");
+static bool same_kernel(const json_t *a, const json_t *b) {
+  return !strcmp(text_of(a, "name"), text_of(b, "name")) && json_equal(json_object_get(a, "nodes"), json_object_get(b, "nodes"));
 }
 
-#define CELLS(...) ((const char *const[]){__VA_ARGS__, NULL})
-
-static void begin_table(Page *page, const char *title, const char *const *headings) {
-  element(page, "h2", title);
-  markup(page, "<table><thead>");
-  row(page, "th", headings);
-  markup(page, "</thead>\n");
-}
-
-static void add_tensors(Page *page, const char *title, const json_t *tensors) {
-  begin_table(page, title, CELLS("Name", "Type", "Shape"));
-  for_each_json (tensor, tensors)
-    row(page, "td",
-        CELLS(text_of(tensor, "name"), text_of(tensor, "dtype"),
-              json_shape_text(page->pool, json_object_get(tensor, "shape"))));
-  markup(page, "</table>\n");
-}
-
-static void add_profiles(Page *page, const json_t *profiles) {
-  Pool *pool = page->pool;
-  begin_table(page, "Profiles", CELLS("Profile", "Input", "Smallest", "Tuned for", "Largest"));
-  for_each_json (profile, profiles)
-    for_each_json (range, profile)
-      row(page, "td",
-          CELLS(pool_format(pool, "%zu", profile_index), text_of(range, "name"),
-                json_shape_text(pool, json_object_get(range, "min")),
-                json_shape_text(pool, json_object_get(range, "opt")),
-                json_shape_text(pool, json_object_get(range, "max"))));
-  markup(page, "</table>\n");
-}
-
-static void add_kernels(Page *page, const json_t *kernels) {
-  Pool *pool = page->pool;
-  begin_table(page, "Kernels", CELLS("#", "Kernel", "Nodes", "Inputs", "Outputs", "Arithmetic", "Traffic", "Time"));
-  for_each_json (kernel, kernels) {
-    double time = number_of(kernel, "tuned_us");
-    row(page, "td",
-        CELLS(pool_format(pool, "%zu", kernel_index),
-              pool_format(pool, "%s\n%s %s", text_of(kernel, "name"), text_of(kernel, "tactic"),
-                          text_of(kernel, "configuration")),
-              json_joined(pool, json_object_get(kernel, "nodes"), "\n"),
-              json_joined(pool, json_object_get(kernel, "inputs"), "\n"),
-              json_joined(pool, json_object_get(kernel, "outputs"), "\n"),
-              quantity_text(pool, number_of(kernel, "operations"), "FLOP"),
-              quantity_text(pool, number_of(kernel, "bytes"), "B"),
-              time > 0 ? pool_format(pool, "%.1f us", time) : ""));
+// A run skips the kernels of other branches, so those that were timed are some of the engine's, in order.
+static void add_measurements(json_t *report, const json_t *timing) {
+  static const char *const at_these_shapes[] = {"operations", "bytes"};
+  json_put(report, "measured_on", json_text(text_of(timing, "device")));
+  json_put(report, "median_ms", json_finite(number_of(timing, "median_ms")));
+  size_t next = 0;
+  for_each_json(kernel, json_object_get(report, "kernels")) {
+    const json_t *timed = json_array_get(json_object_get(timing, "kernels"), next);
+    json_put(kernel, "tuned_us", json_null());
+    if (!timed || !same_kernel(kernel, timed)) continue;
+    next++;
+    json_put(kernel, "measured_us", json_finite(1000 * number_of(timed, "median_ms")));
+    for (int i = 0; i < length_of(at_these_shapes); i++)
+      json_put(kernel, at_these_shapes[i], json_incref(json_object_get(timed, at_these_shapes[i])));
   }
-  markup(page, "</table>\n");
 }
 
-void write_description_page(Pool *pool, const char *path, const char *title, const json_t *description) {
-  Page page = {.pool = pool};
-  markup(&page, head);
-  element(&page, "title", title);
-  element(&page, "h1", title);
-  element(&page, "p",
-          pool_format(pool, "%s for %s. Weights: %s. Activations: %s at the tuned shapes.",
-                      text_of(description, "precision"),
-                      *text_of(description, "arch") ? text_of(description, "arch") : "the CPU",
-                      quantity_text(pool, number_of(description, "weight_bytes"), "B"),
-                      quantity_text(pool, number_of(description, "activation_bytes"), "B")));
-  element(&page, "p", text_of(json_object_get(description, "verdict"), "summary"));
-  add_tensors(&page, "Inputs", json_object_get(description, "inputs"));
-  add_tensors(&page, "Outputs", json_object_get(description, "outputs"));
-  add_profiles(&page, json_object_get(description, "profiles"));
-  add_kernels(&page, json_object_get(description, "kernels"));
-  markup(&page, "</html>\n");
-  file_write(pool, path, page.parts.items, page.parts.count);
+void write_description_page(Pool *pool, const char *path, const char *title, const json_t *description, const json_t *timing) {
+  static const char slot[] = "@data@";
+  json_t *report = json_owned(pool, json_deep_copy(description));
+  json_put(report, "title", json_text(title));
+  if (timing) add_measurements(report, timing);
+  const char *data = as_script_data(pool, report), *place = strstr(page, slot), *rest = place + strlen(slot);
+  Bytes parts[] = {bytes_of(page, (size_t)(place - page)), bytes_of(data, strlen(data)), bytes_of(rest, strlen(rest))};
+  file_write(pool, path, parts, length_of(parts));
 }

@@ -61,7 +61,13 @@ void file_write(Pool *pool, const char *path, const Bytes *parts, int count) {
   if (error) refuse_io("write", path, error);
 }
 
-void file_check_writable(Pool *pool, const char *path) {
+static bool same_file(const char *path, const char *other) {
+  struct stat a, b;
+  return !stat(path, &a) && !stat(other, &b) && a.st_dev == b.st_dev && a.st_ino == b.st_ino;
+}
+
+void check_result_path(Pool *pool, const char *path, const char *source) {
+  if (same_file(path, source)) refuse_usage("writing %s would overwrite what is being read", path);
   struct stat status;
   if (is_folder(path)) refuse_io("write", path, EISDIR);
   if (!stat(path, &status) && !S_ISREG(status.st_mode)) return;
@@ -86,11 +92,6 @@ Texts file_lines(Pool *pool, const char *path) {
 }
 
 bool file_exists(const char *path) { return !access(path, F_OK); }
-
-bool same_file(const char *path, const char *other) {
-  struct stat a, b;
-  return !stat(path, &a) && !stat(other, &b) && a.st_dev == b.st_dev && a.st_ino == b.st_ino;
-}
 
 bool is_folder(const char *path) {
   struct stat status;

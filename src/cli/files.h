@@ -16,14 +16,13 @@ Bytes file_read(Pool *pool, const char *path);
 // Writes the parts in order. An existing file is replaced in one step, or left as it was.
 void file_write(Pool *pool, const char *path, const Bytes *parts, int count);
 
-// Refuses a path that file_write could not write, so that no work is done in vain.
-void file_check_writable(Pool *pool, const char *path);
+// Refuses a path that file_write could not write, so that no work is done in vain, or that is the file `source`.
+void check_result_path(Pool *pool, const char *path, const char *source);
 
 // The lines of a text file, trimmed, without a byte order mark or blank lines.
 Texts file_lines(Pool *pool, const char *path);
 
 bool file_exists(const char *path);
-bool same_file(const char *path, const char *other);
 bool is_folder(const char *path);
 void folder_create(Pool *pool, const char *path);
 

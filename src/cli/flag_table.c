@@ -37,7 +37,7 @@ static const Flag rows[] = {
     {"--labels", "FILE", for_run, "class names: one a line, or JSON", FIELD(set_text, labels)},
     {"--top", "N", for_run, "how many classes to show (5)", FIELD(set_count, top)},
     {"--model", "FILE", for_verify, "the model to compare an engine with", FIELD(set_text, model)},
-    {"--html", "FILE", for_inspect, "also write the report as a web page", FIELD(set_text, html)},
+    {"--html", "FILE", for_inspect | for_bench, "also write a web page of the kernels, their times and the memory plan", FIELD(set_text, html)},
 
     {.help = "Timing"},
     {"--iterations", "N", for_bench, "at least this many timed runs (200 on a GPU, 10 on the CPU)",

@@ -145,7 +145,7 @@ def test_control_characters_never_reach_the_terminal(ferrule: Ferrule, tmp_path:
         assert "[2J" in done.stdout
         assert (done.stdout + done.stderr).replace("\n", "").isprintable()
     page = (tmp_path / "page.html").read_text()
-    assert "é&lt;b&gt;" in page and "<b>" not in page
+    assert "[2J" in page and "<b>" not in page and "\x1b" not in page
 
 
 def test_bench(ferrule: Ferrule) -> None:
