@@ -1,6 +1,7 @@
 // An engine's account of itself.
 #include "builder/engine.h"
 #include "builder/tensors.h"
+#include "plan/walk.h"
 
 static json_t *size_value(Size size, Bindings *bindings) {
   int64_t value;
@@ -62,29 +63,33 @@ typedef struct Listing {
   void *user;
 } Listing;
 
-static void list_one(const Listing *listing, const Step *step, const Node *node, int depth) {
+static void list_one(const Listing *listing, const Step *step, const Node *node, int depth, bool reached) {
   Arena *scratch = arena_open();
   json_t *kernel = json_own(scratch, json_object());
   if (step) describe_step(kernel, listing->engine->plan, step, listing->bindings);
   if (node) describe_node(kernel, node);
   json_put(kernel, "depth", json_integer(depth));
+  json_put(kernel, "reached", json_boolean(reached));
   describe_accesses(kernel, listing->engine->plan, step, node);
   listing->visit(listing->user, kernel);
   arena_close(scratch);
 }
 
-static void list_block(const Listing *listing, const Block *block, int depth) {
+static void list_block(const Listing *listing, const Block *block, int depth, bool reached) {
   vec_each (entry, &block->steps) {
     const Step *step = *entry;
-    if (step_is_listed(step))
-      list_one(listing, step, NULL, depth);
-    for (int b = 0; b < 2; ++b) list_block(listing, &step->bodies[b], depth + 1);
+    if (step_is_listed(step)) list_one(listing, step, NULL, depth, reached);
+    int64_t taken = 0;
+    const bool decided = step->kind == STEP_IF && !size_is_late(step->size) &&
+                         !plan_counts_runs(listing->engine->plan, step->size) &&
+                         size_try_eval(step->size, listing->bindings, &taken);
+    for (int b = 0; b < 2; ++b) list_block(listing, &step->bodies[b], depth + 1, reached && (!decided || b == !taken));
   }
 }
 
 static void list_graph(const Listing *listing, const Graph *graph, int depth) {
   for_each_node (node, graph) {
-    if (node->input_count && node->output_count && node->op != OP_VIEW) list_one(listing, NULL, node, depth);
+    if (node->input_count && node->output_count && node->op != OP_VIEW) list_one(listing, NULL, node, depth, true);
     for (int b = 0; b < 2; ++b)
       if (node->bodies[b]) list_graph(listing, node->bodies[b], depth + 1);
   }
@@ -95,7 +100,7 @@ static void list_kernels(const Engine *engine, void (*visit)(void *, json_t *), 
   const Listing listing = {engine, bindings_create(scratch), visit, user};
   signature_bind_point(engine->signature, 0, POINT_OPT, listing.bindings);
   if (engine->plan)
-    list_block(&listing, &engine->plan->main, 0);
+    list_block(&listing, &engine->plan->main, 0, true);
   else
     list_graph(&listing, engine->module->graph, 0);
   arena_close(scratch);

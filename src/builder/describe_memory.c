@@ -61,7 +61,8 @@ typedef struct Numbering {
 
 static void number_step(void *user, Step *step) {
   Numbering *numbering = user;
-  vec_push(numbering->arena, &numbering->listed, numbering->listed.items[numbering->listed.count - 1] + step_is_listed(step));
+  vec_push(numbering->arena, &numbering->listed,
+           numbering->listed.items[numbering->listed.count - 1] + step_is_listed(step));
 }
 
 static void describe_planned(json_t *list, const Plan *plan, Bindings *bindings) {
@@ -74,7 +75,8 @@ static void describe_planned(json_t *list, const Plan *plan, Bindings *bindings)
   for (int i = 0; i < plan->buffers.count; ++i) {
     const Buffer *buffer = &plan->buffers.items[i];
     if (!kind_name(buffer->kind) || !lifetimes[i].first) continue;
-    const int first = numbering.listed.items[lifetimes[i].first - 1], last = numbering.listed.items[lifetimes[i].last] - 1;
+    const int first = numbering.listed.items[lifetimes[i].first - 1],
+              last = numbering.listed.items[lifetimes[i].last] - 1;
     if (last < first) continue;
     const char *name = buffer->kind == BUFFER_INPUT    ? plan->signature.inputs.items[buffer->index].name
                        : buffer->kind == BUFFER_OUTPUT ? plan->signature.outputs.items[buffer->index].name

@@ -74,7 +74,7 @@ bool command_bench(const Settings *settings) {
   json_t *report = time_context(pool, settings, context, inputs, defaults);
   complete_report(subject, report);
   if (settings->html)
- write_description_page(pool, settings->html, path_name(pool, subject->path), subject_describe(subject), report);
+    write_description_page(pool, settings->html, path_name(pool, subject->path), subject_describe(subject), report);
   if (settings->json)
     json_print(report);
   else

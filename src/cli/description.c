@@ -34,6 +34,7 @@ void print_kernels(Pool *pool, const json_t *description) {
     if (*text_of(kernel, "configuration")) title = pool_format(pool, "%s %s", title, text_of(kernel, "configuration"));
     if (number_of(kernel, "tuned_us") > 0)
       title = pool_format(pool, "%s  %.1f us", title, number_of(kernel, "tuned_us"));
+    if (json_is_false(json_object_get(kernel, "reached"))) title = pool_format(pool, "%s  (for other shapes)", title);
     print_line("%4zu %*s%s", kernel_index, indent, "", title);
     for (int i = 0; i < length_of(lists); i++) {
       const char *list = json_joined(pool, json_object_get(kernel, lists[i][0]), lists[i][1]);
@@ -46,10 +47,13 @@ static void print_quantisation(Pool *pool, const json_t *account) {
   if (!json_is_object(account)) return;
   const char *method = text_of(account, "method"), *error = "";
   if (json_is_number(json_object_get(account, "error")))
-    error = pool_format(pool, "; error %.3g on %.0f held-out samples", number_of(account, "error"), number_of(account, "held_out"));
-  if (number_of(account, "max_error") > 0) error = pool_format(pool, "%s, budget %g", error, number_of(account, "max_error"));
-  print_line("8 bits       %.1f%% of the multiply-adds; scales from %s%s%s%s", 100 * number_of(account, "share_in_8_bits"),
-             text_of(account, "scales_from"), *method ? ", by " : "", method, error);
+    error = pool_format(pool, "; error %.3g on %.0f held-out samples", number_of(account, "error"),
+                        number_of(account, "held_out"));
+  if (number_of(account, "max_error") > 0)
+    error = pool_format(pool, "%s, budget %g", error, number_of(account, "max_error"));
+  print_line("8 bits       %.1f%% of the multiply-adds; scales from %s%s%s%s",
+             100 * number_of(account, "share_in_8_bits"), text_of(account, "scales_from"), *method ? ", by " : "",
+             method, error);
   for_each_json (layer, json_object_get(account, "layers"))
     if (*text_of(layer, "reason")) print_line("In floats    %s: %s", text_of(layer, "node"), text_of(layer, "reason"));
 }

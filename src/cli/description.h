@@ -7,4 +7,5 @@ void print_kernels(Pool *pool, const json_t *description);
 void print_description(Pool *pool, const json_t *description);
 
 // One page that needs no other file. `timing` is what ferrule_context_time says of each kernel, or NULL.
-void write_description_page(Pool *pool, const char *path, const char *title, const json_t *description, const json_t *timing);
+void write_description_page(Pool *pool, const char *path, const char *title, const json_t *description,
+                            const json_t *timing);

@@ -27,27 +27,34 @@ static const char *as_script_data(Pool *pool, const json_t *value) {
 }
 
 static bool same_kernel(const json_t *a, const json_t *b) {
-  return !strcmp(text_of(a, "name"), text_of(b, "name")) && json_equal(json_object_get(a, "nodes"), json_object_get(b, "nodes"));
+  static const char *const keys[] = {"name", "configuration", "nodes"};
+  for (int i = 0; i < length_of(keys); i++)
+    if (!json_equal(json_object_get(a, keys[i]), json_object_get(b, keys[i]))) return false;
+  return true;
+}
+
+static void copy_member(json_t *to, const json_t *from, const char *key) {
+  if (json_object_get(from, key)) json_put(to, key, json_incref(json_object_get(from, key)));
 }
 
 // A run skips the kernels of other branches, so those that were timed are some of the engine's, in order.
 static void add_measurements(json_t *report, const json_t *timing) {
-  static const char *const at_these_shapes[] = {"operations", "bytes"};
+  static const char *const of_run[] = {"median_ms", "peak_flop_per_s", "peak_bytes_per_s"};
+  static const char *const of_kernel[] = {"median_ms", "operations", "bytes", "limit_ms", "bound"};
   json_put(report, "measured_on", json_text(text_of(timing, "device")));
-  json_put(report, "median_ms", json_finite(number_of(timing, "median_ms")));
+  for (int i = 0; i < length_of(of_run); i++) copy_member(report, timing, of_run[i]);
   size_t next = 0;
-  for_each_json(kernel, json_object_get(report, "kernels")) {
+  for_each_json (kernel, json_object_get(report, "kernels")) {
     const json_t *timed = json_array_get(json_object_get(timing, "kernels"), next);
-    json_put(kernel, "tuned_us", json_null());
-    if (!timed || !same_kernel(kernel, timed)) continue;
-    next++;
-    json_put(kernel, "measured_us", json_finite(1000 * number_of(timed, "median_ms")));
-    for (int i = 0; i < length_of(at_these_shapes); i++)
-      json_put(kernel, at_these_shapes[i], json_incref(json_object_get(timed, at_these_shapes[i])));
+    bool ran = timed && same_kernel(kernel, timed);
+    json_put(kernel, "reached", json_boolean(ran));
+    for (int i = 0; ran && i < length_of(of_kernel); i++) copy_member(kernel, timed, of_kernel[i]);
+    next += ran;
   }
 }
 
-void write_description_page(Pool *pool, const char *path, const char *title, const json_t *description, const json_t *timing) {
+void write_description_page(Pool *pool, const char *path, const char *title, const json_t *description,
+                            const json_t *timing) {
   static const char slot[] = "@data@";
   json_t *report = json_owned(pool, json_deep_copy(description));
   json_put(report, "title", json_text(title));

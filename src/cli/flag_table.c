@@ -37,7 +37,8 @@ static const Flag rows[] = {
     {"--labels", "FILE", for_run, "class names: one a line, or JSON", FIELD(set_text, labels)},
     {"--top", "N", for_run, "how many classes to show (5)", FIELD(set_count, top)},
     {"--model", "FILE", for_verify, "the model to compare an engine with", FIELD(set_text, model)},
-    {"--html", "FILE", for_inspect | for_bench, "also write a web page of the kernels, their times and the memory plan", FIELD(set_text, html)},
+    {"--html", "FILE", for_inspect | for_bench, "also write a web page of the kernels, their times and the memory plan",
+     FIELD(set_text, html)},
 
     {.help = "Timing"},
     {"--iterations", "N", for_bench, "at least this many timed runs (200 on a GPU, 10 on the CPU)",
@@ -66,10 +67,14 @@ static const Flag rows[] = {
     {"--timing-cache", "FILE", for_all, "keep the timings in this file instead", OPTION("timing_cache")},
 
     {.help = "Quantising"},
-    {"--max-error", "X", for_all, "keep layers wide until the outputs' error is at most this (0.1 for best)", OPTION("max_error")},
-    {"--calibration", "METHOD", for_all, "least-error, min-max, percentile or entropy (least-error)", OPTION("calibration")},
-    {"--calibration-cache", "FILE", for_all, "TensorRT's cache of scales: read if it exists, else written", OPTION("calibration_cache")},
-    {"--export-quantised", "FILE", for_all, "also write the calibrated model as ONNX with Q/DQ nodes", OPTION("export_quantised")},
+    {"--max-error", "X", for_all, "keep layers wide until the outputs' error is at most this (0.1 for best)",
+     OPTION("max_error")},
+    {"--calibration", "METHOD", for_all, "least-error, min-max, percentile or entropy (least-error)",
+     OPTION("calibration")},
+    {"--calibration-cache", "FILE", for_all, "TensorRT's cache of scales: read if it exists, else written",
+     OPTION("calibration_cache")},
+    {"--export-quantised", "FILE", for_all, "also write the calibrated model as ONNX with Q/DQ nodes",
+     OPTION("export_quantised")},
     {"--timing-only", NULL, for_all, "allow made-up scales; the outputs then mean nothing", OPTION("timing_only")},
 
     {.help = "Shapes"},

@@ -64,6 +64,10 @@ typedef struct Settings {
   struct {
     const char *load_engine, *export_output, *export_times, *export_profile, *export_layers;
     Texts raw_inputs, raw_references;
+    Texts formats[2]; // by side
+    List(LibraryOption) pins;
+    const char *lowering_flag; // one that allows a narrower type than the model's
+    bool strongly_typed, unconstrained;
     Numbers percentiles;
     int precision_rank, streams, averaged_runs;
     bool skip_inference, dump_output, dump_layers;

@@ -153,6 +153,7 @@ static bool set_flagged_range(const Settings *settings, TensorInfos inputs, int 
     raise_to(range.dims[role], shape->dims, range.rank);
   }
   if (span && span->rank == range.rank) {
+    if (opt == given[shape_min]) raise_to(range.dims[shape_opt], span->dims[shape_opt], range.rank);
     if (!given[shape_min]) lower_to(range.dims[shape_min], span->dims[shape_min], range.rank);
     if (!given[shape_max]) raise_to(range.dims[shape_max], span->dims[shape_max], range.rank);
   }

@@ -60,7 +60,9 @@ static bool starts_like_engine(const char *path) {
   if (!file) return false;
   size_t size = fread(start, 1, sizeof start, file);
   fclose(file);
-  return size == sizeof start && !memcmp(start, "\211FERRULE", sizeof start);
+  // The library explains a TensorRT plan when it is asked to load one.
+  bool plan = !memcmp(start, "ftrt", 4) || !memcmp(start, "ptrt", 4);
+  return size == sizeof start && (plan || !memcmp(start, "\211FERRULE", sizeof start));
 }
 
 static bool named_like_engine(const char *path) {

@@ -9,10 +9,10 @@ typedef struct Subject {
   const Settings *settings;
   const char *path;
   ferrule_options *options;
-  ferrule_model *model;   // NULL if the file is an engine
-  ferrule_engine *engine; // NULL until a model is built
-  TensorInfos inputs;     // the model's if there is one, else the engine's
-  Spans spans;            // shapes that the engine must take
+  ferrule_model *model;    // NULL if the file is an engine
+  ferrule_engine *engine;  // NULL until a model is built
+  TensorInfos inputs;      // the model's if there is one, else the engine's
+  Spans spans;             // shapes that the engine must take
   Problem *sample_problem; // why a sample could not be read during the build; NULL if none are read then
   double build_s, load_s;
 } Subject;

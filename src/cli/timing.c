@@ -9,7 +9,7 @@ json_t *time_context(Pool *pool, const Settings *settings, ferrule_context *cont
                      ferrule_timing_options defaults) {
   ferrule_timing_options options = {
       .struct_size = sizeof options,
-      .iterations = settings->iterations > 0 ? settings->iterations : defaults.iterations,
+      .iterations = settings->iterations < 0 ? defaults.iterations : (int)fmax(settings->iterations, 1),
       .duration_ms = settings->duration_s >= 0 ? 1000 * settings->duration_s : defaults.duration_ms,
       .warm_up_ms = settings->warm_up_ms >= 0 ? settings->warm_up_ms : defaults.warm_up_ms,
       .transfers = settings->transfers,

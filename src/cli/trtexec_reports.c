@@ -140,7 +140,8 @@ static void add_layer(Pool *pool, json_t *layers, const json_t *kernel) {
 void trtexec_export_layers(Pool *pool, const char *path, const json_t *description) {
   json_t *report = json_owned(pool, json_object());
   json_t *layers = json_put(report, "Layers", json_array()), *bindings = json_put(report, "Bindings", json_array());
-  for_each_json (kernel, json_object_get(description, "kernels")) add_layer(pool, layers, kernel);
+  for_each_json (kernel, json_object_get(description, "kernels"))
+    if (!json_is_false(json_object_get(kernel, "reached"))) add_layer(pool, layers, kernel);
   for_each_json (input, json_object_get(description, "inputs")) json_push(bindings, json_text(text_of(input, "name")));
   for_each_json (output, json_object_get(description, "outputs"))
     json_push(bindings, json_text(text_of(output, "name")));

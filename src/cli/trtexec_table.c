@@ -1,5 +1,6 @@
 // trtexec's flags, from TensorRT 10 and 11.
 #include <ctype.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "flag.h"
@@ -12,6 +13,7 @@ static void allow_precision(Settings *settings, const Flag *flag, const char *va
   if (value) refuse_usage("%s takes no value", flag->name);
   if ((int)flag->number < settings->trtexec.precision_rank) return;
   settings->trtexec.precision_rank = (int)flag->number;
+  if (flag->number > 1) settings->trtexec.lowering_flag = flag->name;
   add_option(settings, flag, "precision", precisions[flag->number]);
 }
 
@@ -24,20 +26,14 @@ static void pin_layers(Settings *settings, const Flag *flag, const char *value) 
       if (!colon) refuse_usage("%s takes NAME:PRECISION, not \"%s\"", flag->name, pin);
       const char *name = unquoted(settings->pool, pin, (size_t)(colon - pin));
       if (named == !strchr(name, '*'))
-        add_option(settings, flag, "pin", pool_format(settings->pool, "%s=%s", name, colon + 1));
+        list_add(settings->pool, settings->trtexec.pins,
+                 (LibraryOption){flag->name, "pin", pool_format(settings->pool, "%s=%s", name, colon + 1)});
     }
 }
 
 static void set_device(Settings *settings, const Flag *flag, const char *value) {
   bool numbered = isdigit((unsigned char)value[0]);
   add_option(settings, flag, "device", numbered ? pool_format(settings->pool, "cuda:%s", value) : value);
-}
-
-static void set_compatibility(Settings *settings, const Flag *flag, const char *value) {
-  bool portable = !strcmp(value, "ampere+");
-  if (!portable && strcmp(value, "none") != 0 && strcmp(value, "sameComputeCapability") != 0)
-    refuse_usage("%s takes none, sameComputeCapability or ampere+, not \"%s\"", flag->name, value);
-  add_option(settings, flag, "portable", portable ? "true" : "false");
 }
 
 static void add_list(Settings *settings, const Flag *flag, const char *value) {
@@ -52,17 +48,48 @@ static void set_percentiles(Settings *settings, const Flag *flag, const char *va
     if (given.items[i] < 0 || given.items[i] > 100) refuse_usage("%s takes numbers from 0 to 100", flag->name);
 }
 
-static void check_formats(Settings *settings, const Flag *flag, const char *value) {
-  Texts formats = split_list(settings->pool, value);
-  for (int i = 0; i < formats.count; i++)
-    if (strcmp(formats.items[i], "fp32:chw") != 0)
-      refuse("%s=%s is not supported: inputs and outputs keep the model's types, row-major", flag->name,
-             formats.items[i]);
+// The row's value lists them, as in "prefer|obey".
+static void check_choice(const Flag *flag, const char *value) {
+  for (const char *choice = flag->value; *choice; choice += strspn(choice, "|")) {
+    size_t length = strcspn(choice, "|");
+    if (strlen(value) == length && !strncmp(choice, value, length)) return;
+    choice += length;
+  }
+  refuse_usage("%s takes %s, not \"%s\"", flag->name, flag->value, value);
+}
+
+static void set_compatibility(Settings *settings, const Flag *flag, const char *value) {
+  check_choice(flag, value);
+  add_option(settings, flag, "portable", strcmp(value, "ampere+") ? "false" : "true");
+}
+
+static void set_constraints(Settings *settings, const Flag *flag, const char *value) {
+  check_choice(flag, value);
+  settings->trtexec.unconstrained = !strcmp(value, "none");
 }
 
 static void ignore(Settings *settings, const Flag *flag, const char *value) {
-  (void)settings, (void)value;
+  (void)settings;
+  if (flag->value && strchr(flag->value, '|')) check_choice(flag, value);
   note("%s has no effect: %s", flag->name, flag->help);
+}
+
+// Mebibytes, unless a unit follows.
+static bool is_memory_size(const char *text) {
+  char *end;
+  if (!(strtod(text, &end) >= 0) || end == text) return false;
+  return !*end || !strcmp(end, "B") || (strchr("KMG", *end) && (!end[1] || !strcmp(end + 1, "iB")));
+}
+
+static void ignore_pools(Settings *settings, const Flag *flag, const char *value) {
+  Texts pools = split_list(settings->pool, value);
+  for (int i = 0; i < pools.count; i++) {
+    const char *colon = strchr(pools.items[i], ':');
+    if (!colon != !strchr(flag->value, ':') || !is_memory_size(colon ? colon + 1 : pools.items[i]))
+      refuse_usage("%s takes %s, with N in MiB or followed by B, K, M or G, not \"%s\"", flag->name, flag->value,
+                   value);
+  }
+  ignore(settings, flag, value);
 }
 
 static void decline(Settings *settings, const Flag *flag, const char *value) {
@@ -98,13 +125,18 @@ static const Flag rows[] = {
     {"--int8", NULL, for_trtexec, "allow INT8", PRECISION(5)},
     {"--best", NULL, for_trtexec, "allow the fastest precision there is", PRECISION(6)},
     {"--layerPrecisions", "NAME:TYPE,...", for_trtexec, "the precision of some nodes", pin_layers, 0, "--pin"},
-    {"--inputIOFormats", "fp32:chw", for_trtexec, "only this format", check_formats, 0, NULL},
-    {"--outputIOFormats", "fp32:chw", for_trtexec, "only this format", check_formats, 0, NULL},
+    {"--precisionConstraints", "none|prefer|obey", for_trtexec, "none sets --layerPrecisions aside", set_constraints, 0,
+     NULL},
+    {"--stronglyTyped", NULL, for_trtexec, "keep to the model's types", FIELD(set_switch, trtexec.strongly_typed)},
+    {"--inputIOFormats", "TYPE:chw,...", for_trtexec, "must be the model's own",
+     FIELD(add_list, trtexec.formats[FERRULE_INPUT])},
+    {"--outputIOFormats", "TYPE:chw,...", for_trtexec, "must be the model's own",
+     FIELD(add_list, trtexec.formats[FERRULE_OUTPUT])},
 
     {.help = "Building"},
     {"--builderOptimizationLevel", "0..5", for_trtexec, "how many candidates the tuner times", OPTION("level")},
-    {"--hardwareCompatibilityLevel", "L", for_trtexec, "ampere+ makes a portable engine", set_compatibility, 0,
-     "--portable"},
+    {"--hardwareCompatibilityLevel", "none|sameComputeCapability|ampere+", for_trtexec,
+     "ampere+ makes a portable engine", set_compatibility, 0, "--portable"},
     {"--skipInference", NULL, for_trtexec, "stop once the engine is built", FIELD(set_switch, trtexec.skip_inference)},
     {"--buildOnly", NULL, for_trtexec, "the same", FIELD(set_switch, trtexec.skip_inference)},
 
@@ -112,7 +144,7 @@ static const Flag rows[] = {
     {"--device", "N|cpu", for_trtexec, "where to run", set_device, 0, NULL},
     {"--warmUp", "MS", for_trtexec, "untimed running first (200)", FIELD(set_number, warm_up_ms)},
     {"--duration", "SECONDS", for_trtexec, "time at least this long (3)", FIELD(set_number, duration_s)},
-    {"--iterations", "N", for_trtexec, "and at least this many runs (10)", FIELD(set_count, iterations)},
+    {"--iterations", "N", for_trtexec, "and at least this many runs (10)", FIELD(set_index, iterations)},
     {"--avgRuns", "N", for_trtexec, "also print the mean of each N runs", FIELD(set_count, trtexec.averaged_runs)},
     {"--percentile", "P,...", for_trtexec, "percentiles to print (90,95,99)",
      FIELD(set_percentiles, trtexec.percentiles)},
@@ -141,13 +173,12 @@ static const Flag rows[] = {
     {"--exportLayerInfo", "FILE", for_trtexec, "write the kernels as JSON", FIELD(set_text, trtexec.export_layers)},
 
     {.help = "Accepted, with no effect"},
-    {"--memPoolSize", "POOL:N", for_trtexec, "there is no workspace pool", IGNORED},
-    {"--workspace", "N", for_trtexec, "there is no workspace pool", IGNORED},
+    {"--memPoolSize", "POOL:N", for_trtexec, "there is no workspace pool", ignore_pools, 0, NULL},
+    {"--workspace", "N", for_trtexec, "there is no workspace pool", ignore_pools, 0, NULL},
     {"--tacticSources", "LIST", for_trtexec, "all kernels are Ferrule's own", IGNORED},
-    {"--stronglyTyped", NULL, for_trtexec, "a model's own casts are always kept", IGNORED},
-    {"--precisionConstraints", "MODE", for_trtexec, "--layerPrecisions is always obeyed", IGNORED},
     {"--versionCompatible", NULL, for_trtexec, "later releases always load an engine", IGNORED},
-    {"--profilingVerbosity", "LEVEL", for_trtexec, "an engine always describes its kernels", IGNORED},
+    {"--profilingVerbosity", "none|layer_names_only|detailed", for_trtexec, "an engine always describes its kernels",
+     IGNORED},
     {"--separateProfileRun", NULL, for_trtexec, "kernels are always timed in a run of their own", IGNORED},
     {"--useSpinWait", NULL, for_trtexec, "runs are timed by the device", IGNORED},
     {"--explicitBatch", NULL, for_trtexec, "the batch is always explicit", IGNORED},

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 import pytest
-from cli_models import weighted_sum
-from harness import Ferrule
+from cli_models import identity, weighted_sum
+from harness import Ferrule, make_model
+from onnx import helper
 
 STAMP = r"\[\d\d/\d\d/\d{4}-\d\d:\d\d:\d\d\] \[I\] "
 NUMBER = r"\d+\.\d+"
@@ -110,3 +111,145 @@ def test_flags_that_are_misspelt_idle_or_refused(ferrule: Ferrule, onnx_flag: st
         in trtexec(ferrule, onnx_flag, "--memPoolSize=workspace:1G", "--skipInference").stderr
     )
     assert "--plugins is not supported" in trtexec(ferrule, onnx_flag, "--plugins=p.so", status=1).stderr
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [
+        "--memPoolSize=workspace:4096",
+        "--memPoolSize=workspace:1.5G,tacticSharedMem:48K",
+        "--memPoolSize=workspace:1024MiB",
+        "--workspace=1024",
+        "--tacticSources=-CUDNN,+CUBLAS",
+        "--versionCompatible",
+        "--profilingVerbosity=detailed",
+        "--separateProfileRun",
+        "--useSpinWait",
+        "--explicitBatch",
+    ],
+)
+def test_idle_flags_say_so_and_change_nothing(ferrule: Ferrule, tmp_path: Path, onnx_flag: str, flag: str) -> None:
+    cpu = ferrule.on("cpu")
+    trtexec(cpu, onnx_flag, "--saveEngine=plain", "--buildOnly")
+    assert f"{flag.split('=')[0]} has no effect" in trtexec(cpu, onnx_flag, flag, "--saveEngine=flagged", "--buildOnly").stderr
+    assert (tmp_path / "plain").read_bytes() == (tmp_path / "flagged").read_bytes()
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--memPoolSize=4096",
+        "--memPoolSize=workspace:4Q",
+        "--workspace=-1",
+        "--profilingVerbosity=loud",
+        "--precisionConstraints=always",
+        "--hardwareCompatibilityLevel=volta",
+        "--builderOptimizationLevel=6",
+        "--percentile=101",
+        "--layerPrecisions=add",
+        "--stronglyTyped --fp16",
+        "--duration=soon",
+    ],
+)
+def test_bad_values_name_their_flag(ferrule: Ferrule, onnx_flag: str, flags: str) -> None:
+    assert flags.split()[0].split("=")[0] in trtexec(ferrule, onnx_flag, *flags.split(), status=2).stderr
+
+
+def test_formats_must_be_the_models_own(ferrule: Ferrule, onnx_flag: str) -> None:
+    trtexec(ferrule, onnx_flag, "--inputIOFormats=fp32:chw,fp32:hwc+chw", "--outputIOFormats=fp32:chw", "--buildOnly")
+    half = f"--onnx={ferrule.save(identity([2], np.float16))}"
+    trtexec(ferrule, half, "--stronglyTyped", "--inputIOFormats=fp16:chw", "--buildOnly")
+    assert "output 'y' is fp16:chw" in trtexec(ferrule, half, "--outputIOFormats=fp32:chw", status=1).stderr
+    assert "input 'b:0' is fp32:chw" in trtexec(ferrule, onnx_flag, "--inputIOFormats=fp32:chw,fp32:chw4", status=1).stderr
+
+
+def test_profiles_and_scalar_shapes(ferrule: Ferrule, onnx_flag: str) -> None:
+    profiles = ["--profile=0", "--optShapes=*:2x3", "--profile=1", "--minShapes=*:4x3", "--maxShapes=*:6x3"]
+    assert "Input a: float32 6x3" in trtexec(ferrule, onnx_flag, *profiles, "--useProfile=1", "--saveEngine=e", *BRIEF).stdout
+    text = trtexec(ferrule, "--loadEngine=e", *BRIEF).stdout
+    assert "Input a: float32 2x3" in text and "Engine loaded in" in text
+    trtexec(ferrule, "--loadEngine=e", "--useProfile=2", status=1)
+    assert "Input x: float32 scalar" in trtexec(ferrule, f"--onnx={ferrule.save(identity([]))}", "--shapes=x:scalar", *BRIEF).stdout
+
+
+def test_how_long_and_how_often(ferrule: Ferrule, onnx_flag: str) -> None:
+    flags = [onnx_flag, "--shapes=*:1x3", "--warmUp=1"]
+    text = trtexec(ferrule, *flags, "--duration=0", "--iterations=4", "--avgRuns=2", "--streams=3").stdout
+    assert "Timed 12 runs" in text and len(re.findall(f"{STAMP}Average on 2 runs - GPU latency: {NUMBER} ms", text)) == 6
+    text = trtexec(ferrule, *flags, "--duration=0.05", "--iterations=0").stdout
+    assert float(re.findall(f"Total Host Walltime: ({NUMBER}) s", text)[0]) >= 0.05
+
+
+def test_reference_tolerances(ferrule: Ferrule, tmp_path: Path) -> None:
+    np.float32([100]).tofile(tmp_path / "in")
+    np.float32([100.5]).tofile(tmp_path / "out")
+    flags = [f"--onnx={ferrule.save(identity([1]))}", "--loadInputs=x:in", "--loadRefOutputs=y:out", *BRIEF]
+    for tolerance, status in ("--atol=0.6", 0), ("--atol=0.4", 1), ("--rtol=0.006", 0), ("--rtol=0.004", 1):
+        trtexec(ferrule, *flags, tolerance, status=status)
+
+
+@pytest.mark.parametrize("start", [b"ftrt", b"ptrt"])
+def test_a_tensorrt_plan_is_recognised(ferrule: Ferrule, tmp_path: Path, start: bytes) -> None:
+    (tmp_path / "model.bin").write_bytes(start + bytes(200))
+    for done in trtexec(ferrule, "--loadEngine=model.bin", status=1), ferrule("bench", "model.bin", status=1):
+        assert "TensorRT plan" in done.stderr and "ONNX" in done.stderr
+
+
+def product_flag(ferrule: Ferrule) -> str:
+    square = np.eye(16, dtype=np.float32) + np.float32(1 / 3)
+    model = make_model([helper.make_node("MatMul", ["x", "w"], ["y"], "/net/product")], {"x": square}, ["y"], {"w": square})
+    return f"--onnx={ferrule.save(model)}"
+
+
+def test_layer_precisions(gpu: Ferrule, tmp_path: Path) -> None:
+    def outputs(*flags: str) -> Any:
+        trtexec(gpu, product_flag(gpu), *flags, "--exportOutput=y.json", "--iterations=1", *BRIEF)
+        return json.loads((tmp_path / "y.json").read_text())
+
+    exact, half, pins = outputs("--noTF32"), outputs("--fp16"), "--layerPrecisions='/net/product':fp32,*:fp16"
+    assert exact != half
+    assert outputs("--fp16", pins, "--precisionConstraints=obey") == exact
+    assert outputs("--fp16", pins, "--precisionConstraints=none") == half
+
+
+def test_timing_caches_and_compatibility(gpu: Ferrule, tmp_path: Path) -> None:
+    flags = [product_flag(gpu), "--fp16", "--buildOnly", "--device=0", "--guard=off"]
+    gpu(*flags, "--timingCacheFile=untimed", "--builderOptimizationLevel=0", "--hardwareCompatibilityLevel=ampere+", "--saveEngine=e.engine")
+    assert gpu.report("inspect", tmp_path / "e.engine")["portable"] and not (tmp_path / "untimed").exists()
+    gpu(*flags, "--timingCacheFile=timed", "--builderOptimizationLevel=1")
+    assert len((tmp_path / "timed").read_text().splitlines()) > 1
+    (tmp_path / "foreign").write_bytes(bytes(range(1, 200)))
+    assert "neither used nor changed" in gpu(*flags, "--timingCacheFile=foreign", "--builderOptimizationLevel=1").stderr
+    assert (tmp_path / "foreign").read_bytes() == bytes(range(1, 200))
+    assert "99" in gpu(*flags, "--device=99", status=1).stderr
+
+
+@pytest.mark.parametrize("graph", ["--useCudaGraph", "--noCudaGraph"])
+@pytest.mark.parametrize("transfers", ["--noDataTransfers", "--includeDataTransfers"])
+def test_graphs_and_transfers(gpu: Ferrule, tmp_path: Path, onnx_flag: str, graph: str, transfers: str) -> None:
+    trtexec(gpu, onnx_flag, "--shapes=*:2x3", graph, transfers, "--exportTimes=times.json", *BRIEF)
+    times = json.loads((tmp_path / "times.json").read_text())
+    stages = [f"{end}{stage}Ms" for stage in ("Enq", "H2d", "Compute", "D2h") for end in ("start", "end")]
+    assert set(times[0]) == {*stages, "h2dMs", "computeMs", "d2hMs", "latencyMs"}
+    assert any(run["h2dMs"] + run["d2hMs"] > 0 for run in times) == (transfers == "--includeDataTransfers")
+    assert times[-1]["latencyMs"] == pytest.approx(sum(times[-1][key] for key in ("h2dMs", "computeMs", "d2hMs")), abs=1e-4)
+
+
+def test_layer_reports_of_a_gpu_engine(gpu: Ferrule, tmp_path: Path) -> None:
+    reports = ["--dumpProfile", "--dumpLayerInfo", "--exportProfile=profile.json", "--exportLayerInfo=layers.json"]
+    done = trtexec(gpu, product_flag(gpu), "--noTF32", "--verbose", *reports, *BRIEF)
+    assert all("/net/product" in part for part in [*done.stdout.split("=== Profile"), done.stderr])
+    count, timed = json.loads((tmp_path / "profile.json").read_text())
+    assert set(count) == {"count"} and set(timed) == {"name", "timeMs", "averageMs", "medianMs", "percentage"}
+    assert timed["name"] == "/net/product" and timed["averageMs"] == pytest.approx(timed["timeMs"] / count["count"])
+    (layer,) = json.loads((tmp_path / "layers.json").read_text())["Layers"]
+    assert set(layer) == {"Name", "LayerType", "Inputs", "Outputs", "TacticName", "StreamId", "Metadata"}
+    assert set(layer["Inputs"][0]) == {"Name", "Dimensions", "Format/Datatype"}
+    assert layer["Outputs"][0]["Dimensions"] == [16, 16] and "float32" in layer["Outputs"][0]["Format/Datatype"]
+
+
+def test_every_flag_has_a_test(ferrule: Ferrule) -> None:
+    tests = "".join(path.read_text() for path in Path(__file__).parent.glob("test_*.py"))
+    flags = re.findall(r"^  (--\w+)", ferrule("help", "trtexec").stdout, re.MULTILINE)
+    assert len(flags) > 50
+    assert [flag for flag in flags if not re.search(rf"{flag}\b", tests)] == []

@@ -4,7 +4,8 @@
 /**
  * An entry of the report's kernels, with what this page works out about it.
  * @typedef {Object} Kernel
- * @property {number} index
+ * @property {number} index Among those shown.
+ * @property {number} listed Its place in the report, which also has the kernels for other shapes.
  * @property {string[]} nodes
  * @property {number[]} reads
  * @property {number[]} writes
@@ -18,7 +19,7 @@
 
 const report = JSON.parse(document.getElementById("data").textContent);
 /** @type {Kernel[]} */
-const kernels = report.kernels;
+const kernels = report.kernels.map((kernel, listed) => ({ ...kernel, listed })).filter((kernel) => kernel.reached);
 const byId = (/** @type {string} */ id) => document.getElementById(id);
 const sum = (/** @type {number[]} */ numbers) => numbers.reduce((a, b) => a + b, 0);
 const largest = (/** @type {number[]} */ numbers) => numbers.reduce((a, b) => Math.max(a, b), -Infinity);
@@ -64,10 +65,12 @@ const CARDS = {
 };
 
 function findRoof() {
+  if (report.peak_flop_per_s && report.peak_bytes_per_s)
+    return { source: `the limits of the ${report.measured_on}`, flops: report.peak_flop_per_s, bandwidth: report.peak_bytes_per_s };
   const card = CARDS[report.arch];
   if (!card) return null;
   const flops = 1e12 * (card[report.precision] ?? card.fp16);
-  return { source: `the nominal limits of an ${card.name}`, flops, bandwidth: 1e12 * card.memory };
+  return { source: `the nominal limits of the ${card.name}`, flops, bandwidth: 1e12 * card.memory };
 }
 
 const roof = findRoof();
@@ -77,12 +80,12 @@ function annotateKernels() {
   kernels.forEach((kernel, index) => {
     const limits = roof && kernel.bytes ? [kernel.operations / roof.flops, kernel.bytes / roof.bandwidth] : null;
     kernel.index = index;
-    kernel.time = kernel.measured_us ?? kernel.tuned_us;
+    kernel.time = report.measured_on ? 1000 * kernel.median_ms : kernel.tuned_us;
     kernel.title = kernel.tactic && kernel.tactic !== "host" ? kernel.tactic : kernel.name;
     kernel.precision = typesOf(kernel.outputs);
-    kernel.bound = !limits ? "unknown" : limits[0] > limits[1] ? "arithmetic" : "memory";
-    kernel.leastTime = limits && 1e6 * largest(limits);
-    kernel.efficiency = limits && kernel.time ? kernel.leastTime / kernel.time : null;
+    kernel.bound ??= !limits ? "unknown" : limits[0] > limits[1] ? "arithmetic" : "memory";
+    kernel.leastTime = 1000 * kernel.limit_ms || (limits && 1e6 * largest(limits));
+    kernel.efficiency = kernel.leastTime && kernel.time ? kernel.leastTime / kernel.time : null;
     kernel.marks = [];
     const texts = [kernel.name, kernel.tactic, kernel.configuration, kernel.nodes, kernel.inputs, kernel.outputs];
     kernel.searched = texts.flat().join("\n").toLowerCase();
@@ -93,18 +96,19 @@ function annotateKernels() {
 function mark(kernel, shape, hint = "") {
   shape.dataset.kernel = kernel.index;
   shape.classList.add(kernel.bound);
-  add(shape, "title", {}, `${hint}#${kernel.index} ${kernel.title}: ${kernel.nodes.join(", ")}`);
+  add(shape, "title", {}, `${hint}#${kernel.listed} ${kernel.title}: ${kernel.nodes.join(", ")}`);
   kernel.marks.push(shape);
 }
 
 // ---- The header ----
 
 function showSummary() {
+  const idle = report.kernels.length - kernels.length;
   document.title = byId("title").textContent = report.title;
   fillTerms(byId("facts"), {
     Device: report.measured_on ?? report.arch ?? "CPU",
     Precision: report.precision,
-    Kernels: String(kernels.length),
+    Kernels: kernels.length + (idle ? ` (and ${idle} for other shapes or branches)` : ""),
     Inference: microseconds(1000 * report.median_ms),
     [report.measured_on ? "Kernels timed alone" : "Kernels as tuned"]: microseconds(sum(kernels.map((k) => k.time ?? 0))),
     Weights: quantity(report.weight_bytes, "B"),
@@ -244,30 +248,32 @@ function drawRoofline() {
 
 function drawMemory() {
   const svg = byId("memory"), [left, right, top, bottom] = [46, 386, 6, 134];
-  const buffers = report.buffers.filter((buffer) => buffer.kind === "activation" && buffer.bytes);
+  const writers = new Map([...kernels].reverse().flatMap((kernel) => kernel.writes.map((number) => [number, kernel])));
+  const buffers = report.buffers.filter((buffer) => buffer.bytes && writers.has(buffer.number));
   const growing = report.buffers.filter((buffer) => buffer.kind === "growing").length;
   byId("memory-note").textContent = !report.arch
     ? "A CPU engine has no memory plan."
     : `${buffers.length} buffers of ${quantity(sum(buffers.map((buffer) => buffer.bytes)), "B")} in all share ` +
       `${quantity(report.activation_bytes, "B")} at the tuned shapes.` + (growing ? ` Data sizes ${growing} more.` : "");
   if (!buffers.length) return svg.remove();
-  const x = (index) => left + ((right - left) * index) / kernels.length;
+  const shownBefore = [0];
+  for (const kernel of report.kernels) shownBefore.push(shownBefore.at(-1) + kernel.reached);
+  const x = (listed) => left + ((right - left) * shownBefore[listed]) / kernels.length;
   const y = (offset) => bottom - ((bottom - top) * offset) / report.activation_bytes;
   add(svg, "path", { d: `M${left} ${top}V${bottom}H${right}` });
   add(svg, "text", { x: left - 3, y: top + 6, "text-anchor": "end" }, quantity(report.activation_bytes, "B"));
-  add(svg, "text", { x: left, y: bottom + 12 }, "kernel 0");
-  add(svg, "text", { x: right, y: bottom + 12, "text-anchor": "end" }, String(kernels.length - 1));
-  const writers = new Map([...kernels].reverse().flatMap((kernel) => kernel.writes.map((number) => [number, kernel])));
+  add(svg, "text", { x: left, y: bottom + 12 }, `kernel ${kernels[0].listed}`);
+  add(svg, "text", { x: right, y: bottom + 12, "text-anchor": "end" }, String(kernels.at(-1).listed));
   for (const { number, first, last, offset, bytes } of buffers) {
     const box = { x: x(first), width: x(last + 1) - x(first), y: y(offset + bytes), height: Math.max(bottom - y(bytes), 0.5) };
-    mark(writers.get(number) ?? kernels[first], add(svg, "rect", box), `${quantity(bytes, "B")} from `);
+    mark(writers.get(number), add(svg, "rect", box), `${quantity(bytes, "B")} from `);
   }
 }
 
 // ---- The table, and choosing from it ----
 
 const COLUMNS = [
-  { title: "#", width: "8%", numeric: true, key: (k) => k.index, text: (k) => String(k.index) },
+  { title: "#", width: "8%", numeric: true, key: (k) => k.index, text: (k) => String(k.listed) },
   { title: "Source nodes", width: "33%", key: (k) => k.nodes.join(", ") },
   { title: "Tactic", width: "21%", key: (k) => k.title },
   { title: "Precision", width: "12%", key: (k) => k.precision },
@@ -312,7 +318,7 @@ function choose(/** @type {Kernel} */ kernel) {
     if (inner.left < outer.left || inner.right > outer.right) pane.scrollLeft += inner.left - outer.left;
   }
   const withRate = (amount, unit) => quantity(amount, unit) + (amount && kernel.time ? ` at ${quantity((1e6 * amount) / kernel.time, `${unit}/s`)}` : "");
-  byId("selected").textContent = `Kernel ${kernel.index}: ${kernel.name}`;
+  byId("selected").textContent = `Kernel ${kernel.listed}: ${kernel.name}`;
   fillTerms(byId("details"), {
     Nodes: kernel.nodes.join(", "),
     Tactic: `${kernel.tactic} ${kernel.configuration}`.trim(),
@@ -322,7 +328,6 @@ function choose(/** @type {Kernel} */ kernel) {
     Limit: kernel.leastTime && `${kernel.leastTime.toPrecision(3)} µs, set by ${kernel.bound}`,
     Arithmetic: withRate(kernel.operations, "FLOP"),
     Traffic: withRate(kernel.bytes, "B"),
-    Within: kernel.depth && `${kernel.depth} branches or loops`,
   });
 }
 
