@@ -14,7 +14,8 @@ Texts labels_read(Pool *pool, const char *path) {
       const json_t *name =
           json_is_array(names) ? json_array_get(names, i) : json_object_get(names, pool_format(pool, "%zu", i));
       if (json_is_array(name)) name = json_array_get(name, json_array_size(name) - 1); // [synset, name]
-      if (!json_is_string(name)) refuse("%s has no name for class %zu", path, i);
+      if (!json_is_string(name))
+        refuse("%s has no name for class %zu; it must name each class from 0 up, and hold nothing else", path, i);
       list_add(pool, labels, json_string_value(name));
     }
   } else {

@@ -116,8 +116,7 @@ static void add_absent_content(Pool *pool, const ferrule_tensor_info *info, Tens
 void read_onnx_value(Pool *pool, const char *path, const ferrule_tensor_info *info, Tensors *tensors) {
   Pool *scratch = pool_child(pool);
   Bytes bytes = file_read(scratch, path);
-  if (bytes_start_with(bytes, "version https://git-lfs") || bytes_start_with(bytes, "<!DOCTYPE"))
-    refuse_contents(path, bytes, "an ONNX tensor");
+  if (is_failed_download(bytes)) refuse_contents(path, bytes, "an ONNX tensor");
   ferrule_tensor *parts;
   int32_t count;
   check_file(ferrule_decode_onnx_value(bytes.data, bytes.size, info->kind, info->name, &parts, &count), path);

@@ -4,6 +4,7 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <iconv.h>
 #include <libgen.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -74,14 +75,30 @@ void check_result_path(Pool *pool, const char *path, const char *source) {
   if (access(dirname(pool_format(pool, "%s", path)), W_OK | X_OK)) refuse_io("write", path, errno);
 }
 
-Texts file_lines(Pool *pool, const char *path) {
+// NULL if the bytes are not in that encoding.
+static char *to_utf8(Pool *pool, Bytes bytes, const char *encoding) {
+  size_t left = bytes.size, room = 3 * left;
+  char *from = (char *)bytes.data, *text = pool_array(pool, char, room + 1), *to = text;
+  iconv_t converter = iconv_open("UTF-8", encoding);
+  if ((intptr_t)converter == -1) return NULL;
+  bool whole = iconv(converter, &from, &left, &to, &room) != (size_t)-1;
+  iconv_close(converter);
+  return whole && !memchr(text, 0, (size_t)(to - text)) ? text : NULL;
+}
+
+char *file_text(Pool *pool, const char *path) {
   Bytes bytes = file_read(pool, path);
-  if (bytes_start_with(bytes, "\xff\xfe") || bytes_start_with(bytes, "\xfe\xff"))
-    refuse("%s is in UTF-16: save it as UTF-8", path);
-  if (memchr(bytes.data, 0, bytes.size) || bytes_start_with(bytes, "version https://git-lfs") ||
-      bytes_start_with(bytes, "<!DOCTYPE"))
-    refuse_contents(path, bytes, "a text file");
-  char *text = (char *)bytes.data + (bytes_start_with(bytes, "\xef\xbb\xbf") ? 3 : 0), *rest;
+  if (is_failed_download(bytes)) refuse_contents(path, bytes, "the text that was meant");
+  bool wide = bytes_start_with(bytes, "\xff\xfe") || bytes_start_with(bytes, "\xfe\xff");
+  char *text = to_utf8(pool, bytes, wide ? "UTF-16" : "UTF-8");
+  if (!text && !wide && (text = to_utf8(pool, bytes, "WINDOWS-1252")))
+    warn("%s is not UTF-8, so it is read as Windows-1252", path);
+  if (!text) refuse("%s is not text: it holds a zero byte, or is in an unknown encoding", path);
+  return text + (strncmp(text, "\xef\xbb\xbf", 3) ? 0 : 3);
+}
+
+Texts file_lines(Pool *pool, const char *path) {
+  char *text = file_text(pool, path), *rest;
   Texts lines = {0};
   for (char *line = strtok_r(text, "\r\n", &rest); line; line = strtok_r(NULL, "\r\n", &rest)) {
     line += strspn(line, " \t");
@@ -134,6 +151,11 @@ const char *path_name(Pool *pool, const char *path) { return basename(pool_forma
 
 bool bytes_start_with(Bytes bytes, const char *prefix) {
   return bytes.size >= strlen(prefix) && !memcmp(bytes.data, prefix, strlen(prefix));
+}
+
+bool is_failed_download(Bytes bytes) {
+  return bytes_start_with(bytes, "version https://git-lfs") || bytes_start_with(bytes, "<!DOCTYPE") ||
+         bytes_start_with(bytes, "<!doctype") || bytes_start_with(bytes, "<html");
 }
 
 void refuse_contents(const char *path, Bytes bytes, const char *expected) {

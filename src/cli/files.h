@@ -19,7 +19,10 @@ void file_write(Pool *pool, const char *path, const Bytes *parts, int count);
 // Refuses a path that file_write could not write, so that no work is done in vain, or that is the file `source`.
 void check_result_path(Pool *pool, const char *path, const char *source);
 
-// The lines of a text file, trimmed, without a byte order mark or blank lines.
+// A text file as UTF-8 without a byte order mark, from that, UTF-16 or Windows-1252.
+char *file_text(Pool *pool, const char *path);
+
+// Its lines, trimmed, without the blank ones.
 Texts file_lines(Pool *pool, const char *path);
 
 bool file_exists(const char *path);
@@ -34,6 +37,9 @@ bool path_has_extension(const char *path, const char *extension);
 const char *path_name(Pool *pool, const char *path);
 
 bool bytes_start_with(Bytes bytes, const char *prefix);
+
+// A Git LFS pointer or a web page, in place of the file.
+bool is_failed_download(Bytes bytes);
 
 // Refuses a file that is not `expected` (such as "a .npy file"), saying what it is instead where that is plain.
 _Noreturn void refuse_contents(const char *path, Bytes bytes, const char *expected);

@@ -24,12 +24,9 @@ json_t *json_from_library(Pool *pool, char *text) {
 }
 
 json_t *json_from_file(Pool *pool, const char *path) {
-  Bytes bytes = file_read(pool, path);
-  size_t mark = bytes_start_with(bytes, "\xef\xbb\xbf") ? 3 : 0;
   json_error_t error;
-  json_t *value = json_loadb((const char *)bytes.data + mark, bytes.size - mark, 0, &error);
-  if (!value && error.position <= 8) refuse_contents(path, bytes, "JSON");
-  if (!value) refuse("%s, line %d: %s", path, error.line, error.text);
+  json_t *value = json_loads(file_text(pool, path), 0, &error);
+  if (!value) refuse("%s is not valid JSON: line %d: %s", path, error.line, error.text);
   return json_owned(pool, value);
 }
 

@@ -229,3 +229,44 @@ def test_labels(ferrule: Ferrule, tmp_path: Path, colours: Path) -> None:
     assert len(lines) == 2 and lines[1].endswith("%  blue (class 2)")
     (tmp_path / "short.txt").write_text("red\ngreen\n")
     assert "short.txt has 2 labels" in refusal(ferrule, colour_classifier(), colours, "--labels", "short.txt")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize(
+    ("name", "text"), [("l.txt", "red\rgrün\r\n\t\nblé’s"), ("l.JSON", '["red", "grün",\r\n"blé’s"]')]
+)
+def test_label_encodings(ferrule: Ferrule, tmp_path: Path, colours: Path, encoding: str, name: str, text: str) -> None:
+    (tmp_path / name).write_bytes(text.encode(encoding))
+    results = ferrule.on("cpu").report("run", colour_classifier(), colours, "--labels", name)["results"]
+    assert [result["classes"][0][0]["label"] for result in results] == ["blé’s", "red", "grün"]
+
+
+@pytest.mark.parametrize(
+    ("name", "contents", "words"),
+    [
+        ("l.txt", b"a\0b", "zero byte"),
+        ("l.txt", b"\r\n", "no labels"),
+        ("l.txt", b"<!doctype html>", "HTML"),
+        ("l.json", b'["a",\n]', "not valid JSON: line 2"),
+        ("l.json", b'{"1": "a"}', "no name for class 0"),
+    ],
+)
+def test_bad_labels(ferrule: Ferrule, tmp_path: Path, colours: Path, name: str, contents: bytes, words: str) -> None:
+    (tmp_path / name).write_bytes(contents)
+    message = refusal(ferrule, colour_classifier(), colours, "--labels", name)
+    assert name in message and words in message
+
+
+@pytest.mark.parametrize("name", ["mon modèle.onnx", "a.engine"])
+@pytest.mark.parametrize(
+    ("contents", "words"),
+    [
+        (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
+        (b"<!DOCTYPE html>\n<html>", "HTML"),
+        (b"", "empty"),
+    ],
+)
+def test_failed_downloads_of_models(ferrule: Ferrule, tmp_path: Path, name: str, contents: bytes, words: str) -> None:
+    (tmp_path / name).write_bytes(contents)
+    message = ferrule("inspect", name, status=1).stderr
+    assert name in message and words in message

@@ -99,4 +99,9 @@ def test_two_thousand_kernels(ferrule: Ferrule, tmp_path: Path) -> None:
         const pane = all(".scroll")[0].getBoundingClientRect(), box = all("#graph .chosen")[0].getBoundingClientRect();
         return [rows, shown(), pane.top <= box.top && box.bottom <= pane.bottom, text("#memory-note")];
     """
-    assert in_browser(tmp_path / "page.html", script) == [2000, ["layer.1999."], True, "A CPU engine has no memory plan."]
+    assert in_browser(tmp_path / "page.html", script) == [
+        2000,
+        ["layer.1999."],
+        True,
+        "A CPU engine has no memory plan.",
+    ]

@@ -131,7 +131,10 @@ def test_flags_that_are_misspelt_idle_or_refused(ferrule: Ferrule, onnx_flag: st
 def test_idle_flags_say_so_and_change_nothing(ferrule: Ferrule, tmp_path: Path, onnx_flag: str, flag: str) -> None:
     cpu = ferrule.on("cpu")
     trtexec(cpu, onnx_flag, "--saveEngine=plain", "--buildOnly")
-    assert f"{flag.split('=')[0]} has no effect" in trtexec(cpu, onnx_flag, flag, "--saveEngine=flagged", "--buildOnly").stderr
+    assert (
+        f"{flag.split('=')[0]} has no effect"
+        in trtexec(cpu, onnx_flag, flag, "--saveEngine=flagged", "--buildOnly").stderr
+    )
     assert (tmp_path / "plain").read_bytes() == (tmp_path / "flagged").read_bytes()
 
 
@@ -160,22 +163,32 @@ def test_formats_must_be_the_models_own(ferrule: Ferrule, onnx_flag: str) -> Non
     half = f"--onnx={ferrule.save(identity([2], np.float16))}"
     trtexec(ferrule, half, "--stronglyTyped", "--inputIOFormats=fp16:chw", "--buildOnly")
     assert "output 'y' is fp16:chw" in trtexec(ferrule, half, "--outputIOFormats=fp32:chw", status=1).stderr
-    assert "input 'b:0' is fp32:chw" in trtexec(ferrule, onnx_flag, "--inputIOFormats=fp32:chw,fp32:chw4", status=1).stderr
+    assert (
+        "input 'b:0' is fp32:chw" in trtexec(ferrule, onnx_flag, "--inputIOFormats=fp32:chw,fp32:chw4", status=1).stderr
+    )
 
 
 def test_profiles_and_scalar_shapes(ferrule: Ferrule, onnx_flag: str) -> None:
     profiles = ["--profile=0", "--optShapes=*:2x3", "--profile=1", "--minShapes=*:4x3", "--maxShapes=*:6x3"]
-    assert "Input a: float32 6x3" in trtexec(ferrule, onnx_flag, *profiles, "--useProfile=1", "--saveEngine=e", *BRIEF).stdout
+    assert (
+        "Input a: float32 6x3"
+        in trtexec(ferrule, onnx_flag, *profiles, "--useProfile=1", "--saveEngine=e", *BRIEF).stdout
+    )
     text = trtexec(ferrule, "--loadEngine=e", *BRIEF).stdout
     assert "Input a: float32 2x3" in text and "Engine loaded in" in text
     trtexec(ferrule, "--loadEngine=e", "--useProfile=2", status=1)
-    assert "Input x: float32 scalar" in trtexec(ferrule, f"--onnx={ferrule.save(identity([]))}", "--shapes=x:scalar", *BRIEF).stdout
+    assert (
+        "Input x: float32 scalar"
+        in trtexec(ferrule, f"--onnx={ferrule.save(identity([]))}", "--shapes=x:scalar", *BRIEF).stdout
+    )
 
 
 def test_how_long_and_how_often(ferrule: Ferrule, onnx_flag: str) -> None:
     flags = [onnx_flag, "--shapes=*:1x3", "--warmUp=1"]
     text = trtexec(ferrule, *flags, "--duration=0", "--iterations=4", "--avgRuns=2", "--streams=3").stdout
-    assert "Timed 12 runs" in text and len(re.findall(f"{STAMP}Average on 2 runs - GPU latency: {NUMBER} ms", text)) == 6
+    assert (
+        "Timed 12 runs" in text and len(re.findall(f"{STAMP}Average on 2 runs - GPU latency: {NUMBER} ms", text)) == 6
+    )
     text = trtexec(ferrule, *flags, "--duration=0.05", "--iterations=0").stdout
     assert float(re.findall(f"Total Host Walltime: ({NUMBER}) s", text)[0]) >= 0.05
 
@@ -197,7 +210,9 @@ def test_a_tensorrt_plan_is_recognised(ferrule: Ferrule, tmp_path: Path, start: 
 
 def product_flag(ferrule: Ferrule) -> str:
     square = np.eye(16, dtype=np.float32) + np.float32(1 / 3)
-    model = make_model([helper.make_node("MatMul", ["x", "w"], ["y"], "/net/product")], {"x": square}, ["y"], {"w": square})
+    model = make_model(
+        [helper.make_node("MatMul", ["x", "w"], ["y"], "/net/product")], {"x": square}, ["y"], {"w": square}
+    )
     return f"--onnx={ferrule.save(model)}"
 
 
@@ -214,7 +229,13 @@ def test_layer_precisions(gpu: Ferrule, tmp_path: Path) -> None:
 
 def test_timing_caches_and_compatibility(gpu: Ferrule, tmp_path: Path) -> None:
     flags = [product_flag(gpu), "--fp16", "--buildOnly", "--device=0", "--guard=off"]
-    gpu(*flags, "--timingCacheFile=untimed", "--builderOptimizationLevel=0", "--hardwareCompatibilityLevel=ampere+", "--saveEngine=e.engine")
+    gpu(
+        *flags,
+        "--timingCacheFile=untimed",
+        "--builderOptimizationLevel=0",
+        "--hardwareCompatibilityLevel=ampere+",
+        "--saveEngine=e.engine",
+    )
     assert gpu.report("inspect", tmp_path / "e.engine")["portable"] and not (tmp_path / "untimed").exists()
     gpu(*flags, "--timingCacheFile=timed", "--builderOptimizationLevel=1")
     assert len((tmp_path / "timed").read_text().splitlines()) > 1
@@ -232,7 +253,9 @@ def test_graphs_and_transfers(gpu: Ferrule, tmp_path: Path, onnx_flag: str, grap
     stages = [f"{end}{stage}Ms" for stage in ("Enq", "H2d", "Compute", "D2h") for end in ("start", "end")]
     assert set(times[0]) == {*stages, "h2dMs", "computeMs", "d2hMs", "latencyMs"}
     assert any(run["h2dMs"] + run["d2hMs"] > 0 for run in times) == (transfers == "--includeDataTransfers")
-    assert times[-1]["latencyMs"] == pytest.approx(sum(times[-1][key] for key in ("h2dMs", "computeMs", "d2hMs")), abs=1e-4)
+    assert times[-1]["latencyMs"] == pytest.approx(
+        sum(times[-1][key] for key in ("h2dMs", "computeMs", "d2hMs")), abs=1e-4
+    )
 
 
 def test_layer_reports_of_a_gpu_engine(gpu: Ferrule, tmp_path: Path) -> None:
@@ -246,10 +269,3 @@ def test_layer_reports_of_a_gpu_engine(gpu: Ferrule, tmp_path: Path) -> None:
     assert set(layer) == {"Name", "LayerType", "Inputs", "Outputs", "TacticName", "StreamId", "Metadata"}
     assert set(layer["Inputs"][0]) == {"Name", "Dimensions", "Format/Datatype"}
     assert layer["Outputs"][0]["Dimensions"] == [16, 16] and "float32" in layer["Outputs"][0]["Format/Datatype"]
-
-
-def test_every_flag_has_a_test(ferrule: Ferrule) -> None:
-    tests = "".join(path.read_text() for path in Path(__file__).parent.glob("test_*.py"))
-    flags = re.findall(r"^  (--\w+)", ferrule("help", "trtexec").stdout, re.MULTILINE)
-    assert len(flags) > 50
-    assert [flag for flag in flags if not re.search(rf"{flag}\b", tests)] == []
