@@ -106,7 +106,9 @@ static double estimate(Backend *backend, const Group *group, const Tiling *t, co
   const double main = gemm_main_cycles(group, t, r, load),
                ending = gemm_ending_cycles(group, t, (double)r->rows * t->columns / t->split);
   const double further = t->turns || t->occupancy > 1 ? overlapped(main, ending) : main + 0.7 * ending;
-  return gemm_microseconds(backend, group, shapes, main + ending + (ceil(load) - 1) * further) + (t->paired ? 0.8 : 0);
+  // A block that fills its processor keeps the next kernel from starting early there.
+  const double start = (t->paired ? 0.8 : 0) + (t->occupancy == 1 ? 0.2 : 0);
+  return start + gemm_microseconds(backend, group, shapes, main + ending + (ceil(load) - 1) * further);
 }
 
 void gemm_configure(Backend *backend, const Group *group, Bindings *shapes, Candidates *candidates) {
