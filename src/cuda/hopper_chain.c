@@ -28,7 +28,8 @@ static Node *product_behind(Value *value, Group *const *owners, int depth, int *
 
 static bool claim_part(Backend *backend, Node *anchor, Group *const *owners, Group *part) {
   *part = (Group){.tactic = &hopper_gemm_tactic, .anchor = anchor};
-  return anchor && hopper_gemm_tactic.claim(backend, anchor, owners, part);
+  return anchor && hopper_gemm_tactic.claim(backend, anchor, owners, part) &&
+         !((const Gemm *)part->detail)->slabs.groups;
 }
 
 static int end_of(const Group *group) { return group->nodes.items[group->nodes.count - 1]->position; }

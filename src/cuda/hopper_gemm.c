@@ -56,9 +56,26 @@ static void choose_steps(Gemm *gemm) {
   }
 }
 
+// Puts as many groups in a slab as fit a narrow tile. False if they are too small, too large or misaligned.
+static bool cut_into_slabs(Product *p, Slabs *slabs) {
+  enum { FEWEST_CHANNELS = 8, NARROW_TILE = 64, WIDEST_SLAB = 128, VECTOR = 8 };
+  const int64_t groups = p->node->as.conv.groups, columns = p->columns / groups;
+  if (p->channels < FEWEST_CHANNELS || columns > WIDEST_SLAB || p->node->arithmetic >= ARITHMETIC_I8) return false;
+  for (int64_t count = max_i64(NARROW_TILE / columns, 1); count; --count) {
+    if (groups % count || count * columns % VECTOR || count * p->channels % VECTOR) continue;
+    *slabs = (Slabs){count, count * p->channels, count * columns, round_up(count * columns, 32)};
+    p->channels = slabs->channels;
+    p->columns = groups / count * slabs->tile_columns;
+    return true;
+  }
+  return false;
+}
+
 static bool claim(Backend *backend, Node *anchor, Group *const *owners, Group *group) {
   Product first;
-  if (!product_of(anchor, &first)) return false;
+  Slabs slabs = {0};
+  if (!product_of(anchor, &first) && !(grouped_product_of(anchor, &first) && cut_into_slabs(&first, &slabs)))
+    return false;
   const OperandFormat format = product_format(anchor);
   if (!format.storage || !copy_engine_can_fetch(&first) || !epilogue_fits(anchor->outputs[0], first.column_axis) ||
       size_is(shape_count(&anchor->outputs[0]->shape), 0))
@@ -66,7 +83,8 @@ static bool claim(Backend *backend, Node *anchor, Group *const *owners, Group *g
   Gemm *gemm = group->detail = arena_new(backend->arena, Gemm, 1);
   gemm->arena = backend->arena;
   gemm->format = format;
-  gemm->sum = linear_sum_claim(backend, group, owners, &first, can_join);
+  gemm->slabs = slabs;
+  gemm->sum = linear_sum_claim(backend, group, owners, &first, slabs.groups ? NULL : can_join);
   for (const Product *p = gemm->sum.products; p < gemm->sum.products + gemm->sum.product_count; ++p) {
     Value *input = product_claim_input(backend, group, p->node, format);
     const unsigned row_axes = ((1u << input->shape.rank) - 1) & ~(1u << p->column_axis);
@@ -75,12 +93,27 @@ static bool claim(Backend *backend, Node *anchor, Group *const *owners, Group *g
   }
   choose_steps(gemm);
   epilogue_claim(backend, group, owners, gemm->sum.root, first.column_axis, &gemm->epilogue);
-  return true;
+  // Bytes are stored 16 at a time, which need not fit a slab.
+  return !slabs.groups || dtype_bytes(group->outputs.items[0].value->type) > 1;
 }
 
 // ---- Weights ----
 
 int64_t gemm_padded_columns(const Gemm *gemm) { return round_up(gemm->sum.products[0].columns, COLUMN_MULTIPLE); }
+
+// The result's column for one of the product's, or -1 for a slab's padding.
+static int64_t result_column(const Slabs *slabs, int64_t column) {
+  if (!slabs->groups) return column;
+  const int64_t within = column % slabs->tile_columns;
+  return within < slabs->columns ? column / slabs->tile_columns * slabs->columns + within : -1;
+}
+
+static float weight_at(const Slabs *slabs, const Product *p, int64_t column, int64_t channel, int64_t y, int64_t x) {
+  if (!slabs->groups) return product_weight(p, column, channel, y, x);
+  const int64_t group = column % slabs->tile_columns / (slabs->columns / slabs->groups),
+                depth = slabs->channels / slabs->groups;
+  return channel / depth == group ? product_weight(p, result_column(slabs, column), channel % depth, y, x) : 0;
+}
 
 typedef struct Packing {
   const Gemm *gemm;
@@ -110,7 +143,7 @@ static void pack_step(void *argument, int64_t step) {
       const int64_t byte = c * size,
                     place = packing->from_registers ? (byte & ~60) | (byte & 12) << 2 | (byte & 48) >> 2 : byte;
       operand_store(gemm->format, tile + swizzled_offset(row * row_bytes + place, row_bytes),
-                    product_weight(p, column, first + c, y, x));
+                    weight_at(&gemm->slabs, p, column, first + c, y, x));
     }
   }
 }
@@ -128,7 +161,9 @@ void gemm_pack(Gemm *gemm, int width) {
   if (gemm->weights.size) return;
   const int64_t columns = gemm->sum.products[0].columns;
   float *bias = arena_new(gemm->arena, float, columns + WIDEST_TILE);
-  for (int64_t column = 0; column < columns; ++column) bias[column] = linear_sum_bias(&gemm->sum, column);
+  for (int64_t column = 0; column < columns; ++column)
+    if (result_column(&gemm->slabs, column) >= 0)
+      bias[column] = linear_sum_bias(&gemm->sum, result_column(&gemm->slabs, column));
   gemm->bias = (Bytes){(const uint8_t *)bias, (size_t)(columns + WIDEST_TILE) * sizeof *bias};
   gemm->weights = gemm_pack_weights(gemm, width, gemm->row_bytes, false);
 }
@@ -143,7 +178,7 @@ static TensorMap input_map(const Gemm *gemm, const Product *p, const Operand *in
                    .rank = p->pointwise ? 2 : 4,
                    .round_to_tf32 = input->at.type == DTYPE_F32,
                    .swizzle_bytes = gemm->row_bytes,
-                   .extents = {size_of(p->channels)},
+                   .extents = {gemm->slabs.groups ? shape->dims[1] : size_of(p->channels)},
                    .element_strides = {1, 1, 1, 1, 1},
                    .box = {gemm->row_bytes / size, rows},
                    .im2col = !p->pointwise};
@@ -205,6 +240,8 @@ static void write_constants(KernelWriter *k, const Gemm *gemm, const Tiling *t, 
                                       {"ELEMENT_BYTES", dtype_bytes(gemm->format.storage)},
                                       {"COLUMNS", gemm->sum.products[0].columns},
                                       {"PADDED_COLUMNS", gemm_padded_columns(gemm)},
+                                      {"SLAB_CHANNELS", gemm->slabs.channels},
+                                      {"SLAB_COLUMNS", gemm->slabs.columns},
                                       {"HAS_BIAS", gemm->sum.bias_count > 0}};
   kernel_define_all(k, constants, COUNT_OF(constants));
 }

@@ -5,8 +5,16 @@
 #include "cuda/product.h"
 #include "cuda/wgmma.h"
 
+// A grouped convolution is cut into slabs of whole groups, each one tile wide, which read their own channels alone. Its
+// Product then has one slab's channels, and a whole tile's columns for each slab. All zeros if there are no groups.
+typedef struct Slabs {
+  int64_t groups;                          // in a slab
+  int64_t channels, columns, tile_columns; // of a slab
+} Slabs;
+
 typedef struct Gemm {
   LinearSum sum;
+  Slabs slabs;
   Epilogue epilogue;
   OperandFormat format;
   int row_bytes;                                          // of K in one step

@@ -44,7 +44,7 @@ bool gemm_resources(const Backend *backend, const Group *group, const Tiling *t,
   const int width = gemm_width(group), steps = gemm->steps[0] + gemm->steps[1], sums = t->blocks * t->columns / 2;
   const int chunks = sums / width, loaded = epilogue_loaded_registers(group, &gemm->epilogue, width);
   *r = (Resources){.rows = 64 * t->blocks * (t->turns ? 1 : t->groups)};
-  if (t->columns % (4 * width)) return false;
+  if (t->columns % (4 * width) || (gemm->slabs.groups && t->columns != gemm->slabs.tile_columns)) return false;
   if (t->split > 1 &&
       (chunks % t->split || t->blocks > 1 || (chunks / t->split > 1 && chunks / t->split % 2) || steps < 2 * t->split))
     return false;

@@ -6,14 +6,16 @@
 #include "cuda/product.h"
 #include "cuda/wgmma.h"
 
-enum { MOST_CHANNELS = 4, MOST_STEPS = 40, STEP_BYTES = 2048, FILTER_BLOCK = 64, HEADER_BYTES = 128 };
+enum { MOST_CHANNELS = 4, MOST_MAPS = 12, MOST_STEPS = 40, STEP_BYTES = 2048, FILTER_BLOCK = 64, HEADER_BYTES = 128 };
 
 typedef struct Stem {
   LinearSum sum;
   Epilogue epilogue;
   OperandFormat format;
-  Value *floor;       // the uniform constant that results are clamped to from below, or NULL
-  const Window *pool; // or NULL
+  Value *floor;                // the uniform constant that results are clamped to from below, or NULL
+  const Window *pool;          // or NULL
+  const Node *maps[MOST_MAPS]; // that prepare the image, last first
+  int map_count;
   int planes, span, steps;
   Arena *arena;
   Bytes weights, bias; // packed on first use
@@ -68,6 +70,39 @@ static Value *claim_pool(Backend *backend, Group *group, Group *const *owners, S
   return next->outputs[0];
 }
 
+// The element of a constant that varies by channel alone, or NULL for any other value.
+static const void *channel_element(Value *value, int64_t channel) {
+  Strided walk;
+  const char *data = value_constant_data(value, &walk);
+  if (!data || !size_is_constant(walk.offset) || !size_is_constant(walk.strides[1])) return NULL;
+  for (int axis = 0; axis < 4; ++axis)
+    if (axis != 1 && !size_is(value->shape.dims[axis], 1) && !size_is(walk.strides[axis], 0)) return NULL;
+  return data + (walk.offset.constant + channel * walk.strides[1].constant) * dtype_bytes(value->type);
+}
+
+// The one operand of a map that is not such a constant, or NULL.
+static Value *varying_operand(const Node *map) {
+  Value *varying = NULL;
+  for (int i = 0; i < map->input_count; ++i) {
+    if (channel_element(map->inputs[i], 0)) continue;
+    if (varying) return NULL;
+    varying = map->inputs[i];
+  }
+  return varying;
+}
+
+// Takes the cast and the normalisation in front of the convolution, and returns the image that they read.
+static Value *claim_preparation(Backend *backend, Group *group, Group *const *owners, Stem *stem) {
+  Value *image = group->anchor->inputs[0];
+  while (stem->map_count < MOST_MAPS && value_is(image, OP_MAP) && image->use_count == 1 && !owners[image->node->id] &&
+         varying_operand(image->node)) {
+    stem->maps[stem->map_count++] = image->node;
+    group_add_node(backend, group, image->node);
+    image = varying_operand(image->node);
+  }
+  return image;
+}
+
 static bool claim(Backend *backend, Node *anchor, Group *const *owners, Group *group) {
   Product p;
   const OperandFormat format = operand_format(anchor->arithmetic);
@@ -83,7 +118,7 @@ static bool claim(Backend *backend, Node *anchor, Group *const *owners, Group *g
   stem.steps = (int)p.taps[0] * stem.planes * stem.span / 2;
   if (stem.steps > MOST_STEPS) return false;
   stem.sum = linear_sum_claim(backend, group, owners, &p, NULL);
-  vec_push(backend->arena, &group->inputs, (Operand){.value = anchor->inputs[0]});
+  vec_push(backend->arena, &group->inputs, (Operand){.value = claim_preparation(backend, group, owners, &stem)});
   epilogue_claim(backend, group, owners, claim_pool(backend, group, owners, &stem), 1, &stem.epilogue);
   group->detail = arena_copy(backend->arena, &stem, sizeof stem);
   return true;
@@ -168,6 +203,25 @@ static void write_constants(KernelWriter *k, const Stem *stem, Band band) {
   kernel_define_all(k, constants, COUNT_OF(constants));
 }
 
+// The channel is known wherever this is inlined.
+static void write_decoder(KernelWriter *k, const Stem *stem, const Operand *image) {
+  text_printf(&k->code, "DEVICE f32 decode(Image x, int channel) {\n");
+  for (int64_t channel = 0; channel < stem->sum.products[0].channels; ++channel) {
+    const char *value = kernel_cast(k, image->at.type, image->value->type, "x");
+    for (int i = stem->map_count - 1; i >= 0; --i) {
+      const Node *map = stem->maps[i];
+      const char *operands[3];
+      for (int j = 0; j < map->input_count; ++j) {
+        const void *element = channel_element(map->inputs[j], channel);
+        operands[j] = element ? kernel_literal(k, map->inputs[j]->type, element) : value;
+      }
+      value = kernel_map(k, map, operands, false);
+    }
+    text_printf(&k->code, "  if (channel == %d) return %s;\n", (int)channel, value);
+  }
+  text_printf(&k->code, "  return 0;\n}\n");
+}
+
 static void write_image(KernelWriter *k, const Stem *stem, const Operand *image) {
   static const char *const strides[] = {"image_stride", "channel_stride", "y_stride", "x_stride"};
   const Shape *shapes[] = {&image->value->shape, &stem->sum.root->shape, &stem->epilogue.root->shape};
@@ -176,8 +230,9 @@ static void write_image(KernelWriter *k, const Stem *stem, const Operand *image)
   kernel_pointer(k, "image", &image->at, ACCESS_READ);
   for (int axis = 0; axis < 4; ++axis) kernel_size(k, strides[axis], image->at.walk.strides[axis]);
   for (int i = 0; i < 6; ++i) kernel_size(k, extents[i / 2][i % 2], shapes[i / 2]->dims[2 + i % 2]);
-  text_printf(&k->code, "typedef %s Image;\ntypedef %s Operand;\n#define DECODE(x) %s\n", device_type(image->at.type),
-              device_type(stem->format.storage), kernel_cast(k, image->at.type, DTYPE_F32, "(x)"));
+  text_printf(&k->code, "typedef %s Image;\ntypedef %s Operand;\n", device_type(image->at.type),
+              device_type(stem->format.storage));
+  write_decoder(k, stem, image);
   if (stem->format.storage == DTYPE_F32)
     text_printf(&k->code, "#define ENCODE_WORD(from, i) round_to_tf32(from[i])\n");
   else

@@ -21,7 +21,7 @@ static bool describe_matmul(const Shape *shape, const Strided *walk, Product *p)
 
 static bool describe_conv(const Shape *shape, const Strided *walk, Product *p) {
   const ConvAttributes *conv = &p->node->as.conv;
-  if (conv->transposed || conv->groups != 1 || conv->window.rank > 2 || !shape_is_constant(shape)) return false;
+  if (conv->transposed || conv->window.rank > 2 || !shape_is_constant(shape)) return false;
   p->column_axis = 1;
   p->columns = shape->dims[0].constant;
   p->channels = shape->dims[1].constant;
@@ -41,7 +41,7 @@ static bool describe_conv(const Shape *shape, const Strided *walk, Product *p) {
   return true;
 }
 
-bool product_of(Node *node, Product *p) {
+static bool describe(Node *node, Product *p) {
   if ((node->op != OP_MATMUL && node->op != OP_CONV) || node->outputs[0]->type != DTYPE_F32) return false;
   const Shape *shape = &node->inputs[1]->shape;
   Strided walk;
@@ -56,6 +56,10 @@ bool product_of(Node *node, Product *p) {
   return (node->op == OP_MATMUL ? describe_matmul : describe_conv)(shape, &walk, p) && p->channels > 0 &&
          p->columns > 0;
 }
+
+static bool has_groups(const Node *node) { return node->op == OP_CONV && node->as.conv.groups > 1; }
+bool product_of(Node *node, Product *p) { return !has_groups(node) && describe(node, p); }
+bool grouped_product_of(Node *node, Product *p) { return has_groups(node) && describe(node, p); }
 
 Size image_extent(const Shape *shape, int which) {
   return which + shape->rank < 4 ? size_of(1) : shape->dims[shape->rank - 2 + which];

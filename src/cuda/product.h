@@ -17,6 +17,8 @@ typedef struct Product {
 
 // True for a float32 matmul, or plain 1-D or 2-D convolution, whose weights and padding are constant and not empty.
 bool product_of(Node *node, Product *product);
+// The same for a convolution of several groups. `channels` are then those of one group, and `columns` those of all.
+bool grouped_product_of(Node *node, Product *product);
 
 static inline float product_weight(const Product *p, int64_t column, int64_t channel, int64_t y, int64_t x) {
   return p

@@ -6,6 +6,7 @@
 // orders the weights' columns so that a thread ends up with WIDTH neighbouring ones, and stores them as one vector.
 //
 // K is one or two segments, FIRST and SECOND, each with its own input: a sum of two convolutions is one GEMM.
+// In a grouped convolution a tile has SLAB_COLUMNS of the result, which depend on SLAB_CHANNELS of the input alone.
 // In a cluster, either two blocks on neighbouring rows each fetch half of the weights for both (PAIRED), or SPLIT
 // blocks each take a part of K and then add up a part of the tile, in a fixed order.
 
@@ -47,7 +48,8 @@ DEVICE void produce(const Arguments &args, Layout shared, const Work &work) {
   Position at;
   for (int unit = work.first; unit < work.units; unit += work.stride) {
     work.locate(unit, row, column);
-    const Pixel pixel = pixel_at(args, row);
+    Pixel pixel = pixel_at(args, row);
+    pixel.first_channel = column / BN * SLAB_CHANNELS;
 #pragma unroll 1
     for (int step = work.first_step; step < work.end_step; ++step, at.advance()) {
       if (primed) {
@@ -113,8 +115,13 @@ DEVICE void consume(const Arguments &args, Layout shared, const Work &work, int 
     int row, column;
     work.locate(unit, row, column);
     row += first_row + threadIdx.x / 32 % 4 * 16 + lane / 4;
-    column += lane % 4 * WIDTH;
-    const auto has_columns = [&](int chunk) { return COLUMNS % BN == 0 || column + chunk_column(chunk) < COLUMNS; };
+    const int within = lane % 4 * WIDTH;
+    const f32 *const bias = args.bias + column + within;
+    column = (SLAB_COLUMNS ? column / BN * SLAB_COLUMNS : column) + within;
+    const auto has_columns = [&](int chunk) {
+      if (SLAB_COLUMNS) return SLAB_COLUMNS == BN || within + chunk_column(chunk) < SLAB_COLUMNS;
+      return COLUMNS % BN == 0 || column + chunk_column(chunk) < COLUMNS;
+    };
     const auto is_inside = [&](int chunk) { return row + chunk_row(chunk) < args.rows && has_columns(chunk); };
     // The epilogue's operands are fetched AHEAD chunks before they are used.
     EpilogueLoaded loaded[AHEAD];
@@ -125,7 +132,7 @@ DEVICE void consume(const Arguments &args, Layout shared, const Work &work, int 
     };
 
     Sums sums;
-    start_sums(sums, args.bias + column, HAS_BIAS && (SPLIT == 1 || work.rank == 0));
+    start_sums(sums, bias, HAS_BIAS && (SPLIT == 1 || work.rank == 0));
     await_predecessors();
 #pragma unroll
     for (int c = 0; c < AHEAD; ++c) fetch(c);

@@ -1,5 +1,5 @@
-// A network's first convolution, on an image of a few channels in any type and layout, with its bias, a lower clamp
-// and a max pool of stride 2.
+// A network's first convolution, on an image of a few channels in any type and layout, with the maps that prepare the
+// image, its bias, a lower clamp and a max pool of stride 2.
 //
 // A block converts a band of the image into shared memory once, as 16-byte cells. A cell holds what lies between one
 // output pixel's window and the next one's, or one of PLANES parts of that, so the cells that neighbouring pixels need
@@ -14,8 +14,11 @@ constexpr int CONV_ROWS = POOLED ? 2 * (ROWS - 1) + POOL_Y : ROWS,
 constexpr int STEPS = TAPS_Y * PLANES * SPAN / 2, WEIGHT_BYTES = STEPS * 2048, BLOCKS = PIXELS / 8;
 
 DEVICE f32 image_value(const Arguments &args, const Image *line, int x, int channel, bool inside) {
-  return inside && (u32)x < (u32)args.width ? DECODE(line[(i64)x * args.x_stride + (i64)channel * args.channel_stride])
-                                            : 0.f;
+  // Decoding comes after the choice, so that a thread's loads do not wait for one another.
+  inside &= (u32)x < (u32)args.width;
+  const f32 value =
+      decode(inside ? line[(i64)x * args.x_stride + (i64)channel * args.channel_stride] : Image(), channel);
+  return inside ? value : 0.f;
 }
 
 DEVICE void load_band(const Arguments &args, u8 *band, int image, int top, int left) {

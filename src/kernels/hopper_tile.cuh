@@ -43,11 +43,12 @@ DEVICE void set_up(const Arguments &args, Layout shared) {
 // ---- Filling stages ----
 
 struct Pixel {
-  int row, image, y, x;
+  int row, image, y, x, first_channel;
 };
 
 DEVICE void load_rows(const Segment segment, const TensorMap &map, u32 to, u32 barrier, u32 step, Pixel at) {
-  const int channel = step % segment.channel_steps * (KB / ELEMENT_BYTES), tap = step / segment.channel_steps;
+  const int channel = at.first_channel + step % segment.channel_steps * (KB / ELEMENT_BYTES),
+            tap = step / segment.channel_steps;
   if (!segment.im2col)
     tma_load(to, map, barrier, channel, at.row);
   else

@@ -27,6 +27,8 @@ void merge_matmuls(Pass *pass, Graph *graph);
 void multiply_by_reciprocals(Pass *pass, Graph *graph);
 void absorb_padding(Pass *pass, Graph *graph);
 void multiply_patches(Pass *pass, Graph *graph);
+void rejoin_slices(Pass *pass, Graph *graph);
+void view_pictures_first(Pass *pass, Graph *graph);
 void hoist_epilogues(Pass *pass, Graph *graph);
 void fold_scales(Pass *pass, Graph *graph);
 void order_epilogues(Pass *pass, Graph *graph);

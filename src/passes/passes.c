@@ -19,6 +19,8 @@ typedef enum PassId {
   PADDING,
   INTEGERS,
   PATCHES,
+  JOINS,
+  PICTURES,
   HOIST,
   SCALES,
   MATMULS,
@@ -48,6 +50,8 @@ static const struct {
     [PADDING] = {"padding", absorb_padding, false},
     [INTEGERS] = {"integers", multiply_codes, false},
     [PATCHES] = {"patches", multiply_patches, true},
+    [JOINS] = {"joins", rejoin_slices, false},
+    [PICTURES] = {"pictures", view_pictures_first, true},
     [HOIST] = {"hoist", hoist_epilogues, false},
     [SCALES] = {"scales", fold_scales, false},
     [MATMULS] = {"matmuls", merge_matmuls, true},
@@ -64,6 +68,7 @@ static const PassId schedule[] = {
     BROADCASTS, FOLD, INDICES, SIMPLIFY, POWERS, COMMON,   // and what that uncovered
     GELU, SOFTMAX, ATTENTION, MASKS,                       // recover what exporters took apart
     PADDING, INTEGERS, BROADCASTS, FOLD,                   // multiply quantised operands as they are
+    JOINS, PICTURES,                                       // leave less to copy
     PATCHES, HOIST, SCALES,                                // shape each product and its epilogue
     BROADCASTS, FOLD, COMMON, MATMULS, RECIPROCALS,        // merge products
     BROADCASTS, FOLD, SIMPLIFY, COMMON,                    // tidy again

@@ -109,7 +109,14 @@ static bool find_place_in_whole(Lowering *l, const Value *value, Layout natural,
   Value *whole = slot->whole;
   if (!whole) return false;
   if (!placement_of(l, whole)) {
-    if (slot->part != value) natural = layout_dense(natural.type, whole->shape.rank);
+    // The whole is laid out as the part would be if the value had its way.
+    Size bytes;
+    const Placement own = layout_place(&natural, &value->shape, &bytes);
+    Placement viewed;
+    if (slot->part != value)
+      natural = (Layout){.order = placement_through_views(slot->part, value, &own, &viewed)
+                                      ? axes_of_placement(l->backend, &viewed, &slot->part->shape)
+                                      : axes_in_order(whole->shape.rank)};
     natural.type = whole->storage;
     place_output(l, whole, natural, NULL, NULL);
   }

@@ -101,10 +101,19 @@ static int cost_of(const Node *node) {
   return op == SCALAR_POW || op == SCALAR_REM ? 16 : op == SCALAR_DIV ? 4 : 1;
 }
 
+// True for one axis of a resize, if the next does not enlarge it much: doing both at once is quicker than memory.
+static bool is_resampled_again(const Value *value, const Slot *slot, double times) {
+  enum { MOST_TIMES = 8, MOST_COST = 16, MOST_LOADS = 6 };
+  for_each_use (use, value) {
+    if (use->node->op != OP_GATHER || use->index) return false;
+  }
+  return times <= MOST_TIMES && slot->cost <= MOST_COST && slot->loads <= MOST_LOADS;
+}
+
 static bool is_worth_keeping(Lowering *l, const Value *value, const Slot *slot) {
   if (slot->cost > MOST_INLINED_COST || slot->loads > MOST_INLINED_LOADS) return true;
   const double times = evaluations(l, value);
-  if (times < 1.1) return false;
+  if (times < 1.1 || is_resampled_again(value, slot, times)) return false;
   if (!slot->loads) return slot->cost > CHEAP_INDEX_COST;
   // What is read through a broadcast cannot join its reader's kernel, and would need one of its own.
   const double work = times * slot->cost * (double)size_upper_bound(shape_count(&value->shape));
