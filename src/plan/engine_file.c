@@ -123,6 +123,8 @@ static bool looks_like_tensorrt(Bytes bytes) {
 static const char *what_it_is(Bytes bytes) {
   static const char LFS[] = "version https://git-lfs";
   if (!bytes.size) return "it is empty";
+  if (starts_with(bytes, "<!DOCTYPE", 9) || starts_with(bytes, "<!doctype", 9) || starts_with(bytes, "<html", 5))
+    return "it is an HTML page";
   if (looks_like_tensorrt(bytes)) return "it is a TensorRT plan; build a Ferrule engine from the ONNX model instead";
   if (looks_like_onnx(bytes)) return "it is an ONNX model; build an engine from it first";
   if (starts_with(bytes, LFS, strlen(LFS))) return "it is a Git LFS pointer; fetch the file with 'git lfs pull'";

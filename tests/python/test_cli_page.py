@@ -61,14 +61,28 @@ def test_the_description_says_which_kernel_feeds_which(gpu: Ferrule) -> None:
     assert a["bytes"] >= 1024 and abs(a["offset"] - b["offset"]) >= 1024
 
 
+def test_one_kernel_of_a_layer_serves_the_tuned_shape(gpu: Ferrule) -> None:
+    square = np.ones((64, 64), np.float32)
+    node = helper.make_node("MatMul", ["x", "w"], ["y"], "product")
+    model = make_model([node], {"x": square}, ["y"], {"w": square}, shapes={"x": ["n", 64]})
+    shapes = ["--min-shape", "1x64", "--opt-shape", "4096x64", "--max-shape", "4096x64"]
+    engine = gpu.build(model, "--precision", "fp16", "--guard", "off", *shapes)
+    kernels = [kernel for kernel in gpu.report("inspect", engine)["kernels"] if "gemm" in kernel["tactic"]]
+    timed = gpu.report("bench", engine, "--profile", "--iterations", 1, "--warm-up", 0)["kernels"]
+    ran = [kernel["configuration"] for kernel in timed if "gemm" in kernel["tactic"]]
+    assert len(kernels) > 1 and [kernel["configuration"] for kernel in kernels if kernel["reached"]] == ran
+
+
 @needs_chromium
 def test_a_measured_engine(gpu: Ferrule, tmp_path: Path) -> None:
     gpu.report("bench", diamond(), "--precision", "fp32", "--iterations", 2, "--html", "page.html")
     seen = in_browser(
         tmp_path / "page.html",
         """
-        const seen = { rows: shown(), verdict: text("#verdict summary"), times: all("tbody tr").map((row) => row.cells[4].textContent) };
-        seen.shapes = ["#graph g", "#graph path", "#roofline circle:not(.untimed)", "#memory rect"].map((s) => all(s).length);
+        const seen = { rows: shown(), verdict: text("#verdict summary") };
+        seen.times = all("tbody tr").map((row) => row.cells[4].textContent);
+        const shapes = ["#graph g", "#graph path", "#roofline circle:not(.untimed)", "#memory rect"];
+        seen.shapes = shapes.map((selector) => all(selector).length);
         click(all("#graph [data-kernel] rect")[1]);
         seen.clicked = [text("#details dd"), all(".chosen").length];
         press("ArrowDown");
@@ -78,7 +92,9 @@ def test_a_measured_engine(gpu: Ferrule, tmp_path: Path) -> None:
         type("");
         click(all("th button")[0]);
         seen.reversed = shown();
-        return { ...seen, injected: all("img").length + (window.ran ?? 0), loaded: performance.getEntriesByType("resource").length };
+        seen.injected = all("img").length + (window.ran ?? 0);
+        seen.loaded = performance.getEntriesByType("resource").length;
+        return seen;
         """,
     )
     assert seen["rows"] == ["first", MARKUP, "last"] == seen["reversed"][::-1]

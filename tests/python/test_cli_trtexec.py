@@ -194,8 +194,8 @@ def test_how_long_and_how_often(ferrule: Ferrule, onnx_flag: str) -> None:
 
 
 def test_reference_tolerances(ferrule: Ferrule, tmp_path: Path) -> None:
-    np.float32([100]).tofile(tmp_path / "in")
-    np.float32([100.5]).tofile(tmp_path / "out")
+    np.float32(100).tofile(tmp_path / "in")
+    np.float32(100.5).tofile(tmp_path / "out")
     flags = [f"--onnx={ferrule.save(identity([1]))}", "--loadInputs=x:in", "--loadRefOutputs=y:out", *BRIEF]
     for tolerance, status in ("--atol=0.6", 0), ("--atol=0.4", 1), ("--rtol=0.006", 0), ("--rtol=0.004", 1):
         trtexec(ferrule, *flags, tolerance, status=status)
