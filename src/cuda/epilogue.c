@@ -208,8 +208,11 @@ static const char *transfer(KernelWriter *k, const Operand *operand, const Epilo
   const char *left = size_divides(columns, size_of(width), NULL)
                          ? kernel_text(k, "%d", width)
                          : kernel_text(k, "%s - column", kernel_size(k, NULL, columns));
-  return kernel_text(k, "  %s<%d>(%s, %s + (%s) + (i64)column * %s, %s, %s);\n",
+  return kernel_text(k, "  %s<%d%s>(%s, %s + (%s) + (i64)column * %s, %s, %s);\n",
                      access == ACCESS_READ ? "load_columns" : "store_columns", takes_vectors(operand, axis, width),
+                     access != ACCESS_READ            ? ""
+                     : is_loaded_early(operand, axis) ? ", true"
+                                                      : ", false",
                      pack, pointer, offset, stride, stride, left);
 }
 

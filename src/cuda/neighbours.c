@@ -43,7 +43,7 @@ static Successor link_block(Backend *backend, Block *block, Successor next) {
       arguments[1].value = size_of(
           min_i64(plan->buffers.items[next.weights].bytes.constant, backend->target.l2_bytes / L2_SHARE) / 16 * 16);
     }
-    arguments[2].value = size_of(own.backwards | 2);
+    arguments[2].value = size_of(own.backwards);
     next = own;
   }
   return next;

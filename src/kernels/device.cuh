@@ -46,6 +46,18 @@ DEVICE void named_barrier_arrive(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
+// One instruction each, whatever else the registers are wanted for. The load leaves L1 to what is read again.
+DEVICE void load_once(Pack<u32, 4> &words, const void *from) {
+  asm volatile("ld.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.at[0]), "=r"(words.at[1]), "=r"(words.at[2]), "=r"(words.at[3])
+               : "l"(from));
+}
+
+DEVICE void store_whole(void *to, const Pack<u32, 4> &words) {
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(words.at[0]), "r"(words.at[1]),
+               "r"(words.at[2]), "r"(words.at[3]));
+}
+
 DEVICE void prefetch_to_l2(const void *pointer) { asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer)); }
 
 // Two floats, rounded to nearest, with `low` in the low half.

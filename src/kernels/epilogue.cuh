@@ -73,11 +73,14 @@ template <class T, int N> DEVICE f32 byte_as_float(const Columns<T, N> &columns,
 }
 
 // `left` is the number of columns from the first of these to the row's end. VECTOR says that the stride is 1 and the
-// address aligned.
-template <bool VECTOR, class T, int N>
+// address aligned, and ONCE that no other row reads the same.
+template <bool VECTOR, bool ONCE, class T, int N>
 DEVICE void load_columns(Columns<T, N> &columns, const T *from, i64 stride, int left) {
   if (VECTOR && left >= N) {
-    columns.words = *(const typename Columns<T, N>::Words *)from;
+    if constexpr (ONCE && sizeof(T) * N == 16)
+      load_once(columns.words, from);
+    else
+      columns.words = *(const typename Columns<T, N>::Words *)from;
   } else {
     T values[N];
 #pragma unroll
@@ -89,7 +92,10 @@ DEVICE void load_columns(Columns<T, N> &columns, const T *from, i64 stride, int 
 template <bool VECTOR, class T, int N>
 DEVICE void store_columns(const Columns<T, N> &columns, T *to, i64 stride, int left) {
   if (VECTOR && left >= N) {
-    *(typename Columns<T, N>::Words *)to = columns.words;
+    if constexpr (sizeof(T) * N == 16)
+      store_whole(to, columns.words);
+    else
+      *(typename Columns<T, N>::Words *)to = columns.words;
   } else {
 #pragma unroll
     for (int i = 0; i < N; ++i)

@@ -13,7 +13,7 @@ constexpr int FOLLOWER_CHUNKS = FOLLOWER_TILE / 2 / FOLLOWER_WIDTH;
 DEVICE bool has_slab(int column, int slab) { return COLUMNS % BN == 0 || column + slab * 8 * WIDTH < COLUMNS; }
 
 DEVICE int first_row_of(const Arguments &args, int unit, int units) {
-  return (args.backwards & 1 ? units - 1 - unit : unit) * BM;
+  return (args.backwards ? units - 1 - unit : unit) * BM;
 }
 
 DEVICE void load_weights(const Arguments &args, Layout shared, u32 stage, int step, int column) {
@@ -26,7 +26,7 @@ DEVICE void produce(const Arguments &args, Layout shared, int units) {
 #pragma unroll 1
   for (int s = 0; s < primed; ++s) load_weights(args, shared, s, s, 0);
   await_predecessors();
-  if (args.backwards & 2 || (args.backwards & 4 && units <= gridDim.x)) release_successors();
+  if (units <= gridDim.x) release_successors();
 
   Position at;
   for (int unit = blockIdx.x; unit < units; unit += gridDim.x) {
@@ -53,7 +53,6 @@ DEVICE void produce(const Arguments &args, Layout shared, int units) {
     }
     if (unit == blockIdx.x) prefetch_share(args.next_weights, args.next_weight_bytes, blockIdx.x, gridDim.x);
   }
-  if (args.backwards & 8) release_successors();
 }
 
 typedef FollowerSum FollowerSums[1][FOLLOWER_TILE / 2];
@@ -110,7 +109,8 @@ DEVICE void consume(const Arguments &args, Layout shared, int units, int group) 
   const auto is_inside = [&](int row, int column, int c) {
     return row + chunk_row(c) < args.rows && has_columns(column, c);
   };
-  // As each chunk is finished, its operands make way for those of the next tile.
+  // The epilogue's operands are fetched a tile ahead, all at once: waiting for one load can mean waiting for later
+  // ones.
   EpilogueLoaded loaded[CHUNKS] = {};
   const auto fetch = [&](int row, int column, int c) {
     if (is_inside(row, column, c))
@@ -150,8 +150,9 @@ DEVICE void consume(const Arguments &args, Layout shared, int units, int group) 
 #pragma unroll
           for (int w = 0; w < 4; ++w) operands[c / 2 * 8 + 2 * w + c % 2] = FOLLOWER_OPERAND(packed.words.at[w]);
         }
-        fetch(is_last ? next_row : row, is_last ? 0 : column + BN, c);
       }
+#pragma unroll
+      for (int c = 0; c < CHUNKS; ++c) fetch(is_last ? next_row : row, is_last ? 0 : column + BN, c);
       follow(follower_sums, operands, shared, at, column);
     }
     finish_follower(args, follower_sums, row);

@@ -43,7 +43,8 @@ DEVICE void produce(const Arguments &args, Layout shared, const Work &work) {
 #pragma unroll 1
   for (int s = 0; s < primed; ++s) load_weights(args, shared, work, s, work.first_step + s, column);
   await_predecessors();
-  if (args.backwards & 2 || (args.backwards & 4 && work.units <= work.stride)) release_successors();
+  // Letting the next kernel in early only measured faster where each block has one tile.
+  if (work.units <= work.stride) release_successors();
 
   Position at;
   for (int unit = work.first; unit < work.units; unit += work.stride) {
@@ -62,7 +63,7 @@ DEVICE void produce(const Arguments &args, Layout shared, const Work &work) {
     }
     if (unit == work.first) prefetch_share(args.next_weights, args.next_weight_bytes, blockIdx.x, gridDim.x);
   }
-  if (args.backwards & 8) release_successors();
+
   // The other block still arrives at this one's barriers, so this one must outlast that.
   for (int s = 0; PAIRED && s < STAGES; ++s, at.advance()) barrier_wait(shared.empty(at.stage), at.parity ^ 1);
 }
@@ -174,7 +175,7 @@ KERNEL(THREADS, OCCUPANCY) {
                      (args.rows + unit_rows - 1) / unit_rows * COLUMN_TILES,
                      STEPS * part / SPLIT,
                      STEPS * (part + 1) / SPLIT,
-                     (args.backwards & 1) != 0};
+                     args.backwards != 0};
   const int group = __shfl_sync(~0u, threadIdx.x / 128, 0);
 
   set_up(args, shared);

@@ -98,7 +98,7 @@ KERNEL(128, OCCUPANCY) {
     bulk_load(weights, args.weights + blockIdx.y * WEIGHT_BYTES, WEIGHT_BYTES, arrived);
   }
   const u32 strips = (args.out_width + STRIP - 1) / STRIP, bands = (args.out_height + ROWS - 1) / ROWS;
-  const u32 place = args.backwards & 1 ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+  const u32 place = args.backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
   const int out_x = place % strips * STRIP, out_y = place / strips % bands * ROWS, image = place / strips / bands;
   const int conv_x = POOLED ? 2 * out_x - POOL_BEFORE_X : out_x, conv_y = POOLED ? 2 * out_y - POOL_BEFORE_Y : out_y;
   const int quarter = threadIdx.x % 4, filter = blockIdx.y * 64 + threadIdx.x / 4 * 2;

@@ -29,6 +29,9 @@ DEVICE void prefetch_to_l2(const void *) {}
 DEVICE u32 pack_f16(f32 low, f32 high) { return f16_encode(low) | (u32)f16_encode(high) << 16; }
 DEVICE u32 pack_bf16(f32 low, f32 high) { return bf16_encode(low) | (u32)bf16_encode(high) << 16; }
 
+DEVICE void load_once(Pack<u32, 4> &words, const void *from) { words = *(const Pack<u32, 4> *)from; }
+DEVICE void store_whole(void *to, const Pack<u32, 4> &words) { *(Pack<u32, 4> *)to = words; }
+
 DEVICE f32 standin_clamp(f32 x, f32 low, f32 high) { return x < low ? low : x > high ? high : x; }
 DEVICE u32 standin_i8(f32 x) { return (u8)f32_to_i32(rint(standin_clamp(x, -128, 127))); }
 DEVICE u32 standin_u8(f32 x) { return (u8)f32_to_i32(rint(standin_clamp(x, 0, 255))); }
