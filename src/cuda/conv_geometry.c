@@ -46,7 +46,7 @@ int64_t conv_tap_slots(const ConvAttributes *conv, int axis) {
   return ceil_div(conv->window.taps[axis], conv_tap_spacing(conv, axis));
 }
 
-static bool may_leave_input(const Node *node, int axis) {
+bool conv_may_leave_input(const Node *node, int axis) {
   const Window *window = &node->as.conv.window;
   const Size last = size_plus(size_times(size_plus(node->outputs[0]->shape.dims[2 + axis], -1), window->stride[axis]),
                               (window->taps[axis] - 1) * window->dilation[axis]);
@@ -63,7 +63,7 @@ static const char *spell_axis(KernelWriter *k, const Node *node, const Placement
   const char *step = kernel_size(k, NULL, size_div(input->walk.strides[2 + axis], size_of(unit)));
   return kernel_text(k, "Axis{%s, %s, %s, %s, %d, %d, %d, %d, %d}", extent, output, before, step,
                      (int)window->taps[axis], (int)window->stride[axis], (int)window->dilation[axis],
-                     (int)conv_tap_spacing(conv, axis), may_leave_input(node, axis));
+                     (int)conv_tap_spacing(conv, axis), conv_may_leave_input(node, axis));
 }
 
 void conv_write_axes(KernelWriter *k, const Node *node, const Placement *input, int count, int unit) {

@@ -25,6 +25,9 @@ int64_t conv_tap_spacing(const ConvAttributes *conv, int axis);
 // The most taps that meet one output.
 int64_t conv_tap_slots(const ConvAttributes *conv, int axis);
 
+// False if no window reaches into padding along this spatial axis.
+bool conv_may_leave_input(const Node *node, int axis);
+
 // Defines axis_of(args, i), which gives the Axis of window.cuh for each of `count` axes: the convolution's own, after
 // as many trivial ones as it takes. The input's strides are given in units of `unit` elements.
 void conv_write_axes(KernelWriter *k, const Node *node, const Placement *input, int count, int unit);

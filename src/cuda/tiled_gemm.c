@@ -22,6 +22,13 @@ static bool find_tap(const TiledGemm *gemm, int64_t phases, int64_t slots, int64
   return true;
 }
 
+static void store_weight(const TiledGemm *gemm, uint8_t *run, int64_t index, float weight) {
+  if (gemm->format.name)
+    operand_store(gemm->format, run + index * tiled_element_bytes(gemm), weight);
+  else
+    memcpy(run + index * (int64_t)sizeof weight, &weight, sizeof weight);
+}
+
 // The weights are a run of K for each column of each phase.
 static void pack_column(void *argument, int64_t index) {
   const TiledGemm *gemm = argument;
@@ -32,14 +39,11 @@ static void pack_column(void *argument, int64_t index) {
                 group % gemm->merged * f->channels * size;
   for (int64_t slot = 0, tap; slot < gemm->slots; ++slot, to += round_up(gemm->channels.constant * size, CHUNK_BYTES)) {
     if (!find_tap(gemm, index / columns, slot, &tap)) continue;
-    for (int64_t channel = 0; channel < f->channels; ++channel) {
-      const float weight = filter_weight(f, group, index % f->columns, channel, tap);
-      if (gemm->format.name)
-        operand_store(gemm->format, to + channel * size, weight);
-      else
-        memcpy(to + channel * size, &weight, sizeof weight);
-    }
+    for (int64_t channel = 0; channel < f->channels; ++channel)
+      store_weight(gemm, to, channel, filter_weight(f, group, index % f->columns, channel, tap));
   }
+  for (int64_t channel = 0; gemm->shortcut && channel < gemm->shortcut->channels; ++channel)
+    store_weight(gemm, to, channel, product_weight(gemm->shortcut, index, channel, 0, 0));
 }
 
 static void pack(TiledGemm *gemm) {
@@ -68,14 +72,19 @@ static int row_axis(const TiledGemm *gemm, const Shape *shape) {
   return axis;
 }
 
-// Defines a function that gives the offset of a matrix of the batch.
-static void write_batch_offset(KernelWriter *k, const TiledGemm *gemm, const char *name, const Operand *operand) {
+// Defines a function that takes an index over these axes of the result, and gives the offset that it has in the
+// operand, which `reader` may stride through.
+static void write_offset(KernelWriter *k, const TiledGemm *gemm, const char *name, const Operand *operand,
+                         const Node *reader, unsigned axes) {
+  const Shape *result = &gemm->sum.root->shape;
   Text *out = &k->functions;
   text_printf(out, "DEVICE i64 %s(const Arguments &args, u32 rest) {\n  i64 offset = 0;\n", name);
-  for (int axis = gemm->batched ? operand->value->shape.rank - 3 : -1; axis >= 0; --axis) {
-    const char *extent = kernel_size(k, NULL, operand->value->shape.dims[axis]);
+  for (int axis = result->rank - 1; axis >= 0; --axis) {
+    if (!(axes >> axis & 1)) continue;
+    const int64_t stride = reader->op == OP_CONV && axis >= 2 ? reader->as.conv.window.stride[axis - 2] : 1;
+    const char *extent = kernel_size(k, NULL, result->dims[axis]);
     text_printf(out, "  offset += (i64)(rest %% (u32)%s) * %s;\n  rest /= (u32)%s;\n", extent,
-                kernel_size(k, NULL, stride_in_chunks(gemm, operand, axis)), extent);
+                kernel_size(k, NULL, size_times(stride_in_chunks(gemm, operand, axis), stride)), extent);
   }
   text_printf(out, "  return offset;\n}\n\n");
 }
@@ -100,7 +109,7 @@ static bool offsets_are_narrow(const TiledGemm *gemm, const Operand *a) {
 
 static void write_operands(KernelWriter *k, const Group *group) {
   const TiledGemm *gemm = group->detail;
-  const Operand *a = &group->inputs.items[0], *b = gemm->batched ? a + 1 : a;
+  const Operand *a = &group->inputs.items[0], *b = gemm->batched || gemm->shortcut ? a + 1 : a;
   kernel_pointer(k, "a", &a->at, ACCESS_READ);
   if (gemm->batched)
     kernel_pointer(k, "b", &b->at, ACCESS_READ);
@@ -115,10 +124,17 @@ static void write_operands(KernelWriter *k, const Group *group) {
   kernel_size(k, "columns", gemm->columns);
   kernel_size(k, "channels", gemm->channels);
   kernel_size(k, "chunks", tiled_chunks(gemm));
-  write_batch_offset(k, gemm, "a_batch_offset", a);
-  write_batch_offset(k, gemm, "b_batch_offset", b);
+  const unsigned all_axes = (1u << a->value->shape.rank) - 1, batch_axes = gemm->batched ? all_axes >> 2 : 0;
+  write_offset(k, gemm, "a_batch_offset", a, gemm->node, batch_axes);
+  write_offset(k, gemm, "b_batch_offset", b, gemm->node, batch_axes);
+  if (gemm->shortcut) {
+    kernel_pointer(k, "shortcut", &b->at, ACCESS_READ);
+    write_offset(k, gemm, "shortcut_offset", b, gemm->shortcut->node, all_axes & ~(1u << gemm->epilogue.column_axis));
+  }
+  kernel_neighbours(k);
   conv_write_axes(k, gemm->node, &a->at, gemm->spatial, tiled_per_chunk(gemm));
-  text_printf(&k->code, "typedef %s Offset;\n", offsets_are_narrow(gemm, a) ? "i32" : "i64");
+  text_printf(&k->code, "typedef %s Offset;\n",
+              offsets_are_narrow(gemm, a) && offsets_are_narrow(gemm, b) ? "i32" : "i64");
 }
 
 // ---- Emitting ----
@@ -144,6 +160,7 @@ static void write_constants(KernelWriter *k, const TiledGemm *gemm, const BlockT
       {"PHASES", gemm->batched ? 1 : gemm->parts.constant},
       {"BATCHED", gemm->batched},
       {"B_TRANSPOSED", gemm->b_transposed},
+      {"SHORTCUT_CHUNKS", tiled_shortcut_chunks(gemm)},
       {"HAS_BIAS", gemm->sum.bias_count > 0},
       // A row may end within a chunk.
       {"RAGGED",

@@ -20,6 +20,7 @@ typedef struct TiledGemm {
   int64_t groups, slots;
   Size parts, rows, columns, channels;
   LinearSum sum;
+  const Product *shortcut; // a second product, of one tap, whose channels come after K; or NULL
   Epilogue epilogue;
   Arena *arena;
   Bytes weights, bias; // packed on first use
@@ -28,9 +29,14 @@ typedef struct TiledGemm {
 static inline int tiled_element_bytes(const TiledGemm *gemm) { return dtype_bytes(gemm->format.storage); }
 static inline int tiled_per_chunk(const TiledGemm *gemm) { return CHUNK_BYTES / tiled_element_bytes(gemm); }
 
+static inline int64_t tiled_shortcut_chunks(const TiledGemm *gemm) {
+  return gemm->shortcut ? gemm->shortcut->channels / tiled_per_chunk(gemm) : 0;
+}
+
 // The length of K in chunks, and that of a column of the packed weights.
 static inline Size tiled_chunks(const TiledGemm *gemm) {
-  return size_times(size_ceil_div(gemm->channels, size_of(tiled_per_chunk(gemm))), gemm->slots);
+  const Size own = size_times(size_ceil_div(gemm->channels, size_of(tiled_per_chunk(gemm))), gemm->slots);
+  return size_plus(own, tiled_shortcut_chunks(gemm));
 }
 static inline int64_t tiled_packed_chunks(const TiledGemm *gemm) {
   return round_up(tiled_chunks(gemm).constant, WIDEST_STEP_BYTES / CHUNK_BYTES);

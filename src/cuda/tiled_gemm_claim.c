@@ -73,41 +73,75 @@ static bool describe_matmul(const Backend *backend, TiledGemm *gemm) {
   return size_upper_bound(size_mul(gemm->rows, gemm->columns)) >= 64 && size_upper_bound(gemm->channels) >= 4;
 }
 
-static bool claim(Backend *backend, Node *anchor, Group *const *owners, Group *group, OperandFormat format) {
-  Value *result = anchor->outputs[0];
-  const int column_axis = anchor->op == OP_CONV ? 1 : result->shape.rank - 1;
-  TiledGemm found = {.node = anchor,
-                     .format = format,
-                     .merged = 1,
-                     .groups = 1,
-                     .slots = 1,
-                     .parts = size_of(1),
-                     .arena = backend->arena};
-  if (!epilogue_fits(result, column_axis) || size_is(shape_count(&result->shape), 0) ||
-      !(anchor->op == OP_CONV ? describe_conv(&found) : describe_matmul(backend, &found)) ||
-      (found.batched && format_is_8_bit(format)) ||
-      size_upper_bound(tiled_chunks(&found)) > LONGEST_K / tiled_per_chunk(&found))
-    return false;
+static int column_axis_of(const Node *node) { return node->op == OP_CONV ? 1 : node->outputs[0]->shape.rank - 1; }
 
+static bool describe(const Backend *backend, Node *node, OperandFormat format, TiledGemm *gemm) {
+  *gemm = (TiledGemm){.node = node, .format = format, .merged = 1, .groups = 1, .slots = 1, .parts = size_of(1)};
+  const Value *result = node->outputs[0];
+  return epilogue_fits(result, column_axis_of(node)) && !size_is(shape_count(&result->shape), 0) &&
+         (node->op == OP_CONV ? describe_conv(gemm) : describe_matmul(backend, gemm)) &&
+         !(gemm->batched && format_is_8_bit(format)) &&
+         size_upper_bound(tiled_chunks(gemm)) <= LONGEST_K / tiled_per_chunk(gemm);
+}
+
+// ---- Sums of two products ----
+
+static bool is_shortcut(const Product *p) {
+  for (int axis = 0; p->node->op == OP_CONV && axis < p->node->as.conv.window.rank; ++axis)
+    if (conv_may_leave_input(p->node, axis)) return false;
+  return p->taps[0] * p->taps[1] == 1;
+}
+
+static bool fills_whole_steps(const Product *p) {
+  Filter unused;
+  return p->channels % (WIDEST_STEP_BYTES / 2) == 0 && p->channels * p->taps[0] * p->taps[1] <= LONGEST_K &&
+         (p->node->op != OP_CONV || filter_of(p->node, &unused));
+}
+
+static bool can_join(const Product *first, const Product *second) {
+  return first->node->arithmetic < ARITHMETIC_I8 && fills_whole_steps(first) && fills_whole_steps(second) &&
+         (is_shortcut(first) || is_shortcut(second));
+}
+
+static void claim_sum(Backend *backend, Group *const *owners, Group *group, TiledGemm *gemm) {
+  Product own;
+  const bool plain = product_of(gemm->node, &own);
+  if (!plain) own = (Product){.node = gemm->node, .column_axis = column_axis_of(gemm->node)};
+  const LinearSum sum = linear_sum_claim(backend, group, owners, &own, plain ? can_join : NULL);
+  const bool joined = sum.product_count > 1, swapped = joined && !is_shortcut(&sum.products[1]);
+  if (swapped) ensure(describe(backend, sum.products[1].node, gemm->format, gemm));
+  gemm->sum = sum;
+  if (joined) gemm->shortcut = &gemm->sum.products[!swapped];
+}
+
+// ---- Claiming ----
+
+static void claim_inputs(Backend *backend, Group *group, const TiledGemm *gemm) {
+  const int column_axis = column_axis_of(gemm->node);
+  const Demand rows = {
+      .type = gemm->format.storage, .vector_rows = true, .inner_axis = column_axis, .may_repeat = true};
+  Operand a = {.value = product_claim_input(backend, group, gemm->node, gemm->format), .demand = rows};
+  if (!gemm->batched && !gemm->spatial) a.demand.merged_axes = ((1u << a.value->shape.rank) - 1) & ~(1u << column_axis);
+  vec_push(backend->arena, &group->inputs, a);
+  if (!gemm->batched && !gemm->shortcut) return;
+  Operand other = {.value = gemm->batched ? gemm->node->inputs[1] : gemm->shortcut->node->inputs[0], .demand = rows};
+  other.demand.inner_axis -= gemm->batched && !gemm->b_transposed;
+  vec_push(backend->arena, &group->inputs, other);
+}
+
+static bool claim(Backend *backend, Node *anchor, Group *const *owners, Group *group, OperandFormat format) {
+  TiledGemm found;
+  if (!describe(backend, anchor, format, &found)) return false;
   TiledGemm *gemm = group->detail = arena_copy(backend->arena, &found, sizeof found);
   if (size_is_constant(gemm->columns)) {
-    gemm->sum = linear_sum_claim(backend, group, owners, &(Product){.node = anchor, .column_axis = column_axis}, NULL);
+    claim_sum(backend, owners, group, gemm);
   } else {
-    gemm->sum.root = result;
+    gemm->sum.root = anchor->outputs[0];
     group_add_node(backend, group, anchor);
   }
-  const unsigned row_axes = ((1u << result->shape.rank) - 1) & ~(1u << column_axis);
-  const Demand a = {.type = format.storage,
-                    .vector_rows = true,
-                    .inner_axis = column_axis,
-                    .merged_axes = gemm->batched || gemm->spatial ? 0 : row_axes,
-                    .may_repeat = true};
-  const Demand b = {
-      .type = format.storage, .vector_rows = true, .inner_axis = column_axis - !gemm->b_transposed, .may_repeat = true};
-  vec_push(backend->arena, &group->inputs,
-           (Operand){.value = product_claim_input(backend, group, anchor, format), .demand = a});
-  if (gemm->batched) vec_push(backend->arena, &group->inputs, (Operand){.value = anchor->inputs[1], .demand = b});
-  epilogue_claim(backend, group, owners, gemm->sum.root, column_axis, &gemm->epilogue);
+  gemm->arena = backend->arena;
+  claim_inputs(backend, group, gemm);
+  epilogue_claim(backend, group, owners, gemm->sum.root, column_axis_of(anchor), &gemm->epilogue);
   return true;
 }
 

@@ -151,12 +151,13 @@ KERNEL(THREADS, OCCUPANCY) {
   Copier copier;
   u32 filling = 0, reading = 0;
   const auto fetch = [&](int step) {
-    if (step < steps) fetch_a(args, source, step, filling, copier), fetch_b(args, source, step, filling, copier);
+    if (step < steps) fetch_step(args, tile, source, step, filling, copier);
     copier.commit();
     filling = next_stage(filling);
   };
 #pragma unroll 1
   for (int step = 0; step < STAGES - 1; ++step) fetch(step);
+  prefetch_next_weights(args);
 
 #pragma unroll 1
   for (int step = 0; step < steps; ++step, reading = next_stage(reading)) {

@@ -28,8 +28,9 @@ struct Tile {
 };
 
 DEVICE Tile tile_of_block(const Arguments &args) {
-  const u32 column_tiles = (args.columns + BN - 1) / BN, rest = blockIdx.x / column_tiles;
-  const int column = blockIdx.x % column_tiles * BN;
+  const u32 place = args.backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+  const u32 column_tiles = (args.columns + BN - 1) / BN, rest = place / column_tiles;
+  const int column = place % column_tiles * BN;
   if (!BATCHED) return {int(rest / GROUPS / PHASES * BM), column, int(rest % GROUPS), int(rest / GROUPS % PHASES)};
   const u32 row_tiles = (args.rows + BM - 1) / BM;
   return {int(rest % row_tiles * BM), column, 0, int(rest / row_tiles)};
@@ -67,14 +68,18 @@ struct Source {
   int columns_left;
 };
 
+// Rows past the end repeat the last one, and are never stored.
+DEVICE u32 row_of_pass(const Arguments &args, Tile tile, int pass) {
+  return min(tile.row + pass * A_ROWS_PER_PASS + int(threadIdx.x / A_CHUNKS), args.rows - 1);
+}
+
 DEVICE void find_source(const Arguments &args, Tile tile, Source &s) {
   s.a = (const Chunk *)args.a + (BATCHED ? a_batch_offset(args, tile.part) : tile.group * (args.channels / PER_CHUNK));
 #pragma unroll
   for (int i = 0; i < SPATIAL; ++i) s.phases[i] = phase_of(args, i, tile.part);
 #pragma unroll
   for (int pass = 0; pass < A_PASSES; ++pass) {
-    // Rows past the end repeat the last one, and are never stored.
-    u32 rest = min(tile.row + pass * A_ROWS_PER_PASS + int(threadIdx.x / A_CHUNKS), args.rows - 1);
+    u32 rest = row_of_pass(args, tile, pass);
     s.rows[pass] = 0;
 #pragma unroll
     for (int i = SPATIAL - 1; i >= 0; --i) {
@@ -170,6 +175,18 @@ DEVICE void fetch_a(const Arguments &args, const Source &s, int step, u32 stage,
   }
 }
 
+#if SHORTCUT_CHUNKS
+// A second product of one tap takes the last steps, so that a sum of two convolutions is one GEMM.
+DEVICE void fetch_shortcut(const Arguments &args, Tile tile, Source &s, int step, u32 stage, Copier &copier) {
+#pragma unroll
+  for (int pass = 0; step == 0 && pass < A_PASSES; ++pass)
+    s.rows[pass] = shortcut_offset(args, row_of_pass(args, tile, pass)) + threadIdx.x % A_CHUNKS;
+#pragma unroll
+  for (int pass = 0; pass < A_PASSES; ++pass)
+    copier.fetch<false>(stage, pass, (const Chunk *)args.shortcut + (s.rows[pass] + step * A_CHUNKS), 16);
+}
+#endif
+
 // Packed weights are padded with zeros to whole steps.
 DEVICE void fetch_b(const Arguments &args, const Source &s, int step, u32 stage, Copier &copier) {
   const int depth_left = args.channels - step * DEPTH;
@@ -186,6 +203,25 @@ DEVICE void fetch_b(const Arguments &args, const Source &s, int step, u32 stage,
       bytes = !BATCHED || WHOLE_STEPS ? 16 : chunk_bytes(depth_left - int(threadIdx.x % A_CHUNKS) * PER_CHUNK);
     copier.fetch<false>(stage, A_PASSES + pass, from + (i64)down * args.b_step, bytes);
   }
+}
+
+DEVICE void fetch_step(const Arguments &args, Tile tile, Source &s, int step, u32 stage, Copier &copier) {
+  fetch_b(args, s, step, stage, copier);
+#if SHORTCUT_CHUNKS
+  const int own_steps = (args.chunks - SHORTCUT_CHUNKS) / A_CHUNKS;
+  if (step >= own_steps) return fetch_shortcut(args, tile, s, step - own_steps, stage, copier);
+#endif
+  fetch_a(args, s, step, stage, copier);
+}
+
+// The first blocks bring the next kernel's weights into L2 between them.
+DEVICE void prefetch_next_weights(const Arguments &args) {
+  constexpr u32 LINE = 128, MOST_BLOCKS = 128;
+  if (blockIdx.x >= MOST_BLOCKS) return;
+#pragma unroll 1
+  for (u32 at = (blockIdx.x * THREADS + threadIdx.x) * LINE; at < args.next_weight_bytes;
+       at += min(gridDim.x, MOST_BLOCKS) * THREADS * LINE)
+    prefetch_to_l2(args.next_weights + at);
 }
 
 // The row of the result that a row of the tile's part is, or -1 if there is none.

@@ -14,6 +14,15 @@ pytestmark = pytest.mark.slow
 ARCHITECTURES = [75, 80, 86, 87, 89, 90, 100, 120]
 
 
+def compile_for(ferrule: Ferrule, model: onnx.ModelProto, arch: int, precision: str, *more: str) -> str:
+    """Returns the log of a build in which no kernel spills."""
+    host = ferrule.on("cpu")  # which leaves the stand-in compiler off the path
+    flags = ["--arch", f"sm_{arch}", "--precision", precision, "--level", "0", "--guard", "off", "--verbose"]
+    log = host("build", host.save(model), "-o", host.new_path(".engine"), *flags, *more).stderr
+    assert not re.findall(r"kernel \w+ spills", log)
+    return log
+
+
 @pytest.fixture(scope="module")
 def model() -> onnx.ModelProto:
     """One of each kind of layer, large enough for the cost model to choose wide tiles."""
@@ -62,13 +71,22 @@ def model() -> onnx.ModelProto:
     ],
 )
 def test_kernels_compile_without_spills(ferrule: Ferrule, model: onnx.ModelProto, arch: int, precision: str) -> None:
-    host = ferrule.on("cpu")  # which leaves the stand-in compiler off the path
-    flags = ["--arch", f"sm_{arch}", "--precision", precision, "--level", "0", "--guard", "off", "--verbose"]
-    log = host("build", host.save(model), "-o", host.new_path(".engine"), *flags).stderr
-    assert not re.findall(r"kernel \w+ spills", log)
+    log = compile_for(ferrule, model, arch, precision)
     expected = {"depthwise", "simt_gemm" if precision == "fp32" else "mma_gemm"}
     if arch == 90:
         expected |= {"hopper_stem", "hopper_gemm"}
     if precision != "fp32":
         expected.add("hopper_attention" if arch == 90 and precision != "tf32" else "mma_attention")
     assert expected <= set(re.findall(r"tactic (\w+)", log))
+
+
+@pytest.mark.parametrize(
+    ("arch", "precision"), [(75, "int8"), (86, "int8"), (90, "int8"), (89, "fp8"), (90, "fp8"), (120, "fp8")]
+)
+def test_8_bit_kernels_compile_without_spills(ferrule: Ferrule, arch: int, precision: str) -> None:
+    rng = np.random.default_rng(0)
+    constants: dict[str, Array] = {}
+    nodes = [conv(rng, constants, "x", "y", 128, 128, (3, 3), pads=[1] * 4)]
+    layer = make_model(nodes, {"x": normal(rng, 32, 128, 28, 28)}, ["y"], constants)
+    log = compile_for(ferrule, layer, arch, precision, "--timing-only")
+    assert re.search(r"tactic (hopper|mma)_gemm " + ("[iu]8" if precision == "int8" else "e4m3fn"), log)

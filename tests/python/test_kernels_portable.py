@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import onnx
 import pytest
-from harness import Argument, Array, Feed, Ferrule, make_model
+from harness import Argument, Array, Feed, Ferrule, make_model, onnxruntime_outputs
 from kernel_checks import check_engine, conv, normal, tactics_of
 from onnx import helper
 
@@ -262,3 +262,41 @@ def test_a_broadcast_factor_is_not_copied_for_each_matrix(gpu: Ferrule, rng: np.
     feed = {"x": normal(rng, 5, 24, 16)}
     model = make_model([helper.make_node("MatMul", ["w", "x"], ["y"])], feed, ["y"], {"w": normal(rng, 20, 24)})
     assert check(gpu, 90, model, [feed], "fp32") == {"simt_gemm"}
+
+
+@pytest.mark.parametrize(("precision", "arch", "taps"), [("fp16", 80, 1), ("fp16", 75, 3), ("fp32", 90, 3)])
+def test_a_shortcut_joins_its_sum(gpu: Ferrule, rng: np.random.Generator, precision: str, arch: int, taps: int) -> None:
+    feed = {"x": normal(rng, 2, 128, 5, 4), "earlier": normal(rng, 2, 64, 9, 8)}
+    constants: dict[str, Array] = {}
+    nodes = [
+        conv(rng, constants, "x", "main", 128, 40, (taps, taps), pads=[taps // 2] * 4),
+        conv(rng, constants, "earlier", "shortcut", 64, 40, (1, 1), strides=[2, 2]),
+        helper.make_node("Add", ["main", "shortcut"], ["y"]),
+    ]
+    gpu.environment["STANDIN_ARCH"] = str(arch)
+    report = check_engine(gpu, make_model(nodes, feed, ["y"], constants), [feed], precision, "--tier", "portable")
+    assert any({"main", "shortcut"} <= set(kernel["nodes"]) for kernel in report["kernels"])
+
+
+@pytest.mark.parametrize(("kind", "arch", "groups"), [(np.int8, 75, 1), (np.uint8, 86, 1)])
+def test_quantised_convolution_multiplies_bytes(
+    gpu: Ferrule, rng: np.random.Generator, kind: type[np.integer[Any]], arch: int, groups: int
+) -> None:
+    """Scales are powers of two, so that every sum is exact."""
+    feed = {"x": rng.integers(np.iinfo(kind).min, np.iinfo(kind).max, (2, 38, 7, 6), kind, endpoint=True)}
+    constants: dict[str, Array] = {
+        "w": rng.integers(-128, 128, (38, 38 // groups, 3, 3), np.int8),
+        "scale": np.array(2**-6, np.float32),
+    }
+    nodes = [
+        helper.make_node("DequantizeLinear", ["x", "scale"], ["a"]),
+        helper.make_node("DequantizeLinear", ["w", "scale"], ["b"]),
+        helper.make_node("Conv", ["a", "b"], ["y"], pads=[1] * 4, group=groups),
+    ]
+    gpu.environment["STANDIN_ARCH"] = str(arch)
+    model = make_model(nodes, feed, ["y"], constants)
+    engine = gpu.build(model, "--precision", "tf32", "--tier", "portable")
+    np.testing.assert_array_equal(gpu.run(engine, feed)[0], onnxruntime_outputs(model, feed)[0])
+    report = gpu.report("inspect", engine)
+    (product,) = (kernel for kernel in report["kernels"] if kernel["tactic"] in ("depthwise", "mma_gemm"))
+    assert product["inputs"][0].startswith(np.dtype(kind).name)

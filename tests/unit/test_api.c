@@ -46,7 +46,6 @@ static void bad_options_are_refused_by_name(Arena *arena) {
   ferrule_options *options = make_options(arena, "");
   for (int i = 0; i < COUNT_OF(bad); ++i)
     assert_refused(ferrule_options_set(options, bad[i][0], bad[i][1]), FERRULE_INVALID_ARGUMENT, bad[i][2]);
-  assert_refused(ferrule_options_set(options, "precision", "int8"), FERRULE_UNSUPPORTED, "calibration");
   assert_refused(ferrule_options_set(options, "arch", "sm_70"), FERRULE_UNSUPPORTED, "sm_75");
   assert_refused(ferrule_options_set_shape_range(options, 0, "x", 1, (int64_t[]){3}, (int64_t[]){2}, (int64_t[]){4}),
                  FERRULE_INVALID_ARGUMENT, "min <= opt <= max");
@@ -98,7 +97,7 @@ static void a_build_says_what_it_chose(Arena *arena) {
   const Text *log = capture_log(arena, options);
   make_engine(arena, affine_model(arena, "4"), options);
   assert_contains(text_string(log), "2 building for the CPU");
-  assert_contains(text_string(log), "INT8 would need calibration");
+  assert_contains(text_string(log), "precision 'best' chose FP16");
   assert_contains(text_string(log), "3 kernel mul");
   assert_contains(text_string(log), "2 guard: agrees with the model");
 }

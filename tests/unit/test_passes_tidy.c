@@ -97,7 +97,8 @@ static void folding_keeps_constants_small(Arena *arena) {
   assert_int_equal(constant_elements(repeated), 400);
   assert_int_equal(constant_elements(rewritten(arena, constant_work, 1, plain, 1e-7)), 800);
   const Module *quantized = rewritten(arena, constant_work, 2, plain, 0);
-  assert_int_equal(count_ops(quantized, OP_QUANTIZE) + count_ops(quantized, OP_DEQUANTIZE), 2);
+  assert_int_equal(count_ops(quantized, OP_QUANTIZE) + count_ops(quantized, OP_DEQUANTIZE), 0);
+  assert_int_equal(constant_elements(quantized), 400);
 }
 
 static Value *gather_by_positions(Graph *g, int variant) {
