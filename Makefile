@@ -14,7 +14,7 @@ python_having = $(if $(filter file,$(origin PYTHON)),$(shell python3 -c 'import 
 configure = cmake -S . -B $(1) -G Ninja --log-level=WARNING $(2) $(CMAKE_FLAGS)
 SOURCES = $(shell find include src tests examples -name '*.[ch]' -o -name '*.cuh')
 
-.PHONY: all everything test sanitize race gpu-test bench demo lint format install clean
+.PHONY: all everything test sanitize race fuzz gpu-test bench demo lint format install clean
 
 all:
 	@$(SETUP) build
@@ -52,6 +52,15 @@ race:
 	cmake --build $(BUILD)-tsan -j $(JOBS) --target ferrule_cli ferrule_stress standin
 	FERRULE_BUILD=$(BUILD)-tsan $$(setarch -R true 2>/dev/null && echo setarch -R) \
 	  $(PYTHON) -m pytest -q -n $(JOBS) tests/python/test_threads.py $(ARGS)
+
+# libFuzzer on each reader for SECONDS, under the sanitizers. It needs Clang. Findings are saved in the build folder.
+SECONDS ?= 60
+fuzz:
+	@$(SETUP) fuzz
+	@$(call configure,$(BUILD)-fuzz,-DCMAKE_C_COMPILER=clang -DCMAKE_C_FLAGS=-fsanitize=fuzzer-no-link -DCMAKE_C_FLAGS_RELEASE=-O1 \
+	  -DFERRULE_SANITIZE=address$(comma)undefined -DFERRULE_FUZZ_SECONDS=$(SECONDS))
+	cmake --build $(BUILD)-fuzz -j $(JOBS) --target fuzzers
+	ctest --test-dir $(BUILD)-fuzz -j $(JOBS) -R '^fuzz_' --output-on-failure --timeout 0
 
 gpu-test: override PYTHON := $(if $(filter gpu-test,$(MAKECMDGOALS)),$(call python_having,pytest$(comma)hypothesis$(comma)onnx$(comma)onnxruntime$(comma)PIL))
 gpu-test: all
@@ -91,4 +100,4 @@ install: all
 	@if [ -z "$(DESTDIR)" ] && [ "$$(id -u)" = 0 ]; then ldconfig; fi
 
 clean:
-	rm -rf $(BUILD) $(BUILD)-asan $(BUILD)-tsan
+	rm -rf $(BUILD) $(BUILD)-asan $(BUILD)-tsan $(BUILD)-fuzz

@@ -28,3 +28,5 @@ foreach(source IN LISTS unit_tests)
   add_test(NAME ${name} COMMAND ${name} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 endforeach()
 target_include_directories(test_driver_abi SYSTEM PRIVATE /usr/local/cuda/include)
+
+include(${CMAKE_CURRENT_LIST_DIR}/fuzz/fuzz.cmake)

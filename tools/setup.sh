@@ -2,7 +2,7 @@
 # Installs what a Makefile target needs, if it is missing. It uses apt on Debian and Ubuntu, and elsewhere only says
 # what to install.
 #
-#   setup.sh build | test | lint          system packages
+#   setup.sh build | test | fuzz | lint   system packages
 #   setup.sh python GROUP                 tools/requirements/GROUP.txt, into .venv
 #   setup.sh nvrtc | nvrtc-if-gpu BUILD   NVIDIA's run-time compiler, into .venv, with a link to it in BUILD
 set -euo pipefail
@@ -82,6 +82,11 @@ install_nvrtc() {
 case ${1:-} in
 build) need_to_build ;;
 test) need_to_test ;;
+fuzz)
+  need_to_test
+  need_program clang
+  [[ -n $(compgen -G '/usr/lib/llvm-*/lib/clang/*/lib/linux/libclang_rt.fuzzer-*.a') ]] || missing+=(libclang-rt-dev)
+  ;;
 lint)
   need_to_test
   need_program clang-format-14
@@ -92,7 +97,7 @@ python) install_python "$2" ;;
 nvrtc) install_nvrtc "$2" ;;
 nvrtc-if-gpu) if nvidia-smi -L &>/dev/null; then install_nvrtc "$2"; fi ;;
 *)
-  echo "usage: $0 build | test | lint | python GROUP | nvrtc BUILD | nvrtc-if-gpu BUILD" >&2
+  echo "usage: $0 build | test | fuzz | lint | python GROUP | nvrtc BUILD | nvrtc-if-gpu BUILD" >&2
   exit 2
   ;;
 esac

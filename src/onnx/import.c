@@ -1,9 +1,11 @@
 // Walks the model's graphs and functions, and runs each node's lowering.
+#include <inttypes.h>
+
 #include "onnx/importer.h"
 #include "onnx/operators.h"
 
 // A loop's body is lowered again until its shapes settle, so nested loops multiply the work.
-enum { MOST_NODES_LOWERED = 2 * MOST_NODES, NODES_PER_PROGRESS = 4096 };
+enum { SPARE_STEPS = 50000, STEPS_PER_NODE = 20, NODES_PER_PROGRESS = 4096 };
 
 typedef struct Name {
   Datum datum;
@@ -110,6 +112,14 @@ static void run_operator(Lowering *l) {
     if (l->state->inputs[i]) fail(FERRULE_INVALID_MODEL, "the operator has no input %d in opset %d", i, l->opset);
 }
 
+static void require_possible(const Value *tensor, const char *name) {
+  double least = 1;
+  for (int axis = 0; axis < tensor->shape.rank; ++axis)
+    least *= (double)max_i64(size_lower_bound(tensor->shape.dims[axis]), 0);
+  if (least > (double)MOST_TENSOR_ELEMENTS)
+    fail(FERRULE_LIMIT_EXCEEDED, "'%s' would have more than %" PRId64 " elements", name, MOST_TENSOR_ELEMENTS);
+}
+
 static void define_outputs(Lowering *l) {
   const NodeState *state = l->state;
   for (int i = 0; i < l->output_count; ++i) {
@@ -118,6 +128,7 @@ static void define_outputs(Lowering *l) {
     Datum datum = state->outputs[i];
     if (!datum.declared) fail(FERRULE_INVALID_MODEL, "the operator has no output %d ('%s')", i, name);
     if (datum.kind == FERRULE_TENSOR) {
+      require_possible(datum.tensor, name);
       datum.tensor = fold_known(l, datum.tensor);
       // A function's own names mean nothing outside it, and repeat with each call.
       if (!datum.tensor->name && !state->scope->function) datum.tensor->name = arena_string(l->arena, name);
@@ -127,8 +138,9 @@ static void define_outputs(Lowering *l) {
 }
 
 static void count_node(Importer *importer) {
-  if (++importer->nodes_lowered > MOST_NODES_LOWERED)
-    fail(FERRULE_LIMIT_EXCEEDED, "importing the model takes more than %d steps", MOST_NODES_LOWERED);
+  if (++importer->nodes_lowered > SPARE_STEPS + STEPS_PER_NODE * importer->node_count)
+    fail(FERRULE_LIMIT_EXCEEDED,
+         "importing the model takes too long: its loops nest too deep for the shapes that they change");
 }
 
 static void lower_unnoted(Scope *scope, const OnnxNode *node, const char *name) {

@@ -62,7 +62,7 @@ typedef struct Importer {
   Vec(NamedTensor) fixed;
   Vec(Problem) problems;
   Table listed, kinds_listed; // the nodes among them, and their operators with their reasons
-  int64_t nodes_lowered;
+  int64_t node_count, nodes_lowered;
   const Iteration *iteration; // of the innermost loop that is being lowered, or NULL
 } Importer;
 

@@ -10,7 +10,7 @@ enum {
   MOST_NESTING = 64,    // of subgraphs and function calls together
   MOST_STRUCTURE_BYTES = 400 << 20,
 };
-#define MOST_TENSOR_BYTES (INT64_C(1) << 40)
+#define MOST_TENSOR_ELEMENTS (INT64_C(1) << 40)
 #define MOST_SPARSE_BYTES (INT64_C(1) << 31) // once made dense
 
 typedef struct OnnxTensor {

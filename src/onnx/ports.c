@@ -226,7 +226,7 @@ static ShapeRange range_in(Entrances *entrances, const Entrance *entrance, int p
   Arena *scratch = entrances->importer->scratch;
   ShapeRange range = {.rank = entrance->rank};
   bool chosen = false;
-  int64_t room = MOST_TENSOR_BYTES;
+  int64_t room = MOST_TENSOR_ELEMENTS;
   for (int axis = 0; axis < range.rank; ++axis) {
     const Span span = span_in(entrance, axis, profile);
     range.min[axis] = span.min;
@@ -235,7 +235,8 @@ static ShapeRange range_in(Entrances *entrances, const Entrance *entrance, int p
     chosen |= entrance->dimensions[axis] && !entrance->dimensions[axis]->given[profile];
     room /= max_i64(span.min, 1);
     if (!room || span.max > MOST_EXTENT)
-      fail(FERRULE_LIMIT_EXCEEDED, "input '%s' has more than %" PRId64 " elements", entrance->name, MOST_TENSOR_BYTES);
+      fail(FERRULE_LIMIT_EXCEEDED, "input '%s' has more than %" PRId64 " elements", entrance->name,
+           MOST_TENSOR_ELEMENTS);
   }
   if (chosen)
     report_log(entrances->importer->options->reporter, FERRULE_LOG_INFO,

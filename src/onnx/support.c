@@ -106,5 +106,5 @@ void survey_model(Importer *importer) {
   Survey survey = {importer, {.arena = importer->scratch}};
   survey_values(importer, "input", graph->inputs, graph->input_count);
   survey_values(importer, "output", graph->outputs, graph->output_count);
-  survey_graph(&survey, graph, NULL, 1);
+  importer->node_count = survey_graph(&survey, graph, NULL, 1).nodes;
 }

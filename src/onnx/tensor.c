@@ -58,13 +58,13 @@ static int64_t stored_bytes(const OnnxTensor *tensor) {
 
 static void parse_dims(OnnxTensor *tensor, Bytes message, int number) {
   Numbers dims = {.field.rest = message, .number = number, .type = WIRE_VARINT};
-  int64_t room = MOST_TENSOR_BYTES;
+  int64_t room = MOST_TENSOR_ELEMENTS;
   for (uint64_t bits; numbers_next(&dims, &bits);) {
     const int64_t extent = (int64_t)bits;
     if (extent < 0) fail(FERRULE_INVALID_MODEL, "it has the extent %" PRId64, extent);
     if (tensor->rank == MAX_RANK) fail(FERRULE_LIMIT_EXCEEDED, "it has more than %d axes", MAX_RANK);
     room /= max_i64(extent, 1);
-    if (!room) fail(FERRULE_LIMIT_EXCEEDED, "it has more than %" PRId64 " elements", MOST_TENSOR_BYTES);
+    if (!room) fail(FERRULE_LIMIT_EXCEEDED, "it has more than %" PRId64 " elements", MOST_TENSOR_ELEMENTS);
     tensor->dims[tensor->rank++] = extent;
   }
 }
