@@ -78,8 +78,8 @@ KERNEL(THREADS, OCCUPANCY) {
       for (int x = 0; x < SPAN_X; ++x) {
         line[x] = {};
         if (inside && (u32)(first_x + x * across.dilation) < (u32)across.input)
-          load_columns<true>(line[x], corner + y * down.dilation * down.step + x * across.dilation * across.step, 1,
-                             INPUTS);
+          load_columns<true, false>(line[x], corner + y * down.dilation * down.step + x * across.dilation * across.step,
+                                    1, INPUTS);
       }
 #pragma unroll
       for (int x = 0; x < SPAN_X; ++x) spread(line[x], y, x, weights, sums);
