@@ -1,5 +1,6 @@
 // Inference, from the caller's addresses or from tensors in host memory.
 #include "api/context.h"
+#include "api/nan_watch.h"
 
 static void count_run(ferrule_context *context) {
   context->run_counter = (int64_t)((uint64_t)context->run_counter + 1) & INT64_MAX;
@@ -51,8 +52,12 @@ static void enqueue_on_gpu(ferrule_context *context, void *stream) {
   device_leave(&scope);
 }
 
+static const EvalOptions *options_for_cpu(const ferrule_context *context) {
+  return context->engine->checks_nans ? &nan_watch : NULL;
+}
+
 static void run_on_cpu(ferrule_context *context) {
-  evaluator_run(context->evaluator, context->bindings, context->inputs, context->results, NULL);
+  evaluator_run(context->evaluator, context->bindings, context->inputs, context->results, options_for_cpu(context));
   for (int i = 0; i < context->signature->outputs.count; ++i) {
     const size_t bytes = host_tensor_bytes(&context->results[i]);
     void *address = context->output_addresses[i];
@@ -156,7 +161,7 @@ static void run(void *argument) {
   if (context->cuda)
     outputs = staging_run(context_staging(context), inputs);
   else
-    evaluator_run(context->evaluator, context->bindings, inputs, context->results, NULL);
+    evaluator_run(context->evaluator, context->bindings, inputs, context->results, options_for_cpu(context));
   context_leave(context, &scope);
   count_run(context);
   for (int i = 0; i < context->signature->outputs.count; ++i)

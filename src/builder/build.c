@@ -92,12 +92,16 @@ static Engine *finish_for_cpu(Arena *arena, const Job *job, const Candidate *can
   arena_defer(arena, free_arena, candidate_arena);
   Engine *engine = arena_new(arena, Engine, 1);
   *engine = (Engine){.signature = &candidate->module->signature, .module = candidate->module, .bundle = bundle};
+  engine->checks_nans = job->options->check_nans;
   write_about(arena, job, candidate, engine);
   engine->seeds = seeds_read(arena, json_field(engine->about, "seeds", JSON_ARRAY), engine->signature);
   return engine;
 }
 
 static Engine *finish_for_gpu(Arena *arena, Job *job, Candidate *candidate, Arena *candidate_arena) {
+  // The checks go in only now, since the guard's inputs may well make a model give NaNs.
+  candidate->checks_nans = job->options->check_nans;
+  if (candidate->checks_nans && candidate->plan) candidate_build(candidate_arena, job, candidate);
   if (!candidate->plan) candidate_compile(job, candidate);
   job->verdict.kernels_checked = candidate->outcome.kernels_checked;
   Engine draft = {.plan = candidate->plan};

@@ -14,7 +14,8 @@ typedef struct Engine {
   const json_t *about;  // the "about" section: see docs/formats.md
   Bytes about_text;
   const Seed *seeds;
-  Bytes file; // the whole file, if it has been put together
+  bool checks_nans; // of a CPU engine; a plan has steps for that
+  Bytes file;       // the whole file, if it has been put together
 } Engine;
 
 // (build.c)

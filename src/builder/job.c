@@ -87,7 +87,11 @@ void candidate_build(Arena *arena, const Job *job, Candidate *candidate) {
   Module *module = job_import(arena, job, &candidate->subject->import);
   candidate->products = (ProductOutcomes){0};
   if (candidate->probes.count) add_probes(module, &candidate->probes);
-  passes_run(module, &(PassOptions){.for_gpu = for_gpu, .has_int8 = job_has_int8(job), .has_fp8 = job_has_fp8(job), .products = &candidate->products, .calibrated = job->scheme != NULL,
+  passes_run(module, &(PassOptions){.for_gpu = for_gpu,
+                                    .has_int8 = job_has_int8(job),
+                                    .has_fp8 = job_has_fp8(job),
+                                    .products = &candidate->products,
+                                    .calibrated = job->scheme != NULL,
                                     .precision = for_gpu ? choices->precision : PRECISION_FP32,
                                     .magnitudes = job->magnitudes.count ? &job->magnitudes : NULL,
                                     .pins = choices->pins.items,
@@ -110,6 +114,7 @@ void candidate_compile(const Job *job, Candidate *candidate) {
                             .tier = options->tier,
                             .level = options->level,
                             .strict = options->strict && candidate->is_final,
+                            .check_nans = candidate->checks_nans,
                             .disabled = candidate->choices.disabled_tactics,
                             .cache_folder = job->cache_folder,
                             .timing_cache = options->timing_cache,

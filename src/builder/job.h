@@ -29,7 +29,7 @@ typedef struct Job {
   Subject subject;
   const Scheme *scheme;           // applied to every import; may be NULL
   const Calibration *calibration; // NULL unless this job made the scheme
-  TensorSet fixed; // the inputs whose values are built in
+  TensorSet fixed;                // the inputs whose values are built in
   Vec(Case *) cases;
   Table magnitudes;   // see PassOptions
   int seed_variation; // the one that the model accepted
@@ -58,6 +58,7 @@ typedef struct Candidate {
   Choices choices;
   Place place;
   Probes probes; // extra outputs, after the model's
+  bool checks_nans;
   bool is_final; // it may become the engine, so its passes and kernels are reported
 
   const Module *module; // optimised; NULL once compiled

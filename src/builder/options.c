@@ -98,7 +98,8 @@ static Precision parse_precision(const char *value, const char *expected) {
 static void set_precision(Options *options, const char *value) {
   QuantGoal goal = GOAL_BEST;
   while (goal && strcmp(value, goal_name(goal)) != 0) --goal;
-  options->choices.precision = goal ? PRECISION_FP16 : parse_precision(value, "fp32, tf32, fp16, bf16, int8, fp8 or best");
+  options->choices.precision =
+      goal ? PRECISION_FP16 : parse_precision(value, "fp32, tf32, fp16, bf16, int8, fp8 or best");
   options->quant.goal = goal;
 }
 
@@ -181,6 +182,7 @@ static void set_guard(Options *o, const char *v) {
 }
 static void set_tier(Options *o, const char *v) { o->tier = (Tier)choose(v, tiers, "hopper, portable or generic"); }
 static void set_strict(Options *o, const char *v) { o->strict = choose(v, switches, "true or false"); }
+static void set_check_nans(Options *o, const char *v) { o->check_nans = choose(v, switches, "true or false"); }
 static void set_portable(Options *o, const char *v) { o->portable = choose(v, switches, "true or false"); }
 static void set_cache(Options *o, const char *v) { o->cache = path(o, v); }
 static void set_timing_cache(Options *o, const char *v) { o->timing_cache = path(o, v); }
@@ -221,6 +223,7 @@ static const struct {
     {"strict", set_strict},
     {"input_range", add_input_range},
     {"portable", set_portable},
+    {"check_nans", set_check_nans},
     {"tier", set_tier},
     {"level", set_level},
     {"cache", set_cache},

@@ -32,7 +32,7 @@ typedef struct Options {
   const Scheme *scheme;
   const json_t *scales_account;
   GuardLevel guard;
-  bool strict, portable;
+  bool strict, check_nans, portable;
   Tier tier;
   int level;
   const char *cache, *timing_cache, *dump; // NULL if not set

@@ -17,6 +17,7 @@ static void write_settings(json_t *object, const Job *job, const Choices *choice
     write_setting(list, "pin", arena_printf(job->arena, "%s=%s", pin->pattern, precision_name(pin->precision)));
   write_setting(list, "guard", guard_level_name(options->guard));
   write_setting(list, "strict", options->strict ? "true" : "false");
+  if (options->check_nans) write_setting(list, "check_nans", "true");
   write_setting(list, "tier", tier_name(options->tier));
   write_setting(list, "level", arena_printf(job->arena, "%d", options->level));
   // Apart from the settings, since a later release may not have passes of these names.

@@ -92,6 +92,7 @@ static const Flag rows[] = {
     {"--samples", "DIR", with_data, "real inputs: pictures, .npy or .npz", FIELD(set_text, samples)},
     {"--input-range", "NAME=LOW:HIGH", for_all, "the range of an input's seeded values", OPTION("input_range")},
     {"--disable-passes", "A,B", for_all, "passes to skip", OPTION("disable_passes")},
+    {"--check-nans", NULL, for_all, "make runs fail at the first kernel that gives a NaN; slow", OPTION("check_nans")},
     {"--disable-tactics", "A,B", for_all, "tactics not to use", OPTION("disable_tactics")},
     {"--dump", "DIR", for_all, "write the graph after each pass", OPTION("dump")},
 

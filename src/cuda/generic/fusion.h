@@ -90,6 +90,8 @@ void emit_compact(Context *context, Block *block, const Result *result);
 void emit_sort(Context *context, Block *block, const Result *result);
 void emit_scatter(Context *context, Block *block, const Result *result);
 void emit_suppress(Context *context, Block *block, const Result *result);
+// Waits for the device, and fails the run with the message if the value holds a NaN.
+void emit_nan_check(Context *context, Block *block, Value *value, const Placement *at, const char *message);
 
 // Writes, for each place along an axis, the position of the key that sorts there.
 typedef struct Sorting {

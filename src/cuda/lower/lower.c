@@ -117,7 +117,12 @@ void lower_graph(Backend *backend, Graph *graph, bool uses_tactics, Block *block
   for_each_node (node, graph) schedule_node(l, node);
   vec_each (to, &destinations->list) fill_destination(l, to);
   fuse_close_all(l);
-  vec_each (task, &l->tasks) emit_task(l, block, task);
+  const bool watches = uses_tactics && backend->options->check_nans;
+  if (watches && !graph->parent) watch_inputs(l, block);
+  vec_each (task, &l->tasks) {
+    emit_task(l, block, task);
+    if (watches) watch_task(l, block, task);
+  }
   vec_each (to, &destinations->list) allocate_now(l, block, to->at.buffer);
   arena_close(arena);
 }

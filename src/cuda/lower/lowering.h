@@ -122,3 +122,9 @@ void fuse_close_all(Lowering *l);
 static inline bool op_steers(Op op) { return op >= OP_READ && op <= OP_LOOP; }
 void schedule_control(Lowering *l, Node *node);
 void emit_control(Lowering *l, Block *block, const Task *task);
+
+// ---- watch.c ----
+
+// Checks for NaNs in the main graph's inputs, and in the results of the task whose steps end the block.
+void watch_inputs(Lowering *l, Block *block);
+void watch_task(Lowering *l, Block *block, const Task *task);
