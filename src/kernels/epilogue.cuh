@@ -74,7 +74,7 @@ template <class T, int N> DEVICE f32 byte_as_float(const Columns<T, N> &columns,
 
 // `left` is the number of columns from the first of these to the row's end. VECTOR says that the stride is 1 and the
 // address aligned, and ONCE that no other row reads the same.
-template <bool VECTOR, bool ONCE, class T, int N>
+template <bool VECTOR, bool ONCE = false, class T, int N>
 DEVICE void load_columns(Columns<T, N> &columns, const T *from, i64 stride, int left) {
   if (VECTOR && left >= N) {
     if constexpr (ONCE && sizeof(T) * N == 16)
