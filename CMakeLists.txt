@@ -50,7 +50,9 @@ target_link_options(ferrule PRIVATE LINKER:-z,nodelete)
 set_target_properties(ferrule PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
 
 include(src/cli/cli.cmake OPTIONAL)
-if(TARGET ferrule_cli)
+if(SKBUILD)
+  include(cmake/wheel.cmake)
+elseif(TARGET ferrule_cli)
   include(cmake/install.cmake)
 endif()
 

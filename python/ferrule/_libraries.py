@@ -191,6 +191,12 @@ class Foreign(Library):
     def stream(self) -> int:
         return self.current
 
+    def on_device(self) -> AbstractContextManager[object]:
+        """Their library may have made a CUDA context of its own."""
+        context = ctypes.c_void_p()
+        ctypes.CDLL("libcuda.so.1").cuCtxGetCurrent(ctypes.byref(context))
+        return nullcontext() if context else super().on_device()
+
     @contextmanager
     def on_stream(self, stream: int) -> Iterator[None]:
         self.current = stream
@@ -242,7 +248,10 @@ def to_host(value: Any) -> Any:
 
 @contextmanager
 def primary_context(gpu: int) -> Iterator[None]:
-    """The array libraries work in a device's primary context, but need not have made it current on this thread."""
+    """The array libraries work in a device's primary context, but need not have made it current on this thread.
+
+    It stays retained, because engines stay loaded in it.
+    """
     driver, device, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.c_void_p()
     status = (
         driver.cuInit(0)
@@ -256,4 +265,3 @@ def primary_context(gpu: int) -> Iterator[None]:
         yield
     finally:
         driver.cuCtxPopCurrent_v2(ctypes.byref(context))
-        driver.cuDevicePrimaryCtxRelease_v2(device)

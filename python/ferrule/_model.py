@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from ._libraries import to_host
 from ._native import INPUT, OUTPUT, LogFunction, ProgressFunction, check, create, dims_of, encode, library
 from ._tensors import HostTensors, TensorInfo, read_infos
 from .errors import CancelledError, InvalidArgumentError
@@ -103,6 +104,6 @@ class Options:
         check(library.ferrule_options_set_shape_range(self.handle, profile, encode(name), len(least), *shapes))
 
     def add_sample(self, inputs: Mapping[str, Any], infos: Sequence[TensorInfo] = ()) -> None:
-        """One set of real inputs, in host memory. They are converted to the types of `infos`, a model's inputs."""
-        tensors = HostTensors(inputs, infos)
+        """One set of real inputs. They are converted to the types of `infos`, a model's inputs."""
+        tensors = HostTensors({name: to_host(value) for name, value in inputs.items()}, infos)
         check(library.ferrule_options_add_sample(self.handle, tensors.items, tensors.count))

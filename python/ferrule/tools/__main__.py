@@ -1,0 +1,153 @@
+"""Compares, checks, cleans, cuts and reduces ONNX models."""
+
+import argparse
+import shlex
+import subprocess
+import sys
+import tempfile
+import zipfile
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto
+
+from .._tensors import Array
+from ..errors import Error, InvalidArgumentError
+from . import _graphs as graphs
+from . import check, compare, extract, reduce, sanitize
+
+
+def pair(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"'{text}' is not NAME=VALUE")
+    return name, value
+
+
+def shape(text: str) -> tuple[str, list[int]]:
+    name, equals, extents = text.rpartition("=")
+    if not equals or not all(extent.isdigit() for extent in extents.split("x")):
+        raise argparse.ArgumentTypeError(f"'{text}' is not like data=1x3x224x224")
+    return name, [int(extent) for extent in extents.split("x")]
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="ferrule-tools", description=__doc__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, text in {
+        "compare": "compare Ferrule's answers with ONNX Runtime's",
+        "check": "say whether Ferrule supports a model",
+        "sanitize": "fold constants and drop what is unused",
+        "extract": "cut out a subgraph",
+        "reduce": "make a failing model small",
+    }.items():
+        add = commands.add_parser(name, help=text, description=text).add_argument
+        add("model", type=Path)
+        if name in ("sanitize", "extract", "reduce"):
+            add("-o", "--output", type=Path, required=True, help="the ONNX file to write")
+        if name == "extract":
+            add("--inputs", nargs="+", default=[], metavar="TENSOR", help="where to start")
+            add("--outputs", nargs="+", default=[], metavar="TENSOR", help="where to stop")
+        else:
+            add("--shape", type=shape, action="append", default=[], metavar="NAME=DIMS", help="an input's shape")
+        if name in ("compare", "reduce"):
+            add("--input", action="append", default=[], metavar="NAME=FILE.npy|FILE.npz", help="default: seeded")
+            add("--device", help="cpu or cuda[:N]")
+            add("--precision", default="fp32", help="default fp32")
+            add("--rtol", type=float, help="default: by precision")
+            add("--atol", type=float, default=1e-5, help="default 1e-5")
+            add("--layers", action="store_true", help="compare every node's outputs")
+            add("--option", type=pair, action="append", default=[], metavar="NAME=VALUE", help="a build option")
+        if name == "reduce":
+            add("--check", metavar="COMMAND", help="exits non-zero for a failing {model}, whose {inputs} are an .npz")
+    return parser.parse_args()
+
+
+def read_inputs(flags: list[str]) -> dict[str, Array] | None:
+    inputs: dict[str, Array] = {}
+    for flag in flags:
+        name, _, path = flag.rpartition("=")
+        try:
+            loaded = np.load(path)
+            if isinstance(loaded, np.ndarray) and not name:
+                raise ValueError("an .npy file needs its input's name, as in NAME=FILE")
+            inputs |= {name: loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+        except (ValueError, EOFError, zipfile.BadZipFile) as error:
+            raise InvalidArgumentError(f"--input {flag}: {error}") from error
+    return inputs if flags else None
+
+
+def save_inputs(inputs: dict[str, Array], path: Path) -> None:
+    with zipfile.ZipFile(path, "w") as archive:  # np.savez cannot take every name
+        for name, array in inputs.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array)
+
+
+def command_fails(command: str, model: ModelProto, inputs: dict[str, Array]) -> bool:
+    with tempfile.TemporaryDirectory() as scratch:
+        graphs.save(model, Path(scratch, "model.onnx"))
+        save_inputs(inputs, Path(scratch, "inputs.npz"))
+        words = [
+            word.replace("{model}", f"{scratch}/model.onnx").replace("{inputs}", f"{scratch}/inputs.npz")
+            for word in shlex.split(command)
+        ]
+        return subprocess.run(words, capture_output=True, check=False).returncode != 0
+
+
+def comparing_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    options: dict[str, Any] = {
+        name: getattr(arguments, name) for name in ("device", "precision", "rtol", "atol", "layers")
+    }
+    for name, value in arguments.option:
+        options[name] = value if name in ("precision", "device") else [*options.get(name, []), value]
+    return {**options, "shapes": dict(arguments.shape)}
+
+
+def print_comparison(arguments: argparse.Namespace) -> int:
+    found = compare(arguments.model, read_inputs(arguments.input), **comparing_options(arguments))
+    print(f"{'':5} {'relative':>9} {'worst':>9}  tensor")
+    for c in found:
+        print(f"{'WRONG' if c.problem else 'ok':5} {c.relative_error:9.2e} {c.worst_error:9.2e}  {c.name}  {c.node}")
+    wrong = [c for c in found if c.problem]
+    if wrong:
+        print(f"The first to depart is '{wrong[0].name}', from {wrong[0].node}: it {wrong[0].problem}")
+    print(f"{len(found) - len(wrong)} match, {len(wrong)} differ")
+    return bool(wrong)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.command == "compare":
+        return print_comparison(arguments)
+    if arguments.command == "check":
+        problem = check(arguments.model, shapes=dict(arguments.shape))
+        print(problem or f"{arguments.model} is supported")
+        return bool(problem)
+    if not arguments.output.parent.is_dir():
+        raise InvalidArgumentError(f"--output: there is no folder {arguments.output.parent}")
+    model = graphs.load(arguments.model)
+    if arguments.command == "sanitize":
+        result = sanitize(model, dict(arguments.shape))
+    elif arguments.command == "extract":
+        result = extract(model, arguments.inputs, arguments.outputs)
+    else:
+        fails = partial(command_fails, arguments.check) if arguments.check else None
+        result, inputs = reduce(model, read_inputs(arguments.input), fails=fails, **comparing_options(arguments))
+        save_inputs(inputs, Path(f"{arguments.output}.npz"))
+    graphs.save(result, arguments.output)
+    print(f"{arguments.output}: {len(result.graph.node)} nodes, from {len(model.graph.node)}")
+    return 0
+
+
+def main() -> int:
+    try:
+        return run(parse_arguments())
+    except (Error, OSError, ImportError) as error:
+        print(f"ferrule-tools: {error}", file=sys.stderr)
+        return 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
