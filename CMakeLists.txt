@@ -58,6 +58,10 @@ endif()
 
 add_executable(classify examples/classify.c)
 target_link_libraries(classify PRIVATE ferrule)
+add_library(circular_pad MODULE examples/circular_pad.c)
+target_include_directories(circular_pad PRIVATE include)
+target_link_libraries(circular_pad PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+set_target_properties(circular_pad PROPERTIES PREFIX "")
 
 include(tests/stress/stress.cmake)
 if(FERRULE_TESTS)

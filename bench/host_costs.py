@@ -1,4 +1,4 @@
-"""Time what an engine costs the host: loading it, changing shape, and changing addresses.
+"""Time what an engine costs the host: loading it, refitting it, changing shape, and changing addresses.
 
     python3 bench/host_costs.py [--build FOLDER] [--model FILE] [--precision NAME] [--level N] [--batch N] [--runs N]
 
@@ -150,6 +150,19 @@ def time_loading(ferrule: Library, path: Path) -> None:
         ferrule.handle.ferrule_engine_destroy(engine)
 
 
+def time_refit(ferrule: Library, engine: c_void_p, path: Path) -> None:
+    """With one new weight and no caches. A refit does the same work however many weights change."""
+    model = onnx.load(path)
+    weight = max(model.graph.initializer, key=lambda tensor: len(tensor.raw_data))
+    weight.CopyFrom(onnx.numpy_helper.from_array(-onnx.numpy_helper.to_array(weight), weight.name))
+    data = model.SerializeToString()
+    changed, options = ferrule.make("model_parse", data, c_size_t(len(data)), None), ferrule.make("options_create")
+    for name, value in ((b"cache", b"off"), (b"strict", b"true")):
+        ferrule("options_set", options, name, value)
+    times = [milliseconds(lambda: ferrule.make("engine_refit", engine, changed, None, 0, options)) for _ in range(3)]
+    report("refit, with the guard", first_ms=times[0], median_ms=statistics.median(times), target_ms=1000)
+
+
 def build(arguments: argparse.Namespace, model: Path, engine: Path) -> Any:
     """Returns the engine's description."""
     data = onnx.load(model, load_external_data=False).graph.input[0]
@@ -181,6 +194,7 @@ def main() -> None:
         rig = Rig(ferrule, cuda, engine, description)
         time_shape_changes(rig)
         time_rotation(rig, arguments.runs)
+        time_refit(ferrule, engine, model)
 
 
 if __name__ == "__main__":

@@ -199,6 +199,13 @@ FERRULE_API ferrule_status ferrule_engine_load(const char *path, const ferrule_o
 FERRULE_API ferrule_status ferrule_engine_deserialize(const void *bytes, size_t size, const ferrule_options *options,
                                                       ferrule_engine **engine);
 
+/* Makes an engine like `engine` with other weights, without tuning. They are those of `model`, or of the model that
+ * the engine holds if that is NULL, with `weights` in place of the initializers and Constants of their names. `options`
+ * gives the guard's settings and samples, the caches and the callbacks, and may be NULL. docs/refit.md has more. */
+FERRULE_API ferrule_status ferrule_engine_refit(const ferrule_engine *engine, const ferrule_model *model,
+                                                const ferrule_tensor *weights, int32_t count,
+                                                const ferrule_options *options, ferrule_engine **refitted);
+
 /* The engine is freed when its last context is, so the two may be destroyed in either order. */
 FERRULE_API void ferrule_engine_destroy(ferrule_engine *engine);
 

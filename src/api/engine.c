@@ -68,6 +68,42 @@ ferrule_status ferrule_engine_deserialize(const void *bytes, size_t size, const 
   return api_call(load, &(Making){.bytes = {bytes, size}, .options = options, .engine = engine});
 }
 
+typedef struct Refitting {
+  const ferrule_engine *engine;
+  const ferrule_model *model;
+  const ferrule_tensor *weights;
+  int32_t count;
+  const ferrule_options *options;
+  ferrule_engine **refitted;
+} Refitting;
+
+static void refit(void *argument) {
+  const Refitting *call = argument;
+  api_require(call->engine, "engine");
+  api_require((void *)call->refitted, "refitted");
+  if (call->count < 0) fail(FERRULE_INVALID_ARGUMENT, "the number of weights is negative");
+  if (call->count) api_require(call->weights, "weights");
+  Arena *arena = arena_open(), *scratch = arena_open();
+  TensorSet weights = {arena_new(scratch, NamedTensor, call->count), 0};
+  for (int i = 0; i < call->count; ++i) {
+    const NamedTensor weight = {call->weights[i].name, tensor_from_public(&call->weights[i])};
+    if (tensor_set_find(weights, weight.name)) fail(FERRULE_INVALID_ARGUMENT, "weight '%s' is given twice", weight.name);
+    weights.items[weights.count++] = weight;
+  }
+  Options *options = options_derive(scratch, api_options(scratch, call->options));
+  if (options->ordinal < 0) options->ordinal = call->engine->ordinal;
+  const int ordinal = options->ordinal;
+  const Model model = call->model ? api_model(call->model) : (Model){0};
+  const Engine *made = engine_refit(arena, call->engine->engine, call->model ? &model : NULL, weights, options);
+  arena_close(scratch);
+  *call->refitted = hand_over(arena, made, ordinal);
+}
+
+ferrule_status ferrule_engine_refit(const ferrule_engine *engine, const ferrule_model *model, const ferrule_tensor *weights,
+                                    int32_t count, const ferrule_options *options, ferrule_engine **refitted) {
+  return api_call(refit, &(Refitting){engine, model, weights, count, options, refitted});
+}
+
 typedef struct Saving {
   const ferrule_engine *engine;
   const char *path;

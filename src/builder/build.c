@@ -85,9 +85,17 @@ static void write_about(Arena *arena, const Job *job, const Candidate *candidate
 
 static void free_arena(void *arena) { arena_free(arena); }
 
+static void require_host_plugins(const Graph *graph) {
+  for_each_node (node, graph) {
+    if (node->op == OP_PLUGIN) plugin_require(node->as.plugin.use, false);
+    for (int b = 0; b < 2 && node->bodies[b]; ++b) require_host_plugins(node->bodies[b]);
+  }
+}
+
 // The candidate's graph is the engine.
 static Engine *finish_for_cpu(Arena *arena, const Job *job, const Candidate *candidate, Arena *candidate_arena,
                               Bytes bundle) {
+  require_host_plugins(candidate->module->graph);
   arena_keep(candidate_arena);
   arena_defer(arena, free_arena, candidate_arena);
   Engine *engine = arena_new(arena, Engine, 1);
@@ -104,7 +112,7 @@ static Engine *finish_for_gpu(Arena *arena, Job *job, Candidate *candidate, Aren
   if (candidate->checks_nans && candidate->plan) candidate_build(candidate_arena, job, candidate);
   if (!candidate->plan) candidate_compile(job, candidate);
   job->verdict.kernels_checked = candidate->outcome.kernels_checked;
-  Engine draft = {.plan = candidate->plan};
+  Engine draft = {.plan = candidate->plan, .record = candidate->outcome.record};
   if (job->options->portable) draft.bundle = onnx_bundle(job->arena, job->model.onnx);
   write_about(job->arena, job, candidate, &draft);
   Engine *engine = engine_copy(arena, &draft);

@@ -18,7 +18,7 @@ void describe_step(json_t *object, const Plan *plan, const Step *step, Bindings 
   const bool launches = step->kind == STEP_LAUNCH;
   json_put(object, "name",
            json_text(launches                  ? plan->kernels.items[step->launch.kernel].name
-                     : step->kind == STEP_FILL ? "fill"
+                     : step->external ? step->external->use.op_type : step->kind == STEP_FILL ? "fill"
                                                : "copy"));
   json_put(object, "tactic", json_text(label->tactic ? label->tactic : ""));
   json_put(object, "configuration", json_text(label->configuration ? label->configuration : ""));
@@ -188,6 +188,17 @@ static int64_t activation_bytes(const Engine *engine, int profile, RangePoint po
 
 static void keep_kernel(void *list, json_t *kernel) { json_add(list, json_incref(kernel)); }
 
+static void describe_weights(Arena *arena, json_t *list, const Engine *engine) {
+  const TensorSet weights = onnx_weights(arena, engine_model(arena, engine).onnx);
+  for (int i = 0; i < weights.count; ++i) {
+    const HostTensor *tensor = &weights.items[i].tensor;
+    json_t *entry = json_add(list, json_object());
+    json_put(entry, "name", json_text(weights.items[i].name));
+    json_put(entry, "dtype", json_text(dtype_name(tensor->type)));
+    json_put(entry, "shape", json_extents(tensor->rank, tensor->dims));
+  }
+}
+
 void engine_describe(json_t *object, const Engine *engine) {
   const Signature *signature = engine->signature;
   Arena *scratch = arena_open();
@@ -206,6 +217,7 @@ void engine_describe(json_t *object, const Engine *engine) {
   int64_t most = 0;
   for (int profile = 0; profile < signature->profiles.count; ++profile)
     most = max_i64(most, activation_bytes(engine, profile, POINT_MAX, bindings));
+  if (engine->bundle.data) describe_weights(scratch, json_put(object, "weights", json_array()), engine);
   json_put(object, "weight_bytes", json_integer(engine_weight_bytes(engine)));
   json_put(object, "activation_bytes", json_integer(activation_bytes(engine, 0, POINT_OPT, bindings)));
   json_put(object, "max_activation_bytes", json_integer(most));

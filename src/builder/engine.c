@@ -5,7 +5,7 @@
 #include "builder/recipe.h"
 #include "runtime/device.h"
 
-static const char *const sections[] = {"about", "model"};
+static const char *const sections[] = {"about", "model", "tuning"};
 
 Pieces engine_write(Arena *arena, const Engine *engine) {
   if (engine->file.data) {
@@ -16,6 +16,7 @@ Pieces engine_write(Arena *arena, const Engine *engine) {
   EngineFile file = {.arena = arena};
   engine_file_add(&file, "about", true, engine->about_text);
   if (engine->plan) plan_to_sections(engine->plan, &file);
+  if (engine->record.data) engine_file_add(&file, "tuning", false, engine->record);
   if (engine->bundle.data) engine_file_add(&file, "model", !engine->plan, engine->bundle);
   return engine_file_write(&file);
 }
@@ -27,6 +28,7 @@ static Engine *parse(Arena *arena, Bytes bytes) {
   engine->file = bytes;
   engine->about_text = engine_file_find(&file, "about");
   engine->bundle = engine_file_find(&file, "model");
+  engine->record = engine_file_find(&file, "tuning");
   engine->plan = plan_from_sections(&file);
   if (!engine->about_text.data || (!engine->plan && !engine->bundle.data))
     fail(FERRULE_INVALID_ENGINE, "the engine is damaged: a section is missing");

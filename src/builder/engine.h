@@ -11,6 +11,7 @@ typedef struct Engine {
   const Plan *plan;     // of a GPU engine,
   const Module *module; // or of a CPU one
   Bytes bundle;         // the model; `data` is NULL if the engine does not hold it
+  Bytes record; // of a GPU engine's tuning; `data` is NULL if it has none
   const json_t *about;  // the "about" section: see docs/formats.md
   Bytes about_text;
   const Seed *seeds;
@@ -39,6 +40,9 @@ int64_t engine_weight_bytes(const Engine *engine);
 // false if they disagree. (verify.c)
 bool engine_verify(json_t *object, const Engine *engine, const Model *model, const Options *options);
 
+// See ferrule_engine_refit. `model` may be NULL. (refit.c)
+Engine *engine_refit(Arena *arena, const Engine *engine, const Model *model, TensorSet weights, const Options *options);
+
 // ---- For the files above ----
 
 // A GPU engine that has `draft`'s content, and none of its memory.
@@ -46,12 +50,14 @@ Engine *engine_copy(Arena *arena, const Engine *draft);
 // The model that the engine holds.
 Model engine_model(Arena *arena, const Engine *engine);
 Digest engine_model_identity(const Engine *engine);
+// Fails unless an engine and a model have inputs and outputs of the same names and types. (verify.c)
+void signature_require_same_ports(const Signature *engine, const Signature *model);
 // Fails unless the engine's kernels are for that GPU.
 void engine_require_device(const Engine *engine, int ordinal);
 
 // The steps that a description lists as kernels.
 static inline bool step_is_listed(const Step *step) {
-  return step->kind == STEP_LAUNCH || step->kind == STEP_COPY || step->kind == STEP_FILL;
+  return step->kind == STEP_LAUNCH || step->kind == STEP_COPY || step->kind == STEP_FILL || step->kind == STEP_EXTERNAL;
 }
 // The buffers that a step, or else a node, reads and writes; and the list of them all.
 void describe_accesses(json_t *kernel, const Plan *plan, const Step *step, const Node *node);

@@ -34,6 +34,7 @@ static bool rounds(const Node *node) {
   case OP_CONV:
   case OP_IF:
   case OP_LOOP:
+  case OP_PLUGIN:
   case OP_SOFTMAX:
   case OP_ATTENTION:
   case OP_DEQUANTIZE: return true;

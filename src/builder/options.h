@@ -43,6 +43,8 @@ typedef struct Options {
   void *fetch_user;
   int64_t fetch_count;
   TensorSet import_sample; // the first sample, or what an engine recorded of it
+  Bytes record; // with `recorded_plan`, of the GPU engine that is being refitted
+  const Plan *recorded_plan;
   Reporter *reporter;
 } Options;
 

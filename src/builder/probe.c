@@ -103,7 +103,7 @@ static bool jumps(const Node *node) {
   switch (node->op) {
   case OP_MAP: return map_jumps(node);
   case OP_REDUCE: return node->as.reduce.kind == REDUCE_ARGMIN || node->as.reduce.kind == REDUCE_ARGMAX;
-  default: return node->op == OP_SORT || node->op == OP_SUPPRESS || node->op == OP_QUANTIZE;
+  default: return node->op == OP_PLUGIN || node->op == OP_SORT || node->op == OP_SUPPRESS || node->op == OP_QUANTIZE;
   }
 }
 

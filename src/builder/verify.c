@@ -14,6 +14,11 @@ static void require_same_ports(const char *side, const Port *ours, int our_count
            ours[i].name, dtype_name(ours[i].type), theirs[i].name, dtype_name(theirs[i].type));
 }
 
+void signature_require_same_ports(const Signature *engine, const Signature *model) {
+  require_same_ports("input", engine->inputs.items, engine->inputs.count, model->inputs.items, model->inputs.count);
+  require_same_ports("output", engine->outputs.items, engine->outputs.count, model->outputs.items, model->outputs.count);
+}
+
 static Options *options_for(Arena *arena, const Engine *engine, const Options *given) {
   Options *options = recipe_read(arena, engine->about, given);
   options->guard = given->guard == GUARD_FULL ? GUARD_FULL : GUARD_QUICK;
@@ -71,9 +76,7 @@ bool engine_verify(json_t *object, const Engine *engine, const Model *model, con
   Job *job =
       job_create(scratch, source, options, engine->plan ? ON_GPU : ON_CPU, engine->plan ? engine->plan->arch : 0);
   job->verifying = true;
-  const Signature *ours = engine->signature, *theirs = &job->subject.reference->signature;
-  require_same_ports("input", ours->inputs.items, ours->inputs.count, theirs->inputs.items, theirs->inputs.count);
-  require_same_ports("output", ours->outputs.items, ours->outputs.count, theirs->outputs.items, theirs->outputs.count);
+  signature_require_same_ports(engine->signature, &job->subject.reference->signature);
   cases_prepare(job);
 
   const Digest identity = engine_model_identity(engine);

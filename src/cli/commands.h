@@ -8,5 +8,6 @@ bool command_run(const Settings *settings);
 bool command_bench(const Settings *settings);
 bool command_inspect(const Settings *settings);
 bool command_verify(const Settings *settings);
+bool command_refit(const Settings *settings);
 bool command_test(const Settings *settings);
 bool command_trtexec(const Settings *settings);

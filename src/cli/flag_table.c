@@ -29,14 +29,16 @@ static void set_channels(Settings *settings, const Flag *flag, const char *value
 
 static const Flag rows[] = {
     {.help = "Files"},
-    {"--output", "ENGINE", for_build, "where to save the engine; also -o", FIELD(set_text, output)},
+    {"--output", "ENGINE", for_build | for_refit, "where to save the engine; also -o", FIELD(set_text, output)},
     {"--input", "[NAME=]FILE", with_data, "a .npy, .npz, .pb, JPEG or PNG file, or a folder of them; also -i",
      FIELD(add_text, inputs)},
     {"--output-dir", "DIR", for_run, "save the outputs as DIR/output_0.npy and so on; also -o",
      FIELD(set_text, output_folder)},
     {"--labels", "FILE", for_run, "class names: one a line, or JSON", FIELD(set_text, labels)},
     {"--top", "N", for_run, "how many classes to show (5)", FIELD(set_count, top)},
-    {"--model", "FILE", for_verify, "the model to compare an engine with", FIELD(set_text, model)},
+    {"--model", "FILE", for_verify | for_refit, "the engine's model, or one with new weights", FIELD(set_text, model)},
+    {"--weights", "[NAME=]FILE", for_refit, "new weights: a .npz file, or a name and a .npy file", FIELD(add_text, weights)},
+    {"--plugin", "LIBRARY", for_all, "load custom operators from a shared library", FIELD(add_text, plugins)},
     {"--html", "FILE", for_inspect | for_bench, "also write a web page of the kernels, their times and the memory plan",
      FIELD(set_text, html)},
 

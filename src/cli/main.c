@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "commands.h"
+#include "ferrule_plugin.h"
 #include "flag.h"
 #include "terminal.h"
 
@@ -21,6 +22,7 @@ static const Command commands[] = {
     {"bench", "MODEL|ENGINE", "time it", for_bench, 1, command_bench},
     {"inspect", "MODEL|ENGINE", "list its tensors, kernels and memory", for_inspect, 1, command_inspect},
     {"verify", "MODEL|ENGINE", "compare the engine with the unoptimised model", for_verify, 1, command_verify},
+    {"refit", "ENGINE -o ENGINE", "give an engine new weights, without tuning", for_refit, 1, command_refit},
     {"test", "DIR...", "run cases in the ONNX backend-test layout", for_test, ANY_NUMBER, command_test},
 };
 
@@ -112,6 +114,7 @@ static void perform(void *argument) {
   check_operands(command, settings->operands);
   bool terse = settings->quiet || command->bit == for_test;
   terminal_set_level(settings->verbose ? FERRULE_LOG_VERBOSE : terse ? FERRULE_LOG_WARNING : FERRULE_LOG_INFO);
+  for (int i = 0; i < settings->plugins.count; i++) check(ferrule_plugin_load(settings->plugins.items[i]));
   bool passed = command->perform(settings);
   if (fflush(stdout) || ferror(stdout)) refuse_as(FERRULE_IO_ERROR, "cannot write the results: %s", strerror(errno));
   invocation->passed = passed;

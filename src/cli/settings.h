@@ -13,7 +13,8 @@ typedef enum CommandBit {
   for_verify = 16,
   for_test = 32,
   for_trtexec = 64,
-  for_all = 127,
+  for_refit = 128,
+  for_all = 255,
 } CommandBit;
 
 typedef enum ShapeRole { shape_min, shape_opt, shape_max, shape_in_use } ShapeRole;
@@ -46,6 +47,8 @@ typedef struct Settings {
   int shape_profile; // the one that the next shape flags belong to
   int profile_in_use;
   const char *output, *model, *samples;
+
+  Texts plugins, weights;
 
   Texts inputs; // each FILE or NAME=FILE
   ResizeMode resize;

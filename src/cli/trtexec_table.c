@@ -98,6 +98,11 @@ static void decline(Settings *settings, const Flag *flag, const char *value) {
 }
 
 // Where a row's text starts with a hyphen, it is Ferrule's own spelling, suggested to those who mix the two.
+static void keep_model(Settings *settings, const Flag *flag, const char *value) {
+  (void)value;
+  add_option(settings, flag, "portable", "true");
+}
+
 #define PRECISION(rank) allow_precision, rank, "--precision"
 #define IGNORED ignore, 0, NULL
 #define DECLINED decline, 0, NULL
@@ -135,6 +140,7 @@ static const Flag rows[] = {
 
     {.help = "Building"},
     {"--builderOptimizationLevel", "0..5", for_trtexec, "how many candidates the tuner times", OPTION("level")},
+    {"--refit", NULL, for_trtexec, "keep the model in the engine, for ferrule refit", keep_model, 0, NULL},
     {"--hardwareCompatibilityLevel", "none|sameComputeCapability|ampere+", for_trtexec,
      "ampere+ makes a portable engine", set_compatibility, 0, "--portable"},
     {"--skipInference", NULL, for_trtexec, "stop once the engine is built", FIELD(set_switch, trtexec.skip_inference)},
@@ -185,10 +191,9 @@ static const Flag rows[] = {
 
     {.help = "Refused"},
     {"--calib", "FILE", for_trtexec, "there is no calibration; export the model with Q/DQ nodes", DECLINED},
-    {"--plugins", "FILE", for_trtexec, "TensorRT's plugins cannot be loaded; the NMS ones are built in", DECLINED},
-    {"--staticPlugins", "FILE", for_trtexec, "TensorRT's plugins cannot be loaded; the NMS ones are built in",
+    {"--plugins", "FILE", for_trtexec, "TensorRT's plugins cannot be loaded; --plugin takes Ferrule's, and NMS is built in", DECLINED},
+    {"--staticPlugins", "FILE", for_trtexec, "TensorRT's plugins cannot be loaded; --plugin takes Ferrule's, and NMS is built in",
      DECLINED},
-    {"--refit", NULL, for_trtexec, "an engine's weights cannot be replaced", DECLINED},
 };
 
 const FlagTable trtexec_flags = {rows, length_of(rows)};

@@ -1,5 +1,5 @@
 #include "cuda/compiler.h"
-#include "cuda/tactic.h"
+#include "cuda/record.h"
 #include "runtime/device.h"
 
 // A common card of each architecture, for builds without a GPU. Any newer one gets the last row.
@@ -128,14 +128,19 @@ Plan *cuda_compile(Module *module, const CudaOptions *options, CudaOutcome *outc
     driver_version = card.driver_version;
   }
   root.compiler = compiler_create(arena, options, driver_version);
+  const Record *replayed = options->record.data ? record_read(arena, options, root.compiler) : NULL;
+  if (replayed) root.target = replayed->target;
   signature_bind_point(&module->signature, 0, POINT_OPT, root.typical);
 
   Backend *backend = backend_fork(&root, arena);
   backend->plan->signature = module->signature;
+  backend->record = arena_new(arena, Record, 1);
+  backend->replayed = replayed;
   *outcome = (CudaOutcome){0};
   lower_module(backend);
   tune_groups(backend, outcome);
   backend_finish(backend);
+  outcome->record = record_write(backend);
   list_tactics(arena, &backend->plan->main, &(Table){.arena = arena}, outcome);
   return backend->plan;
 }

@@ -14,7 +14,7 @@ struct Compiler {
   int driver_version;
   const Nvrtc *nvrtc;
   Digest identity;
-  Table sources;
+  Table sources, adopted;
 };
 
 // A cache entry is this, the cubin, and the digest of both.
@@ -38,6 +38,7 @@ typedef struct Batch {
 Compiler *compiler_create(Arena *arena, const CudaOptions *options, int driver_version) {
   Compiler *compiler = arena_new(arena, Compiler, 1);
   *compiler = (Compiler){.arena = arena, .options = options, .driver_version = driver_version, .sources.arena = arena};
+  compiler->adopted.arena = arena;
   return compiler;
 }
 
@@ -63,6 +64,15 @@ KernelSource *compiler_request(Compiler *compiler, const char *name, const char 
   source->least_registers = least_registers;
   table_put(&compiler->sources, &key, sizeof key, source);
   return source;
+}
+
+Digest compiler_key(Compiler *compiler, const KernelSource *source) {
+  const Digest parts[] = {compiler_identity(compiler), digest_of(source->text, strlen(source->text))};
+  return digest_of(parts, sizeof parts);
+}
+
+void compiler_adopt(Compiler *compiler, Digest key, Bytes cubin) {
+  table_put(&compiler->adopted, &key, sizeof key, arena_copy(compiler->arena, &cubin, sizeof cubin));
 }
 
 static void read_entry(void *argument) {
@@ -133,8 +143,12 @@ void compiler_run(Compiler *compiler, KernelSource *const *sources, int count) {
     KernelSource *source = sources[i];
     if (source->cubin.size || table_get_pointer(&queued, source)) continue;
     table_put_pointer(&queued, source, source);
-    const Digest parts[] = {compiler_identity(compiler), digest_of(source->text, strlen(source->text))};
-    const Digest key = digest_of(parts, sizeof parts);
+    const Digest key = compiler_key(compiler, source);
+    const Bytes *adopted = table_get(&compiler->adopted, &key, sizeof key);
+    if (adopted) {
+      source->cubin = *adopted;
+      continue;
+    }
     const char *stem = arena_printf(scratch, "%s-%016" PRIx64 "%016" PRIx64, source->name, key.high, key.low);
     vec_push(scratch, &batch.jobs,
              (Job){source,

@@ -15,3 +15,9 @@ void compiler_run(Compiler *compiler, KernelSource *const *sources, int count);
 
 // Stands for all that decides a cubin but its own text: the embedded code, the compiler and the architecture.
 Digest compiler_identity(Compiler *compiler);
+
+// Stands for the source's cubin.
+Digest compiler_key(Compiler *compiler, const KernelSource *source);
+
+// Has a source with this key take this cubin, which must last as long as the compiler.
+void compiler_adopt(Compiler *compiler, Digest key, Bytes cubin);

@@ -18,12 +18,16 @@ typedef struct CudaOptions {
   const char *disabled;     // names of tactics, separated by commas; may be NULL
   const char *cache_folder; // for compiled kernels and timings; may be NULL
   const char *timing_cache; // a file that is used for timings instead; may be NULL
+  // To refit: an earlier outcome's record, and its plan. Nothing is timed, and that plan's cubins are used again.
+  Bytes record;
+  const Plan *recorded_plan;
   Reporter *reporter;
 } CudaOptions;
 
 typedef struct CudaOutcome {
   int kernels_checked;       // chosen kernels that were compared with the generic ones, now or when they were cached
   Vec(const char *) tactics; // the names of the tactics in the plan that could be disabled
+  Bytes record; // see cuda/record.h
 } CudaOutcome;
 
 // The plan is in the module's arena and shares its sizes. The graph is changed on the way.

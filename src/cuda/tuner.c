@@ -6,7 +6,7 @@
 #include <stdlib.h>
 
 #include "cuda/compiler.h"
-#include "cuda/timing_cache.h"
+#include "cuda/record.h"
 #include "cuda/trial.h"
 #include "cuda/tuning_points.h"
 
@@ -120,7 +120,7 @@ static Problem *find_problem(Tuner *tuner, const Group *group, Bindings *point, 
     if (!known || !same_configuration(&known->configuration, &candidate->configuration)) continue;
     problem->best = candidate;
     problem->microseconds = known->microseconds;
-    ++tuner->outcome->kernels_checked;
+    tuner->outcome->kernels_checked += known->microseconds > 0;
   }
   return problem;
 }
@@ -387,6 +387,23 @@ static void emit_dispatch(Backend *backend, Block *block, const Dispatch *dispat
   }
 }
 
+// A refit knows the choices of the engine that it comes from, and no others.
+static TimingCache *open_timings(Arena *arena, const Backend *backend) {
+  if (!backend->replayed) return timing_cache_open(arena, backend->options);
+  TimingCache *cache = timing_cache_open(arena, &(CudaOptions){0});
+  vec_each (choice, &backend->replayed->choices) timing_cache_add(cache, choice);
+  return cache;
+}
+
+static void record_choices(const Tuner *tuner) {
+  vec_each (item, &tuner->problems) {
+    const Problem *problem = *item;
+    if (problem->best)
+      vec_push(tuner->backend->arena, &tuner->backend->record->choices,
+               (Timing){problem->key, problem->best->configuration, problem->microseconds});
+  }
+}
+
 void tune_groups(Backend *backend, CudaOutcome *outcome) {
   if (!backend->pending.count) return;
   const CudaOptions *options = backend->options;
@@ -395,7 +412,7 @@ void tune_groups(Backend *backend, CudaOutcome *outcome) {
   Tuner tuner = {.backend = backend,
                  .arena = arena,
                  .outcome = outcome,
-                 .cache = timing_cache_open(arena, options),
+                 .cache = open_timings(arena, backend),
                  .by_key.arena = arena};
   const TuningPoints points = tuning_points(arena, &backend->module->signature, efforts[options->level].range_steps);
   Dispatch *dispatches = arena_new(arena, Dispatch, backend->pending.count);
@@ -403,11 +420,12 @@ void tune_groups(Backend *backend, CudaOutcome *outcome) {
     report_progress(options->reporter, "packing weights", i, backend->pending.count);
     dispatches[i] = pose_problems(&tuner, backend->pending.items[i].group, &points);
   }
-  if (options->use_gpu && options->level > 0) {
+  if (options->use_gpu && options->level > 0 && !backend->replayed) {
     enter_contests(&tuner);
     hold_contests(&tuner);
   }
   solve_by_estimate(&tuner);
+  record_choices(&tuner);
   for (int i = 0; i < backend->pending.count; ++i)
     emit_dispatch(backend, backend->pending.items[i].block, &dispatches[i]);
   arena_close(arena);

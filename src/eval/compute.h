@@ -23,3 +23,6 @@ bool node_feeds_chain(const Node *node);
 // Computes `result`, the end of a chain. `head` is a node that feeds the chain, or NULL if it starts with tensors.
 Tensor compute_chain(const Machine *machine, const Node *head, const Tensor *head_inputs, Chain *chain,
                      const Value *result);
+
+// The outputs of an OP_PLUGIN, which are held. (plugin.c)
+Tensor *compute_plugin(const Machine *machine, const Node *node, Tensor *inputs);

@@ -38,7 +38,7 @@ static bool collect(Folding *f, const Value *value, int depth) {
     return true;
   }
   const Node *node = value->node;
-  if (node->op == OP_INPUT || node->bodies[0] || depth > MOST_DEPTH || !may_be_known(f, value)) return false;
+  if (node->op == OP_INPUT || node_is_opaque(node) || depth > MOST_DEPTH || !may_be_known(f, value)) return false;
   for (int i = 0; i < node->input_count; ++i)
     if (!collect(f, node->inputs[i], depth + 1)) return false;
   needed = arena_new(f->arena, Needed, 1);

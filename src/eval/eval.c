@@ -253,6 +253,11 @@ static void read_sizes(Evaluator *e, const Node *node) {
     bindings_set(e->machine.bindings, node->binds.items[i], ((int64_t *)x.data)[tensor_offset(&x, 0, x.rank, i)]);
 }
 
+static void run_plugin(Evaluator *e, const Node *node) {
+  const Tensor *outputs = compute_plugin(&e->machine, node, take_inputs(e, node));
+  for (int i = 0; i < node->output_count; ++i) define(e, node->outputs[i], outputs[i]);
+}
+
 static void run_node(Evaluator *e, const Node *node) {
   switch (node->op) {
   case OP_INPUT:
@@ -260,6 +265,7 @@ static void run_node(Evaluator *e, const Node *node) {
   case OP_READ: read_sizes(e, node); break;
   case OP_IF: run_if(e, node); break;
   case OP_LOOP: run_loop(e, node); break;
+  case OP_PLUGIN: run_plugin(e, node); break;
   case OP_CHECK:
     e->current = NULL; // the message names the node
     if (!size_eval(node->as.check.condition, e->machine.bindings))

@@ -4,6 +4,7 @@
 // ordinary. ir/ops.h makes nodes; this file says what they mean, and how to rewrite them.
 #pragma once
 
+#include "base/plugin.h"
 #include "ir/scalar.h"
 #include "ir/signature.h"
 
@@ -34,6 +35,7 @@ typedef enum Op {
   OP_CHECK,    // () -> (); stops the run with `check.message` if `check.condition` is 0
   OP_IF,       // (rank-0 bool, the inputs of bodies[0], the inputs of bodies[1]) -> the outputs of the one that ran
   OP_LOOP,     // (carried..., the other inputs of bodies[0]) -> (carried..., stacked...): see `loop`
+  OP_PLUGIN, // (x...) -> (y...): whatever `plugin.use` computes
 
   // Composites: each means what its decomposition in ir/composite.c computes.
   OP_SOFTMAX,    // (x) -> along `axis`
@@ -153,6 +155,11 @@ typedef struct AttentionAttributes {
   bool zero_masked_rows; // a row whose scores are all minus infinity gives 0, not NaN
 } AttentionAttributes;
 
+typedef struct PluginAttributes {
+  const PluginUse *use;
+  Size workspace; // in bytes
+} PluginAttributes;
+
 typedef union Attributes {
   ConstantAttributes constant;
   const Size *sizes;
@@ -169,6 +176,7 @@ typedef union Attributes {
   SuppressAttributes suppress;
   CheckAttributes check;
   LoopAttributes loop;
+  PluginAttributes plugin;
   AttentionAttributes attention;
   bool saturate; // OP_QUANTIZE to a float type: clamp to its finite range. Integers always are
 } Attributes;
@@ -254,6 +262,9 @@ Module *module_create(Arena *arena);
 Graph *graph_create_body(Graph *parent);
 const char *op_name(Op op);
 static inline bool op_is_composite(Op op) { return op >= OP_SOFTMAX; }
+
+// True for a node that may have several outputs, and whose work its op alone does not say.
+static inline bool node_is_opaque(const Node *node) { return node->bodies[0] || node->op == OP_PLUGIN; }
 
 // The OP_OUTPUT node, whose inputs are the graph's outputs.
 Node *graph_output(const Graph *graph);

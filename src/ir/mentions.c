@@ -18,6 +18,7 @@ void node_visit_attribute_sizes(const Node *node, SizeVisitor visit, void *argum
   case OP_SUPPRESS: visit(argument, as->suppress.limit); break;
   case OP_CHECK: visit(argument, as->check.condition); break;
   case OP_LOOP: visit(argument, as->loop.trips); break;
+  case OP_PLUGIN: visit(argument, as->plugin.workspace); break;
   case OP_ATTENTION: visit(argument, as->attention.causal_offset); break;
   default: break;
   }

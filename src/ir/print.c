@@ -86,6 +86,7 @@ static void print_attributes(Text *text, const Node *node) {
     break;
   case OP_SUPPRESS: print_sizes(text, "limit", &as->suppress.limit, 1); break;
   case OP_CHECK: print_sizes(text, "condition", &as->check.condition, 1); break;
+  case OP_PLUGIN: text_printf(text, " %s", as->plugin.use->op_type); break;
   case OP_LOOP:
     print_sizes(text, "trips", &as->loop.trips, 1);
     text_printf(text, " carried(%d)", as->loop.carried);

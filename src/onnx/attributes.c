@@ -25,14 +25,14 @@ bool has_attribute(Lowering *l, const char *name) {
   return resolve(l->state->scope, named(node->attributes, node->attribute_count, name)) != NULL;
 }
 
-static const OnnxAttribute *read_any(Lowering *l, const char *name) {
+const OnnxAttribute *read_any_attribute(Lowering *l, const char *name) {
   const OnnxNode *node = l->state->node;
   const OnnxAttribute *attribute = named(node->attributes, node->attribute_count, name);
   if (attribute) l->state->attributes_read[attribute - node->attributes] = true;
   return resolve(l->state->scope, attribute);
 }
 
-void ignore_attribute(Lowering *l, const char *name) { read_any(l, name); }
+void ignore_attribute(Lowering *l, const char *name) { read_any_attribute(l, name); }
 
 const OnnxAttribute *read_attribute(Lowering *l, const char *name, AttributeType type) {
   static const char *const descriptions[] = {[ATTRIBUTE_FLOAT] = "a float",
@@ -45,7 +45,7 @@ const OnnxAttribute *read_attribute(Lowering *l, const char *name, AttributeType
                                              [ATTRIBUTE_STRINGS] = "a list of strings",
                                              [ATTRIBUTE_SPARSE_TENSOR] = "a sparse tensor",
                                              [ATTRIBUTE_TYPE] = "a type"};
-  const OnnxAttribute *attribute = read_any(l, name);
+  const OnnxAttribute *attribute = read_any_attribute(l, name);
   if (attribute && attribute->type != (int)type)
     fail(FERRULE_INVALID_MODEL, "attribute '%s' must be %s", name, descriptions[type]);
   return attribute;

@@ -64,7 +64,7 @@ static Value *copy_with_samples(Copier *copier, Value *value, int depth) {
   if (node->op == OP_INPUT && !node->graph->parent)
     return op_capture(g, fix_graph_input(importer_of(copier->l), value));
   if (node->op == OP_INPUT && captured_value(value)) return copy_with_samples(copier, captured_value(value), depth);
-  if (depth > MOST_DEPTH || node->op == OP_INPUT || node->bodies[0] || node->binds.count ||
+  if (depth > MOST_DEPTH || node->op == OP_INPUT || node_is_opaque(node) || node->binds.count ||
       !shape_is_constant(&value->shape))
     fail_computed(copier->name);
   Value **inputs = arena_new(copier->copies.arena, Value *, node->input_count);

@@ -164,7 +164,10 @@ static void lower_unnoted(Scope *scope, const OnnxNode *node, const char *name) 
                        .output_count = node->output_count,
                        .state = &state};
   const OnnxFunction *function = model_find_function(importer->model, node);
-  if (function)
+  const ferrule_plugin *plugin = plugin_find(node->domain, node->op_type);
+  if (plugin)
+    lower_plugin(&lowering, plugin);
+  else if (function)
     inline_function(&lowering, function);
   else
     run_operator(&lowering);

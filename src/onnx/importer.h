@@ -97,6 +97,10 @@ static inline Importer *importer_of(const Lowering *l) { return l->state->scope-
 void lower_subgraph(Lowering *l, const OnnxGraph *graph, const Datum *inputs, int input_count, Datum *outputs,
                     int output_count);
 
+// ---- plugin.c ----
+
+void lower_plugin(Lowering *l, const ferrule_plugin *plugin);
+
 // ---- support.c ----
 
 // Lists what can be seen to be unsupported without lowering it, and fails on a model that is past a limit.
@@ -118,6 +122,7 @@ const HostTensor *sample_of(const Importer *importer, const char *input);
 
 // Follows references to a function's attributes. NULL if it is absent.
 const OnnxAttribute *read_attribute(Lowering *l, const char *name, AttributeType type);
+const OnnxAttribute *read_any_attribute(Lowering *l, const char *name);
 const OnnxGraph *attribute_graph(Lowering *l, const char *name);
 void require_attributes_read(const Lowering *l);
 

@@ -33,6 +33,11 @@ typedef struct TensorSet {
   int count;
 } TensorSet;
 
+// The initializers and the outputs of Constant nodes, without their data.
+TensorSet onnx_weights(Arena *arena, const OnnxModel *model);
+// A bundle in which some of those have new values of the same type and shape.
+Bytes onnx_bundle_with_weights(Arena *arena, const OnnxModel *model, TensorSet weights);
+
 // See ferrule_decode_onnx_value.
 TensorSet onnx_decode_value(Arena *arena, Bytes bytes, ferrule_value_kind kind, const char *name);
 

@@ -77,6 +77,7 @@ static Extent survey_graph(Survey *survey, const OnnxGraph *graph, const OnnxFun
   Extent extent = {graph->node_count, 1};
   for (int i = 0; i < graph->node_count && depth <= MOST_NESTING && extent.nodes <= MOST_NODES; ++i) {
     const OnnxNode *node = &graph->nodes[i];
+    if (plugin_find(node->domain, node->op_type)) continue;
     const OnnxFunction *callee = model_find_function(survey->importer->model, node);
     if (callee)
       include(&extent, survey_function(survey, callee, depth + 1));

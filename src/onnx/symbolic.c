@@ -210,7 +210,7 @@ static Fact *fact_of(Importer *importer, Value *value, int depth) {
   fact = arena_new(importer->scratch, Fact, 1);
   fact->count = small_count(&value->shape, MOST_ELEMENTS);
   table_put_pointer(&importer->facts, value, fact);
-  if (depth > MOST_DEPTH || node->op == OP_INPUT || node->bodies[0]) return fact;
+  if (depth > MOST_DEPTH || node->op == OP_INPUT || node_is_opaque(node)) return fact;
 
   const Fact **inputs = arena_new(importer->scratch, const Fact *, node->input_count);
   fact->constant = node->op != OP_SIZES && shape_is_constant(&value->shape);

@@ -41,6 +41,7 @@ static bool add_attributes(Text *key, const Node *node) {
   case OP_READ:
   case OP_IF:
   case OP_LOOP:
+  case OP_PLUGIN:
   case OP_END: return false;
   case OP_SIZES:
   case OP_IOTA:

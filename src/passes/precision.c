@@ -134,7 +134,7 @@ static bool reads_delicately(const Node *node, int index) {
   if (node->op == OP_ATTENTION) return index == 3;
   if (node->op == OP_REDUCE) return node->as.reduce.kind > REDUCE_MAX;
   return node->op == OP_SOFTMAX || node->op == OP_SORT || node->op == OP_SCAN || node_is_map(node, SCALAR_EXP) ||
-         node->bodies[0] || (node->op == OP_OUTPUT && node->graph->owner);
+         node_is_opaque(node) || (node->op == OP_OUTPUT && node->graph->owner);
 }
 
 static const char *node_label(const Node *node) { return node->origin.count ? node->origin.sources[0]->name : "?"; }
@@ -191,7 +191,7 @@ static bool is_square(const Node *node) {
 
 static DType choose_storage(const Chooser *c, const Node *node) {
   const Traits *traits = &c->traits[node->position];
-  if (traits->precision < PRECISION_FP16 || !node->input_count || node->bodies[0]) return DTYPE_F32;
+  if (traits->precision < PRECISION_FP16 || !node->input_count || node_is_opaque(node)) return DTYPE_F32;
   if (traits->counts || traits->coordinate || traits->delicate || node_is_8_bit(node)) return DTYPE_F32;
   if (!traits->operand && (!traits->activation || !traits->reaches || traits->statistic || is_square(node)))
     return DTYPE_F32;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "base/file.h"
+#include "base/plugin.h"
 #include "ir/signature.h"
 
 typedef enum BufferKind {
@@ -84,6 +85,19 @@ typedef struct Launch {
   Vec(Argument) arguments;
 } Launch;
 
+typedef struct ExternalTensor {
+  DType type;
+  Shape shape;
+  Address address; // it is dense
+} ExternalTensor;
+
+// A call to a plugin.
+typedef struct External {
+  PluginUse use;
+  int input_count;
+  Vec(ExternalTensor) tensors; // the inputs, and then the outputs
+} External;
+
 typedef struct Step Step;
 
 typedef struct Block {
@@ -99,7 +113,8 @@ typedef enum StepKind {
   STEP_CHECK,    // fails the run with `message` if `size` is 0
   STEP_ALLOCATE, // gives to.buffer at least `size` bytes, keeping the first to.offset bytes that it held
   STEP_IF,       // runs bodies[0] if `size` is not 0, else bodies[1]
-  STEP_WHILE     // runs bodies[0] for as long as `size` is not 0
+  STEP_WHILE, // runs bodies[0] for as long as `size` is not 0
+  STEP_EXTERNAL // calls `external`, with a workspace of `size` bytes at `to`
 } StepKind;
 
 // Steps take effect in order.
@@ -107,6 +122,7 @@ struct Step {
   StepKind kind;
   const Label *label; // may be NULL
   Launch launch;
+  const External *external;
   Address to, from;
   Size size;
   Vec(const Symbol *) symbols;

@@ -123,14 +123,57 @@ static void read_launch(Reader *reader, Launch *launch) {
   read_list(reader, &launch->arguments, read_argument(reader));
 }
 
+static DType read_type(Reader *reader) {
+  const int type = read_int(reader);
+  expect(dtype_is_valid(type), "element type");
+  return (DType)type;
+}
+
+static ferrule_tensor read_attribute(Reader *reader) {
+  ferrule_tensor attribute = {.name = read_text(reader)};
+  attribute.dtype = (ferrule_dtype)read_type(reader);
+  attribute.rank = get_bounded(&reader->in, 0, MAX_RANK, "rank");
+  int64_t *dims = arena_new(reader->arena, int64_t, attribute.rank), bytes = dtype_bytes((DType)attribute.dtype);
+  for (int axis = 0; axis < attribute.rank; ++axis) {
+    dims[axis] = get_bounded(&reader->in, 0, INT_MAX, "extent of an attribute");
+    bytes = checked_mul(bytes, dims[axis]);
+  }
+  expect(bytes <= reader->in.end - reader->in.cursor, "size of an attribute");
+  attribute.dims = dims;
+  // One byte more, since a string ends in a zero.
+  attribute.data = memcpy(arena_alloc(reader->arena, (size_t)bytes + 1, 1), reader->in.cursor, (size_t)bytes);
+  reader->in.cursor += bytes;
+  return attribute;
+}
+
+static ExternalTensor read_external_tensor(Reader *reader) {
+  ExternalTensor tensor = {.type = read_type(reader)};
+  tensor.shape.rank = get_bounded(&reader->in, 0, MAX_RANK, "rank");
+  for (int axis = 0; axis < tensor.shape.rank; ++axis) tensor.shape.dims[axis] = read_size(reader);
+  tensor.address = read_address(reader);
+  return tensor;
+}
+
+static const External *read_external(Reader *reader) {
+  External *external = arena_new(reader->arena, External, 1);
+  external->use.domain = read_text(reader);
+  external->use.op_type = read_text(reader);
+  external->use.version = read_int(reader);
+  read_list(reader, &external->use.attributes, read_attribute(reader));
+  read_list(reader, &external->tensors, read_external_tensor(reader));
+  external->input_count = get_bounded(&reader->in, 0, external->tensors.count, "number of a plugin's inputs");
+  return external;
+}
+
 static void read_block(Reader *reader, Block *block, int depth);
 
 static Step *read_step(Reader *reader, int depth) {
   Step *step = arena_new(reader->arena, Step, 1);
-  const StepKind kind = step->kind = get_bounded(&reader->in, STEP_LAUNCH, STEP_WHILE, "kind of step");
+  const StepKind kind = step->kind = get_bounded(&reader->in, STEP_LAUNCH, STEP_EXTERNAL, "kind of step");
   step->label = read_label(reader);
   if (kind == STEP_LAUNCH) read_launch(reader, &step->launch);
-  if (kind == STEP_COPY || kind == STEP_FILL || kind == STEP_ALLOCATE) step->to = read_address(reader);
+  if (kind == STEP_EXTERNAL) step->external = read_external(reader);
+  if (kind == STEP_COPY || kind == STEP_FILL || kind == STEP_ALLOCATE || kind == STEP_EXTERNAL) step->to = read_address(reader);
   if (kind == STEP_COPY || kind == STEP_READ) step->from = read_address(reader);
   if (kind == STEP_READ || kind == STEP_BIND) {
     for (int left = get_count(&reader->in); left; --left) {

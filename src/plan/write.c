@@ -115,6 +115,34 @@ static void write_launch(Writer *writer, const Launch *launch) {
   }
 }
 
+static void write_attribute(Writer *writer, const ferrule_tensor *attribute) {
+  int64_t bytes = dtype_bytes((DType)attribute->dtype);
+  put_string(&writer->out, attribute->name);
+  write_int(writer, attribute->dtype);
+  write_int(writer, attribute->rank);
+  for (int axis = 0; axis < attribute->rank; ++axis) {
+    write_int(writer, attribute->dims[axis]);
+    bytes *= attribute->dims[axis];
+  }
+  if (bytes) text_append(&writer->out, attribute->data, (size_t)bytes);
+}
+
+static void write_external(Writer *writer, const External *external) {
+  put_string(&writer->out, external->use.domain);
+  put_string(&writer->out, external->use.op_type);
+  write_int(writer, external->use.version);
+  write_int(writer, external->use.attributes.count);
+  vec_each (attribute, &external->use.attributes) write_attribute(writer, attribute);
+  write_int(writer, external->tensors.count);
+  vec_each (tensor, &external->tensors) {
+    write_int(writer, tensor->type);
+    write_int(writer, tensor->shape.rank);
+    for (int axis = 0; axis < tensor->shape.rank; ++axis) write_size(writer, tensor->shape.dims[axis]);
+    write_address(writer, tensor->address);
+  }
+  write_int(writer, external->input_count);
+}
+
 static void write_block(Writer *writer, const Block *block);
 
 static void write_step(Writer *writer, const Step *step) {
@@ -122,7 +150,8 @@ static void write_step(Writer *writer, const Step *step) {
   write_int(writer, kind);
   write_label(writer, step->label);
   if (kind == STEP_LAUNCH) write_launch(writer, &step->launch);
-  if (kind == STEP_COPY || kind == STEP_FILL || kind == STEP_ALLOCATE) write_address(writer, step->to);
+  if (kind == STEP_EXTERNAL) write_external(writer, step->external);
+  if (kind == STEP_COPY || kind == STEP_FILL || kind == STEP_ALLOCATE || kind == STEP_EXTERNAL) write_address(writer, step->to);
   if (kind == STEP_COPY || kind == STEP_READ) write_address(writer, step->from);
   if (kind == STEP_READ || kind == STEP_BIND) {
     write_int(writer, step->symbols.count);

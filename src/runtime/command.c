@@ -44,12 +44,19 @@ static void launch_kernel(const Command *command, CudaStream stream) {
   if (result != DRIVER_SUCCESS) fail_to_launch(command, result);
 }
 
+static void call_plugin(const Command *command, CudaStream stream) {
+  if (!(command->plugin->flags & FERRULE_PLUGIN_CAPTURABLE) && device_is_capturing(stream))
+    fail(FERRULE_INVALID_ARGUMENT, "the plugin %s cannot run while its stream is being captured", command->plugin->op_type);
+  plugin_check(command->plugin, FERRULE_DEVICE_ERROR, command->plugin->enqueue(command->call, stream));
+}
+
 void command_issue(const Command *command, CudaStream stream) {
   const Label *label = command->step->label;
   Range range = {0};
   if (label && label->nodes.count) range_open(&range, label->nodes.items[0]);
   switch (command->step->kind) {
   case STEP_LAUNCH: launch_kernel(command, stream); break;
+  case STEP_EXTERNAL: call_plugin(command, stream); break;
   case STEP_COPY: device_copy(command->to, command->from, command->bytes, stream); break;
   default: device_fill(command->to, 0, command->bytes, stream); break;
   }
@@ -62,7 +69,7 @@ static CudaCopySide copy_side(DeviceAddress address, size_t bytes) {
 
 // A node's cluster and its edges are not among these parameters, and stay as they were captured.
 bool command_patch(const Command *command, CudaGraphExec graph, CudaContext context) {
-  if (!command->node) return false;
+  if (!command->node || command->plugin) return false;
   const size_t bytes = command->bytes;
   if (command->step->kind == STEP_COPY) {
     const CudaCopyNode copy = {copy_side(command->from, bytes), copy_side(command->to, bytes), bytes, 1, 1};

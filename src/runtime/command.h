@@ -1,4 +1,4 @@
-// A launch, a copy or a fill, with every size and address worked out.
+// A launch, a copy, a fill or a call to a plugin, with every size and address worked out.
 #pragma once
 
 #include "plan/plan.h"
@@ -12,6 +12,8 @@ typedef struct Command {
   uint8_t *arguments;
   DeviceAddress to, from;
   size_t bytes;
+  const ferrule_plugin *plugin;
+  ferrule_plugin_call *call;
   CudaGraphNode node; // in its schedule's graph, if it can change and the driver named one
   bool movable;       // it holds an address or a value that can change between runs
   bool stale;         // it has changed since its node was set

@@ -98,6 +98,7 @@ static void replay(const Run *run, LaunchMode mode) {
   recording_relocate(recording, executor->program, executor->slots, executor->bindings);
   const int graph_run = executor->schedules->overflowed ? GRAPH_RUN_AFTER_OVERFLOW : GRAPH_RUN;
   const bool repeated = ++schedule->runs >= graph_run || recording->graph;
+  if (executor->program->forbids_capture) mode = LAUNCH_DIRECTLY;
   if (mode == LAUNCH_AUTOMATIC && repeated && !run->capturing && recording->commands.count)
     recording_launch_graph(recording, executor->program, executor->private_stream, run->stream);
   else

@@ -28,6 +28,7 @@ static void find_write(void *argument, Address address, Access access) {
 
 // A step that reads what it writes gives other results when it is repeated, which must not steer the rest of the run.
 static bool is_repeatable(const Run *run, const Step *step) {
+  if (step->kind == STEP_EXTERNAL && run->executor->program->forbids_capture) return false;
   Overlap overlap = {.plan = run->executor->program->plan, .step = step};
   if (!run->schedule->recording) step_each_address(step, find_write, &overlap);
   return !overlap.found;

@@ -32,6 +32,8 @@ static void survey_step(void *argument, Step *step) {
     raise_to(&survey->needs[step->launch.kernel].shared_bytes, step->launch.shared_bytes);
     raise_to(&survey->needs[step->launch.kernel].cluster, step->launch.cluster);
   }
+  if (step->kind == STEP_EXTERNAL)
+    program->forbids_capture |= !(plugin_require(&step->external->use, true)->flags & FERRULE_PLUGIN_CAPTURABLE);
   if (step->kind != STEP_BIND) return;
   vec_each (symbol, &step->symbols) {
     if (!table_get_pointer(&survey->bound, *symbol)) vec_push(survey->arena, &program->bound_symbols, *symbol);

@@ -15,7 +15,7 @@ typedef struct Walker {
   Recording *recording; // NULL if steps are queued
   bool abandoned;       // the recording met something that it cannot hold
   int64_t steps_left;   // for the recording
-  bool after_transfer;  // the latest work was a copy or a fill, which no kernel can overlap
+  bool after_transfer;  // the latest work was a copy, a fill or a plugin's, which no kernel can overlap
 } Walker;
 
 static int64_t evaluate(void *argument, Size size) {
@@ -97,11 +97,40 @@ static bool resolve_transfer(Walker *walker, Command *command) {
   return true;
 }
 
+static void locate_pointer(Walker *walker, Command *command, Address address, int64_t bytes, void **where) {
+  const DeviceAddress found = locate(walker, address, bytes, (Relocation){.command = command, .where = (void *)where});
+  memcpy((void *)where, &found, sizeof found);
+}
+
+static void resolve_external(Walker *walker, Command *command, Arena *arena) {
+  const Step *step = command->step;
+  const External *external = step->external;
+  ferrule_plugin_tensor *tensors = arena_new(arena, ferrule_plugin_tensor, external->tensors.count);
+  for (int i = 0; i < external->tensors.count; ++i) {
+    const ExternalTensor *tensor = &external->tensors.items[i];
+    int64_t *dims = arena_new(arena, int64_t, tensor->shape.rank), bytes = dtype_bytes(tensor->type);
+    for (int axis = 0; axis < tensor->shape.rank; ++axis) {
+      dims[axis] = max_i64(evaluate(walker, tensor->shape.dims[axis]), 0);
+      bytes = checked_mul(bytes, dims[axis]);
+    }
+    tensors[i] = (ferrule_plugin_tensor){(ferrule_dtype)tensor->type, tensor->shape.rank, dims, NULL};
+    locate_pointer(walker, command, tensor->address, bytes, &tensors[i].data);
+  }
+  command->plugin = plugin_require(&external->use, true);
+  command->call = arena_new(arena, ferrule_plugin_call, 1);
+  *command->call = plugin_call(&external->use, tensors, external->input_count, external->tensors.count - external->input_count);
+  locate_pointer(walker, command, step->to, max_i64(evaluate(walker, step->size), 0), &command->call->workspace);
+}
+
 static void follow_command(Walker *walker, const Step *step) {
   Recording *recording = walker->recording;
   Command passing = {0}, *command = recording ? arena_new(recording->arena, Command, 1) : &passing;
   command->step = step;
-  if (!(step->kind == STEP_LAUNCH ? resolve_launch(walker, command) : resolve_transfer(walker, command))) return;
+  Arena *scratch = step->kind == STEP_EXTERNAL && !recording ? arena_open() : NULL;
+  if (step->kind == STEP_EXTERNAL)
+    resolve_external(walker, command, recording ? recording->arena : scratch);
+  else if (!(step->kind == STEP_LAUNCH ? resolve_launch(walker, command) : resolve_transfer(walker, command)))
+    return;
   walker->after_transfer = step->kind != STEP_LAUNCH;
   if (recording)
     vec_push(recording->arena, &recording->commands, command);
@@ -109,6 +138,7 @@ static void follow_command(Walker *walker, const Step *step) {
     walker->run->observe(walker->run->observer_user, step, run_time_command(walker->run, command));
   else
     command_issue(command, walker->run->stream);
+  if (scratch) arena_close(scratch);
 }
 
 // ---- Control ----
@@ -154,6 +184,7 @@ static void follow_step(Walker *walker, const Step *step) {
   switch (step->kind) {
   case STEP_LAUNCH:
   case STEP_COPY:
+  case STEP_EXTERNAL:
   case STEP_FILL: follow_command(walker, step); break;
   case STEP_READ: follow_read(walker, step); break;
   case STEP_BIND: follow_bind(walker, step); break;

@@ -12,7 +12,7 @@ Slot *slot_of(Lowering *l, const Value *value) {
 }
 
 static bool is_dead(const Node *node) {
-  const bool only_computes = node->op > OP_OUTPUT && !op_steers(node->op) && !node->binds.count;
+  const bool only_computes = node->op > OP_OUTPUT && !op_steers(node->op) && node->op != OP_PLUGIN && !node->binds.count;
   return only_computes && !node->outputs[0]->uses;
 }
 
@@ -70,6 +70,8 @@ static void schedule_node(Lowering *l, Node *node) {
   Group *group = l->owners[node->id];
   if (group) {
     if (node == group->nodes.items[group->nodes.count - 1]) schedule_group(l, group);
+  } else if (node->op == OP_PLUGIN) {
+    schedule_plugin(l, node);
   } else if (op_steers(node->op)) {
     schedule_control(l, node);
   } else if (node->op > OP_CONSTANT && slot_of(l, node->outputs[0])->kept) {
@@ -86,7 +88,7 @@ static void schedule_node(Lowering *l, Node *node) {
 
 static void emit_task(Lowering *l, Block *block, const Task *task) {
   if (task->node) {
-    emit_control(l, block, task);
+    (task->node->op == OP_PLUGIN ? emit_plugin : emit_control)(l, block, task);
   } else if (task->group) {
     vec_each (output, &task->group->outputs) allocate_now(l, block, output->at.buffer);
     backend_emit_group(l->backend, block, task->group);

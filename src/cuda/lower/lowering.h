@@ -128,3 +128,8 @@ void emit_control(Lowering *l, Block *block, const Task *task);
 // Checks for NaNs in the main graph's inputs, and in the results of the task whose steps end the block.
 void watch_inputs(Lowering *l, Block *block);
 void watch_task(Lowering *l, Block *block, const Task *task);
+
+// ---- plugin.c ----
+
+void schedule_plugin(Lowering *l, Node *node);
+void emit_plugin(Lowering *l, Block *block, const Task *task);

@@ -72,7 +72,7 @@ static double evaluations(Lowering *l, const Value *value) {
   double total = 0;
   for_each_use (use, value) {
     const Node *user = use->node;
-    if (l->owners[user->id] || !user->output_count || user->bodies[0]) {
+    if (l->owners[user->id] || !user->output_count || node_is_opaque(user)) {
       total += 1;
       continue;
     }
