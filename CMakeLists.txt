@@ -56,6 +56,8 @@ elseif(TARGET ferrule_cli)
   include(cmake/install.cmake)
 endif()
 
+include(integrations/onnxruntime/provider.cmake OPTIONAL)
+
 add_executable(classify examples/classify.c)
 target_link_libraries(classify PRIVATE ferrule)
 add_library(circular_pad MODULE examples/circular_pad.c)

@@ -12,9 +12,11 @@ python_packages = $(if $(filter $(VENV_PYTHON),$(PYTHON)),$(SETUP) python $(1))
 # The system's Python if it has these modules, so that a machine with no network needs no more; else the usual one.
 python_having = $(if $(filter file,$(origin PYTHON)),$(shell python3 -c 'import $(1)' 2>/dev/null && echo python3 || echo $(PYTHON)),$(PYTHON))
 configure = cmake -S . -B $(1) -G Ninja --log-level=WARNING $(2) $(CMAKE_FLAGS)
-SOURCES = $(shell find include src tests examples -name '*.[ch]' -o -name '*.cuh')
+SOURCES = $(shell find include src tests examples integrations -name '*.[ch]' -o -name '*.cuh')
+# The ONNX Runtime provider is compiled only where its headers are.
+COMPILED = $(filter-out $(if $(ONNXRUNTIME_ROOT)$(wildcard .venv/onnxruntime),,integrations/onnxruntime/%),$(SOURCES))
 
-.PHONY: all everything test sanitize race fuzz gpu-test bench demo lint format install clean
+.PHONY: all onnxruntime everything test sanitize race fuzz gpu-test bench demo lint format install clean
 
 all:
 	@$(SETUP) build
@@ -22,9 +24,15 @@ all:
 	@$(SETUP) nvrtc-if-gpu $(BUILD)
 	cmake --build $(BUILD) -j $(JOBS) --target ferrule_cli
 
+onnxruntime: all
+	@$(SETUP) onnxruntime
+	@$(call configure,$(BUILD))
+	cmake --build $(BUILD) -j $(JOBS) --target ferrule_onnxruntime
+
 # The product, its examples, its tests and the stand-in driver.
 everything:
 	@$(SETUP) test
+	@$(SETUP) onnxruntime || true
 	@$(call configure,$(BUILD),-DFERRULE_TESTS=ON -DFERRULE_WERROR=ON)
 	cmake --build $(BUILD) -j $(JOBS)
 
@@ -87,7 +95,7 @@ lint:
 	$(PYTHON) -m mypy
 	$(PYTHON) tools/check_includes.py
 	shellcheck .ci/run tools/*.sh
-	@echo clang-tidy; echo $(filter %.c,$(SOURCES)) | xargs -n 1 -P $(JOBS) clang-tidy-14 -p $(BUILD) --quiet --extra-arg=-fno-caret-diagnostics
+	@echo clang-tidy; echo $(filter %.c,$(COMPILED)) | xargs -n 1 -P $(JOBS) clang-tidy-14 -p $(BUILD) --quiet --extra-arg=-fno-caret-diagnostics
 
 format:
 	@$(SETUP) lint

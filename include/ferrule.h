@@ -133,6 +133,10 @@ FERRULE_API int32_t ferrule_model_tensor_count(const ferrule_model *model, ferru
 FERRULE_API ferrule_status ferrule_model_tensor_info(const ferrule_model *model, ferrule_side side, int32_t index,
                                                      ferrule_tensor_info *info);
 
+/* 1 if Ferrule has the operator in that opset of its domain, which is "" for the default one; else 0. A build may still
+ * refuse a node for its types or attributes. */
+FERRULE_API int ferrule_supports_operator(const char *domain, const char *op_type, int32_t opset);
+
 /* ---- Options ---- */
 
 typedef struct ferrule_options ferrule_options;

@@ -3,6 +3,7 @@
 # what to install.
 #
 #   setup.sh build | test | fuzz | lint   system packages
+#   setup.sh onnxruntime                  its C headers, into .venv
 #   setup.sh python GROUP                 tools/requirements/GROUP.txt, into .venv
 #   setup.sh nvrtc | nvrtc-if-gpu BUILD   NVIDIA's run-time compiler, into .venv, with a link to it in BUILD
 set -euo pipefail
@@ -79,6 +80,16 @@ install_nvrtc() {
   ln -sfn "$(dirname "$(find "$PWD/.venv" -name "libnvrtc.so.$major" -print -quit)")" "$1/nvrtc"
 }
 
+install_onnxruntime_headers() {
+  [[ -n ${ONNXRUNTIME_ROOT:-} || -d .venv/onnxruntime/include ]] && return
+  if ! command -v micromamba >/dev/null; then
+    echo "The ONNX Runtime provider needs that project's C headers: set ONNXRUNTIME_ROOT, or install micromamba" >&2
+    exit 1
+  fi
+  echo "Installing ONNX Runtime's headers"
+  micromamba create -q -y -p "$PWD/.venv/onnxruntime" -c conda-forge --no-deps 'onnxruntime-cpp=1.24.*=*cpu' >/dev/null
+}
+
 case ${1:-} in
 build) need_to_build ;;
 test) need_to_test ;;
@@ -94,10 +105,11 @@ lint)
   need_program shellcheck
   ;;
 python) install_python "$2" ;;
+onnxruntime) install_onnxruntime_headers ;;
 nvrtc) install_nvrtc "$2" ;;
 nvrtc-if-gpu) if nvidia-smi -L &>/dev/null; then install_nvrtc "$2"; fi ;;
 *)
-  echo "usage: $0 build | test | fuzz | lint | python GROUP | nvrtc BUILD | nvrtc-if-gpu BUILD" >&2
+  echo "usage: $0 build | test | fuzz | lint | onnxruntime | python GROUP | nvrtc BUILD | nvrtc-if-gpu BUILD" >&2
   exit 2
   ;;
 esac

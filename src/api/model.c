@@ -74,6 +74,24 @@ ferrule_status ferrule_model_tensor_info(const ferrule_model *model, ferrule_sid
   return api_call(query, &(Query){model, side, index, info});
 }
 
+typedef struct Question {
+  const char *domain, *op_type;
+  int opset;
+  bool supported;
+} Question;
+
+static void look_up_operator(void *argument) {
+  Question *question = argument;
+  api_require(question->domain, "domain");
+  api_require(question->op_type, "op_type");
+  question->supported = onnx_has_operator(question->domain, question->op_type, question->opset);
+}
+
+int ferrule_supports_operator(const char *domain, const char *op_type, int32_t opset) {
+  Question question = {domain, op_type, opset, false};
+  return api_call(look_up_operator, &question) == FERRULE_OK && question.supported;
+}
+
 typedef struct Decoding {
   Bytes bytes;
   ferrule_value_kind kind;

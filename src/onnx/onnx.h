@@ -23,6 +23,9 @@ Table onnx_tensor_names(Arena *arena, const OnnxModel *model);
 Bytes onnx_bundle(Arena *arena, const OnnxModel *model);
 OnnxModel *onnx_unbundle(Arena *arena, Bytes bundle, const char *name);
 
+// The default domain is "".
+bool onnx_has_operator(const char *domain, const char *name, int opset);
+
 typedef struct NamedTensor {
   const char *name;
   HostTensor tensor;

@@ -1,5 +1,7 @@
 #include "onnx/operators.h"
 
+#include "onnx/onnx.h"
+
 // One line for each family: the name of its table, and its heading in docs/operators.md.
 // clang-format off
 #define FAMILIES(X) \
@@ -99,4 +101,12 @@ const Operator *operator_find(const Table *index, const char *domain, const char
             : *domain         ? arena_printf(index->arena, "unknown operator of the domain '%s'", domain)
                               : "unknown operator";
   return NULL;
+}
+
+bool onnx_has_operator(const char *domain, const char *name, int opset) {
+  const Table index = operator_index(arena_open());
+  const char *reason;
+  const bool found = operator_find(&index, strcmp(domain, "ai.onnx") != 0 ? domain : "", name, opset, &reason);
+  arena_close(index.arena);
+  return found;
 }

@@ -1,0 +1,115 @@
+// Ferrule as a plugin execution provider of ONNX Runtime. It uses the public APIs of both alone.
+//
+// Failures are OrtStatus values, which TRY hands up. Memory that a function holds meanwhile is marked SCOPED.
+#pragma once
+
+#include <onnxruntime_c_api.h>
+#include <stdbool.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "ferrule.h"
+
+// Set once, when the library is registered.
+extern const OrtApi *ort;
+extern const OrtEpApi *ort_plugin;
+
+#define TRY(call)                                                                                                      \
+  do {                                                                                                                 \
+    OrtStatus *status_ = (call);                                                                                       \
+    if (status_) return status_;                                                                                       \
+  } while (0)
+
+static inline void free_scoped(void *variable) { free(*(void **)variable); }
+#define SCOPED __attribute__((cleanup(free_scoped)))
+
+OrtStatus *refusal(const char *format, ...) __attribute__((format(printf, 1, 2)));
+// NULL for FERRULE_OK.
+OrtStatus *status_of(ferrule_status status);
+// Sets the pointer at `variable` to zeroed memory.
+OrtStatus *allocate(void *variable, size_t count, size_t size);
+
+// Declares `name` and `name_count`, for one of ONNX Runtime's lists.
+#define LIST(Type, name, owner, Count, Get)                                                                            \
+  size_t name##_count = 0;                                                                                             \
+  SCOPED const Type **name = NULL;                                                                                     \
+  TRY(ort->Count(owner, &name##_count));                                                                               \
+  TRY(allocate((void *)&name, name##_count, sizeof(void *)));                                                          \
+  TRY(ort->Get(owner, name, name##_count))
+
+enum { OLDEST_API = 24, NVIDIA = 0x10DE, MAX_RANK = 12, MOST_DOMAINS = 256 };
+
+typedef struct Dims {
+  int32_t rank; // -1 if it is not known
+  int64_t extents[MAX_RANK];
+} Dims;
+
+typedef enum Point { MIN, OPT, MAX, POINTS } Point;
+
+// ---- settings.c ----
+
+typedef struct Settings {
+  OrtKeyValuePairs *given; // without the provider's prefix
+  const OrtLogger *logger;
+  bool on_device; // ONNX Runtime keeps the tensors in GPU memory
+} Settings;
+
+// Refuses an option that neither the provider nor Ferrule has.
+OrtStatus *settings_read(Settings *settings, const OrtSessionOptions *options, const char *provider);
+const char *setting(const Settings *settings, const char *name); // NULL if it is not given
+bool settings_exclude(const Settings *settings, const char *op_type);
+// Sets the shapes that are given for the input, and says whether there are any.
+OrtStatus *settings_range(const Settings *settings, const char *input, Dims range[POINTS], bool *given);
+OrtStatus *settings_apply(const Settings *settings, ferrule_options *options);
+void settings_log(const Settings *settings, OrtLoggingLevel level, const char *message);
+
+// ---- claim.c ----
+
+// Tells ONNX Runtime which groups of nodes Ferrule takes.
+OrtStatus *claim_nodes(const Settings *settings, const OrtGraph *graph, OrtEpGraphSupportInfo *claims);
+
+// ---- serialize.c ----
+
+typedef struct Buffer {
+  char *data; // for free()
+  size_t size, capacity;
+  bool failed; // for lack of memory
+} Buffer;
+
+void buffer_append(Buffer *buffer, const void *bytes, size_t size);
+// The group as an ONNX model, with the inputs and outputs of the node that stands for it.
+OrtStatus *serialize_group(const OrtGraph *group, const OrtNode *fused, Buffer *model);
+// NULL for a value that is not a tensor.
+OrtStatus *tensor_type_of(const OrtValueInfo *value, const OrtTensorTypeAndShapeInfo **type);
+// The tensor's extents lie in `dims`. It has no name.
+OrtStatus *tensor_of(const OrtValue *value, ferrule_tensor *tensor, Dims *dims);
+
+typedef struct Opsets {
+  size_t count;
+  const char *domains[MOST_DOMAINS];
+  int64_t versions[MOST_DOMAINS];
+} Opsets;
+
+OrtStatus *opsets_of(const OrtGraph *graph, Opsets *opsets);
+
+// ---- group.c ----
+
+OrtStatus *group_create(const Settings *settings, const OrtGraph *graph, const OrtNode *fused,
+                        OrtNodeComputeInfo **group);
+void group_destroy(OrtNodeComputeInfo *group);
+
+// ---- gpu.c ----
+
+// Loads the driver, and says whether GPU 0 can be used. The rest needs that.
+bool gpu_open(void);
+OrtStatus *gpu_allocator_create(const OrtMemoryInfo *memory, OrtAllocator **allocator);
+void gpu_allocator_destroy(OrtAllocator *allocator);
+OrtDataTransferImpl *gpu_transfer(void);
+bool gpu_holds(const OrtValue *value);
+// Makes GPU 0's primary context current until gpu_leave, which first waits for its default stream.
+OrtStatus *gpu_enter(void);
+OrtStatus *gpu_leave(void);
+// Between those two. NULL if there is no memory.
+void *gpu_allocate(size_t bytes);
+void gpu_free(void *memory);
+OrtStatus *gpu_copy(void *to, bool to_gpu, const void *from, bool from_gpu, size_t bytes);
