@@ -61,12 +61,14 @@ def test_the_description_says_which_kernel_feeds_which(gpu: Ferrule) -> None:
     assert a["bytes"] >= 1024 and abs(a["offset"] - b["offset"]) >= 1024
 
 
-def test_one_kernel_of_a_layer_serves_the_tuned_shape(gpu: Ferrule) -> None:
-    square = np.ones((64, 64), np.float32)
+def test_one_kernel_of_a_layer_serves_the_tuned_shape(ferrule: Ferrule, tmp_path: Path) -> None:
+    gpu, engine = ferrule.on("standin"), tmp_path / "e.engine"
+    gpu.environment["STANDIN_PROCESSORS"] = "132"  # On a small card, one tiling is best for every batch.
+    square = np.ones((256, 256), np.float32)
     node = helper.make_node("MatMul", ["x", "w"], ["y"], "product")
-    model = make_model([node], {"x": square}, ["y"], {"w": square}, shapes={"x": ["n", 64]})
-    shapes = ["--min-shape", "1x64", "--opt-shape", "4096x64", "--max-shape", "4096x64"]
-    engine = gpu.build(model, "--precision", "fp16", "--guard", "off", *shapes)
+    model = make_model([node], {"x": square}, ["y"], {"w": square}, shapes={"x": ["n", 256]})
+    shapes = ["--min-shape", "1x256", "--opt-shape", "2x256", "--max-shape", "8192x256"]
+    gpu("build", gpu.save(model), "-o", engine, "--arch", "sm_90", "--precision", "fp16", "--guard", "off", *shapes)
     kernels = [kernel for kernel in gpu.report("inspect", engine)["kernels"] if "gemm" in kernel["tactic"]]
     timed = gpu.report("bench", engine, "--profile", "--iterations", 1, "--warm-up", 0)["kernels"]
     ran = [kernel["configuration"] for kernel in timed if "gemm" in kernel["tactic"]]

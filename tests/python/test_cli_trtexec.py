@@ -110,7 +110,8 @@ def test_flags_that_are_misspelt_idle_or_refused(ferrule: Ferrule, onnx_flag: st
         "--memPoolSize has no effect"
         in trtexec(ferrule, onnx_flag, "--memPoolSize=workspace:1G", "--skipInference").stderr
     )
-    assert "--plugins is not supported" in trtexec(ferrule, onnx_flag, "--plugins=p.so", status=1).stderr
+    for flag in "--plugins", "--staticPlugins":
+        assert f"{flag} is not supported" in trtexec(ferrule, onnx_flag, f"{flag}=p.so", status=1).stderr
 
 
 @pytest.mark.parametrize(
@@ -269,3 +270,11 @@ def test_layer_reports_of_a_gpu_engine(gpu: Ferrule, tmp_path: Path) -> None:
     assert set(layer) == {"Name", "LayerType", "Inputs", "Outputs", "TacticName", "StreamId", "Metadata"}
     assert set(layer["Inputs"][0]) == {"Name", "Dimensions", "Format/Datatype"}
     assert layer["Outputs"][0]["Dimensions"] == [16, 16] and "float32" in layer["Outputs"][0]["Format/Datatype"]
+
+
+def test_refit_keeps_the_model(gpu: Ferrule, tmp_path: Path, onnx_flag: str) -> None:
+    trtexec(gpu, onnx_flag, "--shapes=*:1x3", "--refit", "--saveEngine=e.engine", "--buildOnly")
+    np.save(tmp_path / "five.npy", np.float32(5))
+    gpu("refit", "e.engine", "-o", "f.engine", "--weights", "two=five.npy")
+    ones = np.ones((1, 3), np.float32)
+    assert gpu.run(tmp_path / "f.engine", {"a": ones, "b:0": ones})[0].tolist() == [[6, 6, 6]]
