@@ -4,7 +4,7 @@
 #include "cuda/cuda.h"
 #include "onnx/onnx.h"
 #include "passes/passes.h"
-#include "quant/quant.h"
+#include "builder/quant/quant.h"
 
 typedef enum DeviceChoice { CHOICE_ANY, CHOICE_CPU, CHOICE_CUDA } DeviceChoice;
 typedef enum GuardLevel { GUARD_OFF, GUARD_QUICK, GUARD_FULL } GuardLevel;

@@ -188,6 +188,19 @@ static const Settings *settle_types(const Settings *given) {
   return settings;
 }
 
+// trtexec's --int8 and --fp8 allow a precision and do not demand it. With nothing to take scales from, they are --best.
+static void relax_precision(const Settings *settings) {
+  bool has_scales = settings->samples;
+  for (int i = 0; i < settings->options.count; i++) {
+    const char *name = settings->options.items[i].name;
+    has_scales |= !strcmp(name, "calibration_cache") || !strcmp(name, "timing_only");
+  }
+  for (int i = 0; !has_scales && i < settings->options.count; i++) {
+    LibraryOption *option = &settings->options.items[i];
+    if (!strcmp(option->flag, "--int8") || !strcmp(option->flag, "--fp8")) option->value = "best";
+  }
+}
+
 bool command_trtexec(const Settings *settings) {
   settings = settle_types(settings);
   Pool *pool = settings->pool;
@@ -196,6 +209,7 @@ bool command_trtexec(const Settings *settings) {
   if (settings->trtexec.streams > MAX_STREAMS) refuse_usage("at most %d streams can be timed", MAX_STREAMS);
   if (engine && settings->model) warn("--onnx has no effect beside --loadEngine");
   check_files(settings, source);
+  relax_precision(settings);
   Subject *subject = subject_open(pool, settings, source, engine ? engine_file : model_file);
   check_formats(subject, FERRULE_INPUT);
   check_formats(subject, FERRULE_OUTPUT);

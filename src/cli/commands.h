@@ -9,5 +9,6 @@ bool command_bench(const Settings *settings);
 bool command_inspect(const Settings *settings);
 bool command_verify(const Settings *settings);
 bool command_refit(const Settings *settings);
+bool command_eval(const Settings *settings);
 bool command_test(const Settings *settings);
 bool command_trtexec(const Settings *settings);

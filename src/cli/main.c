@@ -23,6 +23,7 @@ static const Command commands[] = {
     {"inspect", "MODEL|ENGINE", "list its tensors, kernels and memory", for_inspect, 1, command_inspect},
     {"verify", "MODEL|ENGINE", "compare the engine with the unoptimised model", for_verify, 1, command_verify},
     {"refit", "ENGINE -o ENGINE", "give an engine new weights, without tuning", for_refit, 1, command_refit},
+    {"eval", "ENGINE --samples DIR", "score it on labelled pictures, and against its model", for_eval, 1, command_eval},
     {"test", "DIR...", "run cases in the ONNX backend-test layout", for_test, ANY_NUMBER, command_test},
 };
 

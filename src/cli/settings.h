@@ -14,7 +14,8 @@ typedef enum CommandBit {
   for_test = 32,
   for_trtexec = 64,
   for_refit = 128,
-  for_all = 255,
+  for_eval = 256,
+  for_all = 511,
 } CommandBit;
 
 typedef enum ShapeRole { shape_min, shape_opt, shape_max, shape_in_use } ShapeRole;

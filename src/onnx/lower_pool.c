@@ -1,5 +1,5 @@
 // Pooling.
-#include "onnx/lowering.h"
+#include "onnx/quantisation.h"
 
 static Sliding read_pool(Lowering *l, const Value *x) {
   const int rank = x->shape.rank - 2;
@@ -49,9 +49,8 @@ static bool counts_overhang(const Window *window) {
   return false;
 }
 
-static void lower_average_pool(Lowering *l) {
+Value *average_pool(Lowering *l, Value *x) {
   Graph *g = l->g;
-  Value *x = input(l, 0);
   const Sliding sliding = read_pool(l, x);
   const bool count_padding = attribute_int(l, "count_include_pad", 0);
   Value *count = op_integer(g, DTYPE_I64, 1);
@@ -67,8 +66,10 @@ static void lower_average_pool(Lowering *l) {
   const bool uniform = !count->shape.rank && known_sizes(l, count, &known);
   count =
       uniform ? size_as(g, known.items[0], x->type) : op_cast(g, op_binary_number(g, SCALAR_MAX, count, 1), x->type);
-  set_output(l, 0, op_div(g, pool(g, x, REDUCE_SUM, &sliding), count));
+  return op_div(g, pool(g, x, REDUCE_SUM, &sliding), count);
 }
+
+static void lower_average_pool(Lowering *l) { set_output(l, 0, average_pool(l, input(l, 0))); }
 
 // The flat position of each window's first maximum. Each window's taps are gathered along a new last axis.
 static Value *maximum_positions(Graph *g, Value *x, Value *maxima, const Sliding *sliding, bool column_major) {

@@ -1,10 +1,24 @@
 // Quantisation: Q and DQ stay composites, and the integer operators sum exactly in int32.
 #include <inttypes.h>
+#include <math.h>
 
+#include "onnx/quantisation.h"
 #include "onnx/shorthand.h"
 
 static bool is_single(const Value *x) { return size_is(shape_count(&x->shape), 1); }
 static Value *as_scalar(Graph *g, Value *x) { return op_reshape(g, x, &(Shape){0}); }
+
+void require_positive_scale(Lowering *l, int index, bool of_weights) {
+  Value *scale = input(l, index);
+  HostTensor known;
+  if (!known_constant(l, scale, &known)) return;
+  const int64_t count = host_tensor_count(&known);
+  for (int64_t i = 0; i < count; ++i) {
+    const double number = element_get_double(known.type, known.data, i);
+    if (isfinite(number) && (number > 0 || (number == 0 && of_weights && count > 1))) continue;
+    INVALID("the scale '%s' holds %g, but a scale must be above 0 and finite", scale->name ? scale->name : "?", number);
+  }
+}
 
 // A scale or a zero point, given per tensor, per axis or per block, in a shape that broadcasts to x.
 static Value *spread_parameter(Lowering *l, Value *parameter, const Value *x) {
@@ -39,6 +53,7 @@ static void lower_quantize(Lowering *l) {
   Graph *g = l->g;
   Value *x = op_cast(g, input(l, 0), DTYPE_F32), *scale = read_scale(l, x);
   const DType type = attribute_dtype(l, "output_dtype", has_input(l, 2) ? input(l, 2)->type : (DType)l->variant);
+  if (!attribute_int(l, "block_size", 0)) require_positive_scale(l, 1, false);
   const DType precision = attribute_dtype(l, "precision", DTYPE_F32);
   if (precision != DTYPE_F32) {
     x = op_cast(g, op_cast(g, x, precision), dtype_info(precision)->widened);
@@ -51,6 +66,8 @@ static void lower_quantize(Lowering *l) {
 
 static void lower_dequantize(Lowering *l) {
   Value *q = input(l, 0);
+  // Tools that pack weights in blocks or in 4 bits use a scale's sign to reach one more code.
+  if (!attribute_int(l, "block_size", 0) && dtype_info(q->type)->highest >= INT8_MAX) require_positive_scale(l, 1, true);
   const DType of_scale = declared_type(l, 1);
   const DType type = attribute_dtype(l, "output_dtype", dtype_bytes(of_scale) > 1 ? of_scale : DTYPE_F32);
   set_output_as(l, 0, op_dequantize(l->g, q, read_scale(l, q), read_zero_point(l, q, q->type)), type);
@@ -106,6 +123,9 @@ enum { A, A_SCALE, A_ZERO, B, B_SCALE, B_ZERO, Y_SCALE, Y_ZERO, BIAS };
 static void requantize(Lowering *l, Value *sums, int a_axis, int b_axis) {
   Graph *g = l->g;
   const int rank = sums->shape.rank;
+  require_positive_scale(l, A_SCALE, false);
+  require_positive_scale(l, B_SCALE, true);
+  require_positive_scale(l, Y_SCALE, false);
   Value *a_scale = per_channel(l, A_SCALE, DTYPE_F32, a_axis, rank);
   Value *factor = op_mul(g, a_scale, per_channel(l, B_SCALE, DTYPE_F32, b_axis, rank));
   factor = op_div(g, factor, per_channel(l, Y_SCALE, DTYPE_F32, a_axis, rank));

@@ -28,6 +28,7 @@
   X(state_space_operators, "Linear attention") \
   X(microsoft_operators, "ONNX Runtime's fused operators") \
   X(quantize_operators, "Quantisation") \
+  X(qlinear_operators, "ONNX Runtime's quantised operators") \
   X(packing_operators, "Bit packing") \
   X(gguf_operators, "GGUF blocks") \
   X(signal_operators, "Signals") \

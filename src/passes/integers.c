@@ -89,6 +89,7 @@ typedef struct Match {
   Node *product;
   Value *codes;
   Coding coding;
+  Value *scale, *zero_point; // of rank 0, where they are only known at run time and `coding` has 1 in their place
   int64_t columns, depth, column_stride, depth_stride; // of the weights, seen as a matrix
   Shape shape;                                         // of the weights, without a matmul's repeats
   float *weights;                                      // their codes
@@ -121,7 +122,7 @@ static const char *fit_columns(Arena *arena, Match *m, bool integers) {
       high = codes[i] > high ? codes[i] : high;
     }
     if (!integers || (low >= INT8_MIN && high <= INT8_MAX)) continue;
-    if (high - low > UINT8_MAX) return "its weights have several zero points within one sum";
+    if (high - low > UINT8_MAX) return "its weights span more than 8 bits within one sum";
     if (!m->excess) m->excess = arena_new(arena, float, m->columns);
     m->excess[column] = high > INT8_MAX ? high - INT8_MAX : low - INT8_MIN;
     for (int64_t i = 0; i < m->depth * m->depth_stride; i += m->depth_stride) codes[i] -= m->excess[column];
@@ -135,7 +136,7 @@ static const char *match_weights(Arena *arena, Match *m) {
   if (!value_is(dequantized, OP_DEQUANTIZE)) return "its weights are not quantised";
   const DType type = operand(dequantized, 0)->type;
   const bool integers = m->codes->type != DTYPE_F8_E4M3FN;
-  if (integers ? !dtype_is_integer(type) || dtype_bytes(type) != 1
+  if (integers ? !dtype_is_integer(type)
                : type != DTYPE_F8_E4M3FN || !value_is_uniform(operand(dequantized, 2), 0))
     return "no tensor core multiplies the types of its two operands";
   m->shape = w->shape;
@@ -156,6 +157,16 @@ static const char *match_weights(Arena *arena, Match *m) {
   return fit_columns(arena, m, integers);
 }
 
+static bool match_parameter(const Match *m, Value *parameter, double *number, Value **unknown) {
+  if (uniform_number(parameter, number)) return true;
+  Graph *g = rewrite_at(m->product);
+  Value *distinct = first_along(g, parameter, repeated_axes(parameter));
+  if (!size_is(shape_count(&distinct->shape), 1)) return false;
+  *number = 1;
+  *unknown = op_reshape(g, distinct, &(Shape){0});
+  return true;
+}
+
 // Returns why the product must run in floats, or NULL.
 static const char *match(Arena *arena, Match *m) {
   const Node *dequantize = m->product->inputs[0]->node;
@@ -165,10 +176,9 @@ static const char *match(Arena *arena, Match *m) {
   m->codes = dequantize->inputs[0];
   if (!is_8_bit_integer(m->codes->type) && m->codes->type != DTYPE_F8_E4M3FN)
     return "no tensor core multiplies its input's type";
-  if (!value_constant_data(dequantize->inputs[1], &(Strided){0}) ||
-      !value_constant_data(dequantize->inputs[2], &(Strided){0}))
-    return "its input's scale or zero point is not a constant";
-  if (!coding_of(dequantize, &m->coding)) return "its input has several scales or zero points";
+  if (!match_parameter(m, dequantize->inputs[1], &m->coding.scale, &m->scale) ||
+      !match_parameter(m, dequantize->inputs[2], &m->coding.zero_point, &m->zero_point))
+    return "its input has several scales or zero points";
   if (m->codes->type == DTYPE_F8_E4M3FN && m->coding.zero_point != 0) return "its FP8 input has a zero point";
   return match_weights(arena, m);
 }
@@ -189,7 +199,8 @@ static Value *padded_codes(Graph *g, const Match *m, ConvAttributes *conv) {
     pads |= !size_is(before[i + 2], 0) || !size_is(after[i + 2], 0);
     window->before[i] = size_of(0);
   }
-  return pads ? op_pad(g, m->codes, before, after, op_number(g, m->codes->type, m->coding.zero_point)) : m->codes;
+  if (!pads) return m->codes;
+  return op_pad(g, m->codes, before, after, m->zero_point ? m->zero_point : op_number(g, m->codes->type, m->coding.zero_point));
 }
 
 static Value *multiply(Graph *g, const Match *m, Value *codes, const ConvAttributes *conv, Value *weights) {
@@ -220,14 +231,17 @@ static void rewrite(Pass *pass, const Match *m) {
   const void *weights = arena_copy(arena, m->weights, (size_t)(m->columns * m->depth) * sizeof(float));
   Value *y = multiply(g, m, codes, conv, op_constant(g, DTYPE_F32, &m->shape, weights));
   y = op_mul(g, y, op_along(g, scale, m->columns, axis, rank));
-  if (m->coding.zero_point != 0) y = op_add(g, y, op_along(g, shift, m->columns, axis, rank));
+  if (m->coding.zero_point != 0) {
+    Value *shifts = op_along(g, shift, m->columns, axis, rank);
+    y = op_add(g, y, m->zero_point ? op_mul(g, shifts, op_cast(g, m->zero_point, DTYPE_F32)) : shifts);
+  }
   if (m->excess) {
     Shape one_column = m->shape;
     one_column.dims[conv ? 0 : one_column.rank - 1] = size_of(1);
     Value *sums = multiply(g, m, codes, conv, op_broadcast(g, op_number(g, DTYPE_F32, 1), &one_column));
     y = op_add(g, y, op_mul(g, sums, op_along(g, excess, m->columns, axis, rank)));
   }
-  replace_node(pass, m->product, y);
+  replace_node(pass, m->product, m->scale ? op_mul(g, y, m->scale) : y);
 }
 
 static void visit_product(Pass *pass, Node *product) {
@@ -235,7 +249,7 @@ static void visit_product(Pass *pass, Node *product) {
   const PrecisionPin *pin = survey_of_node(pass->survey, product).pin;
   Arena *arena = arena_open();
   Match m = {.product = product};
-  const char *reason = match(arena, &m);
+  const char *reason = dtype_is_float(product->outputs[0]->type) ? match(arena, &m) : "its integer sums must stay exact";
   if (!reason && options->for_gpu && (pin || options->precision == PRECISION_FP32))
     reason = pin ? "its precision is pinned" : "the precision is fp32";
   if (!reason && options->for_gpu && !(dtype_is_float(m.codes->type) ? options->has_fp8 : options->has_int8)) reason = options->has_int8 ? "FP8 kernels need sm_89 or later" : "the generic tier has no 8-bit kernels";
@@ -295,6 +309,7 @@ static void unify_parameters(Node *node) {
 
 void multiply_codes(Pass *pass, Graph *graph) {
   bool any = pass->options->calibrated;
+  if (pass->options->for_gpu && pass->options->precision != PRECISION_FP32) dequantize_integer_products(pass, graph);
   for_each_node (node, graph) {
     if (is_coding(node)) unify_parameters(node);
     any |= is_coding(node);
@@ -302,7 +317,7 @@ void multiply_codes(Pass *pass, Graph *graph) {
   if (!any) return;
   if (pass->options->for_gpu) keep_narrow(pass, graph, find_constants(pass, graph), pass->module->node_count);
   for_each_node (node, graph) {
-    if (is_product(node) && node->outputs[0]->type == DTYPE_F32) visit_product(pass, node);
+    if (is_product(node)) visit_product(pass, node);
     if (node->op == OP_ATTENTION) note_attention(pass, node);
   }
   expand_constants(pass, graph);

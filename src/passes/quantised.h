@@ -16,6 +16,10 @@ static inline int product_column_axis(const Node *node) {
 // Why a product of this kind and shape runs in floats whatever its operands, or NULL.
 const char *product_unfit_for_8_bits(const Node *product);
 
+// Rewrites the int32 products of 8-bit operands whose sums become floats as products of dequantised operands.
+// (integer_products.c)
+void dequantize_integer_products(Pass *pass, Graph *graph);
+
 typedef struct Coding {
   double scale, zero_point;
 } Coding;

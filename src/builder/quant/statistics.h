@@ -10,7 +10,7 @@
 enum { MAGNITUDE_BINS = 48 * 8 };
 
 typedef struct ChannelStatistics {
-  float low, high; // both take in 0
+  float largest, runner_up; // magnitudes; the second is the largest of any other sample than the first's
   double sum, squares;
   uint32_t bins[MAGNITUDE_BINS]; // without zeros
 } ChannelStatistics;
@@ -18,6 +18,8 @@ typedef struct ChannelStatistics {
 typedef struct Statistics {
   int axis; // -1 to treat the tensor as one channel
   int64_t channel_count;
+  bool has_negatives;
+  int64_t additions;
   double count; // of each channel's elements
   ChannelStatistics *channels;
   pthread_mutex_t lock;
@@ -28,8 +30,6 @@ Statistics *statistics_create(Arena *arena, int axis, int64_t channel_count);
 // Any thread may add. Returns false if the tensor holds a NaN or an infinity.
 bool statistics_add(Statistics *statistics, const HostTensor *tensor);
 
-float channel_magnitude(const ChannelStatistics *channel);
-bool statistics_has_negatives(const Statistics *statistics);
 
 // ---- Choosing a range (ranges.c) ----
 
@@ -40,9 +40,15 @@ typedef struct Range {
   double noise; // the mean square of the error, summed over the channels by their importance
 } Range;
 
-// For the tensor with each channel divided by its spread, and `steps` codes above zero. `spread` and `importance` may
-// be NULL for all 1.
-Range range_choose(const Statistics *statistics, Method method, int steps, const float *spread, const double *importance);
+// Each has a number for each channel, or is NULL for all 1.
+typedef struct Weighting {
+  const float *spread;      // divides the channel
+  const float *surprise;    // how much further than its largest sample another might reach, once it is so divided
+  const double *importance; // of its errors
+} Weighting;
+
+// For `steps` codes above zero.
+Range range_choose(const Statistics *statistics, Method method, int steps, Weighting weighting);
 
 // The least magnitude of a bin.
 float bin_floor(int bin);

@@ -4,7 +4,7 @@
 #include "base/parallel.h"
 #include "builder/tensors.h"
 #include "eval/eval.h"
-#include "quant/calibrator.h"
+#include "builder/quant/calibrator.h"
 
 // An offset that all of an output's elements share says nothing, and would hide errors, so the error is set against the
 // spread round the mean. Too few elements have no spread to speak of.

@@ -3,8 +3,8 @@
 
 #include "onnx/onnx.h"
 #include "passes/passes.h"
-#include "quant/scheme.h"
-#include "quant/statistics.h"
+#include "builder/quant/scheme.h"
+#include "builder/quant/statistics.h"
 
 typedef enum QuantGoal { GOAL_NONE, GOAL_INT8, GOAL_FP8, GOAL_BEST } QuantGoal;
 

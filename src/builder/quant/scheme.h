@@ -3,7 +3,7 @@
 #pragma once
 
 #include "builder/json.h"
-#include "quant/layers.h"
+#include "builder/quant/layers.h"
 
 typedef struct SchemeLayer {
   const char *key; // see Layer

@@ -4,7 +4,7 @@
 #include "base/integer.h"
 #include "base/parallel.h"
 #include "ir/scalar_math.h"
-#include "quant/scheme.h"
+#include "builder/quant/scheme.h"
 
 enum { COLUMNS_AT_ONCE = 16, MOST_BALANCED_TAPS = 64 };
 

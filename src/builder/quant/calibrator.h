@@ -1,7 +1,7 @@
 // What the steps of calibration share.
 #pragma once
 
-#include "quant/rows.h"
+#include "builder/quant/rows.h"
 
 typedef enum Format { FORMAT_INT8, FORMAT_FP8, FORMAT_WIDE } Format;
 

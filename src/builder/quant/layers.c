@@ -1,4 +1,4 @@
-#include "quant/layers.h"
+#include "builder/quant/layers.h"
 
 #include <math.h>
 

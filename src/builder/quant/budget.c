@@ -6,7 +6,7 @@
 
 #include "base/parallel.h"
 #include "builder/shapes.h"
-#include "quant/calibrator.h"
+#include "builder/quant/calibrator.h"
 
 // Spent on measuring the harm of all sites together: some seconds on a many-core host.
 #define HARM_OPERATIONS 2e12

@@ -2,7 +2,7 @@
 #include <inttypes.h>
 
 #include "builder/tensors.h"
-#include "quant/rows.h"
+#include "builder/quant/rows.h"
 
 TensorSet sample_get(Arena *arena, const SampleSource *source, int64_t index) {
   if (index < source->added_count) return source->added[index];

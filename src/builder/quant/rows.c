@@ -1,4 +1,4 @@
-#include "quant/rows.h"
+#include "builder/quant/rows.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -119,7 +119,7 @@ static const HostTensor *run_rows(Arena *arena, const Module *module, TensorSet 
   return outputs;
 }
 
-// Fails unless the first row gives alone what it gives beside the next.
+// Fails unless the first two rows give alone what they give together.
 static void split_rows(void *argument) {
   const Splitting *s = argument;
   Units *units = s->units, pair = *units;
@@ -132,13 +132,18 @@ static void split_rows(void *argument) {
   pair.rows_each = 2;
   if (!two.count) fail(FERRULE_UNSUPPORTED, "the first two rows differ in shape");
   import_for(scratch, &pair, s->hulls, s->count, two);
-  const HostTensor *alone = run_rows(scratch, units->module, units->import.sample);
   const HostTensor *together = run_rows(scratch, pair.module, two);
-  for (int i = 0; i < units->module->signature.outputs.count; ++i) {
-    HostTensor half = together[i];
-    if (half.rank && !tensor_same_shape(&half, &alone[i])) half.dims[0] /= 2;
-    if (compare(scratch, &(Expected){half, NULL}, &alone[i], limits_for(PRECISION_FP32)).problem)
-      fail(FERRULE_UNSUPPORTED, "its rows depend on each other");
+  for (int row = 0; row < 2; ++row) {
+    const HostTensor *alone = run_rows(scratch, units->module, unit_tensors(scratch, units, row));
+    for (int i = 0; i < units->module->signature.outputs.count; ++i) {
+      HostTensor half = together[i];
+      if (half.rank && !tensor_same_shape(&half, &alone[i])) {
+        half.dims[0] /= 2;
+        half.data = (char *)half.data + (size_t)row * host_tensor_bytes(&half);
+      }
+      if (compare(scratch, &(Expected){half, NULL}, &alone[i], limits_for(PRECISION_FP32)).problem)
+        fail(FERRULE_UNSUPPORTED, "its rows depend on each other");
+    }
   }
   arena_close(scratch);
   units->count = rows;

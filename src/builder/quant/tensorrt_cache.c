@@ -4,7 +4,9 @@
 #include <stdlib.h>
 
 #include "ir/scalar_math.h"
-#include "quant/calibrator.h"
+#include "builder/quant/calibrator.h"
+
+#define BYTE_ORDER_MARK "\xEF\xBB\xBF"
 
 typedef struct Entry {
   const char *name;
@@ -27,14 +29,19 @@ static Entry parse_line(char *line, const char *path, int number) {
 
 static Entries parse(Arena *arena, const char *path) {
   const Bytes bytes = file_map(arena, path);
-  if (bytes.size < 4 || memcmp(bytes.data, "TRT-", 4) != 0)
+  char *rest = arena_alloc(arena, bytes.size + 1, 1);
+  if (bytes.size) memcpy(rest, bytes.data, bytes.size);
+  if (!strncmp(rest, BYTE_ORDER_MARK, strlen(BYTE_ORDER_MARK))) rest += strlen(BYTE_ORDER_MARK);
+  if (strncmp(rest + strspn(rest, " \r\n"), "TRT-", 4) != 0)
     fail(FERRULE_INVALID_ARGUMENT, "%s is not a calibration cache: it does not start with 'TRT-'", path);
-  char *rest = memcpy(arena_alloc(arena, bytes.size + 1, 1), bytes.data, bytes.size);
+  bool past_heading = false;
   Entries entries = {0};
   for (int number = 1; rest; ++number) {
     char *line = strsep(&rest, "\n");
     line[strcspn(line, "\r")] = 0;
-    if (number > 1 && *line) vec_push(arena, &entries, parse_line(line, path, number));
+    if (!line[strspn(line, " ")]) continue;
+    if (past_heading) vec_push(arena, &entries, parse_line(line, path, number));
+    past_heading = true;
   }
   return entries;
 }
@@ -87,7 +94,7 @@ void cache_write(const Calibrator *c, const char *path) {
       const Value *value = node->outputs[i];
       const Statistics *statistics = c->statistics[value->id];
       if (!statistics || !value->name || !isfinite(statistics->channels[0].squares)) continue;
-      const double limit = range_choose(statistics, method, INT8_MAX, NULL, NULL).limit;
+      const double limit = range_choose(statistics, method, INT8_MAX, (Weighting){0}).limit;
       text_printf(&text, "%s: %08x\n", value->name, bits_of_float((float)(limit / INT8_MAX)));
     }
   }

@@ -4,7 +4,7 @@
 #include "base/parallel.h"
 #include "builder/tensors.h"
 #include "eval/eval.h"
-#include "quant/calibrator.h"
+#include "builder/quant/calibrator.h"
 
 enum { HELD_OUT_ONE_IN = 5, MOST_HELD_OUT = 32 };
 

@@ -1,10 +1,13 @@
 // Where to clip a tensor. Each method works on one histogram of magnitudes, into which the channels' are merged.
 #include <math.h>
 
-#include "quant/statistics.h"
+#include "builder/quant/statistics.h"
 
 enum { BINS = 2048, CANDIDATE_SPACING = 8 };
 #define PERCENTILE 0.9999
+// Errors of rounding are independent, and largely cancel in later sums. Those of clipping all point one way, and fall on
+// the values that matter most.
+#define CLIPPING_COST 64
 
 typedef struct Histogram {
   double width; // of a bin
@@ -21,18 +24,21 @@ static void deposit(double *differences, double from, double to, double amount) 
   differences[last + 1] -= density * (to - last);
 }
 
-static void merge(Histogram *h, const Statistics *statistics, const float *spread, const double *importance) {
+static double or_one(const float *numbers, int64_t index) { return numbers ? numbers[index] : 1; }
+
+// What only a channel's largest sample reached is moved out by its surprise.
+static void merge(Histogram *h, const Statistics *statistics, Weighting weighting) {
   for (int64_t c = 0; c < statistics->channel_count; ++c) {
     const ChannelStatistics *channel = &statistics->channels[c];
-    const double factor = spread ? spread[c] : 1, unit = 1 / (factor * h->width);
-    const double weight = (importance ? importance[c] : 1) * factor * factor / statistics->count;
+    const double importance = (weighting.importance ? weighting.importance[c] : 1) / statistics->count;
     for (int bin = 0; bin < MAGNITUDE_BINS; ++bin) {
       if (!channel->bins[bin]) continue;
-      const double ceiling = bin < MAGNITUDE_BINS - 1 ? bin_floor(bin + 1) : INFINITY;
-      const double to = fmax(fmin(fmin(ceiling, channel_magnitude(channel)) * unit, BINS), 0.25);
-      const double from = fmin(bin_floor(bin) * unit, to - 0.25);
+      const double ceiling = fmin(bin < MAGNITUDE_BINS - 1 ? bin_floor(bin + 1) : INFINITY, channel->largest);
+      const double spread = or_one(weighting.spread, c) / (bin_floor(bin) > channel->runner_up ? or_one(weighting.surprise, c) : 1);
+      const double to = fmax(fmin(ceiling / (spread * h->width), BINS), 0.25);
+      const double from = fmin(bin_floor(bin) / (spread * h->width), to - 0.25);
       deposit(h->counts, from, to, channel->bins[bin]);
-      deposit(h->weights, from, to, channel->bins[bin] * weight);
+      deposit(h->weights, from, to, channel->bins[bin] * importance * spread * spread);
     }
   }
   for (int i = 1; i < BINS; ++i) {
@@ -47,7 +53,7 @@ static double noise_at(const Histogram *h, int end, int steps) {
   double noise = 0;
   for (int i = 0; i < BINS; ++i) {
     const double x = i + 0.5, excess = x - end;
-    noise += fmax(h->weights[i], 0) * (excess > 0 ? rounding + excess * excess : fmin(x * x, rounding));
+    noise += fmax(h->weights[i], 0) * (excess > 0 ? rounding + CLIPPING_COST * excess * excess : fmin(x * x, rounding));
   }
   return noise * h->width * h->width;
 }
@@ -86,13 +92,14 @@ static int percentile(const Histogram *h) {
   return end;
 }
 
-Range range_choose(const Statistics *statistics, Method method, int steps, const float *spread, const double *importance) {
+Range range_choose(const Statistics *statistics, Method method, int steps, Weighting weighting) {
+  if (method != METHOD_LEAST_ERROR) weighting.surprise = NULL;
   double largest = 0;
   for (int64_t c = 0; c < statistics->channel_count; ++c)
-    largest = fmax(largest, (double)channel_magnitude(&statistics->channels[c]) / (spread ? spread[c] : 1));
+    largest = fmax(largest, statistics->channels[c].largest * or_one(weighting.surprise, c) / or_one(weighting.spread, c));
   if (largest < 0x1p-60) return (Range){1, 0};
   Histogram h = {.width = largest / BINS};
-  merge(&h, statistics, spread, importance);
+  merge(&h, statistics, weighting);
   const int end = method == METHOD_LEAST_ERROR  ? least(&h, BINS / 32, steps, noise_at)
                   : method == METHOD_ENTROPY    ? least(&h, 2 * steps, steps, divergence_at)
                   : method == METHOD_PERCENTILE ? percentile(&h)

@@ -7,13 +7,17 @@
 #include <stdlib.h>
 
 #include "passes/pass.h"
-#include "quant/calibrator.h"
+#include "builder/quant/calibrator.h"
 
 // A channel's spread is its range to the first power, over its largest weight to the second.
 static const struct {
   double range, weight;
 } exponents[] = {{0, 0}, {0.35, 0.35}, {0.5, 0.5}, {0.65, 0.35}, {0.8, 0.2}, {0.5, 0}, {0.75, 0}, {1, 0}};
 enum { SPREADS = COUNT_OF(exponents) };
+
+#define QUIETEST 0.125
+// The tensor's one scale is fitted to the samples too.
+#define LEAST_SURPRISE 0.25
 
 // What rounding to three bits of mantissa does to both operands.
 #define FP8_NOISE 1.4e-3
@@ -74,17 +78,23 @@ static double median(Arena *arena, const double *numbers, int64_t count) {
   return first < count ? sorted[(first + count) / 2] : 1;
 }
 
-// A channel that the samples left quiet may yet speak, so none counts as far smaller than the usual one.
-static void make_spreads(Arena *arena, const Site *site, const Worth *worth, float **spreads) {
+// A channel that the samples left quiet may yet speak, so none counts as far smaller than the usual one. Had
+// its largest sample been left out, its spread would have been smaller and that sample further out: a new one may do
+// the same.
+static void make_spreads(Arena *arena, const Site *site, const Worth *worth, float **spreads, float **surprises) {
   const int64_t channels = site->statistics->channel_count;
   double *ranges = arena_new(arena, double, channels);
-  for (int64_t c = 0; c < channels; ++c) ranges[c] = channel_magnitude(&site->statistics->channels[c]);
+  for (int64_t c = 0; c < channels; ++c) ranges[c] = site->statistics->channels[c].largest;
   const double usual_range = median(arena, ranges, channels), usual_peak = median(arena, worth->peak, channels);
   for (int i = 0; i < SPREADS; ++i) {
     spreads[i] = arena_new(arena, float, channels);
-    for (int64_t c = 0; c < channels; ++c)
-      spreads[i][c] = (float)(pow(fmax(ranges[c] / usual_range, 0.125), exponents[i].range) /
-                              pow(fmax(worth->peak[c] / usual_peak, 0x1p-8), exponents[i].weight));
+    surprises[i] = site->statistics->additions > 1 ? arena_new(arena, float, channels) : NULL;
+    for (int64_t c = 0; c < channels; ++c) {
+      const double range = fmax(ranges[c] / usual_range, QUIETEST);
+      const double without = fmax(site->statistics->channels[c].runner_up / usual_range, QUIETEST);
+      spreads[i][c] = (float)(pow(range, exponents[i].range) / pow(fmax(worth->peak[c] / usual_peak, 0x1p-8), exponents[i].weight));
+      if (surprises[i]) surprises[i][c] = (float)pow(range / without, exponents[i].range + LEAST_SURPRISE);
+    }
   }
 }
 
@@ -107,20 +117,20 @@ static void add_weight_noise(const Layer *layer, const Worth *worth, double sign
 
 static void propose_measured(Arena *arena, const Site *site, Method method, Proposal *proposal) {
   SchemeTensor *tensor = &proposal->tensor;
-  tensor->type = statistics_has_negatives(site->statistics) ? DTYPE_I8 : DTYPE_U8;
+  tensor->type = site->statistics->has_negatives ? DTYPE_I8 : DTYPE_U8;
   const int steps = (int)dtype_info(tensor->type)->highest;
   Arena *scratch = arena_open();
   const Worth worth = weigh(scratch, site);
-  float *spreads[SPREADS];
+  float *spreads[SPREADS], *surprises[SPREADS];
   double noise[SPREADS] = {0};
-  make_spreads(scratch, site, &worth, spreads);
+  make_spreads(scratch, site, &worth, spreads, surprises);
   for (int i = 0; i < site->layers.count; ++i)
     add_weight_noise(site->layers.items[i], &worth, worth.signals[i], spreads, noise);
   // Through a view, a spread would keep the quantising out of the epilogue that makes the tensor.
   const bool may_spread = !value_is(site->value, OP_VIEW) || site->value->shape.rank == 2;
   int best = 0;
   for (int i = 0; i < (may_spread ? SPREADS : 1); ++i) {
-    const Range range = range_choose(site->statistics, method, steps, spreads[i], worth.importance);
+    const Range range = range_choose(site->statistics, method, steps, (Weighting){spreads[i], surprises[i], worth.importance});
     noise[i] += range.noise;
     if (i && !(noise[i] < noise[best] && noise[i] < 0.9 * noise[0])) continue;
     best = i;
@@ -150,7 +160,7 @@ static bool is_never_negative(Value *value, int depth) {
 static double largest_magnitude(const Site *site) {
   double largest = site->limit;
   for (int64_t c = 0; !site->limit && c < site->statistics->channel_count; ++c)
-    largest = fmax(largest, channel_magnitude(&site->statistics->channels[c]));
+    largest = fmax(largest, site->statistics->channels[c].largest);
   return largest > 0x1p-60 ? largest : 1;
 }
 

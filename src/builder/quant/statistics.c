@@ -1,4 +1,4 @@
-#include "quant/statistics.h"
+#include "builder/quant/statistics.h"
 
 #include <math.h>
 
@@ -9,15 +9,15 @@ enum { BIN_SHIFT = 20, FIRST_BIN = (127 - 24) * 8 };
 
 Statistics *statistics_create(Arena *arena, int axis, int64_t channel_count) {
   Statistics *statistics = arena_new(arena, Statistics, 1);
-  *statistics = (Statistics){axis, channel_count, 0, arena_new(arena, ChannelStatistics, channel_count), PTHREAD_MUTEX_INITIALIZER};
+  *statistics = (Statistics){axis, channel_count, .channels = arena_new(arena, ChannelStatistics, channel_count), .lock = PTHREAD_MUTEX_INITIALIZER};
   return statistics;
 }
 
 float bin_floor(int bin) { return bin ? float_of_bits((uint32_t)(bin + FIRST_BIN) << BIN_SHIFT) : 0; }
 
 // Without branches on the data, which ReLU makes unpredictable.
-static void add_run(ChannelStatistics *channel, const float *data, int64_t count, int64_t step) {
-  float low = channel->low, high = channel->high;
+static void add_run(ChannelStatistics *channel, const float *data, int64_t count, int64_t step, float bounds[2]) {
+  float low = bounds[0], high = bounds[1];
   double sum = 0, squares = 0;
   for (int64_t i = 0; i < count; ++i) {
     const float x = data[i * step];
@@ -31,8 +31,8 @@ static void add_run(ChannelStatistics *channel, const float *data, int64_t count
     sum += x;
     squares += (double)x * x;
   }
-  channel->low = low;
-  channel->high = high;
+  bounds[0] = low;
+  bounds[1] = high;
   channel->sum += sum;
   channel->squares += squares;
 }
@@ -48,19 +48,17 @@ bool statistics_add(Statistics *statistics, const HostTensor *tensor) {
   pthread_mutex_lock(&statistics->lock);
   for (int64_t c = 0; c < channels; ++c) {
     ChannelStatistics *channel = &statistics->channels[c];
-    if (inner == 1) add_run(channel, data + c, outer, channels);
-    for (int64_t i = 0; inner > 1 && i < outer; ++i) add_run(channel, data + (i * channels + c) * inner, inner, 1);
+    float bounds[2] = {0};
+    if (inner == 1) add_run(channel, data + c, outer, channels, bounds);
+    for (int64_t i = 0; inner > 1 && i < outer; ++i) add_run(channel, data + (i * channels + c) * inner, inner, 1, bounds);
+    const float magnitude = fmaxf(-bounds[0], bounds[1]);
+    channel->runner_up = fmaxf(channel->runner_up, fminf(channel->largest, magnitude));
+    channel->largest = fmaxf(channel->largest, magnitude);
+    statistics->has_negatives |= bounds[0] < 0;
     finite &= isfinite(channel->squares) != 0;
   }
+  statistics->additions += 1;
   statistics->count += (double)(outer * inner);
   pthread_mutex_unlock(&statistics->lock);
   return finite;
-}
-
-float channel_magnitude(const ChannelStatistics *channel) { return fmaxf(-channel->low, channel->high); }
-
-bool statistics_has_negatives(const Statistics *statistics) {
-  for (int64_t c = 0; c < statistics->channel_count; ++c)
-    if (statistics->channels[c].low < 0) return true;
-  return false;
 }

@@ -3,7 +3,7 @@
 #include <math.h>
 
 #include "passes/pass.h"
-#include "quant/calibrator.h"
+#include "builder/quant/calibrator.h"
 
 // How many times the power of the two layers' weight error may grow.
 #define MOST_NOISE_GROWTH 4

@@ -5,7 +5,7 @@
 #include "base/parallel.h"
 #include "passes/pass.h"
 #include "passes/survey.h"
-#include "quant/calibrator.h"
+#include "builder/quant/calibrator.h"
 
 // Stands for every tensor's range in an engine that is only for timing.
 #define MADE_UP_LIMIT 16

@@ -2,7 +2,7 @@
 // row, so that memory is bounded whatever the batch, and each thread takes rows of its own.
 #pragma once
 
-#include "quant/quant.h"
+#include "builder/quant/quant.h"
 
 // A unit is what one run takes: a row, a batch dealt from rows, or a sample as it came.
 typedef struct Units {

@@ -1,7 +1,7 @@
 // A scheme in an engine's recipe. Scales are written as the bytes of their float32 values, so that they come back exact.
 #include <math.h>
 
-#include "quant/scheme.h"
+#include "builder/quant/scheme.h"
 
 static void put_floats(json_t *object, const char *key, const float *numbers, int64_t count) {
   if (numbers) json_put(object, key, json_hex(numbers, (size_t)count * sizeof(float)));

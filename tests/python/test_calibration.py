@@ -1,0 +1,245 @@
+"""Calibrated INT8 and FP8: the scales, the budget, the files that go in and out, and the refusals."""
+
+import json
+import struct
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import pytest
+from harness import Ferrule, make_model, onnxruntime_outputs
+from kernel_checks import normal
+from PIL import Image
+from quantised_models import (
+    encoder_layer,
+    narrow_kernels,
+    node,
+    pictures,
+    reasons,
+    residual_network,
+    save_samples,
+    spread_error,
+)
+
+Random = np.random.Generator
+
+
+@pytest.fixture
+def cpu(ferrule: Ferrule) -> Ferrule:
+    return ferrule.on("cpu")
+
+
+@pytest.fixture
+def samples(tmp_path: Path) -> Path:
+    return save_samples(tmp_path / "samples", *np.split(pictures(np.random.default_rng(1), 60), 4))
+
+
+def error_of(ferrule: Ferrule, engine: Path, model: onnx.ModelProto, rows: int) -> float:
+    feed = {"x": pictures(np.random.default_rng(2), rows)}
+    return spread_error(ferrule.run(engine, feed)[0], onnxruntime_outputs(model, feed)[0])
+
+
+@pytest.mark.parametrize("method", ["least-error", "min-max", "percentile", "entropy"])
+def test_each_method_keeps_accuracy(cpu: Ferrule, rng: Random, samples: Path, method: str) -> None:
+    model = residual_network(rng, 32)
+    engine = cpu.build(model, "--precision", "int8", "--samples", samples, "--calibration", method)
+    account = cpu.report("inspect", engine)["quantisation"]
+    assert (account["method"], account["calibrated_on"], account["held_out"]) == (method, 48, 12)
+    measured = error_of(cpu, engine, model, 32)
+    assert 1e-4 < measured < 0.05
+    assert measured / 3 < account["error"] < measured * 3
+
+
+def test_outlier_channel_is_equalised(cpu: Ferrule, samples: Path) -> None:
+    errors = []
+    for outlier in (1, 300):
+        model = residual_network(np.random.default_rng(0), 32, outlier)
+        errors.append(error_of(cpu, cpu.build(model, "--precision", "int8", "--samples", samples), model, 32))
+    assert errors[1] < 2 * errors[0]
+
+
+def test_bias_correction_cancels_rounded_weights(cpu: Ferrule, rng: Random, tmp_path: Path) -> None:
+    weights = np.full((64, 8), 10.4 / 127, np.float32)  # each is rounded down by 0.4 of a step
+    weights[0] = 1
+    x = rng.uniform(0.9, 1, (200, 64)).astype(np.float32)
+    x[:, 0] = rng.uniform(0, 8, 200)
+    model = make_model([node("MatMul", ["x", "w"], ["y"])], {"x": x}, ["y"], {"w": weights})
+    (tmp_path / "plain.cache").write_text(f"TRT-8601-MinMaxCalibration\nx: {struct.pack('>f', 1.01 * 8 / 127).hex()}\n")
+    flags = ["--precision", "int8", "--calibration-cache", "plain.cache"]
+    shifts = []
+    for more in ([], ["--samples", str(save_samples(tmp_path / "rows", x))]):
+        shifts.append(float((cpu.run(cpu.build(model, *flags, *more), {"x": x})[0] - x @ weights).mean()))
+    assert shifts[0] - shifts[1] == pytest.approx(-63 * 0.95 * 0.4 / 127, rel=0.05)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(("precision", "codes", "limit"), [("int8", "uint8", 0.05), ("fp8", "float8", 0.15)])
+def test_convolutions_stay_narrow(gpu: Ferrule, rng: Random, samples: Path, precision: str, codes: str, limit: float) -> None:
+    model = residual_network(rng, 2)
+    engine = gpu.build(model, "--precision", precision, "--samples", samples)
+    report = gpu.report("inspect", engine)
+    assert report["precision"] == precision
+    assert list(reasons(report)) == ["stem"]
+    assert "quantised model" in report["verdict"]["summary"]
+    narrow = narrow_kernels(report)
+    assert len(narrow) == 4, "the shortcut shares a kernel with the layer that it is added to"
+    assert len(report["kernels"]) == 6, "beside those, only the stem with its pool and the mean"
+    assert all(kernel["inputs"][0].startswith(codes) for kernel in narrow)
+    assert error_of(gpu, engine, model, 2) < limit
+    assert gpu.report("verify", engine, "--model", gpu.save(model), "--samples", samples)["status"] == "passed"
+
+
+@pytest.mark.kernels
+def test_encoder_in_fp8(gpu: Ferrule, rng: Random, tmp_path: Path) -> None:
+    model = encoder_layer(rng)
+    folder = save_samples(tmp_path / "rows", *normal(rng, 11, 16, 64))
+    engine = gpu.build(model, "--precision", "fp8", "--samples", folder)
+    report = gpu.report("inspect", engine)
+    assert list(reasons(report).values()) == ["attention has no 8-bit kernel"]
+    assert len(narrow_kernels(report)) == 4, "the three projections are merged"
+    assert len(report["kernels"]) == 6, "beside those, only the norm and attention"
+    feed = {"x": normal(rng, 2, 16, 64)}
+    assert spread_error(gpu.run(engine, feed)[0], onnxruntime_outputs(model, feed)[0]) < 0.06
+
+
+def test_rows_that_depend_on_each_other_are_not_split(cpu: Ferrule, rng: Random, tmp_path: Path) -> None:
+    x = np.abs(normal(rng, 5, 16, 32))
+    nodes = [node("CumSum", ["x", "axis"], ["sums"]), node("MatMul", ["sums", "w"], ["y"])]
+    model = make_model(nodes, {"x": x[0]}, ["y"], {"axis": np.array(0), "w": normal(rng, 32, 8)})
+    engine = cpu.build(model, "--precision", "int8", "--samples", save_samples(tmp_path / "rows", *x))
+    assert spread_error(cpu.run(engine, {"x": x[0]})[0], onnxruntime_outputs(model, {"x": x[0]})[0]) < 0.02
+
+
+def test_budget_keeps_layers_wide(cpu: Ferrule, rng: Random, samples: Path) -> None:
+    model = residual_network(rng, 32)
+    loose = cpu.report("inspect", model, "--precision", "best", "--samples", samples)["quantisation"]
+    assert loose["error"] <= loose["max_error"]
+    budget = loose["error"] / 2
+    engine = cpu.build(model, "--precision", "best", "--samples", samples, "--max-error", budget)
+    report = cpu.report("inspect", engine)
+    tight = report["quantisation"]
+    assert tight["error"] <= tight["max_error"] == budget
+    assert 0 < tight["share_in_8_bits"] < loose["share_in_8_bits"]
+    assert error_of(cpu, engine, model, 32) < 1.5 * budget
+    widened = [layer for layer in tight["layers"] if "budget" in (layer["reason"] or "")]
+    assert widened and all(layer["harm"] > 0 and layer["gain_us"] > 0 for layer in widened)
+    assert f"In floats    {widened[0]['node']}: over the accuracy budget" in cpu("inspect", engine).stdout
+    none = cpu.build(model, "--precision", "best", "--samples", samples, "--max-error", 1e-9)
+    assert error_of(cpu, none, model, 32) < 1e-5
+
+
+def test_pinned_layer_stays_wide(cpu: Ferrule, rng: Random, samples: Path) -> None:
+    report = cpu.report("inspect", residual_network(rng), "--precision", "int8", "--samples", samples, "--pin", "a2=fp16")
+    assert reasons(report)["a2"] == "its precision is pinned"
+
+
+def test_scales_are_never_made_up(cpu: Ferrule, rng: Random) -> None:
+    path = cpu.save(residual_network(rng))
+    for precision in ("int8", "fp8"):
+        assert f"precision '{precision}' needs scales" in cpu.refusal(path, "--precision", precision)
+    done = cpu("inspect", path, "--device", "cpu", "--precision", "best", "--json")
+    assert "chose FP16" in done.stderr and "--samples" in done.stderr
+    assert json.loads(done.stdout)["quantisation"] is None
+    for flag in ("--int8", "--fp8", "--best"):
+        done = cpu(f"--onnx={path}", flag, "--device", "cpu", "--skipInference")
+        assert "chose FP16" in done.stdout + done.stderr
+
+
+def test_timing_only_engine_warns_when_loaded(cpu: Ferrule, rng: Random) -> None:
+    engine = cpu.build(residual_network(rng), "--precision", "int8", "--timing-only")
+    done = cpu("inspect", engine, "--quiet", "--json")
+    assert "for timing only" in done.stderr
+    assert json.loads(done.stdout)["quantisation"]["share_in_8_bits"] > 0.8
+
+
+def test_portable_engine_keeps_its_scales(gpu: Ferrule, rng: Random, samples: Path) -> None:
+    model, cpu = residual_network(rng, 2), gpu.on("cpu")
+    flags: list[Any] = ["--precision", "int8", "--samples", samples]
+    feed = {"x": pictures(rng, 2)}
+    moved = cpu.run(gpu.build(model, *flags, "--portable"), feed)[0]
+    np.testing.assert_array_equal(moved, cpu.run(cpu.build(model, *flags), feed)[0])
+
+
+def test_cache_is_written_and_read(cpu: Ferrule, rng: Random, samples: Path, tmp_path: Path) -> None:
+    model, cache = residual_network(rng, 32), tmp_path / "scales.cache"
+    cpu.build(model, "--precision", "int8", "--samples", samples, "--calibration", "min-max", "--calibration-cache", cache)
+    header, *lines = cache.read_text().splitlines()
+    scales = {name: struct.unpack(">f", bytes.fromhex(bits))[0] for name, bits in (line.split(": ") for line in lines)}
+    assert header == "TRT-8601-MinMaxCalibration"
+    assert {"x", "stem", "pool", "a_relu", "y"} <= set(scales)
+    rows = np.concatenate([np.load(samples / f"{index}.npy") for index in range(4)])
+    assert scales["x"] == pytest.approx(np.abs(rows[np.arange(60) % 5 != 4]).max() / 127, rel=1e-6)
+
+    engine = tmp_path / "cached.engine"
+    cpu(f"--onnx={cpu.save(model)}", "--int8", f"--calib={cache}", f"--saveEngine={engine}", "--device", "cpu", "--skipInference")
+    assert cpu.report("inspect", engine)["quantisation"]["scales_from"] == "cache"
+    assert 1e-4 < error_of(cpu, engine, model, 32) < 0.05
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("x: 3c010204\n", "is not a calibration cache"),
+        ("TRT-8601-EntropyCalibration2\npool: 00000000\n", "line 2: the scale of tensor 'pool' is 0"),
+        ("TRT-8601-EntropyCalibration2\npool: bf800000\n", "the scale of tensor 'pool' is -1"),
+        ("TRT-8601-EntropyCalibration2\npool 3c010204\n", "line 2: expected a tensor's name"),
+        ("TRT-8601-EntropyCalibration2\nimages: 3c010204\n", "another model: this one lacks 1 of its 1 tensors, such as 'images'"),
+        ("TRT-8601-EntropyCalibration2\nx: 3c010204\n", "another model: it has no scale for 4 of the 4 tensors"),
+    ],
+)
+def test_bad_cache(cpu: Ferrule, rng: Random, tmp_path: Path, content: str, message: str) -> None:
+    (tmp_path / "bad.cache").write_text(content)
+    refusal = cpu.refusal(residual_network(rng), "--precision", "int8", "--calibration-cache", "bad.cache")
+    assert "bad.cache" in refusal and message in refusal
+    assert (tmp_path / "bad.cache").read_text() == content
+
+
+def test_bad_samples(cpu: Ferrule, rng: Random, tmp_path: Path) -> None:
+    path, good = cpu.save(residual_network(rng)), pictures(rng, 1)
+
+    def refusal(name: str, *arrays: Any) -> str:
+        return cpu.refusal(path, "--precision", "int8", "--samples", save_samples(tmp_path / name, *arrays))
+
+    assert "empty holds no" in refusal("empty")
+    assert "missing" in cpu.refusal(path, "--precision", "int8", "--samples", "missing")
+    assert "shape/3.npy has the shape 1x3x12x11" in refusal("shape", good, good, good, good[..., 1:])
+    assert "nan/3.npy: element 0 of input 'x' is NaN" in refusal("nan", good, good, good, good * np.nan)
+    assert "sample 1 makes tensor 'pool' NaN or infinite" in refusal("huge", good * np.inf, good)
+
+
+@pytest.mark.parametrize(("precision", "opset"), [("int8", 11), ("int8", 17), ("fp8", 17)])
+@pytest.mark.parametrize("kind", ["convolutions", "encoder"])
+def test_export_is_what_the_engine_computes(
+    cpu: Ferrule, rng: Random, samples: Path, tmp_path: Path, precision: str, opset: int, kind: str
+) -> None:
+    model, feed = residual_network(rng, 2, 30, opset), {"x": pictures(rng, 2)}
+    if kind == "encoder":
+        model, feed = encoder_layer(rng), {"x": normal(rng, 2, 16, 64)}
+        samples = save_samples(tmp_path / "rows", *normal(rng, 6, 16, 64))
+    engine = cpu.build(model, "--precision", precision, "--samples", samples, "--export-quantised", "q.onnx")
+    exported = onnx.load(tmp_path / "q.onnx")
+    onnx.checker.check_model(exported, full_check=True)
+    assert exported.ByteSize() < model.ByteSize() / 2
+    ours, source = cpu.run(engine, feed)[0], onnxruntime_outputs(model, feed)[0]
+    assert spread_error(onnxruntime_outputs(exported, feed)[0], ours) < spread_error(ours, source) / 4
+    assert cpu.report("inspect", exported)["quantisation"]["share_in_8_bits"] > 0.8
+
+
+def test_eval(ferrule: Ferrule, tmp_path: Path) -> None:
+    """The model picks the strongest colour; the other one has red and green swapped."""
+
+    def classifier(order: list[int]) -> onnx.ModelProto:
+        nodes = [node("ReduceMean", ["x", "axes"], ["mean"], keepdims=0), node("MatMul", ["mean", "w"], ["y"])]
+        constants = {"axes": np.array([2, 3]), "w": np.eye(8, dtype=np.float32)[order]}
+        return make_model(nodes, {"x": np.zeros((3, 3, 8, 8), np.float32)}, ["y"], constants)
+
+    (tmp_path / "pictures").mkdir()
+    for name, colour in {"0_a": "red", "1_b": "lime", "2_c": "blue", "7_d": "blue", "unnamed": "blue"}.items():
+        Image.new("RGB", (8, 8), colour).save(tmp_path / "pictures" / f"{name}.png")
+    engine = ferrule.build(classifier([0, 1, 2]))
+    report = ferrule.report("eval", engine, "--samples", "pictures", "--model", ferrule.save(classifier([1, 0, 2])))
+    assert (report["classified"], report["labelled"], report["agreeing"]) == (5, 4, 3)
+    assert (report["top1"], report["top5"], report["source_top1"]) == (0.75, 0.75, 0.25)
+    assert "Top-1      75.0% (3 of 4)" in ferrule("eval", engine, "--samples", "pictures", *ferrule.device_flags).stdout
+    assert "needs --samples" in ferrule("eval", engine, status=2).stderr
