@@ -123,6 +123,7 @@ static const char *fit_columns(Arena *arena, Match *m, bool integers) {
     }
     if (!integers || (low >= INT8_MIN && high <= INT8_MAX)) continue;
     if (high - low > UINT8_MAX) return "its weights span more than 8 bits within one sum";
+    if (m->product->op == OP_CONV && m->product->as.conv.groups != 1) return "its grouped weights do not fit an int8";
     if (!m->excess) m->excess = arena_new(arena, float, m->columns);
     m->excess[column] = high > INT8_MAX ? high - INT8_MAX : low - INT8_MIN;
     for (int64_t i = 0; i < m->depth * m->depth_stride; i += m->depth_stride) codes[i] -= m->excess[column];

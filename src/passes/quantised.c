@@ -7,9 +7,8 @@ enum { FEW_CHANNELS = 4 };
 const char *product_unfit_for_8_bits(const Node *product) {
   if (product->op != OP_CONV) return NULL;
   const ConvAttributes *conv = &product->as.conv;
-  if (conv->transposed) return "transposed convolutions have no 8-bit kernel";
-  if (conv->groups != 1) return "grouped convolutions have no 8-bit kernel";
-  if (conv->window.rank > 2) return "convolutions over three or more axes have no 8-bit kernel";
+  if (conv->transposed) return "transposed convolutions are not run in 8 bits";
+  if (conv->window.rank > 2) return "convolutions over three or more axes are not run in 8 bits";
   if (size_upper_bound(product->inputs[0]->shape.dims[1]) <= FEW_CHANNELS)
     return "with so few input channels, floats are faster";
   return NULL;

@@ -171,7 +171,7 @@ static Value *write_sum(Graph *g, Linear *sum) {
   for (Summand *term = terms; term < terms + sum->count; ++term) {
     if (term == lead || !term->value) continue;
     Value *addend = scaled(g, term->value, term->factor);
-    // It is stored by its own kernel. In units of the result's codes, float16 holds it to a small part of a step.
+    // Its own kernel stores it.
     if (is_8_bit_product(term->value) && addend != term->value) addend->storage = sum->storage;
     result = op_add(g, result, addend);
   }
@@ -249,6 +249,19 @@ static void requantise(Pass *pass, Node *node) {
   replace_node(pass, node, write_codes(rewrite_at(node), &sum, node->inputs[0], target));
 }
 
+// Lets two products share their sums where the result is not quantised, or is also needed as it is.
+static void join_products(Pass *pass, Node *add) {
+  if (!leads_to_codes(add->inputs[0], false, 0) || !leads_to_codes(add->inputs[1], false, 0)) return;
+  Value *old = add->outputs[0];
+  Linear sum = {.arena = pass->scratch, .axis = -1, .promised = 1, .shift = uniform(pass->scratch, 0), .storage = old->storage};
+  if (!collect_map(&sum, old, uniform(sum.arena, 1), 0)) return;
+  Graph *g = rewrite_at(add);
+  g->module->origin = sum.origin;
+  Value *result = write_sum(g, &sum);
+  result->storage = old->storage;
+  replace_node(pass, add, result);
+}
+
 // ---- Reading codes ----
 
 // Gives a reader its own copy of the maps that decode its operand, so that it can load the codes themselves.
@@ -270,8 +283,12 @@ void shape_requantising(Pass *pass, Graph *graph) {
   for_each_node (node, graph) any |= node_is_8_bit(node);
   if (!any) return;
   graph_number_nodes(graph);
+  const int first_new = pass->module->node_count;
   for_each_node (node, graph) {
     if (node->op == OP_QUANTIZE) requantise(pass, node);
+  }
+  for_each_node (node, graph) {
+    if (node->id < first_new && node_is_map(node, SCALAR_ADD)) join_products(pass, node);
   }
   for_each_node (node, graph) privatise_operands(node);
 }

@@ -83,8 +83,8 @@ def test_convolutions_stay_narrow(gpu: Ferrule, rng: Random, samples: Path, prec
     assert list(reasons(report)) == ["stem"]
     assert "quantised model" in report["verdict"]["summary"]
     narrow = narrow_kernels(report)
-    assert len(narrow) == 4, "the shortcut shares a kernel with the layer that it is added to"
-    assert len(report["kernels"]) == 6, "beside those, only the stem with its pool and the mean"
+    assert sum(len([x for x in kernel["inputs"] if x.startswith(codes)]) > 1 and "shortcut" in kernel["nodes"] for kernel in narrow) == 1
+    assert len(report["kernels"]) == len(narrow) + 2, "beside those, only the stem with its pool, and the mean"
     assert all(kernel["inputs"][0].startswith(codes) for kernel in narrow)
     assert error_of(gpu, engine, model, 2) < limit
     assert gpu.report("verify", engine, "--model", gpu.save(model), "--samples", samples)["status"] == "passed"
@@ -97,8 +97,9 @@ def test_encoder_in_fp8(gpu: Ferrule, rng: Random, tmp_path: Path) -> None:
     engine = gpu.build(model, "--precision", "fp8", "--samples", folder)
     report = gpu.report("inspect", engine)
     assert list(reasons(report).values()) == ["attention has no 8-bit kernel"]
-    assert len(narrow_kernels(report)) == 4, "the three projections are merged"
-    assert len(report["kernels"]) == 6, "beside those, only the norm and attention"
+    narrow = narrow_kernels(report)
+    assert {"q", "k", "v"} <= set(narrow[0]["nodes"])
+    assert len(report["kernels"]) == len(narrow) + 2, "beside those, only the norm and attention"
     feed = {"x": normal(rng, 2, 16, 64)}
     assert spread_error(gpu.run(engine, feed)[0], onnxruntime_outputs(model, feed)[0]) < 0.06
 

@@ -117,6 +117,12 @@ def test_pool_between_layers_stays_narrow(gpu: Ferrule, rng: Random) -> None:
     assert first["outputs"][0].startswith("int8") and second["inputs"][0].startswith("int8")
 
 
+def test_depthwise_layer(gpu: Ferrule, rng: Random) -> None:
+    b, x = Builder(rng), normal(rng, 1, 16, 5, 5)
+    b.conv(b.round_trip("x", 2**-5, 100, np.uint8), 1, group=16, pads=[1] * 4)
+    assert not reasons(check(gpu, b.model(x), {"x": x}, 1e-5))
+
+
 def test_weights_in_blocks_run_in_floats(gpu: Ferrule, rng: Random) -> None:
     b, x = Builder(rng), normal(rng, 4, 64)
     codes = rng.integers(-8, 8, (64, 32)).astype(helper.tensor_dtype_to_np_dtype(TensorProto.INT4))

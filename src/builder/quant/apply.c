@@ -33,7 +33,9 @@ static Value *quantise_tensor(const SchemeTensor *tensor, const Layer *layer) {
   g->module->origin = value_is(x, OP_INPUT) ? layer->node->origin : x->node->origin;
   Value *scale = op_number(g, DTYPE_F32, tensor->scale), *zero = op_number(g, tensor->type, 0);
   Value *evened = tensor->spread ? op_mul(g, x, spread_of(g, tensor, layer, true)) : x;
-  Value *codes = op_quantize(g, evened, scale, zero, true), *decoded = op_dequantize(g, codes, scale, zero);
+  Value *codes = op_quantize(g, evened, scale, zero, true);
+  g->module->origin = (Origin){0}; // each reader decodes for itself
+  Value *decoded = op_dequantize(g, codes, scale, zero);
   if (x->name) codes->name = arena_printf(g->module->arena, "%s (quantised)", x->name);
   if (tensor->residual) redirect_residuals(g, tensor, layer, x, decoded);
   return decoded;

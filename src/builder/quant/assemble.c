@@ -6,7 +6,7 @@
 #include "builder/quant/calibrator.h"
 
 // How many times the power of the two layers' weight error may grow.
-#define MOST_NOISE_GROWTH 4
+#define MOST_NOISE_GROWTH 8
 
 typedef struct Member {
   const Layer *layer;

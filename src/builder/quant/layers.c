@@ -47,6 +47,7 @@ static const char *describe(Arena *arena, Layer *layer, const bool *varies) {
   Node *node = layer->node;
   const char *unfit = product_unfit_for_8_bits(node);
   if (unfit) return unfit;
+  if (node->op == OP_CONV && node->as.conv.groups != 1) return "grouped convolutions are not calibrated";
   const Shape *shape = &node->inputs[1]->shape;
   Strided walk;
   Value *source = value_view_source(node->inputs[1], &walk);
