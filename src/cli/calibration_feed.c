@@ -11,7 +11,10 @@ typedef struct Supplier {
   int wanted;
 } Supplier;
 
-bool wants_calibration(const Settings *settings) {
+bool is_calibrated(const Subject *subject) {
+  const Settings *settings = subject->settings;
+  if (!subject->model)
+    return number_of(json_object_get(subject_describe(subject), "quantisation"), "calibrated_on") > 0;
   const char *precision = "";
   for (int i = 0; i < settings->options.count; i++)
     if (!strcmp(settings->options.items[i].name, "precision")) precision = settings->options.items[i].value;

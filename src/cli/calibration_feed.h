@@ -3,7 +3,8 @@
 
 #include "feed.h"
 
-bool wants_calibration(const Settings *settings);
+// True if the subject is to be calibrated, or is an engine that was.
+bool is_calibrated(const Subject *subject);
 
 // Makes each of the feed's items a sample of its subject.
 void calibration_feed_attach(Feed *samples);

@@ -10,6 +10,7 @@ static json_t *compare(const Subject *subject, const ferrule_model *model) {
   ferrule_status status = ferrule_engine_verify(subject->engine, model, subject->options, &text);
   json_t *verdict = text ? json_from_library(subject->pool, text) : NULL;
   terminal_end_work();
+  subject_check_samples(subject);
   if (!verdict && !model && status == FERRULE_INVALID_ARGUMENT)
     refuse("%s: %s (--model FILE names the model)", subject->path, ferrule_last_error());
   if (!verdict) check_file(status, subject->path);

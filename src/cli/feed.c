@@ -291,8 +291,7 @@ void feed_prepare(Feed *inputs, bool cover) {
   if (cover || !has_samples) take_in(inputs, has_samples ? 0 : verifying ? inputs->items.count : 1, cover);
   if (!has_samples) return;
   Feed *samples = open_samples(inputs);
-  bool calibrating = subject->model && !verifying && wants_calibration(subject->settings);
-  if (calibrating)
+  if (is_calibrated(subject))
     calibration_feed_attach(samples);
   else
     take_in(samples, samples->items.count, cover && inputs->items.count);

@@ -115,6 +115,11 @@ void subject_add_sample(Subject *subject, Tensors inputs) {
   if (inputs.count) check(ferrule_options_add_sample(subject->options, inputs.items, inputs.count));
 }
 
+void subject_check_samples(const Subject *subject) {
+  const Problem *problem = subject->sample_problem;
+  if (problem && problem->status != FERRULE_OK) refuse_as(problem->status, "%s", problem->message);
+}
+
 // The shapes that --shape gives, as tensors without data.
 static Tensors shapes_in_use(const Subject *subject) {
   Tensors tensors = {0};
@@ -135,8 +140,7 @@ void subject_build(Subject *subject) {
   if (shows_progress(subject->settings)) terminal_begin_work();
   ferrule_status status = ferrule_build(subject->model, subject->options, &subject->engine);
   if (status == FERRULE_OK) pool_own(subject->pool, subject->engine, destroy_engine);
-  const Problem *problem = subject->sample_problem;
-  if (problem && problem->status != FERRULE_OK) refuse_as(problem->status, "%s", problem->message);
+  subject_check_samples(subject);
   if (!shows_progress(subject->settings)) {
     check(status);
     return;

@@ -25,6 +25,9 @@ Subject *subject_open(Pool *pool, const Settings *settings, const char *path, Fi
 void subject_cover(Subject *subject, Tensors inputs);
 void subject_add_sample(Subject *subject, Tensors inputs);
 
+// Refuses with the reason, if the library asked for a sample that could not be read.
+void subject_check_samples(const Subject *subject);
+
 // Builds the engine, unless the file is one.
 void subject_build(Subject *subject);
 void subject_save(const Subject *subject, const char *path);

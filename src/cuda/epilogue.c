@@ -84,6 +84,13 @@ static bool feeds_8_bit_product(const Node *node) {
   return reader && reader->arithmetic >= ARITHMETIC_I8 && reader->inputs[0] == node->outputs[0];
 }
 
+static bool is_read_by_8_bit_product(const Value *codes) {
+  for_each_use (use, codes) {
+    if (use->node->op == OP_MAP && feeds_8_bit_product(use->node)) return true;
+  }
+  return false;
+}
+
 // Takes readers in graph order, which keeps all the others after the group. Of the possible ends it picks the last of
 // those that leave the fewest values to store.
 static Chain find_chain(Group *const *owners, Value *root) {
@@ -99,7 +106,10 @@ static Chain find_chain(Group *const *owners, Value *root) {
     if (inputs > MOST_INPUTS) break;
     int outputs = 0;
     for (int i = 0; i < chain.count; ++i) outputs += is_read_outside(&chain, chain.values[i]);
-    if (outputs && outputs <= fewest_outputs) best_count = chain.count, fewest_outputs = outputs;
+    // Codes are worth one more store, beside the floats that a residual reads: it saves a kernel.
+    const bool quantises = dtype_bytes(next->outputs[0]->type) == 1 && node_is_map(next, SCALAR_CAST) &&
+                           is_read_by_8_bit_product(next->outputs[0]);
+    if (outputs && outputs <= fewest_outputs + quantises) best_count = chain.count, fewest_outputs = outputs;
   }
   chain.count = best_count;
   return chain;
