@@ -99,7 +99,7 @@ typedef struct ferrule_plugin {
 } ferrule_plugin;
 
 /* A plugin library defines this. It returns its plugins for indices from 0, and then NULL. */
-FERRULE_API const ferrule_plugin *ferrule_plugin_at(int32_t index);
+__attribute__((visibility("default"))) const ferrule_plugin *ferrule_plugin_at(int32_t index);
 
 /* ---- Defined by Ferrule ---- */
 

@@ -36,7 +36,12 @@ def pad_node(source: str, result: str, pad: int = 2) -> onnx.NodeProto:
 
 def test_a_plugin_between_fused_kernels(either: Ferrule, plugin: Path, rng: np.random.Generator) -> None:
     w = rng.standard_normal((32, 32), dtype=np.float32) / 6
-    nodes = [node("MatMul", ["x", "w"], ["a"]), node("Relu", ["a"], ["b"]), pad_node("b", "c"), node("MatMul", ["c", "w"], ["y"])]
+    nodes = [
+        node("MatMul", ["x", "w"], ["a"]),
+        node("Relu", ["a"], ["b"]),
+        pad_node("b", "c"),
+        node("MatMul", ["c", "w"], ["y"]),
+    ]
     model = make_model(nodes, {"x": w}, ["y"], {"w": w}, shapes={"x": ["n", 32]})
     shapes = ["--min-shape", "x=1x32", "--max-shape", "x=40x32"]
     engine = either.build(model, "--plugin", plugin, "--precision", "fp16", *shapes)
@@ -57,7 +62,10 @@ def test_a_plugin_in_a_branch_on_a_size_that_data_decides(either: Ferrule, plugi
         result = helper.make_tensor_value_info(f"by_{pad}", onnx.TensorProto.FLOAT, None)
         return helper.make_graph([pad_node("kept", result.name, pad)], result.name, [], [result])
 
-    nodes = [node("Compress", ["x", "keep"], ["kept"], axis=0), node("If", ["wide"], ["y"], then_branch=branch(2), else_branch=branch(1))]
+    nodes = [
+        node("Compress", ["x", "keep"], ["kept"], axis=0),
+        node("If", ["wide"], ["y"], then_branch=branch(2), else_branch=branch(1)),
+    ]
     x, keep = np.arange(24, dtype=np.float32).reshape(8, 3), np.arange(8) % 3 != 1
     feeds = [{"x": x, "keep": keep, "wide": np.array(wide)} for wide in (True, False)]
     data_sets = [(feed, [padded(x[keep], 2 if feed["wide"] else 1)]) for feed in feeds]
@@ -70,3 +78,11 @@ def test_refusals(ferrule: Ferrule, plugin: Path) -> None:
     assert "must be float32" in ferrule.refusal(model, "--plugin", plugin)
     assert "not a Ferrule plugin library" in ferrule.refusal(model, "--plugin", ferrule.binary.parent / "libferrule.so")
     assert "cannot load the plugin library" in ferrule.refusal(model, "--plugin", ferrule.save(model))
+
+
+def test_a_plugin_is_not_blamed_for_a_later_nan(gpu: Ferrule, plugin: Path) -> None:
+    x = np.ones((4, 2), np.float32)
+    model = make_model([pad_node("x", "c"), node("Sqrt", ["c"], ["y"], "root")], {"x": x}, ["y"])
+    engine = gpu.build(model, "--plugin", plugin, "--check-nans")
+    np.testing.assert_array_equal(gpu.run(engine, {"x": x}, "--plugin", plugin)[0], padded(x, 2))
+    assert "'root'" in gpu("run", engine, "--plugin", plugin, *gpu.input_flags({"x": -x}), status=1).stderr

@@ -28,7 +28,9 @@ def layer(weights: dict[str, Array]) -> onnx.ModelProto:
         node("Relu", ["b"], ["y"]),
     ]
     model = make_model(nodes, {"x": X}, ["y"], {name: weights[name] for name in ("w", "gain", "mean")})
-    model.graph.initializer.append(helper.make_tensor("variance", onnx.TensorProto.FLOAT, [32], weights["variance"].tolist()))
+    model.graph.initializer.append(
+        helper.make_tensor("variance", onnx.TensorProto.FLOAT, [32], weights["variance"].tolist())
+    )
     return model
 
 
@@ -72,7 +74,10 @@ def test_a_refit_keeps_the_tuning_and_compiles_nothing(gpu: Ferrule) -> None:
     assert after["kernels"] == before["kernels"] and after["verdict"]["status"] == "passed"
     assert_computes(gpu, refitted, weights_of(2))
     gpu("verify", refitted, "--model", model)
-    assert "must be given one" in gpu("refit", engine, "-o", refitted, "--weights", archive(gpu, weights_of(2)), status=1).stderr
+    assert (
+        "must be given one"
+        in gpu("refit", engine, "-o", refitted, "--weights", archive(gpu, weights_of(2)), status=1).stderr
+    )
 
 
 def test_wrong_weights_are_refused(ferrule: Ferrule) -> None:
@@ -85,14 +90,17 @@ def test_wrong_weights_are_refused(ferrule: Ferrule) -> None:
     assert "no initializer or Constant named 'bias'" in refusal("--weights", archive(ferrule, {"bias": gain}))
     assert "must be float32 [32], not float32 [31]" in refusal("--weights", archive(ferrule, {"gain": gain[1:]}))
     assert "not float16" in refusal("--weights", archive(ferrule, {"gain": gain.astype(np.float16)}))
-    assert "given twice" in refusal(*["--weights", archive(ferrule, {"gain": gain})] * 2)
+    again = archive(ferrule, {"gain": gain})
+    assert "given twice" in refusal("--weights", again, "--weights", again)
     assert "'z'" in refusal("--model", ferrule.save(make_model([node("Relu", ["x"], ["z"])], {"x": X}, ["z"])))
     assert not output.exists()
 
 
 def test_weights_that_share_external_data_change_together(ferrule: Ferrule) -> None:
     x = np.ones(4, np.float32)
-    model = make_model([node("Mul", ["x", "a"], ["t"]), node("Add", ["t", "b"], ["y"])], {"x": x}, ["y"], {"a": x, "b": x})
+    model = make_model(
+        [node("Mul", ["x", "a"], ["t"]), node("Add", ["t", "b"], ["y"])], {"x": x}, ["y"], {"a": x, "b": x}
+    )
     (ferrule.folder / "tied.data").write_bytes(x.tobytes())
     for tensor in model.graph.initializer:
         tensor.ClearField("raw_data")

@@ -33,6 +33,12 @@ void watch_task(Lowering *l, Block *block, const Task *task) {
     const Label *label = group_label(l->backend, task->group, NULL);
     vec_each (output, &task->group->outputs) watch(l, block, label, output->value, &output->at);
   }
+  Node *node = task->node;
+  for (int i = 0; node && node->op == OP_PLUGIN && i < node->output_count; ++i) {
+    Label *own = group_label(l->backend, &(Group){.nodes = {&node, 1, 1}}, NULL);
+    own->tactic = "plugin";
+    watch(l, block, own, node->outputs[i], &task->operands[node->input_count + i]);
+  }
   const Label *label = task->fusion && block->steps.count ? block->steps.items[block->steps.count - 1]->label : NULL;
   if (!label) return; // it had nothing to write
   vec_each (result, &task->fusion->results) {
