@@ -34,8 +34,10 @@ Engine *engine_refit(Arena *arena, const Engine *engine, const Model *given, Ten
     model = (Model){onnx_unbundle(scratch, bundle, model.name), model.name, digest_of(bundle.data, bundle.size)};
   }
   const Options *options = options_for(scratch, engine, local);
+  // The guard could not tell: its reference would clip the new weights in the same way.
   if (options->scheme)
-    report_log(options->reporter, FERRULE_LOG_WARNING, "the refitted engine keeps the scales that were calibrated for the old weights");
+    fail(FERRULE_UNSUPPORTED,
+         "a calibrated engine cannot be refitted, since its scales suit the old weights: build it again");
   Engine *refitted = engine_build(arena, model, options);
   signature_require_same_ports(engine->signature, refitted->signature);
   arena_close(scratch);

@@ -111,3 +111,12 @@ def test_weights_that_share_external_data_change_together(ferrule: Ferrule) -> N
     assert "share their data" in alone.stderr
     both = refit(ferrule, engine, "--weights", archive(ferrule, {"a": 3 * x, "b": 3 * x}))
     np.testing.assert_array_equal(ferrule.run(both, {"x": x})[0], 6 * x)
+
+
+def test_a_calibrated_engine_is_refused(gpu: Ferrule) -> None:
+    (gpu.folder / "samples").mkdir()
+    for number in range(4):
+        np.save(gpu.folder / "samples" / f"{number}.npy", np.roll(X, number, axis=1))
+    engine = gpu.build(layer(weights_of(1)), "--precision", "int8", "--samples", "samples")
+    done = gpu("refit", engine, "-o", gpu.new_path(), "--model", gpu.save(layer(weights_of(2))), status=1)
+    assert "scales suit the old weights" in done.stderr
