@@ -56,7 +56,8 @@ def load_engine(folder: Path, device: str | None) -> tuple[ferrule.Engine, dict[
         export(model_file, labels_file)
     if not engine_file.exists():
         sizes = [(SHORTEST, SHORTEST), (SHORT_SIDE, SHORT_SIDE), (LONGEST, LONGEST)]
-        shapes = {"pixel_values": [(1, 3, *size) for size in sizes], "pixel_mask": [(1, *size) for size in sizes]}
+        leading = {"pixel_values": [1, 3], "pixel_mask": [1]}
+        shapes = {name: [[*extents, *size] for size in sizes] for name, extents in leading.items()}
         ferrule.build(model_file, precision="fp16", device=device, shapes=shapes).save(engine_file)
     return ferrule.load(engine_file, device=device), json.loads(labels_file.read_text())
 

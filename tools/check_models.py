@@ -164,12 +164,12 @@ def ablate_network(name: str, args: argparse.Namespace) -> list[tuple[bool, str]
     for path, module in network.model.named_modules():
         if any(parameter.ndim > 1 for parameter in module.parameters(recurse=False)):
             module.register_forward_hook(lambda layer, *_, path=path: used.update({path: layer}))
-    wanted, changes = torch_outputs(network, 0), {}
+    wanted, changes = torch_outputs(network, -1), {}
     for path, layer in list(used.items()):
         saved = [(parameter, parameter.data) for parameter in layer.parameters(recurse=False)]
         for parameter, data in saved:
             parameter.data = torch.zeros_like(data)
-        changes[path] = worst_error(name, torch_outputs(network, 0), wanted, True)
+        changes[path] = worst_error(name, torch_outputs(network, -1), wanted, True)
         for parameter, data in saved:
             parameter.data = data
     limit, weakest = max(LIMITS[precision] for precision in args.precision), min(changes, key=changes.__getitem__)

@@ -13,7 +13,7 @@ from ._call import Caller, Outputs, name_inputs
 from ._context import Context
 from ._model import Buffer, Model, Options, Path, Serializable
 from ._native import INPUT, OUTPUT, check, create, dims_of, encode, library, take_json
-from ._tensors import Shape, read_infos
+from ._tensors import HostTensors, Shape, read_infos
 from .errors import InvalidArgumentError
 
 Source = Model | Path | Buffer | Serializable
@@ -90,6 +90,12 @@ class Engine:
         verdict = dict(take_json(text)) if text else {}
         settings.callbacks.check(0 if verdict else status)
         return verdict
+
+    def refit(self, weights: Mapping[str, Any], model: Source | None = None, **options: Any) -> "Engine":
+        """A new engine with these initializers replaced. `model` is needed unless the engine holds its own."""
+        opened, tensors = None if model is None else as_model(model), HostTensors(weights)
+        arguments = (self.handle, opened and opened.handle, tensors.items, tensors.count)
+        return make_engine(Options(**options), library.ferrule_engine_refit, *arguments)
 
     def close(self) -> None:
         """Frees the engine once its contexts have gone, without waiting for the garbage collector."""

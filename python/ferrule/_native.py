@@ -77,6 +77,7 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "engine_shape_range": (_STATUS, _P, c_int32, _TEXT, Dims, Dims, Dims),
     "engine_describe": (_STATUS, _P, _OUT),
     "engine_verify": (_STATUS, _P, _P, _P, _OUT),
+    "engine_refit": (_STATUS, _P, _P, _TENSORS, c_int32, _P, _OUT),
     "context_create": (_STATUS, _P, _OUT),
     "context_destroy": (None, _P),
     "context_set_profile": (_STATUS, _P, c_int32),

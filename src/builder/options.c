@@ -114,8 +114,10 @@ static const char *split_name(Options *options, const char *value, const char *f
 
 static void add_pin(Options *options, const char *value) {
   const char *precision, *pattern = split_name(options, value, "PATTERN=PRECISION", &precision);
+  const bool optional = *precision && precision[strlen(precision) - 1] == '?';
+  precision = arena_printf(options->arena, "%.*s", (int)strlen(precision) - optional, precision);
   vec_push(options->arena, &options->choices.pins,
-           (PrecisionPin){.pattern = pattern, .precision = parse_precision(precision, "fp32, tf32, fp16 or bf16")});
+           (PrecisionPin){pattern, parse_precision(precision, "fp32, tf32, fp16 or bf16"), optional});
 }
 
 // Whatever the host program's locale.

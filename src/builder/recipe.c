@@ -14,7 +14,9 @@ static void write_settings(json_t *object, const Job *job, const Choices *choice
   json_t *list = json_put(object, "settings", json_array());
   write_setting(list, "precision", precision_name(choices->precision));
   vec_each (pin, &choices->pins)
-    write_setting(list, "pin", arena_printf(job->arena, "%s=%s", pin->pattern, precision_name(pin->precision)));
+    write_setting(
+        list, "pin",
+        arena_printf(job->arena, "%s=%s%s", pin->pattern, precision_name(pin->precision), pin->optional ? "?" : ""));
   write_setting(list, "guard", guard_level_name(options->guard));
   write_setting(list, "strict", options->strict ? "true" : "false");
   if (options->check_nans) write_setting(list, "check_nans", "true");

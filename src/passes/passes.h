@@ -11,6 +11,7 @@ typedef enum Precision { PRECISION_FP32, PRECISION_TF32, PRECISION_FP16, PRECISI
 typedef struct PrecisionPin {
   const char *pattern;
   Precision precision;
+  bool optional; // it may match nothing
 } PrecisionPin;
 
 // What became of a product in a quantised graph. On the CPU, what would have on a GPU.

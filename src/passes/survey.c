@@ -68,7 +68,7 @@ const Table *survey_module(Arena *arena, const Module *module, const PassOptions
   survey.facts->arena = arena;
   survey_graph(&survey, module->graph);
   for (int i = 0; i < options->pin_count; ++i)
-    if (!survey.pin_matched[i])
+    if (!survey.pin_matched[i] && !options->pins[i].optional)
       fail(FERRULE_INVALID_ARGUMENT, "cannot pin the precision of '%s': no node that computes anything has such a name",
            options->pins[i].pattern);
   return survey.facts;

@@ -22,9 +22,13 @@ target_compile_definitions(standin_nvrtc PRIVATE STANDIN_COMPILER="${STANDIN_COM
 set_target_properties(standin_nvrtc PROPERTIES OUTPUT_NAME nvrtc SUFFIX .so.13)
 add_dependencies(standin_nvrtc standin_cuda)
 
+add_library(standin_cudart SHARED ${here}/cudart.c)
+target_link_libraries(standin_cudart PRIVATE standin_cuda)
+set_target_properties(standin_cudart PROPERTIES OUTPUT_NAME cudart LIBRARY_OUTPUT_DIRECTORY standin)
+
 foreach(library standin_cuda standin_nvrtc)
   target_include_directories(${library} PUBLIC ${here} PRIVATE include src src/ir)
   target_link_options(${library} PRIVATE LINKER:-z,nodelete LINKER:-Bsymbolic-functions)
   set_target_properties(${library} PROPERTIES LIBRARY_OUTPUT_DIRECTORY standin)
 endforeach()
-add_custom_target(standin DEPENDS standin_cuda standin_nvrtc)
+add_custom_target(standin DEPENDS standin_cuda standin_nvrtc standin_cudart)

@@ -100,11 +100,12 @@ static PassOptions pinned(Precision precision, const PrecisionPin *pins, int cou
 }
 
 static void pin_nothing(void *arena) {
-  chosen(arena, block, PLAIN, pinned(PRECISION_FP16, &(PrecisionPin){"in*x", PRECISION_FP32}, 1));
+  chosen(arena, block, PLAIN, pinned(PRECISION_FP16, &(PrecisionPin){"in*x", PRECISION_FP32, false}, 1));
 }
 
 static void pins_override(Arena *arena) {
-  const PrecisionPin pins[] = {{"embed[0]", PRECISION_FP32}, {"*e*d", PRECISION_FP32}, {"head", PRECISION_TF32}};
+  const PrecisionPin pins[] = {
+      {"embed[0]", PRECISION_FP32, false}, {"*e*d", PRECISION_FP32, false}, {"head", PRECISION_TF32, false}};
   assert_choice(PLAIN, pinned(PRECISION_FP16, pins, 1), DTYPE_F16, "normal inner stream | exact f16 f16");
   assert_choice(PLAIN, pinned(PRECISION_FP16, pins, 2), DTYPE_F16, "normal inner | exact f16 exact");
   assert_choice(PLAIN, pinned(PRECISION_FP16, pins, 3), DTYPE_F16, "normal inner | exact f16 tf32");
