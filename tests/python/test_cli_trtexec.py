@@ -278,3 +278,35 @@ def test_refit_keeps_the_model(gpu: Ferrule, tmp_path: Path, onnx_flag: str) -> 
     gpu("refit", "e.engine", "-o", "f.engine", "--weights", "two=five.npy")
     ones = np.ones((1, 3), np.float32)
     assert gpu.run(tmp_path / "f.engine", {"a": ones, "b:0": ones})[0].tolist() == [[6, 6, 6]]
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+def test_narrow_types_need_scales(gpu: Ferrule, tmp_path: Path, precision: str) -> None:
+    flags = [product_flag(gpu), f"--{precision}", "--fp16", "--saveEngine=e.engine", "--buildOnly"]
+    np.save(tmp_path / "x.npy", np.linspace(-1, 1, 256, dtype=np.float32).reshape(16, 16))
+    for data, chosen in ([], "fp16"), (["--samples=x.npy"], precision):
+        trtexec(gpu, *flags, *data)
+        assert gpu.report("inspect", tmp_path / "e.engine")["precision"] == chosen
+
+
+def test_calibration_caches_as_people_have_them(ferrule: Ferrule, tmp_path: Path) -> None:
+    """A scale of 1/2 rounds 0.7 to 0.5, which the product with an identity matrix shows."""
+    feed, name = np.full((16, 16), 0.7, np.float32), "input:0"
+    node = helper.make_node("MatMul", [name, "w"], ["y"])
+    model = ferrule.save(make_model([node], {name: feed}, ["y"], {"w": np.eye(16, dtype=np.float32)}))
+    clean = f"TRT-7000-EntropyCalibration2\n{name}: 3f000000\ny: 3f000000\n"
+    flags = [f"--onnx={model}", "--int8", "--calib=cache", "--saveEngine=e.engine", "--buildOnly"]
+    cpu = ferrule.on("cpu")
+    for text in clean, "\ufeff" + clean.replace("\n", "\r\n"), "\n" + clean.replace("\n", " \n \n").rstrip():
+        (tmp_path / "cache").write_bytes(text.encode())
+        trtexec(cpu, *flags)
+        np.testing.assert_allclose(cpu.run(tmp_path / "e.engine", {name: feed})[0], np.full((16, 16), 0.5), rtol=1e-5)
+    (tmp_path / "cache").write_text(clean.replace("3f000000", "0.5"))
+    assert "cache, line 2" in trtexec(cpu, *flags, status=1).stderr
+
+
+def test_every_flag_has_a_test(ferrule: Ferrule) -> None:
+    tests = "".join(path.read_text() for path in Path(__file__).parent.glob("test_*.py"))
+    flags = re.findall(r"^  (--\w+)", ferrule("help", "trtexec").stdout, re.MULTILINE)
+    assert len(flags) > 50
+    assert [flag for flag in flags if not re.search(rf"{flag}\b", tests)] == []
