@@ -66,6 +66,11 @@ static bool claim(Backend *backend, Node *anchor, Group *const *owners, Group *g
   const LinearSum *sum = &((const Gemm *)chain.follower.detail)->sum;
   if (sum->product_count > 1 || !sum->products[0].pointwise || sum->products[0].columns > WIDEST_FOLLOWER) return false;
 
+  // Alone, the follower could write straight into a concatenation, which saves more.
+  for_each_use (use, chain.follower.outputs.items[0].value) {
+    if (use->node->op == OP_CONCAT) return false;
+  }
+
   // The leader is claimed as if the follower already had its nodes.
   Group **lent = (Group **)owners;
   vec_each (node, &chain.follower.nodes) lent[(*node)->id] = &chain.follower;

@@ -80,3 +80,23 @@ def test_slices_are_rejoined_in_the_order_given(ferrule: Ferrule, rng: np.random
     feed = {"x": normal(rng, 2, 4, 5)}
     nodes = [node("Split", ["x", "sizes"], ["a", "b", "c"], axis=1), node("Concat", list(order), ["y"], axis=1)]
     ferrule.compare(make_model(nodes, feed, ["y"], {"sizes": np.array([1, 1, 2])}), feed)
+
+
+@pytest.mark.parametrize(("dilation", "pad", "stride"), [(12, 12, 1), (5, 30, 2)])
+def test_windows_that_lie_mostly_in_the_padding(
+    gpu: Ferrule, rng: np.random.Generator, dilation: int, pad: int, stride: int
+) -> None:
+    constants: dict[str, Array] = {}
+    feed = {"x": normal(rng, 2, 16, 20, 40)}
+    window = {"dilations": [dilation, 1], "pads": [pad, 1, pad, 1], "strides": [stride, 1]}
+    nodes = [conv(rng, constants, "x", "y", 16, 64, [3, 3], transposed=False, **window)]
+    report = check_engine(gpu, make_model(nodes, feed, ["y"], constants), [feed], "fp16")
+    assert "hopper_gemm" in tactics_of(report)
+
+
+def test_a_mask_is_transposed_before_it_is_enlarged(gpu: Ferrule, rng: np.random.Generator) -> None:
+    feed = {"x": normal(rng, 1, 3, 16, 16)}
+    constants = {"scales": np.array([1, 1, 8, 8], np.float32)}
+    nodes = [conv(rng, constants, "x", "a", 3, 21, [3, 3]), node("Resize", ["a", "", "scales"], ["y"], mode="linear")]
+    report = check_engine(gpu, make_model(nodes, feed, ["y"], constants), [feed], "fp16")
+    assert tactics_in_order(report) == ["hopper_stem", "generic_transpose", "generic_map"]

@@ -194,6 +194,21 @@ static void arrange_weights(Lowering *l, const Node *node, const Placement *outp
   placement_record(l, source, &at);
 }
 
+// A value that is enlarged on its way to a destination takes that one's order, so that the smaller is transposed.
+static Axes order_before_enlarging(Lowering *l, const Value *value, Axes order) {
+  enum { FARTHEST = 8, LEAST_GROWTH = 2 };
+  const Value *later = value;
+  for (int step = 0; step < FARTHEST && (later == value || !slot_of(l, later)->kept); ++step) {
+    const Use *use = later->uses;
+    if (!use || !(use->node->op == OP_MAP || (use->node->op == OP_GATHER && !use->index))) return order;
+    later = use->node->outputs[0];
+  }
+  const Destination *to = slot_of(l, later)->destination;
+  const bool enlarged = backend_typical(l->backend, shape_count(&later->shape)) / LEAST_GROWTH >=
+                        backend_typical(l->backend, shape_count(&value->shape));
+  return to && to->value == later && enlarged ? axes_of_placement(l->backend, &to->at, &later->shape) : order;
+}
+
 static Placement place_result(Lowering *l, Node *node, Axes order) {
   Value *value = node->outputs[0];
   const Layout natural = {value->storage, order, false};
@@ -239,7 +254,7 @@ void fuse_node(Lowering *l, Node *node) {
   Emitter *probe = probe_begin(&l->context, domain, at);
   rehearse(probe, result, domain, at);
   const Axes order = probe_main_read(probe, domain, at).order, moving = axes_select(&order, ~0u, domain);
-  if (!multiplies) result->at = place_result(l, node, order);
+  if (!multiplies) result->at = place_result(l, node, order_before_enlarging(l, value, order));
   add_result(l, result, probe,
              node->op == OP_REDUCE && moving.count && !(node->as.reduce.axes >> moving.at[moving.count - 1] & 1));
 }
