@@ -33,7 +33,7 @@ static int64_t band_lines(const Stem *stem, Band band) {
 
 static int64_t shared_bytes(const Stem *stem, Band band) {
   return HEADER_BYTES + (int64_t)stem->steps * STEP_BYTES +
-         band_lines(stem, band) * stem->planes * (band.pixels + stem->span - 1) * 16;
+         round_up(band_lines(stem, band) * stem->planes * (band.pixels + stem->span - 1) * 16, 128);
 }
 
 // The result's columns that a band covers.

@@ -89,8 +89,11 @@ DEVICE void pool_row(const Arguments &args, f32 (&sums)[PIXELS / 2], int left, f
 }
 
 KERNEL(128, OCCUPANCY) {
-  u8 *const base = dynamic_shared(), *const band = base + 128 + WEIGHT_BYTES;
-  const u32 arrived = shared_address(base), weights = arrived + 128;
+  // The band comes before the weights because compute-sanitizer takes a wgmma's overlapping windows to be a dense tile,
+  // and so to reach further than they do.
+  u8 *const band = dynamic_shared() + 128;
+  const u32 arrived = shared_address(dynamic_shared()),
+            weights = arrived + 128 + (LINES * PLANES * LINE_BYTES + 127) / 128 * 128;
   if (threadIdx.x == 0) {
     barrier_init(arrived, 1);
     fence_async_proxy();
