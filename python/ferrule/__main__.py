@@ -16,5 +16,14 @@ def main() -> None:
     os.execv(program, ["ferrule", *sys.argv[1:]])
 
 
+def tools() -> int:
+    """The `ferrule-tools` command, whose packages are optional."""
+    try:
+        from .tools.__main__ import main as run_tools
+    except ModuleNotFoundError as error:
+        sys.exit(f"ferrule-tools: {error}: pip install onnx onnxruntime")
+    return run_tools()
+
+
 if __name__ == "__main__":
     main()
