@@ -47,10 +47,6 @@ class TensorInfo:
     def dtype(self) -> np.dtype[Any]:
         return numpy_dtype(self.onnx_type)
 
-    def convert(self, value: Any) -> Array:
-        """A value in host memory as a dense array of this type; an error if that would change it."""
-        return to_numpy(self.name, value, self.dtype)
-
 
 def read_infos(count: Any, describe: Any, handle: ctypes.c_void_p, side: int) -> tuple[TensorInfo, ...]:
     infos = []
