@@ -115,6 +115,7 @@ static Engine *finish_for_gpu(Arena *arena, Job *job, Candidate *candidate, Aren
   Engine draft = {.plan = candidate->plan, .record = candidate->outcome.record};
   if (job->options->portable) draft.bundle = onnx_bundle(job->arena, job->model.onnx);
   write_about(job->arena, job, candidate, &draft);
+  onnx_release_pages(job->model.onnx); // the copy would be the third of the weights in memory
   Engine *engine = engine_copy(arena, &draft);
   arena_close(candidate_arena);
   return engine;

@@ -2,6 +2,7 @@
 #include <errno.h>
 #include <limits.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 
 #include "onnx/model.h"
 
@@ -57,4 +58,12 @@ Bytes external_file(ExternalFiles *files, const char *location) {
     fail(FERRULE_INVALID_MODEL, "the external data '%s' is a Git LFS pointer; fetch it with 'git lfs pull'", location);
   external_add(files, location, bytes);
   return bytes;
+}
+
+// Without a folder, the files are parts of a bundle and not mappings.
+void onnx_release_pages(const OnnxModel *model) {
+  if (!model->files.folder) return;
+  vec_each (file, &model->files.all) {
+    if ((*file)->bytes.size) madvise((void *)(*file)->bytes.data, (*file)->bytes.size, MADV_DONTNEED);
+  }
 }

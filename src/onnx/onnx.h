@@ -12,6 +12,9 @@ typedef struct OnnxModel OnnxModel;
 // is for messages. `folder` holds the external data, and may be NULL.
 OnnxModel *onnx_parse(Arena *arena, Bytes bytes, const char *name, const char *folder);
 
+// Lets go of the memory that reading the mapped external data took. It is read again if it is needed.
+void onnx_release_pages(const OnnxModel *model);
+
 // The declared inputs, without initializers, or outputs.
 int onnx_value_count(const OnnxModel *model, ferrule_side side);
 ferrule_tensor_info onnx_value_info(const OnnxModel *model, ferrule_side side, int index);
