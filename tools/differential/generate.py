@@ -7,7 +7,7 @@ import numpy as np
 from . import rules_control, rules_layers, rules_maps, rules_moves, rules_reductions  # noqa: F401 (they register)
 from .builder import Builder, Rule, attempt, choose_rule
 from .case import Case, unread_values
-from .oracle import Precision
+from .oracle import Precision, is_mostly_noise
 
 LEAST_NODES, MOST_NODES = 5, 40
 
@@ -48,4 +48,5 @@ def generate(seed: int, precision: Precision) -> Case:
     ends = unread_values(g.steps)
     outputs = [y for y in ends if y is ends[-1] or g.chance(0.93)]
     outputs += [y for y in g.pool if y not in ends and g.chance(0.05)]
+    outputs = [y for y in outputs if not is_mostly_noise(y, precision)] or g.steps[0].outputs
     return Case(g.opset, g.steps, outputs, precision.rtol, precision.atol)

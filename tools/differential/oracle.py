@@ -48,6 +48,18 @@ def largest_finite(array: Array) -> float:
     return float(np.abs(array[np.isfinite(array)].astype(np.float64)).max(initial=0))
 
 
+def is_mostly_noise(value: Value, precision: Precision) -> bool:
+    """True for what is left when nearly equal tensors cancel. The guard judges an output by its own size."""
+    for array, shaken in zip(value.arrays, value.shaken, strict=True):
+        finite = np.isfinite(array)
+        if is_float(array) and finite.any():
+            true, other = array[finite].astype(np.float64), shaken[finite].astype(np.float64)
+            size = max(np.linalg.norm(true), precision.atol * true.size**0.5)
+            if np.linalg.norm(true - other) > precision.rtol / 3 * size:
+                return True
+    return False
+
+
 class Oracle:
     def __init__(self, opset: int, precision: Precision, seed: int) -> None:
         self.opset, self.precision = opset, precision
