@@ -105,7 +105,8 @@ def check_int8(bench: Bench, batch: int, limit_ms: float) -> Iterator[Finding]:
     narrow = bench.build(model, "int8", "--samples", bench.save(noise(16, side, 1)))
     ours = bench.milliseconds(narrow)
     yield ours <= limit_ms, f"ResNet-50 at batch {batch} in INT8: {ours:.3f} ms; {narrow['verdict']['summary']}"
-    share = narrow["activation_bytes"] / bench.build(model, "fp16", "--level", 0, "--guard", "off")["activation_bytes"]
+    half = bench.build(model, "fp16", "--level", 0, "--guard", "off")
+    share = narrow["activation_bytes"] / max(half["activation_bytes"], 1)
     yield share <= 0.6, f"ResNet-50 at batch {batch} in INT8: {share:.0%} of FP16's activation memory"
 
 
@@ -115,7 +116,7 @@ def check_outliers(bench: Bench) -> Iterator[Finding]:
     expected = reference(model, [{"x": x}])[0]
     for samples in ([], ["--samples", str(bench.save(noise(20, side, 1)))]):
         built = bench.build(model, "best", "--level", 0, *samples)
-        error = np.linalg.norm(bench.run(built, bench.save(x))[0] - expected) / np.linalg.norm(expected)
+        error = float(np.linalg.norm(bench.run(built, bench.save(x))[0] - expected) / np.linalg.norm(expected))
         if account := built["quantisation"]:
             text = f"{account['share_in_8_bits']:.1%} in 8 bits, budget {account['max_error']}"
             yield error <= account["max_error"], f"ResNet-152 with outliers, calibrated: error {error:.2g}, {text}"

@@ -66,7 +66,10 @@ def encoder_layer(rng: np.random.Generator, batch: int = 2) -> onnx.ModelProto:
     nodes = [node("LayerNormalization", ["x", "gamma", "beta"], ["normal"])]
     for name, order in {"q": [0, 2, 1, 3], "k": [0, 2, 3, 1], "v": [0, 2, 1, 3]}.items():
         nodes += linear("normal", name, 64, 64)
-        nodes += [node("Reshape", [name, "split"], [f"{name}4"]), node("Transpose", [f"{name}4"], [f"{name}h"], perm=order)]
+        nodes += [
+            node("Reshape", [name, "split"], [f"{name}4"]),
+            node("Transpose", [f"{name}4"], [f"{name}h"], perm=order),
+        ]
     nodes += [
         node("MatMul", ["qh", "kh"], ["products"], name="scores"),
         node("Mul", ["products", "root"], ["scores"]),

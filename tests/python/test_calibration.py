@@ -75,7 +75,9 @@ def test_bias_correction_cancels_rounded_weights(cpu: Ferrule, rng: Random, tmp_
 
 @pytest.mark.kernels
 @pytest.mark.parametrize(("precision", "codes", "limit"), [("int8", "uint8", 0.05), ("fp8", "float8", 0.15)])
-def test_convolutions_stay_narrow(gpu: Ferrule, rng: Random, samples: Path, precision: str, codes: str, limit: float) -> None:
+def test_convolutions_stay_narrow(
+    gpu: Ferrule, rng: Random, samples: Path, precision: str, codes: str, limit: float
+) -> None:
     model = residual_network(rng, 2)
     engine = gpu.build(model, "--precision", precision, "--samples", samples)
     report = gpu.report("inspect", engine)
@@ -83,7 +85,13 @@ def test_convolutions_stay_narrow(gpu: Ferrule, rng: Random, samples: Path, prec
     assert list(reasons(report)) == ["stem"]
     assert "quantised model" in report["verdict"]["summary"]
     narrow = narrow_kernels(report)
-    assert sum(len([x for x in kernel["inputs"] if x.startswith(codes)]) > 1 and "shortcut" in kernel["nodes"] for kernel in narrow) == 1
+    assert (
+        sum(
+            len([x for x in kernel["inputs"] if x.startswith(codes)]) > 1 and "shortcut" in kernel["nodes"]
+            for kernel in narrow
+        )
+        == 1
+    )
     assert len(report["kernels"]) == len(narrow) + 2, "beside those, only the stem with its pool, and the mean"
     assert all(kernel["inputs"][0].startswith(codes) for kernel in narrow)
     assert error_of(gpu, engine, model, 2) < limit
@@ -131,7 +139,9 @@ def test_budget_keeps_layers_wide(cpu: Ferrule, rng: Random, samples: Path) -> N
 
 
 def test_pinned_layer_stays_wide(cpu: Ferrule, rng: Random, samples: Path) -> None:
-    report = cpu.report("inspect", residual_network(rng), "--precision", "int8", "--samples", samples, "--pin", "a2=fp16")
+    report = cpu.report(
+        "inspect", residual_network(rng), "--precision", "int8", "--samples", samples, "--pin", "a2=fp16"
+    )
     assert reasons(report)["a2"] == "its precision is pinned"
 
 
@@ -164,7 +174,9 @@ def test_portable_engine_keeps_its_scales(gpu: Ferrule, rng: Random, samples: Pa
 
 def test_cache_is_written_and_read(cpu: Ferrule, rng: Random, samples: Path, tmp_path: Path) -> None:
     model, cache = residual_network(rng, 32), tmp_path / "scales.cache"
-    cpu.build(model, "--precision", "int8", "--samples", samples, "--calibration", "min-max", "--calibration-cache", cache)
+    cpu.build(
+        model, "--precision", "int8", "--samples", samples, "--calibration", "min-max", "--calibration-cache", cache
+    )
     header, *lines = cache.read_text().splitlines()
     scales = {name: struct.unpack(">f", bytes.fromhex(bits))[0] for name, bits in (line.split(": ") for line in lines)}
     assert header == "TRT-8601-MinMaxCalibration"
@@ -173,7 +185,15 @@ def test_cache_is_written_and_read(cpu: Ferrule, rng: Random, samples: Path, tmp
     assert scales["x"] == pytest.approx(np.abs(rows[np.arange(60) % 5 != 4]).max() / 127, rel=1e-6)
 
     engine = tmp_path / "cached.engine"
-    cpu(f"--onnx={cpu.save(model)}", "--int8", f"--calib={cache}", f"--saveEngine={engine}", "--device", "cpu", "--skipInference")
+    cpu(
+        f"--onnx={cpu.save(model)}",
+        "--int8",
+        f"--calib={cache}",
+        f"--saveEngine={engine}",
+        "--device",
+        "cpu",
+        "--skipInference",
+    )
     assert cpu.report("inspect", engine)["quantisation"]["scales_from"] == "cache"
     assert 1e-4 < error_of(cpu, engine, model, 32) < 0.05
 
@@ -185,7 +205,10 @@ def test_cache_is_written_and_read(cpu: Ferrule, rng: Random, samples: Path, tmp
         ("TRT-8601-EntropyCalibration2\npool: 00000000\n", "line 2: the scale of tensor 'pool' is 0"),
         ("TRT-8601-EntropyCalibration2\npool: bf800000\n", "the scale of tensor 'pool' is -1"),
         ("TRT-8601-EntropyCalibration2\npool 3c010204\n", "line 2: expected a tensor's name"),
-        ("TRT-8601-EntropyCalibration2\nimages: 3c010204\n", "another model: this one lacks 1 of its 1 tensors, such as 'images'"),
+        (
+            "TRT-8601-EntropyCalibration2\nimages: 3c010204\n",
+            "another model: this one lacks 1 of its 1 tensors, such as 'images'",
+        ),
         ("TRT-8601-EntropyCalibration2\nx: 3c010204\n", "another model: it has no scale for 4 of the 4 tensors"),
     ],
 )

@@ -10,7 +10,16 @@ from harness import Array, Feed, Ferrule, make_model, onnxruntime_outputs
 from kernel_checks import normal
 from onnx import TensorProto, helper
 from onnxruntime import quantization
-from quantised_models import encoder_layer, narrow_kernels, node, pictures, reasons, residual_network, spread_error
+from quantised_models import (
+    encoder_layer,
+    narrow_kernels,
+    node,
+    pictures,
+    reasons,
+    residual_network,
+    save_samples,
+    spread_error,
+)
 
 Random = np.random.Generator
 
@@ -72,7 +81,9 @@ class Builder:
         self.nodes.append(node(op_type, names, [f"{op_type}{len(self.nodes)}"], **attributes))
         return str(self.nodes[-1].output[0])
 
-    def round_trip(self, x: str | Array, scale: Any, zero_point: Any = 0, dtype: Any = np.int8, **attributes: Any) -> str:
+    def round_trip(
+        self, x: str | Array, scale: Any, zero_point: Any = 0, dtype: Any = np.int8, **attributes: Any
+    ) -> str:
         parameters = np.asarray(scale, np.float32), np.broadcast_to(zero_point, np.shape(scale)).astype(dtype)
         codes = self.add("QuantizeLinear", x, *parameters, **attributes)
         return self.add("DequantizeLinear", codes, *parameters, **attributes)
@@ -117,6 +128,20 @@ def test_pool_between_layers_stays_narrow(gpu: Ferrule, rng: Random) -> None:
     assert first["outputs"][0].startswith("int8") and second["inputs"][0].startswith("int8")
 
 
+def test_guard_follows_codes_that_drift(gpu: Ferrule, rng: Random) -> None:
+    """FP16 flips a few coarse codes, each of which flips more, until the output is far from the reference's."""
+    b, x = Builder(rng), normal(rng, 64, 64)
+    y = b.add("MatMul", "x", normal(rng, 64, 64, scale=0.125))
+    for _ in range(8):
+        y = b.add("MatMul", b.round_trip(y, 0.4), b.round_trip(normal(rng, 64, 64, scale=0.125), 0.005))
+    model = b.model(x)
+    engine = gpu.build(model, "--precision", "fp16", "--samples", save_samples(gpu.new_path(), x))
+    verdict = gpu.report("inspect", engine)["verdict"]
+    drift = spread_error(gpu.run(engine, {"x": x})[0], onnxruntime_outputs(model, {"x": x})[0])
+    assert drift > verdict["limits"]["relative_error"]
+    assert verdict["status"] == "passed" and verdict["relative_error"] < 1e-3
+
+
 def test_depthwise_layer(gpu: Ferrule, rng: Random) -> None:
     b, x = Builder(rng), normal(rng, 1, 16, 5, 5)
     b.conv(b.round_trip("x", 2**-5, 100, np.uint8), 1, group=16, pads=[1] * 4)
@@ -128,7 +153,9 @@ def test_weights_in_blocks_run_in_floats(gpu: Ferrule, rng: Random) -> None:
     codes = rng.integers(-8, 8, (64, 32)).astype(helper.tensor_dtype_to_np_dtype(TensorProto.INT4))
     weights = b.add("DequantizeLinear", codes, normal(rng, 4, 32), axis=0, block_size=16)
     b.add("MatMul", b.round_trip("x", 2**-5), weights, name="blocks")
-    assert reasons(check(gpu, b.model(x), {"x": x}, 2e-3)) == {"blocks": "its weights have several scales within one sum"}
+    assert reasons(check(gpu, b.model(x), {"x": x}, 2e-3)) == {
+        "blocks": "its weights have several scales within one sum"
+    }
 
 
 @pytest.mark.parametrize("scale", [0, -0.5, np.nan, [0.1, 0.0]])

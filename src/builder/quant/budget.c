@@ -5,8 +5,8 @@
 #include <stdlib.h>
 
 #include "base/parallel.h"
-#include "builder/shapes.h"
 #include "builder/quant/calibrator.h"
+#include "builder/shapes.h"
 
 // Spent on measuring the harm of all sites together: some seconds on a many-core host.
 #define HARM_OPERATIONS 2e12
@@ -29,11 +29,19 @@ static void measure_lane(void *argument, int64_t lane) {
   }
 }
 
+static int most_blamed_first(const void *left, const void *right) {
+  const HeldOut *a = left, *b = right;
+  return (a->blame < b->blame) - (a->blame > b->blame);
+}
+
+// There is time for a few units only, so it takes those that went furthest wrong.
 static void measure_harm(Calibrator *c) {
+  qsort(c->held_out.items, (size_t)c->held_out.count, sizeof(HeldOut), most_blamed_first);
   Bindings *bindings = bindings_create(c->arena);
   signature_bind_point(&c->module->signature, 0, POINT_OPT, bindings);
   const double affordable = HARM_OPERATIONS / (cost_of(c->module, bindings).operations * c->sites.count + 1);
-  Harming h = {c, (int)fmin(fmax(affordable, 1), (double)min_i64(c->held_out.count, MOST_HARM_UNITS)), units_width(c->units)};
+  Harming h = {c, (int)fmin(fmax(affordable, 1), (double)min_i64(c->held_out.count, MOST_HARM_UNITS)),
+               units_width(c->units)};
   parallel_for(h.lanes, measure_lane, &h);
   report_progress(c->request->reporter, "measuring layers", c->sites.count, c->sites.count);
 }
@@ -71,8 +79,9 @@ double meet_budget(Calibrator *c, double budget) {
     const double allowed = narrow_power(c) * fmax(pow(budget / error, 2), 0.25) * pow(0.98, misses * misses);
     for (Site *site; (site = worst_bargain(c)) && narrow_power(c) > allowed;) {
       site->format = FORMAT_WIDE;
-      site->reason = arena_printf(c->arena, "over the accuracy budget: alone it makes an error of %.2g, to save about %.2g us",
-                                  site->harm, site->gain_us);
+      site->reason =
+          arena_printf(c->arena, "over the accuracy budget: alone it makes an error of %.2g, to save about %.2g us",
+                       site->harm, site->gain_us);
     }
     error = error_now(c);
   }

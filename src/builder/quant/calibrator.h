@@ -26,6 +26,7 @@ typedef struct Site {
 
 typedef struct HeldOut {
   HostTensor *inputs, *outputs;
+  double blame; // its share of the squared error, when all units were last measured
 } HeldOut;
 
 typedef struct Calibrator {
@@ -48,7 +49,8 @@ void propose(Arena *arena, Site *site, Format format, Method method);
 // The scheme that gives each site its format, or that quantises `only` alone. (assemble.c)
 Scheme *assemble(Arena *arena, const Calibrator *c, const Site *only);
 
-// The error of the outputs on the first `count` units that were held out. (measure.c)
+// The error of the outputs on the first `count` units that were held out. With a reporter it also sets their blame.
+// (measure.c)
 double measure_error(const Calibrator *c, const Scheme *scheme, int count, Reporter *reporter);
 
 // Widens sites until the error is within the budget, and returns that error. (budget.c)

@@ -2,9 +2,9 @@
 #include <math.h>
 
 #include "base/parallel.h"
+#include "builder/quant/calibrator.h"
 #include "builder/tensors.h"
 #include "eval/eval.h"
-#include "builder/quant/calibrator.h"
 
 // An offset that all of an output's elements share says nothing, and would hide errors, so the error is set against the
 // spread round the mean. Too few elements have no spread to speak of.
@@ -29,7 +29,8 @@ static Power power_of(const HostTensor *wanted, const HostTensor *got) {
   Power power = {0};
   double sum = 0, seen = 0;
   for (int64_t i = 0; i < count; ++i) {
-    const double x = element_get_double(wanted->type, wanted->data, i), y = alike ? element_get_double(got->type, got->data, i) : 0;
+    const double x = element_get_double(wanted->type, wanted->data, i),
+                 y = alike ? element_get_double(got->type, got->data, i) : 0;
     if (real && !(fabs(x) < 1e30)) continue;
     power.error += real ? (x - y) * (x - y) : !alike || x != y;
     power.signal += real ? x * x : 1;
@@ -63,7 +64,8 @@ double measure_error(const Calibrator *c, const Scheme *scheme, int count, Repor
   Module *module = onnx_import(arena, c->units->model, &c->units->import);
   scheme_apply(scheme, module);
   const int outputs = module->signature.outputs.count;
-  Measuring m = {c, module, count, (int)min_i64(units_width(c->units), count), arena_new(arena, Power, count * outputs), reporter};
+  Measuring m = {
+      c, module, count, (int)min_i64(units_width(c->units), count), arena_new(arena, Power, count * outputs), reporter};
   parallel_for(m.lanes, run_lane, &m);
   double worst = 0;
   for (int i = 0; i < outputs; ++i) {
@@ -73,6 +75,8 @@ double measure_error(const Calibrator *c, const Scheme *scheme, int count, Repor
       total.signal += m.powers[unit * outputs + i].signal;
     }
     const double error = total.error == 0 ? 0 : sqrt(total.error / total.signal);
+    for (int unit = 0; reporter && error > worst && unit < count; ++unit)
+      c->held_out.items[unit].blame = m.powers[unit * outputs + i].error / total.error;
     worst = isnan(error) ? INFINITY : fmax(worst, error);
   }
   arena_close(arena);

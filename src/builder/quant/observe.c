@@ -2,9 +2,9 @@
 #include <inttypes.h>
 
 #include "base/parallel.h"
+#include "builder/quant/calibrator.h"
 #include "builder/tensors.h"
 #include "eval/eval.h"
-#include "builder/quant/calibrator.h"
 
 enum { HELD_OUT_ONE_IN = 5, MOST_HELD_OUT = 32 };
 
@@ -31,13 +31,16 @@ static bool is_site(const Calibrator *c, const Value *value) {
 
 static void observe(void *user, const Value *value, const HostTensor *tensor) {
   const Watch *watch = user;
-  if (!wants(user, value) || statistics_add(watch->c->statistics[value->id], tensor) || !is_site(watch->c, value)) return;
+  if (!wants(user, value) || statistics_add(watch->c->statistics[value->id], tensor) || !is_site(watch->c, value))
+    return;
   fail(FERRULE_INVALID_ARGUMENT, "sample %" PRId64 " makes tensor '%s' NaN or infinite, so it cannot be calibrated",
        unit_sample(watch->c->units, watch->unit), value->name ? value->name : "?");
 }
 
 static void unlock(void *lock) { pthread_mutex_unlock(lock); }
-static void give_up(void *observation) { __atomic_store_n(&((Observation *)observation)->failed, true, __ATOMIC_RELAXED); }
+static void give_up(void *observation) {
+  __atomic_store_n(&((Observation *)observation)->failed, true, __ATOMIC_RELAXED);
+}
 
 static void hold(Observation *o, Cleanup *held) {
   pthread_mutex_lock(&o->lock);
@@ -66,7 +69,7 @@ static bool run_next(Observation *o, Evaluator *evaluator) {
     hold(o, &held);
     if (held_out)
       c->held_out.items[slot] = (HeldOut){tensors_clone(c->arena, inputs, signature->inputs.count),
-                                          tensors_clone(c->arena, outputs, signature->outputs.count)};
+                                          tensors_clone(c->arena, outputs, signature->outputs.count), 0};
     cleanup_run(&held);
   }
   arena_close(scratch);
