@@ -22,7 +22,8 @@ static const char *infer(ferrule_plugin_node *node) {
   enum { MOST_RANK = 8 };
   if (node->input_count != 1 || node->output_count != 1) return "it takes one input and gives one output";
   const ferrule_plugin_shape *x = node->inputs;
-  if (x->dtype != FERRULE_FLOAT32 || x->rank < 1 || x->rank > MOST_RANK) return "the input must be float32, of rank 1 to 8";
+  if (x->dtype != FERRULE_FLOAT32 || x->rank < 1 || x->rank > MOST_RANK)
+    return "the input must be float32, of rank 1 to 8";
   const int64_t pad = pad_of(node->attributes, node->attribute_count);
   if (pad < 0 || pad > INT32_MAX) return "the attribute 'pad' must be an integer from 0";
 
@@ -41,7 +42,8 @@ typedef int (*Copy)(void *to, const void *from, size_t bytes, void *stream);
 static const char *pad_with(Copy copy, const ferrule_plugin_call *call, void *stream) {
   size_t row = sizeof(float);
   for (int32_t axis = 1; axis < call->inputs->rank; ++axis) row *= (size_t)call->inputs->dims[axis];
-  const size_t whole = row * (size_t)call->inputs->dims[0], end = row * (size_t)pad_of(call->attributes, call->attribute_count);
+  const size_t whole = row * (size_t)call->inputs->dims[0],
+               end = row * (size_t)pad_of(call->attributes, call->attribute_count);
   const char *x = call->inputs->data;
   char *y = call->outputs->data;
   const int failed = (whole && copy(y + end, x, whole, stream)) ||

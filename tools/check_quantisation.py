@@ -121,7 +121,7 @@ def check_outliers(bench: Bench) -> Iterator[Finding]:
             text = f"{account['share_in_8_bits']:.1%} in 8 bits, budget {account['max_error']}"
             yield error <= account["max_error"], f"ResNet-152 with outliers, calibrated: error {error:.2g}, {text}"
         else:
-            good = error <= 1e-2 and not samples and "chose FP16" in built["log"]
+            good = bool(error <= 1e-2) and not samples and "chose FP16" in built["log"]
             yield good, f"ResNet-152 with outliers, no data: {built['precision']}, error {error:.2g}"
 
 

@@ -87,7 +87,8 @@ static void refit(void *argument) {
   TensorSet weights = {arena_new(scratch, NamedTensor, call->count), 0};
   for (int i = 0; i < call->count; ++i) {
     const NamedTensor weight = {call->weights[i].name, tensor_from_public(&call->weights[i])};
-    if (tensor_set_find(weights, weight.name)) fail(FERRULE_INVALID_ARGUMENT, "weight '%s' is given twice", weight.name);
+    if (tensor_set_find(weights, weight.name))
+      fail(FERRULE_INVALID_ARGUMENT, "weight '%s' is given twice", weight.name);
     weights.items[weights.count++] = weight;
   }
   Options *options = options_derive(scratch, api_options(scratch, call->options));
@@ -99,8 +100,9 @@ static void refit(void *argument) {
   *call->refitted = hand_over(arena, made, ordinal);
 }
 
-ferrule_status ferrule_engine_refit(const ferrule_engine *engine, const ferrule_model *model, const ferrule_tensor *weights,
-                                    int32_t count, const ferrule_options *options, ferrule_engine **refitted) {
+ferrule_status ferrule_engine_refit(const ferrule_engine *engine, const ferrule_model *model,
+                                    const ferrule_tensor *weights, int32_t count, const ferrule_options *options,
+                                    ferrule_engine **refitted) {
   return api_call(refit, &(Refitting){engine, model, weights, count, options, refitted});
 }
 

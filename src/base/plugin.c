@@ -36,7 +36,8 @@ void plugin_register(const ferrule_plugin *plugin) {
   }
   pthread_mutex_unlock(&adding);
   if (known && known != plugin)
-    fail(FERRULE_INVALID_ARGUMENT, "another plugin for %s of domain '%s' is registered already", plugin->op_type, plugin->domain);
+    fail(FERRULE_INVALID_ARGUMENT, "another plugin for %s of domain '%s' is registered already", plugin->op_type,
+         plugin->domain);
   if (!known && full) fail(FERRULE_LIMIT_EXCEEDED, "there are more than %d plugins", MOST_PLUGINS);
 }
 
@@ -63,16 +64,19 @@ void plugin_load(const char *path) {
 const ferrule_plugin *plugin_require(const PluginUse *use, bool on_gpu) {
   const ferrule_plugin *plugin = plugin_find(use->domain, use->op_type);
   if (!plugin)
-    fail(FERRULE_UNSUPPORTED, "the engine needs the plugin %s of domain '%s': load its library first", use->op_type, use->domain);
+    fail(FERRULE_UNSUPPORTED, "the engine needs the plugin %s of domain '%s': load its library first", use->op_type,
+         use->domain);
   if (plugin->version != use->version)
     fail(FERRULE_UNSUPPORTED, "the engine needs version %d of the plugin %s, but version %d is loaded", use->version,
          use->op_type, plugin->version);
   if (on_gpu ? !plugin->enqueue : !plugin->reference)
-    fail(FERRULE_UNSUPPORTED, "the plugin %s cannot run on %s", use->op_type, on_gpu ? "a GPU" : "the host: it has no reference");
+    fail(FERRULE_UNSUPPORTED, "the plugin %s cannot run on %s", use->op_type,
+         on_gpu ? "a GPU" : "the host: it has no reference");
   return plugin;
 }
 
-ferrule_plugin_call plugin_call(const PluginUse *use, const ferrule_plugin_tensor *tensors, int input_count, int output_count) {
+ferrule_plugin_call plugin_call(const PluginUse *use, const ferrule_plugin_tensor *tensors, int input_count,
+                                int output_count) {
   return (ferrule_plugin_call){.struct_size = sizeof(ferrule_plugin_call),
                                .attributes = use->attributes.items,
                                .inputs = tensors,

@@ -19,7 +19,8 @@ typedef struct PluginUse {
 const ferrule_plugin *plugin_require(const PluginUse *use, bool on_gpu);
 
 // A call with the use's attributes. `tensors` has the inputs and then the outputs.
-ferrule_plugin_call plugin_call(const PluginUse *use, const ferrule_plugin_tensor *tensors, int input_count, int output_count);
+ferrule_plugin_call plugin_call(const PluginUse *use, const ferrule_plugin_tensor *tensors, int input_count,
+                                int output_count);
 
 // Fails with a message that one of the plugin's functions returned, unless it is NULL.
 void plugin_check(const ferrule_plugin *plugin, ferrule_status status, const char *message);

@@ -25,9 +25,9 @@ static Precision graph_rounding(const Graph *graph, bool on_gpu) {
                                             [ARITHMETIC_TF32] = PRECISION_TF32,
                                             [ARITHMETIC_F16] = PRECISION_FP16,
                                             [ARITHMETIC_BF16] = PRECISION_BF16,
-[ARITHMETIC_I8] = PRECISION_FP32,
-// Tensor cores keep only 14 bits of a sum of FP8 products.
-[ARITHMETIC_F8] = PRECISION_FP16};
+                                            [ARITHMETIC_I8] = PRECISION_FP32,
+                                            // Tensor cores keep only 14 bits of a sum of FP8 products.
+                                            [ARITHMETIC_F8] = PRECISION_FP16};
   Precision rounding = PRECISION_FP32;
   for_each_node (node, graph) {
     rounding = coarser(rounding, of_arithmetic[node->arithmetic]);

@@ -21,7 +21,9 @@ typedef struct Counting {
 } Counting;
 
 // Neighbouring codes have neighbouring ranks. Floats keep their sign in the top bit.
-static inline int rank_of(uint8_t code, int flip, bool real) { return real ? (code & 128 ? 128 - code : code) : code ^ flip; }
+static inline int rank_of(uint8_t code, int flip, bool real) {
+  return real ? (code & 128 ? 128 - code : code) : code ^ flip;
+}
 
 static void count_chunk(void *argument, int64_t chunk) {
   const Counting *c = argument;
@@ -51,7 +53,8 @@ static Tally count_bytes(Arena *arena, const HostTensor *expected, const HostTen
 }
 
 // What is left of each error after one step must be within the limits for floats.
-static Difference compare_beyond_a_step(Arena *arena, const HostTensor *expected, const HostTensor *actual, Limits limits) {
+static Difference compare_beyond_a_step(Arena *arena, const HostTensor *expected, const HostTensor *actual,
+                                        Limits limits) {
   const int64_t count = host_tensor_count(expected);
   Arena *scratch = arena_open();
   HostTensor wanted = *expected, got = *expected;
@@ -61,7 +64,8 @@ static Difference compare_beyond_a_step(Arena *arena, const HostTensor *expected
     x[i] = (float)element_get_double(expected->type, expected->data, i);
     y[i] = (float)element_get_double(actual->type, actual->data, i);
     const bool real = dtype_is_float(expected->type);
-    if (real ? abs(rank_of(((const uint8_t *)expected->data)[i], 0, true) - rank_of(((const uint8_t *)actual->data)[i], 0, true)) <= 1
+    if (real ? abs(rank_of(((const uint8_t *)expected->data)[i], 0, true) -
+                   rank_of(((const uint8_t *)actual->data)[i], 0, true)) <= 1
              : fabsf(y[i] - x[i]) <= 1)
       y[i] = x[i];
   }
@@ -76,7 +80,8 @@ Difference compare_codes(Arena *arena, const HostTensor *expected, const HostTen
     return compare_beyond_a_step(arena, expected, actual, limits);
   const Tally tally = count_bytes(arena, expected, actual);
   if (tally.live >= LEAST_FOR_A_SHARE && (double)tally.moved > MOST_MOVED * (double)tally.live)
-    return (Difference){sqrt((double)tally.moved / (double)tally.live), 1,
-                        arena_printf(arena, "%" PRId64 " of its %" PRId64 " codes differ", tally.moved, host_tensor_count(expected))};
+    return (Difference){
+        sqrt((double)tally.moved / (double)tally.live), 1,
+        arena_printf(arena, "%" PRId64 " of its %" PRId64 " codes differ", tally.moved, host_tensor_count(expected))};
   return tally.far ? compare_beyond_a_step(arena, expected, actual, limits) : (Difference){0};
 }

@@ -18,7 +18,8 @@ void describe_step(json_t *object, const Plan *plan, const Step *step, Bindings 
   const bool launches = step->kind == STEP_LAUNCH;
   json_put(object, "name",
            json_text(launches                  ? plan->kernels.items[step->launch.kernel].name
-                     : step->external ? step->external->use.op_type : step->kind == STEP_FILL ? "fill"
+                     : step->external          ? step->external->use.op_type
+                     : step->kind == STEP_FILL ? "fill"
                                                : "copy"));
   json_put(object, "tactic", json_text(label->tactic ? label->tactic : ""));
   json_put(object, "configuration", json_text(label->configuration ? label->configuration : ""));

@@ -11,7 +11,7 @@ typedef struct Engine {
   const Plan *plan;     // of a GPU engine,
   const Module *module; // or of a CPU one
   Bytes bundle;         // the model; `data` is NULL if the engine does not hold it
-  Bytes record; // of a GPU engine's tuning; `data` is NULL if it has none
+  Bytes record;         // of a GPU engine's tuning; `data` is NULL if it has none
   const json_t *about;  // the "about" section: see docs/formats.md
   Bytes about_text;
   const Seed *seeds;

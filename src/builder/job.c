@@ -118,8 +118,8 @@ void candidate_compile(const Job *job, Candidate *candidate) {
                             .disabled = candidate->choices.disabled_tactics,
                             .cache_folder = job->cache_folder,
                             .timing_cache = options->timing_cache,
-.record = options->record,
-.recorded_plan = options->recorded_plan,
+                            .record = options->record,
+                            .recorded_plan = options->recorded_plan,
                             .reporter = reporter_for(module->arena, job, candidate)};
   candidate->outcome = (CudaOutcome){0};
   candidate->plan = cuda_compile(module, &cuda, &candidate->outcome);

@@ -1,10 +1,10 @@
 // What the caller asks of a build. docs/c-api.md gives each option's meaning.
 #pragma once
 
+#include "builder/quant/quant.h"
 #include "cuda/cuda.h"
 #include "onnx/onnx.h"
 #include "passes/passes.h"
-#include "builder/quant/quant.h"
 
 typedef enum DeviceChoice { CHOICE_ANY, CHOICE_CPU, CHOICE_CUDA } DeviceChoice;
 typedef enum GuardLevel { GUARD_OFF, GUARD_QUICK, GUARD_FULL } GuardLevel;
@@ -43,7 +43,7 @@ typedef struct Options {
   void *fetch_user;
   int64_t fetch_count;
   TensorSet import_sample; // the first sample, or what an engine recorded of it
-  Bytes record; // with `recorded_plan`, of the GPU engine that is being refitted
+  Bytes record;            // with `recorded_plan`, of the GPU engine that is being refitted
   const Plan *recorded_plan;
   Reporter *reporter;
 } Options;

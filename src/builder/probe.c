@@ -33,8 +33,11 @@ static void observe(void *user, const Value *value, const HostTensor *tensor) {
   Probing *p = user;
   const int index = p->slots[value->id] - 1;
   p->same_shape = tensor_same_shape(tensor, &p->probed[index]);
-  p->result->differences[index] = value_is(value, OP_QUANTIZE) ? compare_codes(p->arena, tensor, &p->probed[index], p->limits) : compare(p->arena, &(Expected){*tensor, NULL}, &p->probed[index], p->limits);
-  if (p->same_shape && !value_is(value, OP_QUANTIZE)) p->result->deviations[index] = deviation(tensor, &p->probed[index]);
+  p->result->differences[index] = value_is(value, OP_QUANTIZE)
+                                      ? compare_codes(p->arena, tensor, &p->probed[index], p->limits)
+                                      : compare(p->arena, &(Expected){*tensor, NULL}, &p->probed[index], p->limits);
+  if (p->same_shape && !value_is(value, OP_QUANTIZE))
+    p->result->deviations[index] = deviation(tensor, &p->probed[index]);
 }
 
 static const HostTensor *substitute(void *user, const Value *value) {

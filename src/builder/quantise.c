@@ -38,15 +38,18 @@ static bool should_calibrate(const Job *job, const SampleSource *samples) {
   if (!has_scales && quant->goal != GOAL_BEST)
     fail(FERRULE_INVALID_ARGUMENT, "precision '%s' needs scales: " HOW_TO_CALIBRATE ", or ask for --timing-only", goal);
   if (!has_scales) {
-    report_log(reporter, FERRULE_LOG_INFO, "precision 'best' chose FP16, since scales are never made up. For INT8, " HOW_TO_CALIBRATE);
+    report_log(reporter, FERRULE_LOG_INFO,
+               "precision 'best' chose FP16, since scales are never made up. For INT8, " HOW_TO_CALIBRATE);
     return false;
   }
   if (quant->goal == GOAL_BEST && !job_has_int8(job)) {
     report_log(reporter, FERRULE_LOG_INFO, "precision 'best' chose FP16, since the generic tier has no 8-bit kernels");
     return false;
   }
-  if (quant->goal == GOAL_BEST && sample_count(samples) == 1 && sample_rows(sample_get(job->arena, samples, 0)) < 2 && !quant->cache) {
-    report_log(reporter, FERRULE_LOG_INFO, "precision 'best' chose FP16, since one sample cannot both calibrate INT8 and check it");
+  if (quant->goal == GOAL_BEST && sample_count(samples) == 1 && sample_rows(sample_get(job->arena, samples, 0)) < 2 &&
+      !quant->cache) {
+    report_log(reporter, FERRULE_LOG_INFO,
+               "precision 'best' chose FP16, since one sample cannot both calibrate INT8 and check it");
     return false;
   }
   return true;
@@ -55,9 +58,10 @@ static bool should_calibrate(const Job *job, const SampleSource *samples) {
 void quantise_job(Job *job, const SampleSource *samples) {
   const Options *options = job->options;
   if (!job->scheme && should_calibrate(job, samples)) {
-    job->calibration = calibrate(job->arena, &(QuantRequest){job->model.onnx, job->subject.reference,
-                                                             &options->quant, samples, options->choices.pins.items,
-                                                             options->choices.pins.count, job_has_fp8(job), options->reporter});
+    job->calibration =
+        calibrate(job->arena, &(QuantRequest){job->model.onnx, job->subject.reference, &options->quant, samples,
+                                              options->choices.pins.items, options->choices.pins.count,
+                                              job_has_fp8(job), options->reporter});
     job->scheme = job->calibration->scheme;
     if (options->quant.export_path)
       scheme_export(job->scheme, job->model.onnx, job->subject.reference, options->quant.export_path);
@@ -65,7 +69,8 @@ void quantise_job(Job *job, const SampleSource *samples) {
     job->verdict.calibrated = true;
     job->verdict.source_error = job->calibration->error;
   } else if (options->quant.export_path) {
-    fail(FERRULE_INVALID_ARGUMENT, "nothing was calibrated, so there is no quantised model to write to %s", options->quant.export_path);
+    fail(FERRULE_INVALID_ARGUMENT, "nothing was calibrated, so there is no quantised model to write to %s",
+         options->quant.export_path);
   }
 }
 
@@ -81,7 +86,8 @@ static json_t *json_rounded(double number) {
 static void write_scales(json_t *object, const Job *job) {
   const Calibration *c = job->calibration;
   if (job->options->scales_account) {
-    if (json_object_update(object, (json_t *)job->options->scales_account)) fail(FERRULE_OUT_OF_MEMORY, "out of host memory");
+    if (json_object_update(object, (json_t *)job->options->scales_account))
+      fail(FERRULE_OUT_OF_MEMORY, "out of host memory");
     return;
   }
   json_put(object, "scales_from", json_text(c ? c->scales_from : "model"));
@@ -114,14 +120,17 @@ static void log_account(const Job *job, const json_t *account, int narrow, int l
   text_printf(&text, "%d of %d layers, with %.1f%% of the multiply-adds, %s 8 bits", narrow, layers,
               100 * json_number_field(account, "share_in_8_bits"), job->place == ON_CPU ? "round to" : "run in");
   if (c && c->held_out_rows)
-    text_printf(&text, "; the outputs' error is %.3g on %lld samples kept out of calibration", c->error, (long long)c->held_out_rows);
+    text_printf(&text, "; the outputs' error is %.3g on %lld samples kept out of calibration", c->error,
+                (long long)c->held_out_rows);
   else if (c)
     text_printf(&text, "; the outputs' error was not measured, which takes two or more samples");
   if (c && isfinite(c->max_error)) text_printf(&text, " (budget %g)", c->max_error);
   report_log(job->options->reporter, FERRULE_LOG_INFO, "%s", text_string(&text));
   if (c && isnan(c->max_error) && c->error > DEFAULT_MAX_ERROR)
     report_log(job->options->reporter, FERRULE_LOG_WARNING,
-               "quantising moves the outputs by %.3g of their spread; precision 'best' or --max-error would keep the worst layers wide", c->error);
+               "quantising moves the outputs by %.3g of their spread; precision 'best' or --max-error would keep the "
+               "worst layers wide",
+               c->error);
 }
 
 void quantise_write_account(json_t *about, const Job *job, const Candidate *candidate) {
@@ -130,7 +139,8 @@ void quantise_write_account(json_t *about, const Job *job, const Candidate *cand
   write_scales(account, job);
   json_t *layers = json_put(account, "layers", json_array());
   Bindings *bindings = bindings_create(job->arena);
-  signature_bind_point(candidate->plan ? &candidate->plan->signature : &candidate->module->signature, 0, POINT_OPT, bindings);
+  signature_bind_point(candidate->plan ? &candidate->plan->signature : &candidate->module->signature, 0, POINT_OPT,
+                       bindings);
   double all = 0, work[2] = {0}; // in INT8 and in FP8
   int narrow = 0;
   vec_each (product, &candidate->products) {
@@ -142,7 +152,8 @@ void quantise_write_account(json_t *about, const Job *job, const Candidate *cand
     if (product->type) work[dtype_is_float(product->type)] += (double)count;
   }
   json_put(account, "share_in_8_bits", json_rounded(all > 0 ? (work[0] + work[1]) / all : 0));
-  if (narrow && (job->place != ON_CPU || job->scheme)) json_put(about, "precision", json_text(work[1] > work[0] ? "fp8" : "int8"));
+  if (narrow && (job->place != ON_CPU || job->scheme))
+    json_put(about, "precision", json_text(work[1] > work[0] ? "fp8" : "int8"));
   log_account(job, account, narrow, candidate->products.count);
   quantise_warn(about, job->options->reporter);
 }
@@ -150,5 +161,6 @@ void quantise_write_account(json_t *about, const Job *job, const Candidate *cand
 void quantise_warn(const json_t *about, Reporter *reporter) {
   const char *from = json_string_value(json_object_get(json_object_get(about, "quantisation"), "scales_from"));
   if (from && !strcmp(from, "timing-only"))
-    report_log(reporter, FERRULE_LOG_WARNING, "this engine is for timing only: its scales are made up, and its outputs mean nothing");
+    report_log(reporter, FERRULE_LOG_WARNING,
+               "this engine is for timing only: its scales are made up, and its outputs mean nothing");
 }

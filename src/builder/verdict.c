@@ -55,9 +55,10 @@ const char *verdict_summary(const Verdict *verdict) {
     text_printf(&text, "the engine disagrees with the model: ");
     print_miss(&text, verdict);
   } else {
-    text_printf(&text, "agrees with the %smodel on %s (relative error %.2g, limit %g)%s", verdict->calibrated ? "quantised " : "",
-                verdict->seeded ? "seeded data" : "the samples", rounded(overall(verdict).relative),
-                verdict->limits.relative, verdict->place == ON_SIMULATION ? "; kernels unchecked" : "");
+    text_printf(&text, "agrees with the %smodel on %s (relative error %.2g, limit %g)%s",
+                verdict->calibrated ? "quantised " : "", verdict->seeded ? "seeded data" : "the samples",
+                rounded(overall(verdict).relative), verdict->limits.relative,
+                verdict->place == ON_SIMULATION ? "; kernels unchecked" : "");
     if (verdict->calibrated && isfinite(verdict->source_error))
       text_printf(&text, "; quantising itself makes an error of %.2g", rounded(verdict->source_error));
     if (verdict->status == VERDICT_REPAIRED) {

@@ -16,7 +16,8 @@ static void require_same_ports(const char *side, const Port *ours, int our_count
 
 void signature_require_same_ports(const Signature *engine, const Signature *model) {
   require_same_ports("input", engine->inputs.items, engine->inputs.count, model->inputs.items, model->inputs.count);
-  require_same_ports("output", engine->outputs.items, engine->outputs.count, model->outputs.items, model->outputs.count);
+  require_same_ports("output", engine->outputs.items, engine->outputs.count, model->outputs.items,
+                     model->outputs.count);
 }
 
 static Options *options_for(Arena *arena, const Engine *engine, const Options *given) {

@@ -75,7 +75,8 @@ static void count_hit(Score *score, const ferrule_tensor *scores, size_t row, si
 static void add_errors(Evaluation *e, Tensors ours, Tensors theirs, const Batch *batch) {
   for (int i = 0; i < theirs.count; i++) {
     const ferrule_tensor *wanted = &theirs.items[i], *got = tensors_find(ours, wanted->name);
-    if (!got) refuse("%s has no output '%s', as %s has", e->engine.subject->path, wanted->name, e->source.subject->path);
+    if (!got)
+      refuse("%s has no output '%s', as %s has", e->engine.subject->path, wanted->name, e->source.subject->path);
     size_t count = tensor_count(wanted);
     bool alike = tensor_count(got) == count;
     if (wanted->rank && batch->picture_rows && wanted->dims[0] == batch->picture_rows)
@@ -96,14 +97,16 @@ static void score_batch(Evaluation *e, Pool *pool, const Batch *batch, int item)
   const ferrule_tensor *scores = scores_of(ours), *wanted = scores ? tensors_find(theirs, scores->name) : NULL;
   if (!scores) return;
   if (wanted && (tensor_count(wanted) != tensor_count(scores) || class_count(wanted) != class_count(scores)))
-    refuse("output '%s' has another shape in %s than in %s", scores->name, e->source.subject->path, e->engine.subject->path);
+    refuse("output '%s' has another shape in %s than in %s", scores->name, e->source.subject->path,
+           e->engine.subject->path);
   size_t rows = tensor_count(scores) / class_count(scores);
   if (batch->picture_rows && rows > (size_t)batch->item_count) rows = (size_t)batch->item_count;
   for (size_t row = 0; row < rows; row++, e->count++) {
     const char *path = e->feed->items.items[item + (batch->picture_rows ? (int)row : 0)];
     long label = batch->picture_rows || rows == 1 ? class_of(e, pool, path) : -1;
     if (label >= (long)class_count(scores))
-      refuse("%s is named for class %ld, but output '%s' has %zu classes", path, label, scores->name, class_count(scores));
+      refuse("%s is named for class %ld, but output '%s' has %zu classes", path, label, scores->name,
+             class_count(scores));
     e->agreeing += wanted && !place_of(scores, row, best_of(wanted, row));
     if (label < 0) continue;
     e->labelled++;
@@ -122,7 +125,8 @@ static Subject *open_source(const Settings *given, const Subject *engine) {
   for (int i = 0; i < given->options.count; i++)
     if (!strcmp(given->options.items[i].name, "cache") || !strcmp(given->options.items[i].name, "device"))
       list_add(pool, settings->options, given->options.items[i]);
-  if (!ferrule_engine_uses_gpu(engine->engine)) list_add(pool, settings->options, (LibraryOption){"--device", "device", "cpu"});
+  if (!ferrule_engine_uses_gpu(engine->engine))
+    list_add(pool, settings->options, (LibraryOption){"--device", "device", "cpu"});
   list_add(pool, settings->options, (LibraryOption){"--precision", "precision", "fp32"});
   list_add(pool, settings->options, (LibraryOption){"--level", "level", "0"});
   return subject_open(pool, settings, given->model, model_file);
@@ -158,7 +162,9 @@ static void print_json(const Evaluation *e, Pool *pool, double error) {
 }
 
 static void print_accuracy(const Evaluation *e, const char *title, int ours, int theirs) {
-  const char *beside = e->source.subject ? pool_format(e->feed->subject->pool, "; the model in FP32 has %.1f%%", 100.0 * theirs / e->labelled) : "";
+  const char *beside = e->source.subject ? pool_format(e->feed->subject->pool, "; the model in FP32 has %.1f%%",
+                                                       100.0 * theirs / e->labelled)
+                                         : "";
   print_line("%-10s %.1f%% (%d of %d)%s", title, 100.0 * ours / e->labelled, ours, e->labelled, beside);
 }
 
@@ -168,7 +174,9 @@ static void print_report(const Evaluation *e, double error) {
     print_accuracy(e, "Top-5", e->engine.top5, e->source.top5);
   }
   if (!e->source.subject) return;
-  if (e->count) print_line("Agreement  %.1f%% (%d of %d) get the model's top class", 100.0 * e->agreeing / e->count, e->agreeing, e->count);
+  if (e->count)
+    print_line("Agreement  %.1f%% (%d of %d) get the model's top class", 100.0 * e->agreeing / e->count, e->agreeing,
+               e->count);
   print_line("Error      %.3g, relative to the model's outputs", error);
 }
 
@@ -181,17 +189,21 @@ bool command_eval(const Settings *settings) {
   bool any_label = false;
   for (int i = 0; i < e.feed->items.count; i++) any_label |= class_of(&e, scratch, e.feed->items.items[i]) >= 0;
   if (!any_label && !settings->model)
-    refuse("no file in %s starts with its class, as 207_dog.jpg does, and there is no --model to compare with", settings->samples);
+    refuse("no file in %s starts with its class, as 207_dog.jpg does, and there is no --model to compare with",
+           settings->samples);
   e.engine.context = subject_context(e.engine.subject);
-  if (settings->model) prepare_source(&e, settings);
-  else note("add --model FILE for the agreement with the source model");
+  if (settings->model)
+    prepare_source(&e, settings);
+  else
+    note("add --model FILE for the agreement with the source model");
   for (int item = 0; item < e.feed->items.count;) {
     pool_empty(scratch);
     Batch batch = feed_read(e.feed, scratch, item);
     score_batch(&e, scratch, &batch, item);
     item += batch.item_count;
   }
-  if (!e.labelled && !settings->model) refuse("no output of %s is a row of class scores for each file", e.engine.subject->path);
+  if (!e.labelled && !settings->model)
+    refuse("no output of %s is a row of class scores for each file", e.engine.subject->path);
   double error = e.error_squares == 0 ? 0 : sqrt(e.error_squares / e.squares);
   if (settings->json)
     print_json(&e, pool, error);

@@ -17,12 +17,14 @@ static Tensors read_weights(Pool *pool, Texts arguments) {
   for (int i = 0; i < arguments.count; i++) {
     const char *argument = arguments.items[i], *equals = strchr(argument, '=');
     if (equals && !file_exists(argument)) {
-      add_weight(pool, &weights, pool_format(pool, "%.*s", (int)(equals - argument), argument), file_read(pool, equals + 1), equals + 1);
+      add_weight(pool, &weights, pool_format(pool, "%.*s", (int)(equals - argument), argument),
+                 file_read(pool, equals + 1), equals + 1);
       continue;
     }
     if (path_has_extension(argument, ".npy")) refuse_usage("--weights %s needs a name: NAME=%s", argument, argument);
     NpzMembers members = npz_unpack(pool, file_read(pool, argument), argument);
-    for (int m = 0; m < members.count; m++) add_weight(pool, &weights, members.items[m].name, members.items[m].bytes, argument);
+    for (int m = 0; m < members.count; m++)
+      add_weight(pool, &weights, members.items[m].name, members.items[m].bytes, argument);
   }
   return weights;
 }
@@ -41,7 +43,8 @@ bool command_refit(const Settings *settings) {
 
   double start = seconds_now();
   terminal_begin_work();
-  ferrule_status status = ferrule_engine_refit(subject->engine, model, weights.items, weights.count, subject->options, &subject->engine);
+  ferrule_status status =
+      ferrule_engine_refit(subject->engine, model, weights.items, weights.count, subject->options, &subject->engine);
   if (status == FERRULE_OK) pool_own(pool, subject->engine, destroy_engine);
   terminal_end_work();
   check_file(status, subject->path);

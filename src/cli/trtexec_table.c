@@ -129,7 +129,8 @@ static const Flag rows[] = {
     {"--fp8", NULL, for_trtexec, "allow FP8", PRECISION(4)},
     {"--int8", NULL, for_trtexec, "allow INT8", PRECISION(5)},
     {"--best", NULL, for_trtexec, "allow the fastest precision there is", PRECISION(6)},
-    {"--calib", "FILE", for_trtexec, "the calibration cache: read if it exists, else written from --samples", OPTION("calibration_cache")},
+    {"--calib", "FILE", for_trtexec, "the calibration cache: read if it exists, else written from --samples",
+     OPTION("calibration_cache")},
     {"--layerPrecisions", "NAME:TYPE,...", for_trtexec, "the precision of some nodes", pin_layers, 0, "--pin"},
     {"--precisionConstraints", "none|prefer|obey", for_trtexec, "none sets --layerPrecisions aside", set_constraints, 0,
      NULL},
@@ -191,9 +192,10 @@ static const Flag rows[] = {
     {"--explicitBatch", NULL, for_trtexec, "the batch is always explicit", IGNORED},
 
     {.help = "Refused"},
-    {"--plugins", "FILE", for_trtexec, "TensorRT's plugins cannot be loaded; --plugin takes Ferrule's, and NMS is built in", DECLINED},
-    {"--staticPlugins", "FILE", for_trtexec, "TensorRT's plugins cannot be loaded; --plugin takes Ferrule's, and NMS is built in",
-     DECLINED},
+    {"--plugins", "FILE", for_trtexec,
+     "TensorRT's plugins cannot be loaded; --plugin takes Ferrule's, and NMS is built in", DECLINED},
+    {"--staticPlugins", "FILE", for_trtexec,
+     "TensorRT's plugins cannot be loaded; --plugin takes Ferrule's, and NMS is built in", DECLINED},
 };
 
 const FlagTable trtexec_flags = {rows, length_of(rows)};

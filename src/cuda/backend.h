@@ -45,9 +45,9 @@ typedef struct Backend {
   Table neighbour_slots;       // by step
   Vec(PendingGroup) pending;
   struct Compiler *compiler;
-  struct Record *record; // of this compilation; NULL in a fork
+  struct Record *record;         // of this compilation; NULL in a fork
   const struct Record *replayed; // NULL unless it is a refit
-  const Symbol *trial_phase; // made on first use
+  const Symbol *trial_phase;     // made on first use
 } Backend;
 
 // A backend like `parent`, with an empty plan of its own.

@@ -20,8 +20,12 @@ static Digest get_digest(Decoder *in) {
 Bytes record_write(const Backend *backend) {
   const Target *target = &backend->target;
   Text out = {.arena = backend->arena};
-  const int64_t heading[] = {RECORD_VERSION, target->processors, target->block_shared_bytes, target->processor_shared_bytes,
-                             target->l2_bytes, backend->record->choices.count};
+  const int64_t heading[] = {RECORD_VERSION,
+                             target->processors,
+                             target->block_shared_bytes,
+                             target->processor_shared_bytes,
+                             target->l2_bytes,
+                             backend->record->choices.count};
   for (int i = 0; i < COUNT_OF(heading); ++i) put_int(&out, heading[i]);
   vec_each (choice, &backend->record->choices) {
     put_digest(&out, choice->key);
@@ -51,7 +55,8 @@ static Timing get_choice(Decoder *in) {
 
 Record *record_read(Arena *arena, const CudaOptions *options, Compiler *compiler) {
   Decoder in = {arena, options->record.data, options->record.data + options->record.size};
-  if (get_int(&in) != RECORD_VERSION) fail(FERRULE_UNSUPPORTED, "the engine is from a later release, which is needed to refit it");
+  if (get_int(&in) != RECORD_VERSION)
+    fail(FERRULE_UNSUPPORTED, "the engine is from a later release, which is needed to refit it");
   Record *record = arena_new(arena, Record, 1);
   Target *target = &record->target;
   *target = (Target){.arch = options->arch, .name = "the card that the engine was built for"};

@@ -6,7 +6,7 @@
 
 typedef struct Record {
   Target target;
-  Vec(Timing) choices;     // of every problem; the time is 0 where the cost model chose
+  Vec(Timing) choices; // of every problem; the time is 0 where the cost model chose
 } Record;
 
 // Of a finished backend.

@@ -35,7 +35,7 @@ typedef enum Op {
   OP_CHECK,    // () -> (); stops the run with `check.message` if `check.condition` is 0
   OP_IF,       // (rank-0 bool, the inputs of bodies[0], the inputs of bodies[1]) -> the outputs of the one that ran
   OP_LOOP,     // (carried..., the other inputs of bodies[0]) -> (carried..., stacked...): see `loop`
-  OP_PLUGIN, // (x...) -> (y...): whatever `plugin.use` computes
+  OP_PLUGIN,   // (x...) -> (y...): whatever `plugin.use` computes
 
   // Composites: each means what its decomposition in ir/composite.c computes.
   OP_SOFTMAX,    // (x) -> along `axis`

@@ -29,7 +29,9 @@ static void lower_binary(Lowering *l) {
   set_quantised(l, op_binary(l->g, (ScalarOp)l->variant, a, real_input(l, 3)), 6, input(l, 0)->type);
 }
 
-static void lower_sigmoid(Lowering *l) { set_quantised(l, op_unary(l->g, SCALAR_SIGMOID, real_input(l, 0)), 3, input(l, 0)->type); }
+static void lower_sigmoid(Lowering *l) {
+  set_quantised(l, op_unary(l->g, SCALAR_SIGMOID, real_input(l, 0)), 3, input(l, 0)->type);
+}
 
 static void lower_leaky_relu(Lowering *l) {
   Graph *g = l->g;
@@ -58,14 +60,16 @@ static void lower_pool(Lowering *l) {
   const bool channels_last = attribute_int(l, "channels_last", 0);
   if (rank < 3) INVALID("the input has rank %d, and needs at least 3", rank);
   if (channels_last) x = move_axis(g, x, rank - 1, 1);
-  x = l->variant ? op_div(g, op_reduce(g, x, REDUCE_SUM, (1u << rank) - 4), size_as(g, shape_product(&x->shape, 2, rank), DTYPE_F32))
+  x = l->variant ? op_div(g, op_reduce(g, x, REDUCE_SUM, (1u << rank) - 4),
+                          size_as(g, shape_product(&x->shape, 2, rank), DTYPE_F32))
                  : average_pool(l, x);
   set_quantised(l, channels_last ? move_axis(g, x, 1, rank - 1) : x, 3, input(l, 0)->type);
 }
 
 static void lower_concat(Lowering *l) {
   const int count = (l->input_count - 2) / 3;
-  if (count < 1 || (l->input_count - 2) % 3) INVALID("it takes a scale, a zero point, and then three inputs for each tensor");
+  if (count < 1 || (l->input_count - 2) % 3)
+    INVALID("it takes a scale, a zero point, and then three inputs for each tensor");
   Value **parts = arena_new(l->arena, Value *, count);
   for (int i = 0; i < count; ++i) parts[i] = real_input(l, 2 + 3 * i);
   const int axis = normalize_axis(required_int(l, "axis"), parts[0]->shape.rank);

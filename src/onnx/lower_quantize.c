@@ -67,7 +67,8 @@ static void lower_quantize(Lowering *l) {
 static void lower_dequantize(Lowering *l) {
   Value *q = input(l, 0);
   // Tools that pack weights in blocks or in 4 bits use a scale's sign to reach one more code.
-  if (!attribute_int(l, "block_size", 0) && dtype_info(q->type)->highest >= INT8_MAX) require_positive_scale(l, 1, true);
+  if (!attribute_int(l, "block_size", 0) && dtype_info(q->type)->highest >= INT8_MAX)
+    require_positive_scale(l, 1, true);
   const DType of_scale = declared_type(l, 1);
   const DType type = attribute_dtype(l, "output_dtype", dtype_bytes(of_scale) > 1 ? of_scale : DTYPE_F32);
   set_output_as(l, 0, op_dequantize(l->g, q, read_scale(l, q), read_zero_point(l, q, q->type)), type);

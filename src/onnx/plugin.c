@@ -32,7 +32,8 @@ static ferrule_extent handle_of(Inquiry *inquiry, Size size) {
 }
 
 static Size size_behind(const Inquiry *inquiry, ferrule_extent handle) {
-  if (handle < 1 || handle > inquiry->extents.count) fail(FERRULE_INVALID_ARGUMENT, "the plugin used an extent that it was not given");
+  if (handle < 1 || handle > inquiry->extents.count)
+    fail(FERRULE_INVALID_ARGUMENT, "the plugin used an extent that it was not given");
   return inquiry->extents.items[handle - 1];
 }
 
@@ -42,15 +43,19 @@ static void make_constant(void *argument) {
 }
 
 static void make_combination(void *argument) {
-  static Size (*const operations[])(Size, Size) = {size_add, size_sub, size_mul, size_div, size_min, size_max, size_less, size_equal};
+  static Size (*const operations[])(Size, Size) = {size_add, size_sub, size_mul,  size_div,
+                                                   size_min, size_max, size_less, size_equal};
   Request *r = argument;
-  if (r->number < 0 || r->number >= COUNT_OF(operations)) fail(FERRULE_INVALID_ARGUMENT, "the plugin used an unknown ferrule_extent_op");
-  r->result = handle_of(r->inquiry, operations[r->number](size_behind(r->inquiry, r->a), size_behind(r->inquiry, r->b)));
+  if (r->number < 0 || r->number >= COUNT_OF(operations))
+    fail(FERRULE_INVALID_ARGUMENT, "the plugin used an unknown ferrule_extent_op");
+  r->result =
+      handle_of(r->inquiry, operations[r->number](size_behind(r->inquiry, r->a), size_behind(r->inquiry, r->b)));
 }
 
 static void add_check(void *argument) {
   const Request *r = argument;
-  op_check(r->inquiry->l->g, size_behind(r->inquiry, r->a), "%s", r->message ? r->message : "the plugin refuses these shapes");
+  op_check(r->inquiry->l->g, size_behind(r->inquiry, r->a), "%s",
+           r->message ? r->message : "the plugin refuses these shapes");
 }
 
 static void record_output(void *argument) {
@@ -109,14 +114,16 @@ static HostTensor attribute_as_tensor(Arena *arena, const OnnxAttribute *a) {
 }
 
 static PluginUse *describe_use(Lowering *l, const ferrule_plugin *plugin) {
-  PluginUse *use = arena_copy(l->arena, &(PluginUse){plugin->domain, plugin->op_type, plugin->version, {0}}, sizeof *use);
+  PluginUse *use =
+      arena_copy(l->arena, &(PluginUse){plugin->domain, plugin->op_type, plugin->version, {0}}, sizeof *use);
   for (int i = 0; i < l->state->node->attribute_count; ++i) {
     const char *name = l->state->node->attributes[i].name;
     const OnnxAttribute *attribute = read_any_attribute(l, name);
     if (!attribute) continue;
     const HostTensor tensor = attribute_as_tensor(l->arena, attribute);
     const int64_t *dims = arena_copy(l->arena, tensor.dims, sizeof tensor.dims);
-    vec_push(l->arena, &use->attributes, (ferrule_tensor){name, (ferrule_dtype)tensor.type, tensor.rank, dims, tensor.data});
+    vec_push(l->arena, &use->attributes,
+             (ferrule_tensor){name, (ferrule_dtype)tensor.type, tensor.rank, dims, tensor.data});
   }
   return use;
 }

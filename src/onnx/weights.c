@@ -22,7 +22,8 @@ static void list_weights(Arena *arena, const OnnxGraph *graph, Weights *weights)
     const bool is_constant = !*node->domain && !strcmp(node->op_type, "Constant") && node->output_count == 1;
     for (int a = 0; a < node->attribute_count; ++a) {
       if (node->attributes[a].graph) list_weights(arena, node->attributes[a].graph, weights);
-      if (is_constant && node->attributes[a].tensor) vec_push(arena, weights, (Weight){node->outputs[0], node->attributes[a].tensor});
+      if (is_constant && node->attributes[a].tensor)
+        vec_push(arena, weights, (Weight){node->outputs[0], node->attributes[a].tensor});
     }
   }
 }
@@ -48,12 +49,13 @@ static void overwrite(Arena *arena, const OnnxTensor *old, const NamedTensor *gi
   const HostTensor *tensor = &given->tensor;
   if (old->type != tensor->type || old->rank != tensor->rank ||
       memcmp(old->dims, tensor->dims, (size_t)old->rank * sizeof old->dims[0]) != 0)
-    fail(FERRULE_INVALID_ARGUMENT, "weight '%s' must be %s, not %s", given->name, spell(arena, old->type, old->rank, old->dims),
-         spell(arena, tensor->type, tensor->rank, tensor->dims));
+    fail(FERRULE_INVALID_ARGUMENT, "weight '%s' must be %s, not %s", given->name,
+         spell(arena, old->type, old->rank, old->dims), spell(arena, tensor->type, tensor->rank, tensor->dims));
   const Bytes place = plain_data(old);
   const bool packed = tensor->type == DTYPE_U4 || tensor->type == DTYPE_I4 || tensor->type == DTYPE_F4_E2M1;
   if (packed || place.size != host_tensor_bytes(tensor))
-    fail(FERRULE_UNSUPPORTED, "weight '%s' is stored sparse, packed or as a list of integers: refit from a model that has the new value",
+    fail(FERRULE_UNSUPPORTED,
+         "weight '%s' is stored sparse, packed or as a list of integers: refit from a model that has the new value",
          given->name);
   if (place.size) memcpy((void *)place.data, tensor->data, place.size);
 }
@@ -68,8 +70,8 @@ static void require_unshared(const Weights *weights, const Weight *replaced, Ten
     for (int i = 0; i < given.count; ++i)
       agrees |= !strcmp(given.items[i].name, other->name) && !memcmp(given.items[i].tensor.data, b.data, b.size);
     if (!agrees)
-      fail(FERRULE_INVALID_ARGUMENT, "weights '%s' and '%s' share their data, so both must be given the same new value", replaced->name,
-           other->name);
+      fail(FERRULE_INVALID_ARGUMENT, "weights '%s' and '%s' share their data, so both must be given the same new value",
+           replaced->name, other->name);
   }
 }
 

@@ -54,7 +54,8 @@ static void sink_dequantize(Pass *pass, Node *node) {
              coding_of(codes->node, &(Coding){0})) {
     // Quantising comes after the pool, which a float convolution can then fuse.
     Value *pooled = node_clone(g, node, codes->node->inputs)->outputs[0];
-    moved = op_quantize(g, pooled, first_along(g, operand(codes, 1), ~0u), first_along(g, operand(codes, 2), ~0u), true);
+    moved =
+        op_quantize(g, pooled, first_along(g, operand(codes, 1), ~0u), first_along(g, operand(codes, 2), ~0u), true);
   } else {
     moved = op_window(g, codes, &node->as.pool, node->outputs[0]->shape.dims + 2);
   }
@@ -137,8 +138,7 @@ static const char *match_weights(Arena *arena, Match *m) {
   if (!value_is(dequantized, OP_DEQUANTIZE)) return "its weights are not quantised";
   const DType type = operand(dequantized, 0)->type;
   const bool integers = m->codes->type != DTYPE_F8_E4M3FN;
-  if (integers ? !dtype_is_integer(type)
-               : type != DTYPE_F8_E4M3FN || !value_is_uniform(operand(dequantized, 2), 0))
+  if (integers ? !dtype_is_integer(type) : type != DTYPE_F8_E4M3FN || !value_is_uniform(operand(dequantized, 2), 0))
     return "no tensor core multiplies the types of its two operands";
   m->shape = w->shape;
   const int rank = w->shape.rank;
@@ -201,7 +201,8 @@ static Value *padded_codes(Graph *g, const Match *m, ConvAttributes *conv) {
     window->before[i] = size_of(0);
   }
   if (!pads) return m->codes;
-  return op_pad(g, m->codes, before, after, m->zero_point ? m->zero_point : op_number(g, m->codes->type, m->coding.zero_point));
+  return op_pad(g, m->codes, before, after,
+                m->zero_point ? m->zero_point : op_number(g, m->codes->type, m->coding.zero_point));
 }
 
 static Value *multiply(Graph *g, const Match *m, Value *codes, const ConvAttributes *conv, Value *weights) {
@@ -215,13 +216,15 @@ static void rewrite(Pass *pass, const Match *m) {
   Graph *g = rewrite_at(m->product);
   Arena *arena = g->module->arena;
   const int rank = m->product->outputs[0]->shape.rank, axis = product_column_axis(m->product);
-  ConvAttributes *conv = m->product->op == OP_CONV ? arena_copy(pass->scratch, &m->product->as.conv, sizeof *conv) : NULL;
+  ConvAttributes *conv =
+      m->product->op == OP_CONV ? arena_copy(pass->scratch, &m->product->as.conv, sizeof *conv) : NULL;
   Value *codes = conv && m->coding.zero_point != 0 ? padded_codes(g, m, conv) : m->codes;
 
   float *scale = arena_new(arena, float, m->columns), *shift = arena_new(arena, float, m->columns);
   float *excess = arena_new(arena, float, m->columns);
   for (int64_t column = 0; column < m->columns; ++column) {
-    const double both = m->coding.scale * m->scales[column * m->column_stride], lack = m->excess ? m->excess[column] : 0;
+    const double both = m->coding.scale * m->scales[column * m->column_stride],
+                 lack = m->excess ? m->excess[column] : 0;
     double sum = lack * (double)m->depth;
     for (int64_t i = 0; m->coding.zero_point != 0 && i < m->depth; ++i)
       sum += m->weights[column * m->column_stride + i * m->depth_stride];
@@ -250,14 +253,18 @@ static void visit_product(Pass *pass, Node *product) {
   const PrecisionPin *pin = survey_of_node(pass->survey, product).pin;
   Arena *arena = arena_open();
   Match m = {.product = product};
-  const char *reason = dtype_is_float(product->outputs[0]->type) ? match(arena, &m) : "its integer sums must stay exact";
+  const char *reason =
+      dtype_is_float(product->outputs[0]->type) ? match(arena, &m) : "its integer sums must stay exact";
   if (!reason && options->for_gpu && (pin || options->precision == PRECISION_FP32))
     reason = pin ? "its precision is pinned" : "the precision is fp32";
-  if (!reason && options->for_gpu && !(dtype_is_float(m.codes->type) ? options->has_fp8 : options->has_int8)) reason = options->has_int8 ? "FP8 kernels need sm_89 or later" : "the generic tier has no 8-bit kernels";
+  if (!reason && options->for_gpu && !(dtype_is_float(m.codes->type) ? options->has_fp8 : options->has_int8))
+    reason = options->has_int8 ? "FP8 kernels need sm_89 or later" : "the generic tier has no 8-bit kernels";
   if (options->products) {
     const Value *w = product->inputs[1];
-    const Size depth = product->op == OP_CONV ? shape_product(&w->shape, 1, w->shape.rank) : w->shape.dims[w->shape.rank - 2];
-    const Value *each = product->op == OP_CONV && product->as.conv.transposed ? product->inputs[0] : product->outputs[0];
+    const Size depth =
+        product->op == OP_CONV ? shape_product(&w->shape, 1, w->shape.rank) : w->shape.dims[w->shape.rank - 2];
+    const Value *each =
+        product->op == OP_CONV && product->as.conv.transposed ? product->inputs[0] : product->outputs[0];
     vec_push(pass->module->arena, options->products,
              (ProductOutcome){product->origin, reason ? DTYPE_NONE : m.codes->type, reason,
                               size_mul(shape_count(&each->shape), depth), false});

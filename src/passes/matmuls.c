@@ -5,7 +5,7 @@
 enum { ALIGNMENT = 8 }; // of a slice's start, in elements: 16 bytes of float16
 
 typedef struct Member {
-  Node *matmul, *last; // `last` adds the bias, or is the matmul
+  Node *matmul, *last;       // `last` adds the bias, or is the matmul
   const float *bias, *scale; // only an 8-bit matmul has a scale
   int64_t bias_step, scale_step, width;
 } Member;

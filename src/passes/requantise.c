@@ -27,7 +27,9 @@ static bool is_8_bit_product(const Value *value) { return node_is_8_bit(value->n
 
 // ---- Numbers for each channel ----
 
-static Channels uniform(Arena *arena, double number) { return (Channels){0, 1, arena_copy(arena, &number, sizeof number)}; }
+static Channels uniform(Arena *arena, double number) {
+  return (Channels){0, 1, arena_copy(arena, &number, sizeof number)};
+}
 
 static Channels combine(Arena *arena, Channels a, ScalarOp op, Channels b) {
   Channels result = a.count > 1 ? a : b;
@@ -237,7 +239,8 @@ static Value *write_codes(Graph *g, Linear *sum, Value *value, Target target) {
 }
 
 static void requantise(Pass *pass, Node *node) {
-  Linear sum = {.arena = pass->scratch, .axis = -1, .promised = 1, .origin = node->origin, .storage = node->inputs[0]->storage};
+  Linear sum = {
+      .arena = pass->scratch, .axis = -1, .promised = 1, .origin = node->origin, .storage = node->inputs[0]->storage};
   Target target = {.type = node->outputs[0]->type, .low = -INFINITY, .high = INFINITY};
   Channels scale;
   const bool integers = target.type == DTYPE_I8 || target.type == DTYPE_U8;
@@ -253,7 +256,8 @@ static void requantise(Pass *pass, Node *node) {
 static void join_products(Pass *pass, Node *add) {
   if (!leads_to_codes(add->inputs[0], false, 0) || !leads_to_codes(add->inputs[1], false, 0)) return;
   Value *old = add->outputs[0];
-  Linear sum = {.arena = pass->scratch, .axis = -1, .promised = 1, .shift = uniform(pass->scratch, 0), .storage = old->storage};
+  Linear sum = {
+      .arena = pass->scratch, .axis = -1, .promised = 1, .shift = uniform(pass->scratch, 0), .storage = old->storage};
   if (!collect_map(&sum, old, uniform(sum.arena, 1), 0)) return;
   Graph *g = rewrite_at(add);
   g->module->origin = sum.origin;

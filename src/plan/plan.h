@@ -113,8 +113,8 @@ typedef enum StepKind {
   STEP_CHECK,    // fails the run with `message` if `size` is 0
   STEP_ALLOCATE, // gives to.buffer at least `size` bytes, keeping the first to.offset bytes that it held
   STEP_IF,       // runs bodies[0] if `size` is not 0, else bodies[1]
-  STEP_WHILE, // runs bodies[0] for as long as `size` is not 0
-  STEP_EXTERNAL // calls `external`, with a workspace of `size` bytes at `to`
+  STEP_WHILE,    // runs bodies[0] for as long as `size` is not 0
+  STEP_EXTERNAL  // calls `external`, with a workspace of `size` bytes at `to`
 } StepKind;
 
 // Steps take effect in order.

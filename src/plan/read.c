@@ -173,7 +173,8 @@ static Step *read_step(Reader *reader, int depth) {
   step->label = read_label(reader);
   if (kind == STEP_LAUNCH) read_launch(reader, &step->launch);
   if (kind == STEP_EXTERNAL) step->external = read_external(reader);
-  if (kind == STEP_COPY || kind == STEP_FILL || kind == STEP_ALLOCATE || kind == STEP_EXTERNAL) step->to = read_address(reader);
+  if (kind == STEP_COPY || kind == STEP_FILL || kind == STEP_ALLOCATE || kind == STEP_EXTERNAL)
+    step->to = read_address(reader);
   if (kind == STEP_COPY || kind == STEP_READ) step->from = read_address(reader);
   if (kind == STEP_READ || kind == STEP_BIND) {
     for (int left = get_count(&reader->in); left; --left) {

@@ -24,7 +24,8 @@ void step_each_address(const Step *step, void (*visit)(void *, Address, Access),
   case STEP_ALLOCATE: visit(user, step->to, ACCESS_BOTH); break;
   case STEP_EXTERNAL:
     for (int i = 0; i < step->external->tensors.count; ++i)
-      visit(user, step->external->tensors.items[i].address, i < step->external->input_count ? ACCESS_READ : ACCESS_WRITE);
+      visit(user, step->external->tensors.items[i].address,
+            i < step->external->input_count ? ACCESS_READ : ACCESS_WRITE);
     visit(user, step->to, ACCESS_WRITE);
     break;
   default: break;

@@ -151,7 +151,8 @@ static void write_step(Writer *writer, const Step *step) {
   write_label(writer, step->label);
   if (kind == STEP_LAUNCH) write_launch(writer, &step->launch);
   if (kind == STEP_EXTERNAL) write_external(writer, step->external);
-  if (kind == STEP_COPY || kind == STEP_FILL || kind == STEP_ALLOCATE || kind == STEP_EXTERNAL) write_address(writer, step->to);
+  if (kind == STEP_COPY || kind == STEP_FILL || kind == STEP_ALLOCATE || kind == STEP_EXTERNAL)
+    write_address(writer, step->to);
   if (kind == STEP_COPY || kind == STEP_READ) write_address(writer, step->from);
   if (kind == STEP_READ || kind == STEP_BIND) {
     write_int(writer, step->symbols.count);

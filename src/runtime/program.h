@@ -12,6 +12,6 @@ struct Program {
   int input_count, output_count;
   Vec(const Symbol *) shape_symbols; // those that are bound before a run, but for the run counter
   Vec(const Symbol *) bound_symbols; // those that a STEP_BIND binds
-  bool forbids_capture; // one of its plugins cannot be part of a CUDA graph
+  bool forbids_capture;              // one of its plugins cannot be part of a CUDA graph
   int step_count, most_symbols, most_argument_bytes;
 };

@@ -118,7 +118,8 @@ static void resolve_external(Walker *walker, Command *command, Arena *arena) {
   }
   command->plugin = plugin_require(&external->use, true);
   command->call = arena_new(arena, ferrule_plugin_call, 1);
-  *command->call = plugin_call(&external->use, tensors, external->input_count, external->tensors.count - external->input_count);
+  *command->call =
+      plugin_call(&external->use, tensors, external->input_count, external->tensors.count - external->input_count);
   locate_pointer(walker, command, step->to, max_i64(evaluate(walker, step->size), 0), &command->call->workspace);
 }
 

@@ -29,7 +29,7 @@ class Build:
     def start(
         self, output: Path, cache: Path, limit: int | None = None, fatal: bool = True, **settings: str
     ) -> "subprocess.Popen[str]":
-        """No file can grow past `limit` bytes. A write that tries either kills the process or, like a full disk, fails."""
+        """No file grows past `limit` bytes. A write that tries kills the process or, like a full disk, fails."""
 
         def restrict() -> None:
             if limit is not None:

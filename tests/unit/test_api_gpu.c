@@ -321,8 +321,7 @@ static void timing_replays_a_graph_unless_told_not_to(Arena *arena) {
   assert_true(number_at(report, "runs.38.compute_end_ms") == number_at(report, "runs.39.compute_start_ms"));
 
   replays = standin_calls("cuGraphLaunch");
-  report = time_context(arena, context,
-                        (ferrule_timing_options){.iterations = 20, .transfers = 1, .no_graph = 1});
+  report = time_context(arena, context, (ferrule_timing_options){.iterations = 20, .transfers = 1, .no_graph = 1});
   assert_true(standin_calls("cuGraphLaunch") - replays <= 1);
   assert_true(standin_calls("cuMemcpyHtoD") - uploads > 20);
   assert_true(number_at(report, "runs.19.h2d_start_ms") <= number_at(report, "runs.19.compute_start_ms"));

@@ -15,7 +15,8 @@ static const char *infer_halves(ferrule_plugin_node *node) {
   const ferrule_extent half = node->combine(node, FERRULE_EXTENT_DIVIDE, x->dims[0], node->constant(node, 2));
   const ferrule_extent twice = node->combine(node, FERRULE_EXTENT_ADD, half, half);
   node->require(node, node->combine(node, FERRULE_EXTENT_EQUAL, twice, x->dims[0]), "the rows must be even");
-  for (int i = 0; i < 2; ++i) node->set_output(node, i, &(ferrule_plugin_shape){x->dtype, 2, (ferrule_extent[]){half, x->dims[1]}});
+  for (int i = 0; i < 2; ++i)
+    node->set_output(node, i, &(ferrule_plugin_shape){x->dtype, 2, (ferrule_extent[]){half, x->dims[1]}});
   const ferrule_extent count = node->combine(node, FERRULE_EXTENT_MULTIPLY, half, x->dims[1]);
   node->set_workspace(node, node->combine(node, FERRULE_EXTENT_MULTIPLY, count, node->constant(node, 8)));
   return NULL;
@@ -53,8 +54,8 @@ static const char *infer_carelessly(ferrule_plugin_node *node) {
   return NULL;
 }
 
-#define PLUGIN(name, flags, infer, enqueue, reference) \
-  {sizeof(ferrule_plugin), FERRULE_PLUGIN_INTERFACE, 1, "", name, flags, infer, enqueue, reference}
+#define PLUGIN(name, flags, infer, enqueue, reference)                                                                 \
+  { sizeof(ferrule_plugin), FERRULE_PLUGIN_INTERFACE, 1, "", name, flags, infer, enqueue, reference }
 
 static ferrule_plugin plugins[] = {
     PLUGIN("Halves", FERRULE_PLUGIN_CAPTURABLE, infer_halves, halves_on_device, halves_on_host),
@@ -78,7 +79,8 @@ static ferrule_model *model_of(Arena *arena, const char *op_type, const char *sh
 static ferrule_status run(ferrule_context *context, int64_t rows) {
   static const float x[12] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11};
   const ferrule_tensor *y = NULL;
-  const ferrule_status status = ferrule_context_run(context, &(ferrule_tensor){"x", FERRULE_FLOAT32, 2, (int64_t[]){rows, 2}, x}, 1, &y);
+  const ferrule_status status =
+      ferrule_context_run(context, &(ferrule_tensor){"x", FERRULE_FLOAT32, 2, (int64_t[]){rows, 2}, x}, 1, &y);
   if (status) return status;
   assert_int_equal(y->dims[0], rows / 2);
   for (int i = 0; i < rows; ++i) assert_true(((const float *)y->data)[i] == (float)rows);
@@ -89,8 +91,10 @@ static void a_plugin_runs_at_every_shape_on_both_devices(Arena *arena) {
   static const ferrule_dtype types[] = {FERRULE_FLOAT32, FERRULE_FLOAT16, FERRULE_INT64};
   for (int i = 0; i < 2 * COUNT_OF(types); ++i) {
     ferrule_options *options = make_options(arena, i % 2 ? "precision=fp16 strict=true" : "device=cpu strict=true");
-    assert_ok(ferrule_options_set_shape_range(options, 0, "x", 2, (int64_t[]){2, 2}, (int64_t[]){4, 2}, (int64_t[]){6, 2}));
-    ferrule_engine *engine = reload_engine(arena, make_engine(arena, model_of(arena, "Halves", "n,2", types[i / 2]), options), NULL);
+    assert_ok(
+        ferrule_options_set_shape_range(options, 0, "x", 2, (int64_t[]){2, 2}, (int64_t[]){4, 2}, (int64_t[]){6, 2}));
+    ferrule_engine *engine =
+        reload_engine(arena, make_engine(arena, model_of(arena, "Halves", "n,2", types[i / 2]), options), NULL);
     assert_string_equal(text_at(describe_engine(arena, engine), "verdict.status"), "passed");
     ferrule_context *context = make_context(arena, engine);
     const long replays = standin_calls("cuGraphLaunch");
@@ -113,7 +117,8 @@ static void a_plugin_with_no_reference_is_unchecked_and_one_that_cannot_be_captu
   const long captures = standin_calls("cuStreamBeginCapture");
   for (int i = 0; i < 4; ++i) assert_ok(run(context, 4));
   assert_int_equal(standin_calls("cuStreamBeginCapture"), captures);
-  assert_refused(ferrule_build(model, make_options(arena, "device=cpu"), &engine), FERRULE_UNSUPPORTED, "it has no reference");
+  assert_refused(ferrule_build(model, make_options(arena, "device=cpu"), &engine), FERRULE_UNSUPPORTED,
+                 "it has no reference");
 }
 
 static void faults_in_a_plugin_fail_the_build(Arena *arena) {
@@ -128,13 +133,15 @@ static void faults_in_a_plugin_fail_the_build(Arena *arena) {
                 {"Halves", "3,2", FERRULE_INVALID_MODEL, "the rows must be even"}};
   for (int i = 0; i < COUNT_OF(faults); ++i) {
     ferrule_engine *engine = NULL;
-    assert_refused(ferrule_build(model_of(arena, faults[i].op_type, faults[i].shape, FERRULE_FLOAT32), make_options(arena, ""), &engine),
+    assert_refused(ferrule_build(model_of(arena, faults[i].op_type, faults[i].shape, FERRULE_FLOAT32),
+                                 make_options(arena, ""), &engine),
                    faults[i].status, faults[i].message);
   }
 }
 
 static void an_engine_needs_the_version_that_it_was_built_with(Arena *arena) {
-  ferrule_engine *engine = make_engine(arena, model_of(arena, "Halves", "4,2", FERRULE_FLOAT32), make_options(arena, ""));
+  ferrule_engine *engine =
+      make_engine(arena, model_of(arena, "Halves", "4,2", FERRULE_FLOAT32), make_options(arena, ""));
   ferrule_context *context = NULL;
   plugins[0].version = 2;
   const ferrule_status status = ferrule_context_create(engine, &context);
@@ -159,10 +166,10 @@ static void bad_plugins_are_not_registered(Arena *arena) {
 int main(void) {
   for (int i = 0; i < COUNT_OF(plugins); ++i)
     if (ferrule_plugin_register(&plugins[i])) return 1;
-  const struct CMUnitTest tests[] = {UNIT_TEST(a_plugin_runs_at_every_shape_on_both_devices),
-                                     UNIT_TEST(a_plugin_with_no_reference_is_unchecked_and_one_that_cannot_be_captured_is_not),
-                                     UNIT_TEST(faults_in_a_plugin_fail_the_build),
-                                     UNIT_TEST(an_engine_needs_the_version_that_it_was_built_with),
-                                     UNIT_TEST(bad_plugins_are_not_registered)};
+  const struct CMUnitTest tests[] = {
+      UNIT_TEST(a_plugin_runs_at_every_shape_on_both_devices),
+      UNIT_TEST(a_plugin_with_no_reference_is_unchecked_and_one_that_cannot_be_captured_is_not),
+      UNIT_TEST(faults_in_a_plugin_fail_the_build), UNIT_TEST(an_engine_needs_the_version_that_it_was_built_with),
+      UNIT_TEST(bad_plugins_are_not_registered)};
   return cmocka_run_group_tests(tests, NULL, NULL);
 }

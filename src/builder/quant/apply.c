@@ -1,6 +1,6 @@
 // Puts a scheme's OP_QUANTIZE and OP_DEQUANTIZE nodes into an imported graph.
-#include "passes/quantised.h"
 #include "builder/quant/scheme.h"
+#include "passes/quantised.h"
 
 const Layer *scheme_find_layer(const Layers *layers, const SchemeTensor *tensor, const SchemeLayer *wanted) {
   const Layer *layer = table_get_string(&layers->by_key, wanted->key);

@@ -2,8 +2,8 @@
 // for the same amount, so their weight scales are matched where that adds little error.
 #include <math.h>
 
-#include "passes/pass.h"
 #include "builder/quant/calibrator.h"
+#include "passes/pass.h"
 
 // How many times the power of the two layers' weight error may grow.
 #define MOST_NOISE_GROWTH 8
@@ -61,7 +61,8 @@ Scheme *assemble(Arena *arena, const Calibrator *c, const Site *only) {
     if (site->format == FORMAT_WIDE || (only && site != only)) continue;
     const SchemeTensor *proposed = &site->proposals[site->format].tensor;
     SchemeTensor tensor = *proposed;
-    tensor.layers.items = arena_copy(arena, proposed->layers.items, (size_t)proposed->layers.count * sizeof(SchemeLayer));
+    tensor.layers.items =
+        arena_copy(arena, proposed->layers.items, (size_t)proposed->layers.count * sizeof(SchemeLayer));
     tensor.layers.capacity = 0;
     vec_push(arena, &scheme->tensors, tensor);
     for (int i = 0; i < site->layers.count; ++i) {
@@ -72,7 +73,8 @@ Scheme *assemble(Arena *arena, const Calibrator *c, const Site *only) {
   for_each_node (node, c->module->graph) {
     if (!node_is_map(node, SCALAR_ADD)) continue;
     const Member *a = summand(&members, node->inputs[0]), *b = summand(&members, node->inputs[1]);
-    if (a && b && a->tensor->type == b->tensor->type && a->layer->node->op == b->layer->node->op) match_scales(arena, a, b);
+    if (a && b && a->tensor->type == b->tensor->type && a->layer->node->op == b->layer->node->op)
+      match_scales(arena, a, b);
   }
   return scheme;
 }

@@ -3,9 +3,9 @@
 #include <unistd.h>
 
 #include "base/parallel.h"
+#include "builder/quant/calibrator.h"
 #include "passes/pass.h"
 #include "passes/survey.h"
-#include "builder/quant/calibrator.h"
 
 // Stands for every tensor's range in an engine that is only for timing.
 #define MADE_UP_LIMIT 16
@@ -37,7 +37,8 @@ static Site *site_for(Calibrator *c, const Layer *layer) {
 static bool shares_with_residuals(const Site *site) {
   int residuals = 0;
   for_each_use (use, site->value) residuals += is_residual_use(use);
-  return site->layers.items[0]->node->op == OP_CONV && residuals && residuals + site->layers.count == site->value->use_count;
+  return site->layers.items[0]->node->op == OP_CONV && residuals &&
+         residuals + site->layers.count == site->value->use_count;
 }
 
 static bool has_finite_weights(const Layer *layer) {
@@ -100,7 +101,8 @@ static void gather_statistics(Calibrator *c, bool for_cache) {
   for_each_node (node, c->module->graph) {
     for (int i = 0; for_cache && i < node->output_count; ++i) {
       Value *value = node->outputs[i];
-      if (value->name && value->type == DTYPE_F32 && !c->statistics[value->id] && !value_is(beneath_views(value), OP_CONSTANT))
+      if (value->name && value->type == DTYPE_F32 && !c->statistics[value->id] &&
+          !value_is(beneath_views(value), OP_CONSTANT))
         c->statistics[value->id] = statistics_create(c->arena, -1, 1);
     }
   }
@@ -124,7 +126,8 @@ static void propose_site(void *argument, int64_t index) {
   if (options->goal != GOAL_BEST || site->limit || !p->c->request->may_choose_fp8) return;
   // FP8 is as fast, except that it leaves a residual wide.
   propose(p->arenas[index], site, FORMAT_FP8, options->method);
-  if ((site->residual ? 2 : 1) * site->proposals[FORMAT_FP8].noise < site->proposals[FORMAT_INT8].noise) site->format = FORMAT_FP8;
+  if ((site->residual ? 2 : 1) * site->proposals[FORMAT_FP8].noise < site->proposals[FORMAT_INT8].noise)
+    site->format = FORMAT_FP8;
 }
 
 static void choose_formats(Calibrator *c) {
@@ -145,7 +148,8 @@ static void write_result(Arena *arena, const Calibrator *c, Calibration *result)
   result->notes.arena = arena;
   vec_each (layer, &c->layers.all) add_note(arena, result, layer, (LayerNote){layer->unfit, NAN, NAN});
   vec_each (site, &c->sites) {
-    vec_each (layer, &site->layers) add_note(arena, result, *layer, (LayerNote){site->reason, site->harm, site->gain_us});
+    vec_each (layer, &site->layers)
+      add_note(arena, result, *layer, (LayerNote){site->reason, site->harm, site->gain_us});
   }
   // By way of the engine's own form, so that what is built now is what a later build from the engine gets.
   json_t *list = json_own(arena, json_array());
@@ -161,7 +165,8 @@ static void judge_error(Calibrator *c, Calibration *result) {
   const QuantOptions *options = c->request->options;
   const bool budgeted = options->max_error > 0 || (options->goal == GOAL_BEST && c->units);
   if (budgeted && !c->held_out.count)
-    fail(FERRULE_INVALID_ARGUMENT, "an accuracy budget needs at least two samples: one to calibrate on, and one to check with");
+    fail(FERRULE_INVALID_ARGUMENT,
+         "an accuracy budget needs at least two samples: one to calibrate on, and one to check with");
   if (budgeted) {
     result->max_error = options->max_error > 0 ? options->max_error : DEFAULT_MAX_ERROR;
     result->error = meet_budget(c, result->max_error);

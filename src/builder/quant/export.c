@@ -18,13 +18,15 @@ typedef struct Exporter {
   Table made;         // from a tensor's name and a role to the name of what plays that role
 } Exporter;
 
-static const char *floats(const Exporter *e, const char *base, const char *role, const float *data, int64_t count, int rank) {
+static const char *floats(const Exporter *e, const char *base, const char *role, const float *data, int64_t count,
+                          int rank) {
   const int64_t dims[MAX_RANK] = {count, 1, 1, 1};
   return edit_add_constant(e->edit, base, role, DTYPE_F32, rank, dims, data);
 }
 
 static const char *zeros(const Exporter *e, const char *base, DType type, int64_t count, int rank) {
-  return edit_add_constant(e->edit, base, "zero_point", type, rank, &count, arena_alloc(e->edit->arena, (size_t)count, 1));
+  return edit_add_constant(e->edit, base, "zero_point", type, rank, &count,
+                           arena_alloc(e->edit->arena, (size_t)count, 1));
 }
 
 static const char *plain_node(const Exporter *e, const char *op_type, const char *a, const char *b) {
@@ -32,7 +34,9 @@ static const char *plain_node(const Exporter *e, const char *op_type, const char
 }
 
 static const char *cast(const Exporter *e, const char *x, DType from, DType to) {
-  return from == to ? x : edit_add_node(e->edit, &(NewNode){.op_type = "Cast", .inputs = {x}, .attribute = "to", .value = to});
+  return from == to
+             ? x
+             : edit_add_node(e->edit, &(NewNode){.op_type = "Cast", .inputs = {x}, .attribute = "to", .value = to});
 }
 
 // float16 or bfloat16 if the model computes the layer in that.
@@ -62,14 +66,16 @@ static const char *decoded(Exporter *e, const Quantised *q, const char *x, int r
   }
   const char *scale = floats(e, x, "scale", &tensor->scale, 1, 0), *zero = zeros(e, x, tensor->type, 1, 0);
   const char *codes = edit_add_node(e->edit, &(NewNode){"QuantizeLinear", e->domain, .inputs = {evened, scale, zero}});
-  return remember(e, x, role, edit_add_node(e->edit, &(NewNode){"DequantizeLinear", e->domain, .inputs = {codes, scale, zero}}));
+  return remember(e, x, role,
+                  edit_add_node(e->edit, &(NewNode){"DequantizeLinear", e->domain, .inputs = {codes, scale, zero}}));
 }
 
 static const char *residual(Exporter *e, const Quantised *q, const char *x) {
   if (recall(e, x, "residual")) return recall(e, x, "residual");
   const int rank = channel_rank(q->layer);
   const char *y = decoded(e, q, x, rank);
-  if (q->tensor->spread) y = plain_node(e, "Mul", y, floats(e, x, "spread", q->tensor->spread, q->tensor->channels, rank));
+  if (q->tensor->spread)
+    y = plain_node(e, "Mul", y, floats(e, x, "spread", q->tensor->spread, q->tensor->channels, rank));
   return remember(e, x, "residual", cast(e, y, DTYPE_F32, declared_type(q)));
 }
 
@@ -81,14 +87,17 @@ static const char *weights(const Exporter *e, const Quantised *q, const OnnxNode
   int64_t dims[MAX_RANK] = {layer->channels, layer->columns};
   int rank = conv ? shape->rank : 2;
   for (int axis = 0; conv && axis < rank; ++axis) dims[axis] = shape->dims[axis].constant;
-  if (stored && !strcmp(node->op_type, "MatMul")) memcpy(dims, stored->dims, (size_t)(rank = stored->rank) * sizeof *dims);
+  if (stored && !strcmp(node->op_type, "MatMul"))
+    memcpy(dims, stored->dims, (size_t)(rank = stored->rank) * sizeof *dims);
   const DType type = weight_type(q->tensor->type);
   const char *name = node->inputs[1];
-  const NewNode dequantize = {"DequantizeLinear", e->domain,
+  const NewNode dequantize = {"DequantizeLinear",
+                              e->domain,
                               {edit_add_constant(e->edit, name, "codes", type, rank, dims, codes),
                                floats(e, name, "scale", q->entry->scales, layer->columns, rank > 1),
                                zeros(e, name, type, layer->columns, rank > 1)},
-                              .attribute = "axis", .value = conv ? 0 : rank - 1};
+                              .attribute = "axis",
+                              .value = conv ? 0 : rank - 1};
   return cast(e, edit_add_node(e->edit, &dequantize), DTYPE_F32, declared_type(q));
 }
 
@@ -102,7 +111,8 @@ static bool correct_bias(const Exporter *e, const Quantised *q, NodeEdit *edited
   const OnnxNode *node = edited->node;
   const int64_t columns = q->layer->columns;
   const OnnxTensor *stored = node->input_count > 2 ? table_get_string(&e->edit->initializers, node->inputs[2]) : NULL;
-  if (!stored || stored->type != DTYPE_F32 || stored->rank != 1 || stored->dims[0] != columns || float_attribute(node, "beta") != 1)
+  if (!stored || stored->type != DTYPE_F32 || stored->rank != 1 || stored->dims[0] != columns ||
+      float_attribute(node, "beta") != 1)
     return false;
   const float *bias = tensor_decode(e->edit->arena, stored).data;
   for (int64_t column = 0; column < columns; ++column) correction[column] += bias[column];
@@ -115,21 +125,26 @@ static void write_layer(Exporter *e, const Quantised *q, NodeEdit edited) {
   const OnnxAttribute *transposed = node_attribute(node, "transA");
   const RoundedWeights rounded = weights_round(e->edit->arena, q->layer, q->tensor, q->entry);
   const int rank = channel_rank(q->layer);
-  edited.inputs[0] = cast(e, decoded(e, q, node->inputs[0], transposed && transposed->integer ? 2 : rank), DTYPE_F32, declared_type(q));
+  edited.inputs[0] = cast(e, decoded(e, q, node->inputs[0], transposed && transposed->integer ? 2 : rank), DTYPE_F32,
+                          declared_type(q));
   edited.inputs[1] = weights(e, q, node, rounded.codes);
   edited.without = "transB";
-  for (int64_t c = 0; rounded.bias && c < q->layer->columns; ++c) rounded.bias[c] *= (float)float_attribute(node, "alpha");
+  for (int64_t c = 0; rounded.bias && c < q->layer->columns; ++c)
+    rounded.bias[c] *= (float)float_attribute(node, "alpha");
   const bool apart = rounded.bias && !correct_bias(e, q, &edited, rounded.bias);
   if (apart) edited.output = edit_fresh_name(e->edit, node->outputs[0], "uncorrected");
   edit_keep_node(e->edit, &edited);
   if (!apart) return;
-  const char *bias = floats(e, node->outputs[0], "correction", rounded.bias, q->layer->columns, q->layer->columns > 1 ? rank : 0);
-  edit_add_node(e->edit, &(NewNode){.op_type = "Add", .inputs = {edited.output, cast(e, bias, DTYPE_F32, declared_type(q))},
+  const char *bias =
+      floats(e, node->outputs[0], "correction", rounded.bias, q->layer->columns, q->layer->columns > 1 ? rank : 0);
+  edit_add_node(e->edit, &(NewNode){.op_type = "Add",
+                                    .inputs = {edited.output, cast(e, bias, DTYPE_F32, declared_type(q))},
                                     .output = node->outputs[0]});
 }
 
 static void write_node(Exporter *e, const OnnxNode *node) {
-  NodeEdit edited = {node, .inputs = arena_copy(e->edit->arena, (const void *)node->inputs, (size_t)node->input_count * sizeof(char *))};
+  NodeEdit edited = {node, .inputs = arena_copy(e->edit->arena, (const void *)node->inputs,
+                                                (size_t)node->input_count * sizeof(char *))};
   const Quantised *q = table_get_pointer(&e->layers, node);
   if (q) {
     write_layer(e, q, edited);
@@ -145,7 +160,8 @@ static void write_node(Exporter *e, const OnnxNode *node) {
 static Table products_by_key(Arena *arena, const OnnxGraph *graph) {
   Table nodes = {.arena = arena};
   for (const OnnxNode *node = graph->nodes; node < graph->nodes + graph->node_count; ++node) {
-    if (*node->domain || (strcmp(node->op_type, "Conv") != 0 && strcmp(node->op_type, "Gemm") != 0 && strcmp(node->op_type, "MatMul") != 0))
+    if (*node->domain || (strcmp(node->op_type, "Conv") != 0 && strcmp(node->op_type, "Gemm") != 0 &&
+                          strcmp(node->op_type, "MatMul") != 0))
       continue;
     const char *key = node->name;
     for (int n = 2; table_get_string(&nodes, key); ++n) key = arena_printf(arena, "%s#%d", node->name, n);
@@ -165,8 +181,11 @@ static bool place_layers(Exporter *e, const Scheme *scheme, const Module *module
     vec_each (entry, &tensor->layers) {
       const OnnxNode *node = table_get_string(&nodes, entry->key);
       if (!node)
-        fail(FERRULE_UNSUPPORTED, "layer '%s' is not a Conv, Gemm or MatMul of the main graph; pin it to fp16 to export the rest", entry->key);
-      const Quantised *q = arena_copy(arena, &(Quantised){tensor, entry, scheme_find_layer(&layers, tensor, entry)}, sizeof *q);
+        fail(FERRULE_UNSUPPORTED,
+             "layer '%s' is not a Conv, Gemm or MatMul of the main graph; pin it to fp16 to export the rest",
+             entry->key);
+      const Quantised *q =
+          arena_copy(arena, &(Quantised){tensor, entry, scheme_find_layer(&layers, tensor, entry)}, sizeof *q);
       table_put_pointer(&e->layers, node, q);
       if (tensor->residual) table_put_string(&e->residuals, node->inputs[0], q);
     }

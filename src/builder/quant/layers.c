@@ -60,7 +60,8 @@ static const char *describe(Arena *arena, Layer *layer, const bool *varies) {
     return "its second operand is not a constant";
   if (!walk_is_constant(&walk, shape->rank) ||
       !(node->op == OP_CONV ? describe_filters(arena, layer, shape, &walk) : describe_matrix(layer, shape, &walk)) ||
-      !layer->columns || !layer->channels || !size_is(node->inputs[0]->shape.dims[product_column_axis(node)], layer->channels))
+      !layer->columns || !layer->channels ||
+      !size_is(node->inputs[0]->shape.dims[product_column_axis(node)], layer->channels))
     return "its second operand is not a constant matrix";
   layer->weights = (const float *)tensor.data + walk.offset.constant;
   layer->axis = product_column_axis(node);

@@ -28,7 +28,8 @@ ModelEdit *edit_begin(Arena *arena, const OnnxModel *model);
 void edit_raise_opset(ModelEdit *edit, int opset);
 
 const char *edit_fresh_name(ModelEdit *edit, const char *base, const char *role);
-const char *edit_add_constant(ModelEdit *edit, const char *base, const char *role, DType type, int rank, const int64_t *dims, const void *data);
+const char *edit_add_constant(ModelEdit *edit, const char *base, const char *role, DType type, int rank,
+                              const int64_t *dims, const void *data);
 
 typedef struct NewNode {
   const char *op_type, *domain;

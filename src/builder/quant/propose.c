@@ -6,8 +6,8 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "passes/pass.h"
 #include "builder/quant/calibrator.h"
+#include "passes/pass.h"
 
 // A channel's spread is its range to the first power, over its largest weight to the second.
 static const struct {
@@ -92,14 +92,16 @@ static void make_spreads(Arena *arena, const Site *site, const Worth *worth, flo
     for (int64_t c = 0; c < channels; ++c) {
       const double range = fmax(ranges[c] / usual_range, QUIETEST);
       const double without = fmax(site->statistics->channels[c].runner_up / usual_range, QUIETEST);
-      spreads[i][c] = (float)(pow(range, exponents[i].range) / pow(fmax(worth->peak[c] / usual_peak, 0x1p-8), exponents[i].weight));
+      spreads[i][c] =
+          (float)(pow(range, exponents[i].range) / pow(fmax(worth->peak[c] / usual_peak, 0x1p-8), exponents[i].weight));
       if (surprises[i]) surprises[i][c] = (float)pow(range / without, exponents[i].range + LEAST_SURPRISE);
     }
   }
 }
 
 // Adds what rounding the layer's weights would do under each spread.
-static void add_weight_noise(const Layer *layer, const Worth *worth, double signal, float *const *spreads, double *noise) {
+static void add_weight_noise(const Layer *layer, const Worth *worth, double signal, float *const *spreads,
+                             double *noise) {
   double steps[SPREADS] = {0}, power[SPREADS] = {0};
   for (int64_t column = 0; column < layer->columns; ++column) {
     float peaks[SPREADS] = {0};
@@ -130,7 +132,8 @@ static void propose_measured(Arena *arena, const Site *site, Method method, Prop
   const bool may_spread = !value_is(site->value, OP_VIEW) || site->value->shape.rank == 2;
   int best = 0;
   for (int i = 0; i < (may_spread ? SPREADS : 1); ++i) {
-    const Range range = range_choose(site->statistics, method, steps, (Weighting){spreads[i], surprises[i], worth.importance});
+    const Range range =
+        range_choose(site->statistics, method, steps, (Weighting){spreads[i], surprises[i], worth.importance});
     noise[i] += range.noise;
     if (i && !(noise[i] < noise[best] && noise[i] < 0.9 * noise[0])) continue;
     best = i;
@@ -148,9 +151,9 @@ static bool is_never_negative(Value *value, int depth) {
   const Node *node = value->node;
   if (depth > 8) return false;
   if (is_map(value, SCALAR_SIGMOID) || (match_with_number(value, SCALAR_MAX, &bound) && bound >= 0)) return true;
-  const bool keeps_sign = node->op == OP_VIEW || node->op == OP_WINDOW ||
-                          (node->op == OP_REDUCE && node->as.reduce.kind <= REDUCE_MAX) ||
-                          ((match_with_number(value, SCALAR_MIN, &bound) || match_with_number(value, SCALAR_DIV, &bound)) && bound > 0);
+  const bool keeps_sign =
+      node->op == OP_VIEW || node->op == OP_WINDOW || (node->op == OP_REDUCE && node->as.reduce.kind <= REDUCE_MAX) ||
+      ((match_with_number(value, SCALAR_MIN, &bound) || match_with_number(value, SCALAR_DIV, &bound)) && bound > 0);
   if (keeps_sign) return is_never_negative(node->inputs[0], depth + 1);
   bool all = node->op == OP_CONCAT;
   for (int i = 0; all && i < node->input_count; ++i) all = is_never_negative(node->inputs[i], depth + 1);
@@ -183,7 +186,8 @@ static SchemeLayer scale_weights(Arena *arena, const Layer *layer, const SchemeT
 void propose(Arena *arena, Site *site, Format format, Method method) {
   Proposal *proposal = &site->proposals[format];
   SchemeTensor *tensor = &proposal->tensor;
-  *proposal = (Proposal){.tensor = {.channels = site->layers.items[0]->channels, .residual = site->residual && format == FORMAT_INT8}};
+  *proposal = (Proposal){
+      .tensor = {.channels = site->layers.items[0]->channels, .residual = site->residual && format == FORMAT_INT8}};
   if (format == FORMAT_FP8) {
     tensor->type = DTYPE_F8_E4M3FN;
     tensor->scale = (float)(FP8_HEADROOM * largest_magnitude(site) / dtype_info(tensor->type)->highest);

@@ -1,10 +1,10 @@
 // Calibration: from a model and samples of its inputs to a scheme. docs/quantisation.md tells the whole story.
 #pragma once
 
-#include "onnx/onnx.h"
-#include "passes/passes.h"
 #include "builder/quant/scheme.h"
 #include "builder/quant/statistics.h"
+#include "onnx/onnx.h"
+#include "passes/passes.h"
 
 typedef enum QuantGoal { GOAL_NONE, GOAL_INT8, GOAL_FP8, GOAL_BEST } QuantGoal;
 

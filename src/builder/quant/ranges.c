@@ -5,8 +5,8 @@
 
 enum { BINS = 2048, CANDIDATE_SPACING = 8 };
 #define PERCENTILE 0.9999
-// Errors of rounding are independent, and largely cancel in later sums. Those of clipping all point one way, and fall on
-// the values that matter most.
+// Errors of rounding are independent, and largely cancel in later sums. Those of clipping all point one way, and fall
+// on the values that matter most.
 #define CLIPPING_COST 64
 
 typedef struct Histogram {
@@ -33,8 +33,13 @@ static void merge(Histogram *h, const Statistics *statistics, Weighting weightin
     const double importance = (weighting.importance ? weighting.importance[c] : 1) / statistics->count;
     for (int bin = 0; bin < MAGNITUDE_BINS; ++bin) {
       if (!channel->bins[bin]) continue;
+<<<<<<< Updated upstream
       const double ceiling = fminf(bin < MAGNITUDE_BINS - 1 ? bin_floor(bin + 1) : INFINITY, channel->largest);
-      const double spread = or_one(weighting.spread, c) / (bin_floor(bin) > channel->runner_up ? or_one(weighting.surprise, c) : 1);
+=======
+      const double ceiling = fmin(bin < MAGNITUDE_BINS - 1 ? bin_floor(bin + 1) : HUGE_VAL, channel->largest);
+>>>>>>> Stashed changes
+      const double spread =
+          or_one(weighting.spread, c) / (bin_floor(bin) > channel->runner_up ? or_one(weighting.surprise, c) : 1);
       const double to = fmax(fmin(ceiling / (spread * h->width), BINS), 0.25);
       const double from = fmin(bin_floor(bin) / (spread * h->width), to - 0.25);
       deposit(h->counts, from, to, channel->bins[bin]);
@@ -96,7 +101,8 @@ Range range_choose(const Statistics *statistics, Method method, int steps, Weigh
   if (method != METHOD_LEAST_ERROR) weighting.surprise = NULL;
   double largest = 0;
   for (int64_t c = 0; c < statistics->channel_count; ++c)
-    largest = fmax(largest, statistics->channels[c].largest * or_one(weighting.surprise, c) / or_one(weighting.spread, c));
+    largest =
+        fmax(largest, statistics->channels[c].largest * or_one(weighting.surprise, c) / or_one(weighting.spread, c));
   if (largest < 0x1p-60) return (Range){1, 0};
   Histogram h = {.width = largest / BINS};
   merge(&h, statistics, weighting);

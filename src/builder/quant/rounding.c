@@ -3,8 +3,8 @@
 
 #include "base/integer.h"
 #include "base/parallel.h"
-#include "ir/scalar_math.h"
 #include "builder/quant/scheme.h"
+#include "ir/scalar_math.h"
 
 enum { COLUMNS_AT_ONCE = 16, MOST_BALANCED_TAPS = 64 };
 
@@ -46,7 +46,8 @@ static float round_taps(const Rounding *r, int64_t column, int64_t channel, floa
     sum += exact;
   }
   if (integers && layer->taps > 1 && layer->taps <= MOST_BALANCED_TAPS) balance((int8_t *)codes, errors, layer->taps);
-  for (int64_t tap = 0; tap < layer->taps; ++tap) sum -= integers ? (float)(int8_t)codes[tap] : e4m3fn_decode(codes[tap]);
+  for (int64_t tap = 0; tap < layer->taps; ++tap)
+    sum -= integers ? (float)(int8_t)codes[tap] : e4m3fn_decode(codes[tap]);
   return sum;
 }
 
@@ -67,7 +68,8 @@ static void round_columns(void *argument, int64_t block) {
 }
 
 RoundedWeights weights_round(Arena *arena, const Layer *layer, const SchemeTensor *tensor, const SchemeLayer *scales) {
-  Rounding r = {layer, tensor, scales->scales, {arena_new(arena, uint8_t, layer->columns * layer->channels * layer->taps), NULL}};
+  Rounding r = {
+      layer, tensor, scales->scales, {arena_new(arena, uint8_t, layer->columns * layer->channels * layer->taps), NULL}};
   if (tensor->means) r.result.bias = arena_new(arena, float, layer->columns);
   parallel_for(ceil_div(layer->columns, COLUMNS_AT_ONCE), round_columns, &r);
   return r.result;

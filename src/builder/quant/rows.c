@@ -15,7 +15,8 @@
 static void require_finite(const char *name, const HostTensor *tensor) {
   const int64_t count = dtype_is_float(tensor->type) ? host_tensor_count(tensor) : 0;
   for (int64_t i = 0; i < count; ++i) {
-    const double x = tensor->type == DTYPE_F32 ? ((const float *)tensor->data)[i] : element_get_double(tensor->type, tensor->data, i);
+    const double x = tensor->type == DTYPE_F32 ? ((const float *)tensor->data)[i]
+                                               : element_get_double(tensor->type, tensor->data, i);
     if (isnan(x)) fail(FERRULE_INVALID_ARGUMENT, "element %" PRId64 " of input '%s' is NaN", i, name);
   }
 }
@@ -57,7 +58,8 @@ static bool survey(Units *units, const Signature *signature, NamedRange *hulls) 
     for (int i = 0; i < signature->inputs.count; ++i) {
       const Port *port = &signature->inputs.items[i];
       if (port->kind != FERRULE_TENSOR)
-        fail(FERRULE_UNSUPPORTED, "input '%s' is a sequence or an optional, which calibration does not take", port->name);
+        fail(FERRULE_UNSUPPORTED, "input '%s' is a sequence or an optional, which calibration does not take",
+             port->name);
       hulls[i].input = port->name;
       widen_hull(scratch, port, &inputs[i], !index, &hulls[i].range);
       require_finite(port->name, &inputs[i]);
@@ -76,7 +78,8 @@ static TensorSet unit_tensors(Arena *arena, const Units *units, int64_t unit) {
   if (!units->rows_each) return sample_keep(arena, units->source, unit);
   const TensorSet batch = rows_gather(arena, units->source, units->row_ends, unit * units->rows_each, units->rows_each);
   if (!batch.count)
-    fail(FERRULE_INVALID_ARGUMENT, "the samples from %" PRId64 " on differ in shape, so they cannot fill a batch of %" PRId64,
+    fail(FERRULE_INVALID_ARGUMENT,
+         "the samples from %" PRId64 " on differ in shape, so they cannot fill a batch of %" PRId64,
          unit_sample(units, unit), units->rows_each);
   return batch;
 }
@@ -99,7 +102,8 @@ static void import_for(Arena *arena, Units *units, const NamedRange *hulls, int 
     const HostTensor *tensor = tensor_set_find(first, ranges[i].input);
     if (tensor->rank) ranges[i].range.min[0] = ranges[i].range.opt[0] = ranges[i].range.max[0] = tensor->dims[0];
   }
-  units->import = (ImportOptions){.ranges = ranges, .range_count = count, .override_extents = units->rows_each > 0, .sample = first};
+  units->import = (ImportOptions){
+      .ranges = ranges, .range_count = count, .override_extents = units->rows_each > 0, .sample = first};
   units->module = onnx_import(arena, units->model, &units->import);
 }
 
@@ -149,10 +153,12 @@ static void split_rows(void *argument) {
   units->count = rows;
 }
 
-static void choose_unit(Arena *arena, Units *units, const QuantRequest *request, const NamedRange *hulls, bool has_rows) {
+static void choose_unit(Arena *arena, Units *units, const QuantRequest *request, const NamedRange *hulls,
+                        bool has_rows) {
   const int inputs = request->module->signature.inputs.count;
   const int64_t samples = sample_count(units->source), rows = units->row_ends[samples - 1];
-  const int64_t needed = has_rows ? rows_needed(units->model, &(ImportOptions){0}, sample_get(arena, units->source, 0)) : 0;
+  const int64_t needed =
+      has_rows ? rows_needed(units->model, &(ImportOptions){0}, sample_get(arena, units->source, 0)) : 0;
   Error error;
   if (has_rows && (needed || rows > samples)) {
     if (attempt(split_rows, &(Splitting){arena, units, hulls, inputs}, &error)) return;

@@ -1,8 +1,8 @@
 // Fetching samples, and dealing their rows into batches of another size.
 #include <inttypes.h>
 
-#include "builder/tensors.h"
 #include "builder/quant/rows.h"
+#include "builder/tensors.h"
 
 TensorSet sample_get(Arena *arena, const SampleSource *source, int64_t index) {
   if (index < source->added_count) return source->added[index];
@@ -18,7 +18,8 @@ TensorSet sample_get(Arena *arena, const SampleSource *source, int64_t index) {
 TensorSet sample_keep(Arena *arena, const SampleSource *source, int64_t index) {
   const TensorSet sample = sample_get(arena, source, index);
   for (int i = 0; index >= source->added_count && i < sample.count; ++i)
-    sample.items[i] = (NamedTensor){arena_string(arena, sample.items[i].name), tensor_clone(arena, &sample.items[i].tensor)};
+    sample.items[i] =
+        (NamedTensor){arena_string(arena, sample.items[i].name), tensor_clone(arena, &sample.items[i].tensor)};
   return sample;
 }
 
@@ -47,7 +48,8 @@ int64_t rows_needed(const OnnxModel *model, const ImportOptions *import, TensorS
   }
   for (int i = 0; !needed && i < onnx_value_count(model, FERRULE_INPUT); ++i) {
     const ferrule_tensor_info info = onnx_value_info(model, FERRULE_INPUT, i);
-    if (!strcmp(info.name, name) && info.kind == FERRULE_TENSOR && info.rank > 0 && info.dims[0] > 0) needed = info.dims[0];
+    if (!strcmp(info.name, name) && info.kind == FERRULE_TENSOR && info.rank > 0 && info.dims[0] > 0)
+      needed = info.dims[0];
   }
   return needed == rows ? 0 : needed;
 }
@@ -78,7 +80,8 @@ static bool copy_rows(TensorSet batch, int64_t place, TensorSet sample, int64_t 
     row.dims[0] = to->tensor.dims[0];
     if (row.type != to->tensor.type || !tensor_same_shape(&row, &to->tensor)) return false;
     const size_t bytes = host_tensor_bytes(from) / (size_t)from->dims[0];
-    memcpy((char *)to->tensor.data + (size_t)place * bytes, (const char *)from->data + (size_t)first * bytes, (size_t)count * bytes);
+    memcpy((char *)to->tensor.data + (size_t)place * bytes, (const char *)from->data + (size_t)first * bytes,
+           (size_t)count * bytes);
   }
   return true;
 }

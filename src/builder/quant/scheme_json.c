@@ -1,4 +1,5 @@
-// A scheme in an engine's recipe. Scales are written as the bytes of their float32 values, so that they come back exact.
+// A scheme in an engine's recipe. Scales are written as the bytes of their float32 values, so that they come back
+// exact.
 #include <math.h>
 
 #include "builder/quant/scheme.h"

@@ -9,7 +9,8 @@ enum { BIN_SHIFT = 20, FIRST_BIN = (127 - 24) * 8 };
 
 Statistics *statistics_create(Arena *arena, int axis, int64_t channel_count) {
   Statistics *statistics = arena_new(arena, Statistics, 1);
-  *statistics = (Statistics){axis, channel_count, .channels = arena_new(arena, ChannelStatistics, channel_count), .lock = PTHREAD_MUTEX_INITIALIZER};
+  *statistics = (Statistics){axis, channel_count, .channels = arena_new(arena, ChannelStatistics, channel_count),
+                             .lock = PTHREAD_MUTEX_INITIALIZER};
   return statistics;
 }
 
@@ -50,7 +51,8 @@ bool statistics_add(Statistics *statistics, const HostTensor *tensor) {
     ChannelStatistics *channel = &statistics->channels[c];
     float bounds[2] = {0};
     if (inner == 1) add_run(channel, data + c, outer, channels, bounds);
-    for (int64_t i = 0; inner > 1 && i < outer; ++i) add_run(channel, data + (i * channels + c) * inner, inner, 1, bounds);
+    for (int64_t i = 0; inner > 1 && i < outer; ++i)
+      add_run(channel, data + (i * channels + c) * inner, inner, 1, bounds);
     const float magnitude = fmaxf(-bounds[0], bounds[1]);
     channel->runner_up = fmaxf(channel->runner_up, fminf(channel->largest, magnitude));
     channel->largest = fmaxf(channel->largest, magnitude);

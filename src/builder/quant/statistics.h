@@ -30,7 +30,6 @@ Statistics *statistics_create(Arena *arena, int axis, int64_t channel_count);
 // Any thread may add. Returns false if the tensor holds a NaN or an infinity.
 bool statistics_add(Statistics *statistics, const HostTensor *tensor);
 
-
 // ---- Choosing a range (ranges.c) ----
 
 typedef enum Method { METHOD_LEAST_ERROR, METHOD_MIN_MAX, METHOD_PERCENTILE, METHOD_ENTROPY } Method;

@@ -3,8 +3,8 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "ir/scalar_math.h"
 #include "builder/quant/calibrator.h"
+#include "ir/scalar_math.h"
 
 #define BYTE_ORDER_MARK "\xEF\xBB\xBF"
 
@@ -18,7 +18,8 @@ static Entry parse_line(char *line, const char *path, int number) {
   char *colon = strrchr(line, ':'), *digits = colon ? colon + 1 + strspn(colon + 1, " ") : NULL;
   const size_t length = digits ? strspn(digits, "0123456789abcdefABCDEF") : 0;
   if (!length || length > 8 || digits[length + strspn(digits + length, " ")])
-    fail(FERRULE_INVALID_ARGUMENT, "%s, line %d: expected a tensor's name, a colon and a scale in hexadecimal", path, number);
+    fail(FERRULE_INVALID_ARGUMENT, "%s, line %d: expected a tensor's name, a colon and a scale in hexadecimal", path,
+         number);
   *colon = 0;
   const Entry entry = {line, float_of_bits((uint32_t)strtoul(digits, NULL, 16))};
   if (!(entry.scale > 0) || !isfinite(entry.scale * INT8_MAX))
@@ -47,7 +48,9 @@ static Entries parse(Arena *arena, const char *path) {
 }
 
 // TensorRT also lists tensors of its own making.
-static bool is_invented(const char *name) { return strstr(name, "Unnamed") || strstr(name, "ONNXTRT") || strchr(name, ' '); }
+static bool is_invented(const char *name) {
+  return strstr(name, "Unnamed") || strstr(name, "ONNXTRT") || strchr(name, ' ');
+}
 
 static void require_same_model(const Calibrator *c, const Entries *entries, const char *path) {
   Table names = onnx_tensor_names(c->arena, c->request->model);
@@ -78,8 +81,9 @@ void cache_read(Calibrator *c, const char *path) {
     if (!misses++) missing = name;
   }
   if (2 * misses > c->sites.count)
-    fail(FERRULE_INVALID_ARGUMENT, "%s is for another model: it has no scale for %d of the %d tensors to quantise, such as '%s'",
-         path, misses, c->sites.count, missing);
+    fail(FERRULE_INVALID_ARGUMENT,
+         "%s is for another model: it has no scale for %d of the %d tensors to quantise, such as '%s'", path, misses,
+         c->sites.count, missing);
   if (misses)
     report_log(c->request->reporter, FERRULE_LOG_WARNING,
                "%s has no scale for %d of the tensors, such as '%s': their layers stay in FP16", path, misses, missing);

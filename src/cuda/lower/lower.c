@@ -12,7 +12,8 @@ Slot *slot_of(Lowering *l, const Value *value) {
 }
 
 static bool is_dead(const Node *node) {
-  const bool only_computes = node->op > OP_OUTPUT && !op_steers(node->op) && node->op != OP_PLUGIN && !node->binds.count;
+  const bool only_computes =
+      node->op > OP_OUTPUT && !op_steers(node->op) && node->op != OP_PLUGIN && !node->binds.count;
   return only_computes && !node->outputs[0]->uses;
 }
 

@@ -17,7 +17,8 @@ void schedule_plugin(Lowering *l, Node *node) {
 void emit_plugin(Lowering *l, Block *block, const Task *task) {
   Node *node = task->node;
   Arena *arena = l->backend->plan->arena;
-  External *external = arena_copy(arena, &(External){.use = *node->as.plugin.use, .input_count = node->input_count}, sizeof *external);
+  External *external =
+      arena_copy(arena, &(External){.use = *node->as.plugin.use, .input_count = node->input_count}, sizeof *external);
   Group group = {.nodes = {&node, 1, 1}};
   for (int i = 0; i < node->input_count + node->output_count; ++i) {
     const bool is_input = i < node->input_count;
