@@ -33,11 +33,7 @@ static void merge(Histogram *h, const Statistics *statistics, Weighting weightin
     const double importance = (weighting.importance ? weighting.importance[c] : 1) / statistics->count;
     for (int bin = 0; bin < MAGNITUDE_BINS; ++bin) {
       if (!channel->bins[bin]) continue;
-<<<<<<< Updated upstream
       const double ceiling = fminf(bin < MAGNITUDE_BINS - 1 ? bin_floor(bin + 1) : INFINITY, channel->largest);
-=======
-      const double ceiling = fmin(bin < MAGNITUDE_BINS - 1 ? bin_floor(bin + 1) : HUGE_VAL, channel->largest);
->>>>>>> Stashed changes
       const double spread =
           or_one(weighting.spread, c) / (bin_floor(bin) > channel->runner_up ? or_one(weighting.surprise, c) : 1);
       const double to = fmax(fmin(ceiling / (spread * h->width), BINS), 0.25);
