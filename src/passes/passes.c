@@ -27,7 +27,9 @@ typedef enum PassId {
   RECIPROCALS,
   ORDER,
   PRECISION,
+  ROUNDING,
   REQUANTISE,
+
   PASS_COUNT
 } PassId;
 
@@ -58,6 +60,7 @@ static const struct {
     [RECIPROCALS] = {"reciprocals", multiply_by_reciprocals, true},
     [ORDER] = {"order", order_epilogues, true},
     [PRECISION] = {"precision", choose_precision, true},
+    [ROUNDING] = {"rounding", round_first_filters, true},
     [REQUANTISE] = {"requantise", shape_requantising, true},
 };
 
@@ -72,7 +75,7 @@ static const PassId schedule[] = {
     PATCHES, HOIST, SCALES,                                // shape each product and its epilogue
     BROADCASTS, FOLD, COMMON, MATMULS, RECIPROCALS,        // merge products
     BROADCASTS, FOLD, SIMPLIFY, COMMON,                    // tidy again
-    PRECISION, REQUANTISE, ORDER};
+    PRECISION, ROUNDING, REQUANTISE, ORDER};
 // clang-format on
 
 int passes_count(void) { return PASS_COUNT; }

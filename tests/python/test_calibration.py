@@ -10,6 +10,7 @@ import onnx
 import pytest
 from harness import Ferrule, make_model, onnxruntime_outputs
 from kernel_checks import normal
+from onnx import helper
 from PIL import Image
 from quantised_models import (
     encoder_layer,
@@ -267,3 +268,21 @@ def test_eval(ferrule: Ferrule, tmp_path: Path) -> None:
     assert (report["top1"], report["top5"], report["source_top1"]) == (0.75, 0.75, 0.25)
     assert "Top-1      75.0% (3 of 4)" in ferrule("eval", engine, "--samples", "pictures", *ferrule.device_flags).stdout
     assert "needs --samples" in ferrule("eval", engine, status=2).stderr
+
+
+def test_layers_that_share_an_accumulator_are_widened_together(cpu: Ferrule, rng: Random, tmp_path: Path) -> None:
+    """The shortcut's input has a long tail, so it does nearly all the harm."""
+    constants = {"w": normal(rng, 16, 16, 1, 1) / 4, "v": normal(rng, 16, 16, 1, 1) / 400}
+    nodes = [
+        helper.make_node("Exp", ["x"], ["tail"]),
+        helper.make_node("Conv", ["tail", "w"], ["a"], name="shortcut"),
+        helper.make_node("Conv", ["x", "v"], ["b"], name="main"),
+        helper.make_node("Add", ["a", "b"], ["y"]),
+    ]
+    x = normal(rng, 40, 16, 8, 8, scale=2)
+    model = make_model(nodes, {"x": x[:1]}, ["y"], constants)
+    flags = ["--precision", "best", "--samples", save_samples(tmp_path / "samples", x), "--max-error", "0.002"]
+    layers = cpu.report("inspect", model, *flags)["quantisation"]["layers"]
+    reason = {layer["node"]: layer["reason"] for layer in layers}
+    assert reason["shortcut"].startswith("over the accuracy budget")
+    assert reason["main"].startswith("it shares an accumulator")

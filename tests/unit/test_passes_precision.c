@@ -123,8 +123,31 @@ static void positions_are_not_rounded(Arena *arena) {
   assert_string_equal(summary(arena, chosen(arena, positions, 0, GPU(PRECISION_FP16)), DTYPE_F16), "waves | tf32 f16");
 }
 
+static Value *first_layer(Graph *g, int variant) {
+  (void)variant;
+  return convolved(g, input_of(g, DTYPE_F32, DIMS(1, 3, 9, 9)), weights_of(g, DIMS(4, 3, 7, 7)));
+}
+
+static void first_filters_keep_their_sums(Arena *arena) {
+  const float *exact = find_op(built(arena, first_layer, 0), OP_CONV, 0)->inputs[1]->node->as.constant.data;
+  const Module *module = rewritten(arena, first_layer, 0, GPU(PRECISION_FP16), 3e-3);
+  const float *rounded = find_op(module, OP_CONV, 0)->inputs[1]->node->as.constant.data;
+  for (int filter = 0; filter < 12; ++filter) {
+    double difference = 0;
+    for (int i = 49 * filter; i < 49 * (filter + 1); ++i) {
+      uint16_t half;
+      element_set_double(DTYPE_F16, &half, 0, rounded[i]);
+      assert_true(element_get_double(DTYPE_F16, &half, 0) == rounded[i]);
+      difference += (double)rounded[i] - exact[i];
+    }
+    // All that is left is the rounding of the last tap.
+    assert_true(fabs(difference) <= fabsf(rounded[49 * filter + 48]) * 0x1p-11 + 1e-6);
+  }
+}
+
 int main(void) {
-  const struct CMUnitTest tests[] = {UNIT_TEST(only_activations_are_narrowed),
+  const struct CMUnitTest tests[] = {UNIT_TEST(first_filters_keep_their_sums),
+                                     UNIT_TEST(only_activations_are_narrowed),
                                      UNIT_TEST(declared_halves_hold_under_tf32_alone),
                                      UNIT_TEST(huge_constants_stay_wide),
                                      UNIT_TEST(a_measured_range_keeps_a_tensor_wide),

@@ -57,6 +57,31 @@ static Site *worst_bargain(const Calibrator *c) {
   return worst;
 }
 
+// The addition of two computed tensors that a layer's result goes to, by way of its bias and scale alone; or NULL.
+static const Node *sum_after(const Layer *layer) {
+  for (const Value *value = layer->node->outputs[0]; value->use_count == 1;) {
+    const Node *next = value->uses->node;
+    if (is_residual_use(value->uses)) return next;
+    if (next->op != OP_MAP || next->as.scalar < SCALAR_ADD || next->as.scalar > SCALAR_DIV) break;
+    value = next->outputs[0];
+  }
+  return NULL;
+}
+
+// Two layers that are added share an accumulator only if their formats agree. Run apart, they write and read a whole
+// tensor more, which costs more than widening the second.
+static void widen_partners(Calibrator *c, const Site *widened) {
+  vec_each (layer, &widened->layers) {
+    const Node *sum = sum_after(*layer);
+    vec_each (site, &c->sites) {
+      if (!sum || site->format == FORMAT_WIDE || site->layers.count != 1 || sum_after(site->layers.items[0]) != sum)
+        continue;
+      site->format = FORMAT_WIDE;
+      site->reason = "it shares an accumulator with a layer that is over the accuracy budget";
+    }
+  }
+}
+
 static double narrow_power(const Calibrator *c) {
   double power = 0;
   vec_each (site, &c->sites) power += site->format == FORMAT_WIDE ? 0 : power_of(site);
@@ -82,6 +107,7 @@ double meet_budget(Calibrator *c, double budget) {
       site->reason =
           arena_printf(c->arena, "over the accuracy budget: alone it makes an error of %.2g, to save about %.2g us",
                        site->harm, site->gain_us);
+      widen_partners(c, site);
     }
     error = error_now(c);
   }
