@@ -281,7 +281,14 @@ def test_layers_that_share_an_accumulator_are_widened_together(cpu: Ferrule, rng
     ]
     x = normal(rng, 40, 16, 8, 8, scale=2)
     model = make_model(nodes, {"x": x[:1]}, ["y"], constants)
-    flags = ["--precision", "best", "--samples", save_samples(tmp_path / "samples", x), "--max-error", "0.002"]
+    flags: list[str | Path] = [
+        "--precision",
+        "best",
+        "--samples",
+        save_samples(tmp_path / "samples", x),
+        "--max-error",
+        "0.002",
+    ]
     layers = cpu.report("inspect", model, *flags)["quantisation"]["layers"]
     reason = {layer["node"]: layer["reason"] for layer in layers}
     assert reason["shortcut"].startswith("over the accuracy budget")
