@@ -18,6 +18,7 @@ foreach(source IN LISTS unit_tests)
   file(STRINGS ${source} uses_standin REGEX "#include \"standin.h\"")
   if(uses_standin)
     target_link_libraries(${name} PRIVATE -Wl,--no-as-needed standin_cuda standin_nvrtc)
+    set_target_properties(${name} PROPERTIES BUILD_RPATH "") # or a real NVRTC there would be found first
   endif()
   # A test that defines __wrap_FUNCTION has the product call that instead.
   file(STRINGS ${source} wrappers REGEX "^[A-Za-z].*__wrap_[a-z_]+\\(")
