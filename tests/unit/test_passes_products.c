@@ -45,14 +45,18 @@ static void only_a_border_of_zeros_is_absorbed(Arena *arena) {
     assert_int_equal(count_ops(rewritten(arena, padded_conv, variant, (PassOptions){0}, 1e-6), OP_PAD), variant != 0);
 }
 
-// It has more channels than a picture, whose filters would be rounded.
 static Value *patch_conv(Graph *g, int variant) {
   enum { EVEN, REMAINDER, PAST_THE_END, OVERLAPPING, PADDED };
   Value *x =
-      input_of(g, DTYPE_F32, SHAPE(varying_size(g), size_of(5), size_of(8), size_of(variant == REMAINDER ? 14 : 12)));
+      input_of(g, DTYPE_F32, SHAPE(varying_size(g), size_of(3), size_of(8), size_of(variant == REMAINDER ? 14 : 12)));
   const ConvAttributes conv = {
       {2, {2, 4}, {2, variant == OVERLAPPING ? 3 : 4}, {1, 1}, {size_of(variant == PADDED)}}, 1, false};
-  Value *y = op_conv(g, x, weights_of(g, DIMS(8, 5, 2, 4)), &conv, DIMS(4, variant == PAST_THE_END ? 4 : 3).dims);
+  // A picture's filters get rounded, so these are ones that half floats hold exactly.
+  const Shape filter_shape = DIMS(8, 3, 2, 4);
+  float *filters = arena_new(g->module->arena, float, 192);
+  for (int i = 0; i < 192; ++i) filters[i] = (float)(i * 37 % 193 - 96) / 128;
+  Value *y = op_conv(g, x, op_constant(g, DTYPE_F32, &filter_shape, filters), &conv,
+                     DIMS(4, variant == PAST_THE_END ? 4 : 3).dims);
   return op_add(g, y, weights_of(g, DIMS(8, 1, 1)));
 }
 
