@@ -55,7 +55,7 @@ def detection_error(got: list[Array], wanted: list[Array], exact: bool) -> float
 
 def worst_error(name: str, got: list[Array], wanted: list[Array], exact: bool) -> float:
     if name == "ssdlite":
-        return detection_error(got, wanted, exact)
+        return max(detection_error(got[:3], wanted[:3], exact), *map(relative_error, got[3:], wanted[3:]))
     return max(relative_error(a, b) for a, b in zip(got, wanted, strict=True))
 
 

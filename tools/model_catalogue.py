@@ -299,9 +299,15 @@ def ssdlite(_: Variant) -> Network:
     condition(model)
     settle_batch_norms(model, lambda: model(list(pictures(4, 320, 320).sigmoid())))
 
+    # The best detections come from a few of the feature maps, so each map's predictions are outputs too.
+    predictions: list[Tensor] = []
+    for head in [*model.head.regression_head.module_list, *model.head.classification_head.module_list]:
+        head.register_forward_hook(lambda _head, _inputs, output: predictions.append(output))
+
     def call(pixels: Tensor) -> tuple[Tensor, ...]:
+        predictions.clear()
         found = model(pixels)[0]
-        return found["boxes"], found["scores"], found["labels"]
+        return found["boxes"], found["scores"], found["labels"], *predictions
 
     return Network(model, call, [{"pixels": pictures(1, 320, 320).sigmoid()}])
 
