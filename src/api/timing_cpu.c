@@ -31,10 +31,10 @@ void timing_measure_cpu(Timing *timing) {
   for (start = seconds_now(); timing_wants_more(timing, timing->runs.count, start);) {
     const double before = (seconds_now() - start) * 1e3;
     run(timing, NULL);
-    timing->wall = (seconds_now() - start) * 1e3;
-    vec_push(timing->arena, &timing->runs,
-             (TimedRun){before, timing->wall, before, before, timing->wall, timing->wall});
+    const double after = (seconds_now() - start) * 1e3;
+    vec_push(timing->arena, &timing->runs, (TimedRun){before, after, before, before, after, after});
   }
+  timing->wall = (seconds_now() - start) * 1e3;
 
   for (start = seconds_now(); timing_wants_profile(timing, start); ++timing->profile_runs)
     run(timing, &(EvalOptions){.observe = lap, .wants = is_computed, .user = &(Stopwatch){timing, seconds_now()}});
