@@ -139,7 +139,6 @@ Plan *cuda_compile(Module *module, const CudaOptions *options, CudaOutcome *outc
   *outcome = (CudaOutcome){0};
   lower_module(backend);
   tune_groups(backend, outcome);
-  overwrite_dead_operands(backend);
   backend_finish(backend);
   outcome->record = record_write(backend);
   list_tactics(arena, &backend->plan->main, &(Table){.arena = arena}, outcome);

@@ -76,9 +76,6 @@ void lower_group_generically(Backend *backend, Block *block, const Group *group)
 // Fills the blocks of the pending groups. (tuner.c)
 void tune_groups(Backend *backend, CudaOutcome *outcome);
 
-// Runs after the tuner. (overwrite.c)
-void overwrite_dead_operands(Backend *backend);
-
 // Tells each launch that asked about the ones round it. (neighbours.c)
 void link_neighbours(Backend *backend);
 

@@ -88,8 +88,6 @@ static bool claim(Backend *backend, Node *anchor, Group *const *owners, Group *g
   group->outputs.items[0].demand = chain.follower.inputs.items[0].demand;
   for (int i = 1; i < group->outputs.count; ++i)
     group->outputs.items[i].demand.type = group->outputs.items[i].value->storage;
-  group->first_overwritable = chain.leader.first_overwritable;
-  group->end_overwritable = chain.leader.end_overwritable;
   group->detail = arena_copy(backend->arena, &chain, sizeof chain);
   return true;
 }

@@ -93,8 +93,6 @@ static bool claim(Backend *backend, Node *anchor, Group *const *owners, Group *g
   }
   choose_steps(gemm);
   epilogue_claim(backend, group, owners, gemm->sum.root, first.column_axis, &gemm->epilogue);
-  group->first_overwritable = gemm->epilogue.first_input;
-  group->end_overwritable = group->inputs.count;
   // Bytes are stored 16 at a time, which need not fit a slab.
   return !slabs.groups || dtype_bytes(group->outputs.items[0].value->type) > 1;
 }

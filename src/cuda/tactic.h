@@ -43,9 +43,6 @@ struct Group {
   // written straight into a concatenation or a graph output.
   Vec(Operand) inputs, outputs;
   bool any_output_layout;
-  // The inputs in this range may share the first output's place: each element is read by the thread that then writes
-  // its counterpart, and by no other.
-  int first_overwritable, end_overwritable;
   void *detail; // the tactic's own
 };
 

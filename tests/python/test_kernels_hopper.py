@@ -161,22 +161,3 @@ def test_a_block_is_chained_to_the_next_one(
         "--disable-tactics",
         "hopper_gemm",
     )
-
-
-@pytest.mark.parametrize("read_again", [False, True])
-def test_a_result_overwrites_only_a_dead_residual(gpu: Ferrule, rng: np.random.Generator, read_again: bool) -> None:
-    constants: dict[str, Array] = {}
-    feed = {"x": normal(rng, 2, 16, 9, 9)}
-    nodes = [
-        conv(rng, constants, "x", "stream", 16, 64, (1, 1)),
-        conv(rng, constants, "stream", "narrow", 64, 16, (3, 3), pads=[1, 1, 1, 1]),
-        conv(rng, constants, "narrow", "branch", 16, 64, (1, 1)),
-        helper.make_node("Add", ["branch", "stream"], ["sum"]),
-        conv(rng, constants, "sum", "last", 64, 64, (3, 3), pads=[1, 1, 1, 1]),
-        helper.make_node("Mul", ["last", "stream" if read_again else "sum"], ["product"]),
-        conv(rng, constants, "product", "y", 64, 8, (3, 3)),
-    ]
-    kernels = check(gpu, make_model(nodes, feed, ["y"], constants), [feed], "fp16", "hopper_gemm")
-    in_place = {kernel["nodes"][0] for kernel in kernels if set(kernel["reads"]) & set(kernel["writes"])}
-    # The last layer's windows read `sum`, so it can only ever take the place of `stream`.
-    assert in_place == ({"last"} if read_again else {"branch"})
