@@ -1,11 +1,5 @@
 #include "cuda/product.h"
 
-static bool walk_is_constant(const Strided *walk, int rank) {
-  for (int axis = 0; axis < rank; ++axis)
-    if (!size_is_constant(walk->strides[axis])) return false;
-  return size_is_constant(walk->offset);
-}
-
 static bool describe_matmul(const Shape *shape, const Strided *walk, Product *p) {
   const int last = shape->rank - 1;
   for (int axis = 0; axis < last - 1; ++axis)
@@ -46,7 +40,7 @@ static bool describe(Node *node, Product *p) {
   const Shape *shape = &node->inputs[1]->shape;
   Strided walk;
   const float *data = value_constant_data(node->inputs[1], &walk);
-  if (!data || !walk_is_constant(&walk, shape->rank)) return false;
+  if (!data || !strided_is_constant(&walk, shape->rank)) return false;
   *p = (Product){.node = node,
                  .taps = {1, 1},
                  .stride = {1, 1},
@@ -73,7 +67,7 @@ Size image_stride(const Shape *shape, const Placement *at, int which) {
 
 static bool is_constant_row(Value *value, int column_axis) {
   Strided walk;
-  if (!value_constant_data(value, &walk) || !walk_is_constant(&walk, value->shape.rank)) return false;
+  if (!value_constant_data(value, &walk) || !strided_is_constant(&walk, value->shape.rank)) return false;
   for (int axis = 0; axis < value->shape.rank; ++axis)
     if (axis != column_axis && !size_is(value->shape.dims[axis], 1) && !size_is(walk.strides[axis], 0)) return false;
   return true;

@@ -176,6 +176,11 @@ Node *value_sole_user(const Value *value) {
   return value->uses ? value->uses->node : NULL;
 }
 
+Value *beneath_views(Value *value) {
+  while (value_is(value, OP_VIEW)) value = value->node->inputs[0];
+  return value;
+}
+
 Value *value_view_source(Value *value, Strided *walk) {
   if (!value_is(value, OP_VIEW)) {
     *walk = strided_dense(&value->shape);
@@ -195,7 +200,7 @@ const void *value_constant_data(Value *value, Strided *walk) {
 }
 
 const void *value_uniform_element(Value *value) {
-  while (value_is(value, OP_VIEW)) value = value->node->inputs[0];
+  value = beneath_views(value);
   return value_is(value, OP_CONSTANT) && size_is(shape_count(&value->shape), 1) ? value->node->as.constant.data : NULL;
 }
 

@@ -294,6 +294,9 @@ Node *value_sole_user(const Value *value);
 static inline bool value_is(const Value *value, Op op) { return value->node->op == op; }
 static inline bool node_is_map(const Node *node, ScalarOp op) { return node->op == OP_MAP && node->as.scalar == op; }
 
+// What the value is a view of, through any number of views; or the value itself.
+Value *beneath_views(Value *value);
+
 // Looks through as many views as compose, and returns what they read. `*walk` is the way through that value's
 // row-major order.
 Value *value_view_source(Value *value, Strided *walk);

@@ -55,6 +55,12 @@ Strided strided_dense(const Shape *shape) {
   return dense;
 }
 
+bool strided_is_constant(const Strided *strided, int rank) {
+  for (int axis = 0; axis < rank; ++axis)
+    if (!size_is_constant(strided->strides[axis])) return false;
+  return size_is_constant(strided->offset);
+}
+
 bool strided_is_dense(const Strided *strided, const Shape *shape) {
   const Strided dense = strided_dense(shape);
   for (int axis = 0; axis < shape->rank; ++axis)

@@ -31,6 +31,7 @@ typedef struct Strided {
 } Strided;
 
 Strided strided_dense(const Shape *shape);
+bool strided_is_constant(const Strided *strided, int rank);
 // True if it visits consecutive elements in row-major order, from any offset.
 bool strided_is_dense(const Strided *strided, const Shape *shape);
 

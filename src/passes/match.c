@@ -2,11 +2,6 @@
 
 #include "passes/pass.h"
 
-Value *beneath_views(Value *value) {
-  while (value_is(value, OP_VIEW)) value = operand(value, 0);
-  return value;
-}
-
 unsigned repeated_axes(Value *value) {
   if (!value_is(value, OP_VIEW) || size_is(shape_count(&value->shape), 0)) return 0;
   unsigned axes = 0, maybe_empty = 0;

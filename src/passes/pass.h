@@ -56,9 +56,6 @@ static inline bool node_is_8_bit(const Node *node) { return node->arithmetic >= 
 static inline bool is_map(const Value *value, ScalarOp op) { return node_is_map(value->node, op); }
 static inline Value *operand(const Value *value, int index) { return value->node->inputs[index]; }
 
-// What the value is a view of, through any number of views; or the value itself.
-Value *beneath_views(Value *value);
-
 // The axes (a bit each) along which a view repeats itself, leaving out those of extent 1.
 unsigned repeated_axes(Value *value);
 

@@ -5,12 +5,6 @@
 #include "eval/eval.h"
 #include "passes/quantised.h"
 
-static bool walk_is_constant(const Strided *walk, int rank) {
-  for (int axis = 0; axis < rank; ++axis)
-    if (!size_is_constant(walk->strides[axis])) return false;
-  return size_is_constant(walk->offset);
-}
-
 static bool describe_matrix(Layer *layer, const Shape *shape, const Strided *walk) {
   const int last = shape->rank - 1;
   for (int axis = 0; axis < last - 1; ++axis)
@@ -58,7 +52,7 @@ static const char *describe(Arena *arena, Layer *layer, const bool *varies) {
     tensor.data = (void *)source->node->as.constant.data;
   else if (!eval_constant(arena, source, INT32_MAX, &tensor))
     return "its second operand is not a constant";
-  if (!walk_is_constant(&walk, shape->rank) ||
+  if (!strided_is_constant(&walk, shape->rank) ||
       !(node->op == OP_CONV ? describe_filters(arena, layer, shape, &walk) : describe_matrix(layer, shape, &walk)) ||
       !layer->columns || !layer->channels ||
       !size_is(node->inputs[0]->shape.dims[product_column_axis(node)], layer->channels))

@@ -75,11 +75,6 @@ void lower_graph(Backend *backend, Graph *graph, bool uses_tactics, Block *block
                  const Destinations *destinations);
 Slot *slot_of(Lowering *l, const Value *value);
 
-static inline Value *beneath_views(Value *value) {
-  while (value_is(value, OP_VIEW)) value = value->node->inputs[0];
-  return value;
-}
-
 // ---- survey.c ----
 
 // Fills in what the slots say before scheduling.
