@@ -1,8 +1,11 @@
 """A torch.compile back end: `torch.compile(model, backend="ferrule", options={"precision": "fp16"})`."""
 
+import gc
 import importlib.util
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from itertools import compress
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +24,24 @@ def is_weight(value: Any) -> bool:
     return isinstance(value, torch.nn.Parameter) or hasattr(value, "_dynamo_static_input_type")
 
 
-def version_of(tensor: Any) -> int:
-    return 0 if tensor.is_inference() else int(tensor._version)
+class BuiltIn:
+    """The weights that engines were built with. They are kept alive, so that no other tensor can take an address."""
+
+    def __init__(self, weights: Sequence[Any]) -> None:
+        self.kept = [x.detach() for x in weights]
+        self.versioned = [not x.is_inference() for x in weights]
+        self.stamps = self.stamps_of(weights)
+
+    def stamps_of(self, weights: Sequence[Any]) -> list[int]:
+        """This runs in every call, on hundreds of tensors, so its loops are those of the interpreter."""
+        versions = map(attrgetter("_version"), compress(weights, self.versioned))
+        return [*map(torch.Tensor.data_ptr, weights), *versions]
+
+    def are(self, weights: Sequence[Any]) -> bool:
+        try:
+            return self.stamps == self.stamps_of(weights)
+        except RuntimeError:  # one was replaced by an inference tensor, which has no version
+            return False
 
 
 class Specialised(torch.nn.Module):
@@ -71,6 +90,8 @@ class Compiled:
                 self.used = [names[info.name] for info in model.inputs]
                 sample = {info.name: arguments[names[info.name]] for info in model.inputs}
                 self.engine = ferrule.build(model, samples=[sample], **{"device": device, **options})
+            for copy in watched:
+                copy.set_()  # frees its memory, which the exporter's caches would hold
 
     def __call__(self, arguments: Sequence[Any]) -> list[Any]:
         outputs, results = iter(self.engine(*(arguments[i] for i in self.used))), list(self.literals)
@@ -88,23 +109,27 @@ def backend(graph: Any, examples: Sequence[Any], options: Mapping[str, Any] | No
     varying = [i for i, x in enumerate(examples) if isinstance(x, torch.Tensor) and not is_weight(x)]
     numbers = [i for i, x in enumerate(examples) if not isinstance(x, torch.Tensor)]
     engines: dict[object, Compiled] = {}
-    # The built-in weights are kept alive, so that no other tensor can take the address of one.
-    built_in: list[Any] = []
-    stamps: list[tuple[int, int]] = []
+    built_in: BuiltIn | None = None
 
     def run(*arguments: Any) -> list[Any]:
+        nonlocal built_in
         if torch.is_grad_enabled() and any(arguments[i].requires_grad for i in weights + varying):
             raise UnsupportedError("Ferrule computes no gradients: call the model under torch.no_grad()")
-        now = [(arguments[i].data_ptr(), version_of(arguments[i])) for i in weights]
-        if now != stamps:
-            engines.clear()
-            built_in[:], stamps[:] = [arguments[i].detach() for i in weights], now
         key = (*(arguments[i].shape for i in varying), *(arguments[i] for i in numbers))
-        compiled = engines.get(key)
-        if not compiled:
-            if len(engines) >= MOST_ENGINES:
-                del engines[next(iter(engines))]
-            compiled = engines[key] = Compiled(graph, arguments, varying, options or {})
-        return compiled(arguments)
+        # The work is queued before the weights are checked, so that the GPU does not wait for the check.
+        results = engines[key](arguments) if key in engines else None
+        current = [arguments[i] for i in weights]
+        if not (built_in and built_in.are(current)):
+            engines.clear()
+            built_in = BuiltIn(current)
+        elif results is not None:
+            return results
+        if len(engines) >= MOST_ENGINES:
+            del engines[next(iter(engines))]
+        engines[key] = Compiled(graph, arguments, varying, options or {})
+        # Building ran the graph eagerly, on copies. PyTorch would keep their memory, and that of its activations.
+        gc.collect()
+        torch.cuda.empty_cache()
+        return engines[key](arguments)
 
     return run
