@@ -7,10 +7,10 @@ engine = ferrule.build("resnet50.onnx", precision="fp16")
 from ._call import Outputs
 from ._context import Context
 from ._engine import Engine, build, load
-from ._model import Model, Options
+from ._model import Model, Options, load_plugin
 from ._native import library as _library
 from ._tensors import TensorInfo
 from .errors import Error
 
-__all__ = ["Context", "Engine", "Error", "Model", "Options", "Outputs", "TensorInfo", "build", "load"]
+__all__ = ["Context", "Engine", "Error", "Model", "Options", "Outputs", "TensorInfo", "build", "load", "load_plugin"]
 __version__: str = _library.ferrule_version().decode()

@@ -4,13 +4,14 @@ import logging
 import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Protocol
 
 import numpy as np
 
 from ._libraries import to_host
 from ._native import INPUT, OUTPUT, LogFunction, ProgressFunction, check, create, dims_of, encode, library
-from ._tensors import HostTensors, TensorInfo, read_infos
+from ._tensors import DTYPE_CODES, HostTensors, TensorInfo, read_infos
 from .errors import CancelledError, InvalidArgumentError
 
 Path = str | os.PathLike[str]
@@ -39,6 +40,11 @@ class Model:
             read_infos(library.ferrule_model_tensor_count, library.ferrule_model_tensor_info, self.handle, side)
             for side in (INPUT, OUTPUT)
         )
+
+
+def load_plugin(path: Path) -> None:
+    """Adds a plugin library's operators, for the whole process."""
+    check(library.ferrule_plugin_load(encode(path)))
 
 
 class Callbacks:
@@ -82,6 +88,7 @@ class Options:
         self.handle = create(library.ferrule_options_create)
         weakref.finalize(self, library.ferrule_options_destroy, self.handle)
         self.callbacks = Callbacks(log, progress)
+        self._input_types: dict[str, int] = {}
         library.ferrule_options_set_log(self.handle, self.callbacks.log, None)
         library.ferrule_options_set_progress(self.handle, self.callbacks.progress, None)
         for name, value in values.items():
@@ -94,6 +101,9 @@ class Options:
         for item in value if isinstance(value, list | tuple) else [] if value is None else [value]:
             text = str(item).lower() if isinstance(item, bool) else str(item)
             check(library.ferrule_options_set(self.handle, encode(name), encode(text)))
+            if name == "input_type":
+                tensor, _, dtype = text.rpartition("=")
+                self._input_types[tensor] = DTYPE_CODES[dtype]
 
     def set_shape_range(
         self, name: str, least: Sequence[int], tuned: Sequence[int], most: Sequence[int], profile: int = 0
@@ -105,5 +115,6 @@ class Options:
 
     def add_sample(self, inputs: Mapping[str, Any], infos: Sequence[TensorInfo] = ()) -> None:
         """One set of real inputs. They are converted to the types of `infos`, a model's inputs."""
+        infos = [replace(info, onnx_type=self._input_types.get(info.name, info.onnx_type)) for info in infos]
         tensors = HostTensors({name: to_host(value) for name, value in inputs.items()}, infos)
         check(library.ferrule_options_add_sample(self.handle, tensors.items, tensors.count))

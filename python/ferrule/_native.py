@@ -64,6 +64,7 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "options_add_sample": (_STATUS, _P, _TENSORS, c_int32),
     "options_set_log": (None, _P, LogFunction, _P),
     "options_set_progress": (None, _P, ProgressFunction, _P),
+    "plugin_load": (_STATUS, _TEXT),
     "build": (_STATUS, _P, _P, _OUT),
     "engine_save": (_STATUS, _P, _TEXT),
     "engine_serialize": (_STATUS, _P, _OUT, POINTER(c_size_t)),

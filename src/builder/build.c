@@ -1,6 +1,7 @@
 // The pipeline: import, run the reference, optimise, compile, check, and repair if need be.
 #include "builder/engine.h"
 #include "builder/guard.h"
+#include "builder/port_types.h"
 #include "builder/quantise.h"
 #include "builder/recipe.h"
 #include "builder/tensors.h"
@@ -136,13 +137,14 @@ Engine *engine_build(Arena *arena, Model model, const Options *given) {
   int arch = 0;
   const Place place = choose_place(options, &arch);
   log_precision(options, place);
+  model.onnx = port_types_apply(scratch, model.onnx, options);
   const SampleSource samples = quantise_take_samples(options, model.onnx);
   DeviceScope scope;
   if (place == ON_GPU) device_enter(&scope, device_context(options->ordinal));
   Bytes bundle = {0};
   if (place == ON_CPU) {
     bundle = onnx_bundle(arena, model.onnx);
-    model.onnx = onnx_unbundle(arena, bundle, model.name);
+    model.onnx = port_types_apply(arena, onnx_unbundle(arena, bundle, model.name), options);
     options->import_sample = copy_sample(arena, options->import_sample);
   }
 

@@ -1,6 +1,7 @@
 // An engine's file has a plan, a model or both, and a description in JSON.
 #include "builder/engine.h"
 
+#include "builder/port_types.h"
 #include "builder/quantise.h"
 #include "builder/recipe.h"
 #include "runtime/device.h"
@@ -78,7 +79,7 @@ static bool suits(const Engine *engine, const Options *options) {
 
 // The passes ran, and were checked, when the engine was built; they run again here on the same model and options.
 static void restore_graph(Arena *arena, Engine *engine, const Options *recipe) {
-  Module *module = onnx_import(arena, engine_model(arena, engine).onnx,
+  Module *module = onnx_import(arena, port_types_apply(arena, engine_model(arena, engine).onnx, recipe),
                                &(ImportOptions){.ranges = recipe->ranges.items,
                                                 .range_count = recipe->ranges.count,
                                                 .sample = recipe->import_sample});

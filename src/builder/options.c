@@ -38,7 +38,7 @@ Options *options_derive(Arena *arena, const Options *options) {
   Options *copy = arena_copy(arena, options, sizeof *options);
   copy->arena = arena;
   copy->choices = choices_copy(&options->choices);
-  copy->value_ranges.capacity = copy->samples.capacity = copy->ranges.capacity = 0;
+  copy->value_ranges.capacity = copy->port_types.capacity = copy->samples.capacity = copy->ranges.capacity = 0;
   copy->ranges.items = arena_copy(arena, options->ranges.items, (size_t)options->ranges.count * sizeof(NamedRange));
   return copy;
 }
@@ -138,6 +138,20 @@ static void add_input_range(Options *options, const char *value) {
   vec_push(options->arena, &options->value_ranges, (ValueRange){input, low, high});
 }
 
+static void add_port_type(Options *options, ferrule_side side, const char *value) {
+  static const DType types[] = {DTYPE_F16, DTYPE_BF16, DTYPE_F32, DTYPE_I8, DTYPE_U8, DTYPE_I32, DTYPE_I64};
+  const char *type, *name = split_name(options, value, "NAME=TYPE", &type);
+  for (int i = 0; i < COUNT_OF(types); ++i) {
+    if (strcmp(type, dtype_name(types[i])) != 0) continue;
+    vec_push(options->arena, &options->port_types, (PortType){side, name, types[i]});
+    return;
+  }
+  refuse(type, "float16, bfloat16, float32, int8, uint8, int32 or int64");
+}
+
+static void add_input_type(Options *o, const char *v) { add_port_type(o, FERRULE_INPUT, v); }
+static void add_output_type(Options *o, const char *v) { add_port_type(o, FERRULE_OUTPUT, v); }
+
 static void require_pass(const char *name) {
   for (int i = 0; i < passes_count(); ++i)
     if (!strcmp(name, passes_name(i))) return;
@@ -216,6 +230,8 @@ static const struct {
     {"arch", set_arch},
     {"precision", set_precision},
     {"pin", add_pin},
+    {"input_type", add_input_type},
+    {"output_type", add_output_type},
     {"calibration", set_calibration},
     {"calibration_cache", set_calibration_cache},
     {"max_error", set_max_error},

@@ -21,6 +21,12 @@ typedef struct ValueRange {
   double low, high;
 } ValueRange;
 
+typedef struct PortType {
+  ferrule_side side;
+  const char *name;
+  DType type;
+} PortType;
+
 typedef struct Options {
   Arena *arena;
   DeviceChoice device;
@@ -37,6 +43,7 @@ typedef struct Options {
   int level;
   const char *cache, *timing_cache, *dump; // NULL if not set
   Vec(ValueRange) value_ranges;
+  Vec(PortType) port_types;
   Vec(NamedRange) ranges;
   Vec(TensorSet) samples;
   ferrule_sample_fn fetch_sample; // gives `fetch_count` more

@@ -17,6 +17,9 @@ static void write_settings(json_t *object, const Job *job, const Choices *choice
     write_setting(
         list, "pin",
         arena_printf(job->arena, "%s=%s%s", pin->pattern, precision_name(pin->precision), pin->optional ? "?" : ""));
+  vec_each (port, &options->port_types)
+    write_setting(list, port->side == FERRULE_INPUT ? "input_type" : "output_type",
+                  arena_printf(job->arena, "%s=%s", port->name, dtype_name(port->type)));
   write_setting(list, "guard", guard_level_name(options->guard));
   write_setting(list, "strict", options->strict ? "true" : "false");
   if (options->check_nans) write_setting(list, "check_nans", "true");

@@ -83,6 +83,7 @@ static Digest entry_key(Arena *arena, const Job *job, const Entry *entry) {
   Text key = {.arena = arena};
   text_printf(&key, "%s %d %d %zu ", FERRULE_VERSION, module->node_count, module->value_count, entry->magnitude_bytes);
   text_append(&key, &job->model.identity, sizeof job->model.identity);
+  vec_each (port, &job->options->port_types) text_printf(&key, "%d %s=%d;", port->side, port->name, port->type);
   add_constants(&key, module->graph, entry->bindings);
   for (int i = 0; i < module->signature.inputs.count; ++i) {
     const HostTensor *input = &entry->c->inputs[i];

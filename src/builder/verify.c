@@ -1,6 +1,7 @@
 // The guard, applied to an engine that exists already.
 #include "builder/engine.h"
 #include "builder/guard.h"
+#include "builder/port_types.h"
 #include "builder/quantise.h"
 #include "builder/recipe.h"
 #include "runtime/device.h"
@@ -65,7 +66,8 @@ bool engine_verify(json_t *object, const Engine *engine, const Model *model, con
     fail(FERRULE_INVALID_ARGUMENT, "the engine does not hold its model, so one must be given to compare it with");
   Arena *scratch = arena_open();
   Options *options = options_for(scratch, engine, given);
-  const Model source = model ? *model : engine_model(scratch, engine);
+  Model source = model ? *model : engine_model(scratch, engine);
+  source.onnx = port_types_apply(scratch, source.onnx, options);
   const TensorSet built_in = options->import_sample;
   quantise_take_samples(options, source.onnx);
   options->import_sample = built_in;

@@ -10,6 +10,7 @@
 #include "flag.h"
 #include "terminal.h"
 #include "timing.h"
+#include "trtexec_formats.h"
 #include "trtexec_reports.h"
 
 enum { MAX_STREAMS = 256 };
@@ -149,32 +150,6 @@ static void check_files(const Settings *settings, const char *source) {
   }
 }
 
-// One format stands for all the tensors. Another type or layout would change the bytes that callers exchange.
-static void check_formats(const Subject *subject, ferrule_side side) {
-  static const char *const names[] = {[FERRULE_FLOAT32] = "fp32",
-                                      [FERRULE_FLOAT16] = "fp16",
-                                      [FERRULE_BFLOAT16] = "bf16",
-                                      [FERRULE_FLOAT8_E4M3FN] = "fp8"};
-  Pool *pool = subject->pool;
-  const char *role = side == FERRULE_INPUT ? "input" : "output";
-  Texts formats = subject->settings->trtexec.formats[side];
-  if (!formats.count) return;
-  TensorInfos infos =
-      subject->model ? model_tensors(pool, subject->model, side) : engine_tensors(pool, subject->engine, side);
-  if (formats.count > 1 && formats.count != infos.count)
-    refuse("--%sIOFormats gives %d formats for the %ss %s", role, formats.count, role, infos_names(pool, infos));
-  for (int i = 0; i < infos.count; i++) {
-    const char *format = formats.items[i % formats.count], *type = ferrule_dtype_name(infos.items[i].dtype);
-    if (!type) refuse("--%sIOFormats: the model does not declare a numeric type for '%s'", role, infos.items[i].name);
-    if ((int)infos.items[i].dtype < length_of(names) && names[infos.items[i].dtype]) type = names[infos.items[i].dtype];
-    const char *own = pool_format(pool, "%s:", type);
-    if (strncmp(format, own, strlen(own)) != 0 || !strstr(pool_format(pool, "+%s+", format + strlen(own)), "+chw+"))
-      refuse("--%sIOFormats: %s '%s' is %s:chw, and cannot be made %s; export the model with the types it should take "
-             "and give",
-             role, role, infos.items[i].name, type, format);
-  }
-}
-
 // What depends on several flags, in whatever order they came.
 static const Settings *settle_types(const Settings *given) {
   Settings *settings = pool_array(given->pool, Settings, 1);
@@ -211,8 +186,8 @@ bool command_trtexec(const Settings *settings) {
   check_files(settings, source);
   relax_precision(settings);
   Subject *subject = subject_open(pool, settings, source, engine ? engine_file : model_file);
-  check_formats(subject, FERRULE_INPUT);
-  check_formats(subject, FERRULE_OUTPUT);
+  trtexec_apply_formats(subject, FERRULE_INPUT);
+  trtexec_apply_formats(subject, FERRULE_OUTPUT);
   Feed *feed = feed_open(subject, settings->inputs);
   Tensors given = feed_read(feed, pool, 0).inputs;
   feed_prepare(feed, true);

@@ -41,6 +41,19 @@ static void add_list(Settings *settings, const Flag *flag, const char *value) {
   for (int i = 0; i < parts.count; i++) add_text(settings, flag, parts.items[i]);
 }
 
+// Scripts name TensorRT's standard library for its NMS operators, which are built in.
+static void add_plugins(Settings *settings, const Flag *flag, const char *value) {
+  static const char standard[] = "libnvinfer_plugin.so";
+  Texts paths = split_list(settings->pool, value);
+  for (int i = 0; i < paths.count; i++) {
+    const char *path = paths.items[i], *slash = strrchr(path, '/');
+    if (!strncmp(slash ? slash + 1 : path, standard, strlen(standard)))
+      note("%s: %s is TensorRT's, and is not loaded; its NMS operators are built in", flag->name, path);
+    else
+      list_add(settings->pool, settings->plugins, path);
+  }
+}
+
 static void set_percentiles(Settings *settings, const Flag *flag, const char *value) {
   set_numbers(settings, flag, value);
   Numbers given = settings->trtexec.percentiles;
@@ -92,27 +105,25 @@ static void ignore_pools(Settings *settings, const Flag *flag, const char *value
   ignore(settings, flag, value);
 }
 
-static void decline(Settings *settings, const Flag *flag, const char *value) {
-  (void)settings, (void)value;
-  refuse("%s is not supported: %s", flag->name, flag->help);
-}
-
-// Where a row's text starts with a hyphen, it is Ferrule's own spelling, suggested to those who mix the two.
 static void keep_model(Settings *settings, const Flag *flag, const char *value) {
   (void)value;
   add_option(settings, flag, "portable", "true");
 }
 
 #define PRECISION(rank) allow_precision, rank, "--precision"
+#define PLUGINS add_plugins, 0, "--plugin"
 #define IGNORED ignore, 0, NULL
-#define DECLINED decline, 0, NULL
 
+// Where a row's text starts with a hyphen, it is Ferrule's own spelling, suggested to those who mix the two.
 static const Flag rows[] = {
     {.help = "Files"},
     {"--onnx", "FILE", for_trtexec, "the model to build", FIELD(set_text, model)},
     {"--saveEngine", "FILE", for_trtexec, "where to save the engine", set_text, offsetof(Settings, output), "--output"},
     {"--loadEngine", "FILE", for_trtexec, "an engine to run", FIELD(set_text, trtexec.load_engine)},
     {"--timingCacheFile", "FILE", for_trtexec, "keep the tuner's timings here", OPTION("timing_cache")},
+    {"--plugins", "FILE,...", for_trtexec, "load Ferrule's plugin libraries; TensorRT's own NMS is built in", PLUGINS},
+    {"--staticPlugins", "FILE,...", for_trtexec, "the same", PLUGINS},
+    {"--dynamicPlugins", "FILE,...", for_trtexec, "the same", PLUGINS},
 
     {.help = "Shapes"},
     {"--minShapes", "NAME:DIMS,...", for_trtexec, "the smallest shapes that the engine takes", SHAPES(shape_min)},
@@ -135,9 +146,9 @@ static const Flag rows[] = {
     {"--precisionConstraints", "none|prefer|obey", for_trtexec, "none sets --layerPrecisions aside", set_constraints, 0,
      NULL},
     {"--stronglyTyped", NULL, for_trtexec, "keep to the model's types", FIELD(set_switch, trtexec.strongly_typed)},
-    {"--inputIOFormats", "TYPE:chw,...", for_trtexec, "must be the model's own",
+    {"--inputIOFormats", "TYPE:chw,...", for_trtexec, "the inputs' types, such as fp16:chw",
      FIELD(add_list, trtexec.formats[FERRULE_INPUT])},
-    {"--outputIOFormats", "TYPE:chw,...", for_trtexec, "must be the model's own",
+    {"--outputIOFormats", "TYPE:chw,...", for_trtexec, "the outputs' types",
      FIELD(add_list, trtexec.formats[FERRULE_OUTPUT])},
 
     {.help = "Building"},
@@ -190,12 +201,6 @@ static const Flag rows[] = {
     {"--separateProfileRun", NULL, for_trtexec, "kernels are always timed in a run of their own", IGNORED},
     {"--useSpinWait", NULL, for_trtexec, "runs are timed by the device", IGNORED},
     {"--explicitBatch", NULL, for_trtexec, "the batch is always explicit", IGNORED},
-
-    {.help = "Refused"},
-    {"--plugins", "FILE", for_trtexec,
-     "TensorRT's plugins cannot be loaded; --plugin takes Ferrule's, and NMS is built in", DECLINED},
-    {"--staticPlugins", "FILE", for_trtexec,
-     "TensorRT's plugins cannot be loaded; --plugin takes Ferrule's, and NMS is built in", DECLINED},
 };
 
 const FlagTable trtexec_flags = {rows, length_of(rows)};

@@ -35,6 +35,7 @@ typedef struct OnnxType {
 typedef struct OnnxValue {
   const char *name;
   OnnxType type;
+  DType exchanged; // the type that callers give or get instead, for a tensor of the main graph; else 0
 } OnnxValue;
 
 // Numbered as AttributeProto.AttributeType is.

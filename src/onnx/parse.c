@@ -113,7 +113,7 @@ static void parse_type_into(Parser *p, Bytes message, OnnxType *type) {
 }
 
 static OnnxValue parse_value(Parser *p, Bytes message) {
-  OnnxValue value = {"", {.rank = -1}};
+  OnnxValue value = {.name = "", .type.rank = -1};
   for_each_field (field, message) {
     if (field.number == VALUE_NAME) value.name = field_string(p->arena, &field);
     if (field.number == VALUE_TYPE) parse_type_into(p, field_bytes(&field), &value.type);

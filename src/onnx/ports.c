@@ -63,7 +63,8 @@ static void list_entrances(Entrances *entrances, const OnnxValue *value) {
   Importer *importer = entrances->importer;
   const OnnxType *type = &value->type;
   if (!type->element) fail(FERRULE_INVALID_MODEL, "input '%s' has no element type", value->name);
-  Entrance parts[MOST_PARTS] = {{.type = (DType)type->element, .rank = 1, .declared = {-1}}};
+  Entrance parts[MOST_PARTS] = {
+      {.type = value->exchanged ? value->exchanged : (DType)type->element, .rank = 1, .declared = {-1}}};
   int count = 1;
   if (kind_is_sequence(type->kind)) {
     parts[count++] = (Entrance){.type = DTYPE_I64, .rank = 2, .declared = {-1, -1}};
@@ -273,6 +274,17 @@ static Value *enter(Entrances *entrances, const Entrance *entrance) {
   return widen_half(module->graph, value);
 }
 
+// Between a float and an integer there would have to be a scale.
+static void require_exchangeable(const char *side, const char *name, const Layout *own, DType type) {
+  const DType held = held_type(own->declared);
+  const bool alike = dtype_is_float(type) ? dtype_is_float(held) : dtype_is_integer(held);
+  if (own->kind == FERRULE_TENSOR && alike && !dtype_is_storage_only(held)) return;
+  fail(FERRULE_INVALID_ARGUMENT,
+       "%s '%s' is %s, and cannot be made %s: a tensor of floats can only take another float type, and one of "
+       "integers another integer type",
+       side, name, own->kind == FERRULE_TENSOR ? dtype_name(own->declared) : "not a tensor", dtype_name(type));
+}
+
 static Datum enter_value(Entrances *entrances, const Entrance *first, const OnnxType *type) {
   Layout layout = {type->kind, (DType)type->element, {.rank = first->rank}};
   if (kind_is_sequence(type->kind)) {
@@ -281,6 +293,12 @@ static Datum enter_value(Entrances *entrances, const Entrance *first, const Onnx
   }
   Value *parts[MOST_PARTS];
   for (int i = 0; i < layout_part_count(&layout); ++i) parts[i] = enter(entrances, &first[i]);
+  if (first->type != layout.declared) {
+    require_exchangeable("input", first->name, &layout, first->type);
+    Graph *g = entrances->importer->module->graph;
+    parts[0] = widen_half(g, op_cast(g, parts[0], layout.declared));
+  }
+  parts[0]->name = first->name; // calibration caches know the converted value by it
   return datum_from_parts(entrances->importer->scratch, &layout, parts);
 }
 
@@ -337,7 +355,10 @@ void export_outputs(Importer *importer, const Datum *outputs) {
     Value *parts[MOST_PARTS];
     datum_to_parts(module->graph, &outputs[i], &layout, parts);
     module->origin = parts[0]->node->origin;
-    parts[0] = narrow_to(module->graph, parts[0], layout.declared);
+    const DType exchanged = graph->outputs[i].exchanged;
+    if (exchanged && exchanged != layout.declared)
+      require_exchangeable("output", graph->outputs[i].name, &layout, exchanged);
+    parts[0] = narrow_to(module->graph, parts[0], exchanged ? exchanged : layout.declared);
     module->origin = (Origin){0};
     for (int part = 0; part < layout_part_count(&layout); ++part) {
       const char *name = part_name(module->arena, graph->outputs[i].name, layout.kind, part);

@@ -103,15 +103,14 @@ def test_raw_data_and_exports(ferrule: Ferrule, tmp_path: Path, onnx_flag: str) 
     assert "has 24 bytes" in trtexec(ferrule, onnx_flag, "--shapes=*:3x3", "--loadInputs=a:in", status=1).stderr
 
 
-def test_flags_that_are_misspelt_idle_or_refused(ferrule: Ferrule, onnx_flag: str) -> None:
+def test_flags_that_are_misspelt_or_idle(ferrule: Ferrule, onnx_flag: str) -> None:
     assert "did you mean --saveEngine?" in trtexec(ferrule, onnx_flag, "--save_engine=e", status=2).stderr
     assert "--onnx=MODEL" in trtexec(ferrule, "--fp16", status=2).stderr
     assert (
         "--memPoolSize has no effect"
         in trtexec(ferrule, onnx_flag, "--memPoolSize=workspace:1G", "--skipInference").stderr
     )
-    for flag in "--plugins", "--staticPlugins":
-        assert f"{flag} is not supported" in trtexec(ferrule, onnx_flag, f"{flag}=p.so", status=1).stderr
+    assert "built in" in trtexec(ferrule, onnx_flag, "--plugins=/lib/libnvinfer_plugin.so.10", "--buildOnly").stderr
 
 
 @pytest.mark.parametrize(
@@ -153,20 +152,63 @@ def test_idle_flags_say_so_and_change_nothing(ferrule: Ferrule, tmp_path: Path, 
         "--layerPrecisions=add",
         "--stronglyTyped --fp16",
         "--duration=soon",
+        "--inputIOFormats=half:chw",
+        "--outputIOFormats=fp16",
     ],
 )
 def test_bad_values_name_their_flag(ferrule: Ferrule, onnx_flag: str, flags: str) -> None:
     assert flags.split()[0].split("=")[0] in trtexec(ferrule, onnx_flag, *flags.split(), status=2).stderr
 
 
-def test_formats_must_be_the_models_own(ferrule: Ferrule, onnx_flag: str) -> None:
-    trtexec(ferrule, onnx_flag, "--inputIOFormats=fp32:chw,fp32:hwc+chw", "--outputIOFormats=fp32:chw", "--buildOnly")
-    half = f"--onnx={ferrule.save(identity([2], np.float16))}"
-    trtexec(ferrule, half, "--stronglyTyped", "--inputIOFormats=fp16:chw", "--buildOnly")
-    assert "output 'y' is fp16:chw" in trtexec(ferrule, half, "--outputIOFormats=fp32:chw", status=1).stderr
-    assert (
-        "input 'b:0' is fp32:chw" in trtexec(ferrule, onnx_flag, "--inputIOFormats=fp32:chw,fp32:chw4", status=1).stderr
-    )
+def test_formats_that_are_kept_or_refused(ferrule: Ferrule, onnx_flag: str) -> None:
+    own = ["--inputIOFormats=fp32:chw,fp32:hwc+chw", "--outputIOFormats=fp32:chw", "--buildOnly"]
+    trtexec(ferrule, onnx_flag, *own, "--saveEngine=e")
+    trtexec(ferrule, "--loadEngine=e", *own)
+    for subject, flag, words in (
+        ("--loadEngine=e", "--outputIOFormats=fp16:chw", "'y' is float32 in e, which is already built"),
+        (onnx_flag, "--inputIOFormats=fp32:chw,fp32:chw4", "'b:0' cannot be made fp32:chw4"),
+        (onnx_flag, "--inputIOFormats=int8:chw", "input 'a' is float32, and cannot be made int8"),
+        (onnx_flag, "--outputIOFormats=bool:chw", "'y' cannot be made bool:chw"),
+        (onnx_flag, "--outputIOFormats=fp16:chw,fp16:chw", "gives 2 formats"),
+    ):
+        assert words in trtexec(ferrule, subject, flag, status=1).stderr
+
+
+@pytest.mark.parametrize("on_gpu", [False, True])
+@pytest.mark.parametrize(("own", "asked"), [(np.float32, np.float16), (np.float16, np.float32)])
+def test_changed_formats(gpu: Ferrule, tmp_path: Path, on_gpu: bool, own: Any, asked: Any) -> None:
+    """They outlast saving, verifying and refitting. An input that is also an output has a type on each side."""
+    ferrule, table = gpu if on_gpu else gpu.on("cpu"), np.arange(6).reshape(2, 3)
+    nodes = [helper.make_node("Gather", ["table", "ids"], ["rows"]), helper.make_node("Add", ["rows", "x"], ["y"])]
+    feed = {"x": np.array([0.5, -1, 8], own), "ids": np.array([1, 0])}
+    model = ferrule.save(make_model(nodes, feed, ["y", "ids"], {"table": table.astype(own)}))
+    feed = {"x": feed["x"].astype(asked), "ids": feed["ids"].astype(np.int32)}
+    feed["x"].tofile(tmp_path / "x")
+    feed["ids"].tofile(tmp_path / "ids")
+    (table[::-1] + feed["x"]).astype(asked).tofile(tmp_path / "y")
+    name = f"fp{np.finfo(asked).bits}:chw"
+    flags = [f"--inputIOFormats={name},int32:chw", f"--outputIOFormats={name},int64:chw", "--loadInputs=x:x,ids:ids"]
+    flags += ["--loadRefOutputs=y:y", *BRIEF]
+    trtexec(ferrule, f"--onnx={model}", *flags, "--refit", "--saveEngine=e.engine")
+    trtexec(ferrule, "--loadEngine=e.engine", *flags)
+    ferrule("verify", "e.engine", "--model", model)
+    np.savez(tmp_path / "new.npz", table=(2 * table).astype(own))
+    ferrule("refit", "e.engine", "-o", "f.engine", "--weights", "new.npz")
+    y, ids = ferrule.run(tmp_path / "f.engine", feed)
+    assert (y.dtype, y.tolist()) == (asked, (2 * table[::-1] + feed["x"]).tolist())
+    assert (ids.dtype, ids.tolist()) == (np.int64, [1, 0])
+
+
+def test_half_formats_round_an_int8_engine(gpu: Ferrule, tmp_path: Path) -> None:
+    x = np.linspace(-1, 1, 256, dtype=np.float32).reshape(16, 16)
+    np.save(tmp_path / "x.npy", x)
+    flags = [product_flag(gpu), "--int8", "--calib=cache", "--saveEngine=e.engine", "--buildOnly"]
+    for data in ["--samples=x.npy"], []:
+        trtexec(gpu, *flags, "--inputIOFormats=fp16:chw", "--outputIOFormats=fp16:chw", *data)
+        assert gpu.report("inspect", tmp_path / "e.engine")["precision"] == "int8"
+        (y,) = gpu.run(tmp_path / "e.engine", {"x": x.astype(np.float16)})
+        assert y.dtype == np.float16 and "\nx: " in (tmp_path / "cache").read_text()
+        np.testing.assert_allclose(y, x @ (np.eye(16) + 1 / 3), atol=0.1)
 
 
 def test_profiles_and_scalar_shapes(ferrule: Ferrule, onnx_flag: str) -> None:

@@ -72,6 +72,32 @@ def test_a_plugin_in_a_branch_on_a_size_that_data_decides(either: Ferrule, plugi
     either.expect(make_model(nodes, feeds[0], ["y"]), *data_sets, flags=["--plugin", plugin])
 
 
+@pytest.mark.parametrize("flag", ["--plugins", "--staticPlugins", "--dynamicPlugins"])
+def test_trtexec_loads_plugins(ferrule: Ferrule, plugin: Path, flag: str) -> None:
+    x = np.arange(8, dtype=np.float32).reshape(4, 2)
+    x.tofile(ferrule.folder / "x")
+    padded(x, 2).tofile(ferrule.folder / "y")
+    model = ferrule.save(make_model([pad_node("x", "y")], {"x": x}, ["y"]))
+    flags = [f"--onnx={model}", "--loadInputs=x:x", "--loadRefOutputs=y:y", "--duration=0", *ferrule.build_flags]
+    assert "matches its reference" in ferrule(*flags, f"{flag}={plugin}").stdout
+    foreign = ferrule.binary.parent / "libferrule.so"
+    assert "not a Ferrule plugin library" in ferrule(*flags, f"{flag}={plugin},{foreign}", status=1).stderr
+
+
+@pytest.mark.slow
+def test_python_loads_plugins(ferrule: Ferrule, plugin: Path) -> None:
+    import ferrule as package
+    from ferrule import tensorrt
+
+    x = np.arange(8, dtype=np.float32).reshape(4, 2)
+    with pytest.raises(package.Error, match="cannot load the plugin library"):
+        package.load_plugin(ferrule.folder / "missing.so")
+    assert tensorrt.get_plugin_registry().load_library(ferrule.folder / "missing.so") is None
+    assert tensorrt.get_plugin_registry().load_library(plugin)
+    engine = package.build(make_model([pad_node("x", "y")], {"x": x}, ["y"]), device="cpu")
+    np.testing.assert_array_equal(engine(x)[0], padded(x, 2))
+
+
 def test_refusals(ferrule: Ferrule, plugin: Path) -> None:
     model = make_model([pad_node("x", "y")], {"x": np.zeros((4, 2), np.int32)}, ["y"])
     assert "CircularPad" in ferrule.refusal(model)

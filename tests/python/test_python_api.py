@@ -128,6 +128,17 @@ def test_the_profile_follows_the_shape(device: str) -> None:
         assert_answer(engine(x, COUNTS), x)
 
 
+def test_inputs_and_outputs_take_other_types(device: str) -> None:
+    x = np.array([1.5, -2], np.float32)
+    model = make_model([helper.make_node("Neg", ["x"], ["y"])], {"x": x}, ["y"])
+    types: dict[str, Any] = {"input_type": {"x": "float16"}, "output_type": {"y": "bfloat16"}}
+    engine = ferrule.build(model, device=device, samples=[{"x": x}], **types)
+    (y,) = engine(x)
+    assert (engine.inputs[0].dtype, y.dtype, y.tolist()) == (np.float16, ml_dtypes.bfloat16, [-1.5, 2])
+    with pytest.raises(errors.InvalidArgumentError, match="'y', but the model has no such input"):
+        ferrule.build(model, device=device, input_type={"y": "float16"})
+
+
 def test_callbacks_log_cancel_and_raise() -> None:
     lines: list[str] = []
     ferrule.build(example(), device="cpu", cache="off", log=lambda _, text: lines.append(text))

@@ -1,6 +1,6 @@
 """TensorRT 10's Python interface, on Ferrule: `import ferrule.tensorrt as trt`. See docs/tensorrt.md."""
 
-from ._basics import Dims, IHostMemory, ILogger, Logger, Weights, dims_of_rank, init_libnvinfer_plugins, nptype, volume
+from ._basics import Dims, IHostMemory, ILogger, Logger, Weights, dims_of_rank, nptype, volume
 from ._builder import Builder
 from ._config import (
     IBuilderConfig,
@@ -37,6 +37,7 @@ from ._enums import (
     TensorLocation,
 )
 from ._network import ILayer, INetworkDefinition, ITensor, OnnxParser, ParserError
+from ._plugins import IPluginRegistry, get_plugin_registry, init_libnvinfer_plugins
 from ._refit import OnnxParserRefitter, Refitter
 from ._runtime import EngineInspector, ICudaEngine, Runtime
 
@@ -85,6 +86,7 @@ __all__ = [
     "INetworkDefinition",
     "IOptimizationProfile",
     "IOutputAllocator",
+    "IPluginRegistry",
     "IProgressMonitor",
     "ITensor",
     "ITimingCache",
@@ -113,6 +115,7 @@ __all__ = [
     "float32",
     "fp4",
     "fp8",
+    "get_plugin_registry",
     "init_libnvinfer_plugins",
     "int4",
     "int8",

@@ -115,8 +115,3 @@ def logged(logger: ILogger, failed: Any, work: Callable[..., Any], *arguments: A
         logger.log(Severity.ERROR, str(error))
         return failed
     return True if result is None else result
-
-
-def init_libnvinfer_plugins(logger: ILogger | None, namespace: str) -> bool:
-    """The NMS plugins are built in, so there is nothing to load."""
-    return True
