@@ -291,8 +291,8 @@ static Datum enter_value(Entrances *entrances, const Entrance *first, const Onnx
     layout.form.rank = (int)first[1].declared[1];
     for (int axis = 0; axis < layout.form.rank; ++axis) layout.form.extents[axis] = -1;
   }
-  Value *parts[MOST_PARTS];
-  for (int i = 0; i < layout_part_count(&layout); ++i) parts[i] = enter(entrances, &first[i]);
+  Value *parts[MOST_PARTS] = {enter(entrances, first)};
+  for (int i = 1; i < layout_part_count(&layout); ++i) parts[i] = enter(entrances, &first[i]);
   if (first->type != layout.declared) {
     require_exchangeable("input", first->name, &layout, first->type);
     Graph *g = entrances->importer->module->graph;
