@@ -56,7 +56,7 @@ elseif(TARGET ferrule_cli)
   include(cmake/install.cmake)
 endif()
 
-include(integrations/onnxruntime/provider.cmake OPTIONAL)
+include(integrations/integrations.cmake OPTIONAL)
 
 add_executable(classify examples/classify.c)
 target_link_libraries(classify PRIVATE ferrule)

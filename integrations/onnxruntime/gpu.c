@@ -1,74 +1,17 @@
-// GPU memory for ONNX Runtime's tensors. The driver is loaded at run time, as Ferrule loads it.
-#include <dlfcn.h>
+// GPU memory for ONNX Runtime's tensors.
 #include <pthread.h>
 
 #include "provider.h"
-
-// Each gives a CUresult, which is 0 for success. Device addresses are pointer-sized.
-static struct {
-  int (*init)(unsigned flags);
-  int (*retain)(void **context, int device);
-  int (*push)(void *context);
-  int (*pop)(void **context);
-  int (*wait)(void *stream);
-  int (*allocate)(void **memory, size_t bytes);
-  int (*free)(void *memory);
-  int (*copy[2][2])(void *to, const void *from, size_t bytes, void *stream); // by whether each end is on the GPU
-  int (*count)(int *devices);
-  void *context;
-  bool usable;
-} driver;
-
-static void load_driver(void) {
-  const struct {
-    const char *name;
-    void *slot;
-  } symbols[] = {{"cuInit", (void *)&driver.init},
-                 {"cuDeviceGetCount", (void *)&driver.count},
-                 {"cuDevicePrimaryCtxRetain", (void *)&driver.retain},
-                 {"cuCtxPushCurrent_v2", (void *)&driver.push},
-                 {"cuCtxPopCurrent_v2", (void *)&driver.pop},
-                 {"cuStreamSynchronize", (void *)&driver.wait},
-                 {"cuMemAlloc_v2", (void *)&driver.allocate},
-                 {"cuMemFree_v2", (void *)&driver.free},
-                 {"cuMemcpyDtoHAsync_v2", (void *)&driver.copy[0][1]},
-                 {"cuMemcpyHtoDAsync_v2", (void *)&driver.copy[1][0]},
-                 {"cuMemcpyDtoDAsync_v2", (void *)&driver.copy[1][1]}};
-  void *library = dlopen("libcuda.so.1", RTLD_NOW);
-  if (!library) return;
-  for (size_t i = 0; i < sizeof symbols / sizeof *symbols; ++i) {
-    *(void **)symbols[i].slot = dlsym(library, symbols[i].name);
-    if (!*(void **)symbols[i].slot) return;
-  }
-  int devices = 0;
-  driver.usable = !driver.init(0) && !driver.count(&devices) && devices > 0;
-}
-
-bool gpu_open(void) {
-  static pthread_once_t once = PTHREAD_ONCE_INIT;
-  pthread_once(&once, load_driver);
-  return driver.usable;
-}
 
 static OrtStatus *checked(int result, const char *action) {
   return result ? refusal("cannot %s: CUDA error %d", action, result) : NULL;
 }
 
-// Only once it is needed, since a context takes memory. It is kept for the life of the process.
-static void retain_context(void) {
-  if (driver.retain(&driver.context, 0)) driver.context = NULL;
-}
-
-OrtStatus *gpu_enter(void) {
-  static pthread_once_t once = PTHREAD_ONCE_INIT;
-  pthread_once(&once, retain_context);
-  return driver.context ? checked(driver.push(driver.context), "use GPU 0") : refusal("GPU 0 has no context");
-}
+OrtStatus *gpu_enter(void) { return checked(driver_enter(0), "use GPU 0"); }
 
 OrtStatus *gpu_leave(void) {
-  void *context;
   const int result = driver.wait(NULL);
-  driver.pop(&context);
+  driver_leave();
   return checked(result, "finish the GPU's work");
 }
 
@@ -102,6 +45,7 @@ typedef struct Allocator {
   OrtAllocator base;
   const OrtMemoryInfo *memory;
   pthread_mutex_t lock;
+  bool was_used; // if not, the GPU may have no context, and needs none
   Block blocks[KEPT_BLOCKS];
 } Allocator;
 
@@ -128,6 +72,7 @@ static void *take_block(Allocator *allocator, size_t bytes) {
     return block->memory;
   }
   if (!entered()) return NULL;
+  allocator->was_used = true;
   void *memory = gpu_allocate(bytes);
   if (!memory || !vacant) drop_idle_blocks(allocator);
   if (!memory) memory = gpu_allocate(bytes);
@@ -177,7 +122,7 @@ OrtStatus *gpu_allocator_create(const OrtMemoryInfo *memory, OrtAllocator **made
 void gpu_allocator_destroy(OrtAllocator *base) {
   Allocator *allocator = (Allocator *)base;
   if (!allocator) return;
-  if (driver.context && entered()) {
+  if (allocator->was_used && entered()) {
     drop_idle_blocks(allocator);
     ort->ReleaseStatus(gpu_leave());
   }

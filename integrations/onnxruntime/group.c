@@ -23,14 +23,6 @@ static bool cover(Port *input) {
   return grew;
 }
 
-static bool fits_given_range(const Port *input) {
-  bool fits = input->dims.rank == input->range->rank;
-  for (int axis = 0; fits && axis < input->dims.rank; ++axis)
-    fits = input->dims.extents[axis] >= input->range[MIN].extents[axis] &&
-           input->dims.extents[axis] <= input->range[MAX].extents[axis];
-  return fits;
-}
-
 static OrtStatus *copy_to_host(const ferrule_tensor *tensor, ferrule_tensor *copy) {
   const size_t bytes = bytes_of(tensor->dtype, tensor->rank, tensor->dims);
   *copy = *tensor;
@@ -41,7 +33,7 @@ static OrtStatus *copy_to_host(const ferrule_tensor *tensor, ferrule_tensor *cop
 // The current inputs are the build's sample.
 static OrtStatus *prepare_for_inputs(Group *group) {
   for (const Port *input = group->inputs; input < group->inputs + group->input_count; ++input)
-    if (!fits_given_range(input))
+    if (!range_holds(input->range, &input->dims))
       return refusal("the shape of input '%s' is outside min_shapes to max_shapes", input->name);
   if (!group->settings->on_device) return group_prepare(group, group->tensors);
   SCOPED ferrule_tensor *sample = NULL;

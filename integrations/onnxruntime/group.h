@@ -32,11 +32,5 @@ typedef struct Group {
   int32_t input_count, output_count;
 } Group;
 
-static inline size_t bytes_of(ferrule_dtype dtype, int32_t rank, const int64_t *extents) {
-  size_t bytes = ferrule_dtype_size(dtype);
-  for (int axis = 0; axis < rank; ++axis) bytes *= (size_t)extents[axis];
-  return bytes;
-}
-
 // Loads or builds the engine for the inputs' ranges, and replaces the context. `sample` is in host memory, or NULL.
 OrtStatus *group_prepare(Group *group, const ferrule_tensor *sample);

@@ -191,7 +191,7 @@ FERRULE_API OrtStatus *CreateEpFactories(const char *registered_as, const OrtApi
   if (room < 2) return refusal("there is no room for its providers");
   TRY(create_factory("FerruleExecutionProvider", &factories[0]));
   *count = 1;
-  if (!gpu_open()) return NULL;
+  if (!driver_open()) return NULL;
   TRY(create_factory("FerruleCudaExecutionProvider", &factories[1]));
   *count = 2;
   return ort->CreateMemoryInfo_V2("FerruleCuda", OrtMemoryInfoDeviceType_GPU, NVIDIA, 0, OrtDeviceMemoryType_DEFAULT, 0,

@@ -8,7 +8,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "ferrule.h"
+#include "driver.h"
+#include "shapes.h"
 
 // Set once, when the library is registered.
 extern const OrtApi *ort;
@@ -37,14 +38,7 @@ OrtStatus *allocate(void *variable, size_t count, size_t size);
   TRY(allocate((void *)&name, name##_count, sizeof(void *)));                                                          \
   TRY(ort->Get(owner, name, name##_count))
 
-enum { OLDEST_API = 24, NVIDIA = 0x10DE, MAX_RANK = 12, MOST_DOMAINS = 256 };
-
-typedef struct Dims {
-  int32_t rank; // -1 if it is not known
-  int64_t extents[MAX_RANK];
-} Dims;
-
-typedef enum Point { MIN, OPT, MAX, POINTS } Point;
+enum { OLDEST_API = 24, NVIDIA = 0x10DE, MOST_DOMAINS = 256 };
 
 // ---- settings.c ----
 
@@ -100,8 +94,7 @@ void group_destroy(OrtNodeComputeInfo *group);
 
 // ---- gpu.c ----
 
-// Loads the driver, and says whether GPU 0 can be used. The rest needs that.
-bool gpu_open(void);
+// These need driver_open to have found a GPU.
 OrtStatus *gpu_allocator_create(const OrtMemoryInfo *memory, OrtAllocator **allocator);
 void gpu_allocator_destroy(OrtAllocator *allocator);
 OrtDataTransferImpl *gpu_transfer(void);

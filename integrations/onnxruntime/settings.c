@@ -1,17 +1,11 @@
 // The provider's options. Those that are not its own go to ferrule_options_set.
-#include <ctype.h>
-#include <errno.h>
 #include <stdio.h>
 #include <strings.h>
 
 #include "provider.h"
 
-static const char *const shape_options[POINTS] = {"min_shapes", "opt_shapes", "max_shapes"};
-
 static bool is_own(const char *name) {
-  for (int point = 0; point < POINTS; ++point)
-    if (!strcmp(name, shape_options[point])) return true;
-  return !strcmp(name, "engine_cache") || !strcmp(name, "exclude");
+  return is_shape_option(name) || !strcmp(name, "engine_cache") || !strcmp(name, "exclude");
 }
 
 const char *setting(const Settings *settings, const char *name) { return ort->GetKeyValue(settings->given, name); }
@@ -25,32 +19,9 @@ bool settings_exclude(const Settings *settings, const char *op_type) {
   return false;
 }
 
-static bool parse_dims(const char *at, const char *end, Dims *dims) {
-  for (dims->rank = 0; dims->rank < MAX_RANK && isdigit((unsigned char)*at); ++at) {
-    errno = 0;
-    dims->extents[dims->rank++] = strtoll(at, (char **)&at, 10);
-    if (errno || at == end || tolower((unsigned char)*at) != 'x') return !errno && at == end;
-  }
-  return false;
-}
-
-// Looks through a list such as "a:1x3,b:4". A name may hold colons.
-static OrtStatus *find_shape(const Settings *settings, Point point, const char *input, Dims *found) {
-  found->rank = -1;
-  for (const char *at = setting(settings, shape_options[point]); at && *at; at += strspn(at, ", ")) {
-    const size_t length = strcspn(at, ",");
-    const char *colon = memrchr(at, ':', length);
-    Dims dims;
-    if (!colon || !parse_dims(colon + 1, at + length, &dims))
-      return refusal("%s has '%.*s', which is not of the form NAME:1x3x224x224", shape_options[point], (int)length, at);
-    if ((size_t)(colon - at) == strlen(input) && !strncmp(at, input, strlen(input))) *found = dims;
-    at += length;
-  }
-  return NULL;
-}
-
 OrtStatus *settings_range(const Settings *settings, const char *input, Dims range[POINTS], bool *given) {
-  for (int point = 0; point < POINTS; ++point) TRY(find_shape(settings, (Point)point, input, &range[point]));
+  for (int point = 0; point < POINTS; ++point)
+    range[point] = shape_list_find(setting(settings, shape_options[point]), input);
   if (range[MIN].rank != range[OPT].rank || range[OPT].rank != range[MAX].rank)
     return refusal("input '%s' needs a shape of one rank in each of min_shapes, opt_shapes and max_shapes", input);
   *given = range[MIN].rank >= 0;
@@ -79,8 +50,13 @@ OrtStatus *settings_apply(const Settings *settings, ferrule_options *options) {
 }
 
 static OrtStatus *check_settings(const Settings *settings) {
-  Dims dims;
-  for (int point = 0; point < POINTS; ++point) TRY(find_shape(settings, (Point)point, "", &dims));
+  for (int point = 0; point < POINTS; ++point) {
+    const char *list = setting(settings, shape_options[point]);
+    for (NamedShape entry; shape_list_next(&list, &entry);)
+      if (entry.dims.rank < 0)
+        return refusal("%s has '%.*s', which is not of the form NAME:1x3x224x224", shape_options[point], entry.length,
+                       entry.text);
+  }
   ferrule_options *options;
   TRY(status_of(ferrule_options_create(&options)));
   OrtStatus *status = settings_apply(settings, options);
@@ -101,6 +77,6 @@ OrtStatus *settings_read(Settings *settings, const OrtSessionOptions *options, c
     if (!strncasecmp(names[i], prefix, length)) ort->AddKeyValuePair(settings->given, names[i] + length, values[i]);
   ort->ReleaseKeyValuePairs(all);
   if (settings->on_device && setting(settings, "device")) return refusal("%s always uses GPU 0", provider);
-  if (!setting(settings, "device")) ort->AddKeyValuePair(settings->given, "device", gpu_open() ? "cuda:0" : "cpu");
+  if (!setting(settings, "device")) ort->AddKeyValuePair(settings->given, "device", driver_open() ? "cuda:0" : "cpu");
   return check_settings(settings);
 }

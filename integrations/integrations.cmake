@@ -1,0 +1,8 @@
+# The adapters that are written in C, and what they share.
+add_library(ferrule_adapter STATIC ${CMAKE_CURRENT_LIST_DIR}/common/driver.c ${CMAKE_CURRENT_LIST_DIR}/common/shapes.c)
+target_include_directories(ferrule_adapter PUBLIC ${CMAKE_CURRENT_LIST_DIR}/common)
+target_link_libraries(ferrule_adapter PUBLIC ferrule Threads::Threads ${CMAKE_DL_LIBS})
+
+include(GNUInstallDirs)
+include(${CMAKE_CURRENT_LIST_DIR}/onnxruntime/provider.cmake)
+include(${CMAKE_CURRENT_LIST_DIR}/triton/backend.cmake)
