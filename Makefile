@@ -16,7 +16,7 @@ SOURCES = $(shell find include src tests examples integrations -name '*.[ch]' -o
 # The ONNX Runtime provider is compiled only where its headers are.
 COMPILED = $(filter-out $(if $(ONNXRUNTIME_ROOT)$(wildcard .venv/onnxruntime),,integrations/onnxruntime/%),$(SOURCES))
 
-.PHONY: all onnxruntime everything test sanitize race fuzz gpu-test bench demo lint format install clean
+.PHONY: all onnxruntime triton everything test sanitize race fuzz gpu-test bench demo lint format install clean
 
 all:
 	@$(SETUP) build
@@ -29,6 +29,9 @@ onnxruntime: all
 	@$(call configure,$(BUILD))
 	cmake --build $(BUILD) -j $(JOBS) --target ferrule_onnxruntime
 
+triton: all
+	cmake --build $(BUILD) -j $(JOBS) --target triton_ferrule
+
 # The product, its examples, its tests and the stand-in driver.
 everything:
 	@$(SETUP) test
@@ -39,6 +42,8 @@ everything:
 test: everything
 	@$(SETUP) nvrtc $(BUILD)
 	@$(call python_packages,test)
+	@$(call python_packages,serving)
+	@$(SETUP) tritonserver || true
 	ctest --test-dir $(BUILD) -j $(JOBS) --output-on-failure --no-tests=error
 	FERRULE_BUILD=$(BUILD) $(PYTHON) -m pytest -q -n $(JOBS) $(ARGS)
 

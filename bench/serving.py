@@ -2,8 +2,8 @@
 
     python3 bench/serving.py MODEL [--url 127.0.0.1:8000] [--clients 1,4,16,64] [--seconds 10] [--length 128]
 
-Each client is a process that sends one row over HTTP as binary tensors, waits for the answer and sends again. Floats are
-seeded, integers are 1, and any other extent that varies is --length. Prints a Markdown table, and fails on any error.
+Each client is a process that sends one row over HTTP as binary tensors, waits for the answer and sends again. Floats
+are seeded, integers are 1, and other extents that vary are --length. Prints a Markdown table, and fails on any error.
 """
 
 import argparse

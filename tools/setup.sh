@@ -4,6 +4,7 @@
 #
 #   setup.sh build | test | fuzz | lint   system packages
 #   setup.sh onnxruntime                  its C headers, into .venv
+#   setup.sh tritonserver                 NVIDIA's build of it, into .venv
 #   setup.sh python GROUP                 tools/requirements/GROUP.txt, into .venv
 #   setup.sh nvrtc | nvrtc-if-gpu BUILD   NVIDIA's run-time compiler, into .venv, with a link to it in BUILD
 set -euo pipefail
@@ -90,6 +91,16 @@ install_onnxruntime_headers() {
   micromamba create -q -y -p "$PWD/.venv/onnxruntime" -c conda-forge --no-deps 'onnxruntime-cpp=1.24.*=*cpu' >/dev/null
 }
 
+# Of this package, only the server's binary and its libraries are used.
+install_tritonserver() {
+  local server=.venv/triton/pytriton/tritonserver/bin/tritonserver
+  [[ -n ${TRITONSERVER:-} || -x $server ]] && return
+  make_venv
+  echo "Installing Triton Inference Server"
+  .venv/bin/pip install -q --disable-pip-version-check --no-deps --no-compile --target .venv/triton nvidia-pytriton==0.7.0
+  chmod +x "$server"
+}
+
 case ${1:-} in
 build) need_to_build ;;
 test) need_to_test ;;
@@ -106,10 +117,11 @@ lint)
   ;;
 python) install_python "$2" ;;
 onnxruntime) install_onnxruntime_headers ;;
+tritonserver) install_tritonserver ;;
 nvrtc) install_nvrtc "$2" ;;
 nvrtc-if-gpu) if nvidia-smi -L &>/dev/null; then install_nvrtc "$2"; fi ;;
 *)
-  echo "usage: $0 build | test | fuzz | lint | onnxruntime | python GROUP | nvrtc BUILD | nvrtc-if-gpu BUILD" >&2
+  echo "usage: $0 build | test | fuzz | lint | onnxruntime | tritonserver | python GROUP | nvrtc BUILD | nvrtc-if-gpu BUILD" >&2
   exit 2
   ;;
 esac

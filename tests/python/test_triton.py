@@ -184,7 +184,7 @@ def test_scalars_and_a_shape_that_data_decides(server: Server) -> None:
     assert server.load("positive", POSITIVE, ranges("x:1", "x:64"))["max_batch_size"] == 0
     for count, floor in (3, 0), (64, 0), (5, 99):
         x = rows(count)["x"][:, 0].copy()
-        places, total = server.infer("positive", {"x": x, "floor": np.float32([floor])}, ["places", "total"])
+        places, total = server.infer("positive", {"x": x, "floor": np.array([floor], np.float32)}, ["places", "total"])
         np.testing.assert_array_equal(places, np.nonzero(x > floor))
         np.testing.assert_allclose(total, [x.sum()], rtol=1e-5, strict=True)
 
