@@ -297,6 +297,10 @@ def ssdlite(_: Variant) -> Network:
 
     model = torchvision.models.get_model("ssdlite320_mobilenet_v3_large", weights_backbone=None, detections_per_img=20)
     condition(model)
+    # The last feature map has one pixel, so a few pictures leave some variances near 0, which magnifies any rounding.
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            module.eps = 0.05
     settle_batch_norms(model, lambda: model(list(pictures(4, 320, 320).sigmoid())))
 
     # The best detections come from a few of the feature maps, so each map's predictions are outputs too.
