@@ -73,7 +73,12 @@ static void consider_jumps(Hearing *h) {
     return;
   bool quantises = false;
   for (int i = 0; i < probes.count; ++i) {
-    if (result.differences[i].problem) return;
+    if (result.differences[i].problem) {
+      report_log(h->job->options->reporter, FERRULE_LOG_VERBOSE,
+                 "tensor '%s' is off before any decision is made of it: %s",
+                 probes.items[i]->name ? probes.items[i]->name : "", result.differences[i].problem);
+      return;
+    }
     quantises |= value_is(probes.items[i], OP_QUANTIZE);
   }
 

@@ -93,34 +93,52 @@ typedef struct Suppressing {
   int64_t limit;
 } Suppressing;
 
+static float lesser(float a, float b) { return a < b ? a : b; }
+static float greater(float a, float b) { return a > b ? a : b; }
+
 static float area_of(Box box) {
   const float height = box.high[0] - box.low[0], width = box.high[1] - box.low[1];
   return height > 0 && width > 0 ? height * width : 0;
 }
 
-static bool overlaps(Box a, Box b, float threshold) {
-  Box common;
-  for (int i = 0; i < 2; ++i) {
-    common.low[i] = a.low[i] > b.low[i] ? a.low[i] : b.low[i];
-    common.high[i] = a.high[i] < b.high[i] ? a.high[i] : b.high[i];
+// The boxes kept so far, by field, so that a block of them is compared at once. The rest of a block has no area.
+enum { BOX_BLOCK = 64 };
+typedef struct BoxBlock {
+  float low[2][BOX_BLOCK], high[2][BOX_BLOCK], area[BOX_BLOCK];
+} BoxBlock;
+
+static bool overlaps_any(const BoxBlock *kept, Box box, float area, float threshold) {
+  int any = 0;
+#pragma omp simd reduction(| : any)
+  for (int j = 0; j < BOX_BLOCK; ++j) {
+    const float height = lesser(kept->high[0][j], box.high[0]) - greater(kept->low[0][j], box.low[0]),
+                width = lesser(kept->high[1][j], box.high[1]) - greater(kept->low[1][j], box.low[1]);
+    const float shared = (height > 0) & (width > 0) ? height * width : 0;
+    any |= (kept->area[j] > 0) & (shared / (kept->area[j] + area - shared) > threshold);
   }
-  const float shared = area_of(common), first = area_of(a), second = area_of(b);
-  return first > 0 && second > 0 && shared / (first + second - shared) > threshold;
+  return any;
 }
 
 static void suppress_rows(void *argument, int64_t first, int64_t end) {
   const Suppressing *s = argument;
   const int64_t length = s->y->dims[1], *strides = s->boxes->strides;
   Arena *arena = arena_open();
-  Box *kept = arena_new(arena, Box, length);
+  BoxBlock *kept = arena_new(arena, BoxBlock, length / BOX_BLOCK + 1);
   for (int64_t row = first; row < end; ++row)
     for (int64_t i = 0, count = 0; i < length; ++i) {
       const float *at = (const float *)s->boxes->data + row * strides[0] + i * strides[1];
       const Box box = {{at[0], at[strides[2]]}, {at[2 * strides[2]], at[3 * strides[2]]}};
       bool keep = count < s->limit && s->eligible->data[row * s->eligible->strides[0] + i * s->eligible->strides[1]];
-      for (int64_t j = 0; keep && j < count; ++j) keep = !overlaps(kept[j], box, s->threshold);
-      if (keep) kept[count++] = box;
+      const float area = area_of(box);
+      for (int64_t j = 0; keep && area > 0 && j < count; j += BOX_BLOCK)
+        keep = !overlaps_any(&kept[j / BOX_BLOCK], box, area, s->threshold);
       s->y->data[row * length + i] = (char)keep;
+      if (!keep) continue;
+      BoxBlock *block = &kept[count / BOX_BLOCK];
+      const int64_t j = count++ % BOX_BLOCK;
+      if (!j) memset(block->area, 0, sizeof block->area);
+      for (int axis = 0; axis < 2; ++axis) block->low[axis][j] = box.low[axis], block->high[axis][j] = box.high[axis];
+      block->area[j] = area;
     }
   arena_close(arena);
 }
