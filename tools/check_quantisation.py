@@ -6,6 +6,7 @@ Each line of the result starts with PASS or FAIL. The limits on time are those f
 """
 
 import argparse
+import itertools
 import json
 import subprocess
 import sys
@@ -19,7 +20,8 @@ from typing import Any
 import numpy as np
 import onnx
 import onnxruntime
-from seeded_networks import Array, bert, resnet
+from onnxruntime import quantization
+from seeded_networks import Array, bert, resnet, resnet18
 
 Finding = tuple[bool, str]
 
@@ -66,8 +68,10 @@ class Bench:
         return small if self.arguments.small else full
 
 
-def reference(model: Path, feeds: list[dict[str, Array]]) -> list[Array]:
+def reference(model: Path, feeds: list[dict[str, Array]], as_written: bool = False) -> list[Array]:
     options = onnxruntime.SessionOptions()
+    if as_written:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1 if len(feeds) > 1 else 0
     runner = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     with ThreadPoolExecutor() as pool:
@@ -152,11 +156,51 @@ def check_embeddings(bench: Bench) -> Iterator[Finding]:
     yield min(cosines) >= 0.99, f"{given.embedder.name} in FP8: least cosine {min(cosines):.4f} of {len(cosines)}"
 
 
+def quantised_by_onnxruntime(bench: Bench, form: str, codes: str) -> Path:
+    class Reader(quantization.CalibrationDataReader):
+        feeds = ({"x": noise(1, 32, seed)} for seed in range(10, 26))
+
+        def get_next(self) -> Any:
+            return next(self.feeds, None)
+
+    kind, path = quantization.QuantType[codes], bench.path(".onnx")
+    options = {"quant_format": quantization.QuantFormat[form], "activation_type": kind, "weight_type": kind}
+    quantization.quantize_static(bench.save(resnet18()), path, Reader(), per_channel=codes == "QInt8", **options)
+    return path
+
+
+def check_given(bench: Bench) -> Iterator[Finding]:
+    """ResNet-18s that come quantised match ONNX Runtime, and multiply in 8 bits.
+
+    One code that falls the other way changes many in later layers, and by the end the two runs' roundings are unrelated.
+    So the limit is the error of quantising itself, which is a few percent.
+    """
+    models = {f"scales along axis {axis}": bench.save(resnet18(axis)) for axis in (1, 3)}
+    for form, codes in itertools.product(("QDQ", "QOperator"), ("QInt8", "QUInt8")):
+        models[f"ONNX Runtime's {form} with {codes}"] = quantised_by_onnxruntime(bench, form, codes)
+    models |= {path.name: path for path in bench.arguments.quantised}
+    pictures, folder = [noise(1, 32, seed) for seed in range(8)], bench.path()
+    folder.mkdir()
+    for index, picture in enumerate(pictures):
+        np.save(folder / f"{index}.npy", picture)
+    for name, model in models.items():
+        built = bench.build(model, "tf32")
+        expected = np.stack(reference(model, [{"x": picture} for picture in pictures], as_written=True))
+        error = np.linalg.norm(np.stack(bench.run(built, folder)) - expected) / np.linalg.norm(expected)
+        wide = [layer["reason"] for layer in built["quantisation"]["layers"] if layer["reason"]]
+        narrow = sum(bool({"i8", "u8"} & set(kernel["configuration"].split())) for kernel in built["kernels"])
+        yield (
+            bool(error <= 0.03) and (bench.arguments.device == "cpu" or (len(wide) <= 2 and narrow >= 16)),
+            f"ResNet-18, {name}: error {error:.2g}, {narrow} INT8 kernels; in floats: {'; '.join(set(wide))}",
+        )
+
+
 CHECKS: dict[str, Callable[[Bench], Iterator[Finding]]] = {
     "classifiers": check_classifiers,
     "int8-32": lambda bench: check_int8(bench, 32, 0.65),
     "int8-256": lambda bench: check_int8(bench, 256, 3.6),
     "outliers": check_outliers,
+    "given": check_given,
     "bert": check_bert,
     "embeddings": check_embeddings,
 }
@@ -174,6 +218,9 @@ def main() -> int:
     parser.add_argument("--evaluation", type=Path, help="a folder of other pictures, named CLASS_anything.jpg")
     parser.add_argument("--embedder", type=Path, help="a sentence encoder whose first output is its tokens' states")
     parser.add_argument("--sentences", type=Path, help="a folder of its inputs, as .npz files of one shape")
+    parser.add_argument(
+        "--quantised", type=Path, action="append", default=[], help="a ResNet-18 with Q/DQ, for a 1x3x32x32 input 'x'"
+    )
     arguments, failures = parser.parse_args(), 0
     for name in arguments.checks:
         start = time.monotonic()

@@ -66,6 +66,41 @@ def resnet(depths: Sequence[int], batch: int, outliers: float = 0, side: int = 2
     return net.model(TensorProto.FLOAT, [batch, 3, side, side])
 
 
+def resnet18(pool_axis: int | None = None) -> onnx.ModelProto:
+    """For one picture of 32x32. With `pool_axis` it is a SmoothQuant export: each layer reads its input through a
+    multiplier for each channel and Q/DQ nodes, and those round the max pool have scales along that axis."""
+    net = Network()
+
+    def round_trip(x: str | Array, scale: Array, **axis: int) -> str:
+        parameters = scale.astype(np.float32), np.zeros(scale.shape, np.int8)
+        return net.add("DequantizeLinear", net.add("QuantizeLinear", x, *parameters, **axis), *parameters, **axis)
+
+    def conv(x: str, channels: int, filters: int, taps: int, stride: int = 1, power: float = 2) -> str:
+        w = net.normal(filters, channels, taps, taps, scale=(power / (channels * taps * taps)) ** 0.5)
+        weights: str | Array = w
+        if pool_axis is not None:
+            multipliers = net.rng.uniform(0.7, 1.4, (channels, 1, 1)).astype(np.float32)
+            x, w = round_trip(net.add("Mul", x, multipliers), np.array(0.07)), w / multipliers
+            weights = round_trip(w, np.abs(w).max(axis=(1, 2, 3)) / 127, axis=0)
+        return net.add("Conv", x, weights, net.normal(filters, scale=0.1), strides=[stride] * 2, pads=[taps // 2] * 4)
+
+    def per_axis(x: str, side: int) -> str:
+        if pool_axis is None:
+            return x
+        return round_trip(x, net.rng.uniform(0.04, 0.07, (1, 64, side, side)[pool_axis]), axis=pool_axis)
+
+    x, channels = per_axis(net.add("Relu", conv("x", 3, 64, 7, 2)), 16), 64
+    x = per_axis(net.add("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4), 8)
+    for filters in (64, 64, 128, 128, 256, 256, 512, 512):
+        stride = filters // channels
+        y = conv(net.add("Relu", conv(x, channels, filters, 3, stride)), filters, filters, 3, power=0.5)
+        x = net.add("Relu", net.add("Add", y, x if stride == 1 else conv(x, channels, filters, 1, stride, power=1)))
+        channels = filters
+    x = net.add("Flatten", net.add("GlobalAveragePool", x))
+    net.add("Gemm", x, net.normal(1000, channels, scale=channels**-0.5), transB=1)
+    return net.model(TensorProto.FLOAT, [1, 3, 32, 32])
+
+
 def bert(batch: int, layers: int = 12, length: int = 128, words: int = 1000) -> onnx.ModelProto:
     """BERT-base's encoder, on token numbers below `words` and without padding."""
     net, width, heads = Network(), 768, 12

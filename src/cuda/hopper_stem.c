@@ -12,6 +12,7 @@ typedef struct Stem {
   LinearSum sum;
   Epilogue epilogue;
   OperandFormat format;
+  Value *scale, *shift;        // constants for each filter, which come between the sum and the clamp; or NULL
   Value *floor;                // the uniform constant that results are clamped to from below, or NULL
   const Window *pool;          // or NULL
   const Node *maps[MOST_MAPS]; // that prepare the image, last first
@@ -53,23 +54,6 @@ static bool can_fuse_pool(const Node *node) {
   return true;
 }
 
-// Adding a bias and clamping both keep order, so the kernel may pool first. Returns the value that it computes.
-static Value *claim_pool(Backend *backend, Group *group, Group *const *owners, Stem *stem) {
-  Node *clamp = NULL, *next = value_sole_user(stem->sum.root);
-  if (next && !owners[next->id] && node_is_map(next, SCALAR_MAX) && value_uniform_element(next->inputs[1])) {
-    clamp = next;
-    next = value_sole_user(clamp->outputs[0]);
-  }
-  if (!next || owners[next->id] || !can_fuse_pool(next)) return stem->sum.root;
-  if (clamp) {
-    stem->floor = clamp->inputs[1];
-    group_add_node(backend, group, clamp);
-  }
-  stem->pool = &next->as.pool.window;
-  group_add_node(backend, group, next);
-  return next->outputs[0];
-}
-
 // The element of a constant that varies by channel alone, or NULL for any other value.
 static const void *channel_element(Value *value, int64_t channel) {
   Strided walk;
@@ -78,6 +62,31 @@ static const void *channel_element(Value *value, int64_t channel) {
   for (int axis = 0; axis < 4; ++axis)
     if (axis != 1 && !size_is(value->shape.dims[axis], 1) && !size_is(walk.strides[axis], 0)) return NULL;
   return data + (walk.offset.constant + channel * walk.strides[1].constant) * dtype_bytes(value->type);
+}
+
+// If the value's one reader applies `op` to it and a constant of that kind, moves the value past that map.
+static Value *step_over(Value **value, ScalarOp op, Group *const *owners) {
+  const Node *map = value_sole_user(*value);
+  if (!map || owners[map->id] || !node_is_map(map, op) ||
+      !(op == SCALAR_MAX ? value_uniform_element(map->inputs[1]) : channel_element(map->inputs[1], 0)))
+    return NULL;
+  *value = map->outputs[0];
+  return map->inputs[1];
+}
+
+// Adding, clamping and scaling keep order, once the weights have taken a scale's sign. So the kernel may pool first.
+// Returns the value that it computes.
+static Value *claim_pool(Backend *backend, Group *group, Group *const *owners, Stem *stem) {
+  Value *value = stem->sum.root;
+  Value *scale = step_over(&value, SCALAR_MUL, owners), *shift = step_over(&value, SCALAR_ADD, owners);
+  Value *floor = step_over(&value, SCALAR_MAX, owners);
+  Node *pool = value_sole_user(value);
+  if (!pool || owners[pool->id] || !can_fuse_pool(pool)) return stem->sum.root;
+  stem->scale = scale, stem->shift = shift, stem->floor = floor;
+  stem->pool = &pool->as.pool.window;
+  for (Node *node = pool; node != stem->sum.root->node; node = node->inputs[0]->node)
+    group_add_node(backend, group, node);
+  return pool->outputs[0];
 }
 
 // The one operand of a map that is not such a constant, or NULL.
@@ -105,7 +114,9 @@ static Value *claim_preparation(Backend *backend, Group *group, Group *const *ow
 
 static bool claim(Backend *backend, Node *anchor, Group *const *owners, Group *group) {
   Product p;
-  const OperandFormat format = operand_format(anchor->arithmetic);
+  // Half floats hold all 8-bit codes exactly.
+  const OperandFormat format =
+      operand_format(anchor->arithmetic >= ARITHMETIC_I8 ? ARITHMETIC_F16 : anchor->arithmetic);
   if (!format.storage || anchor->op != OP_CONV || anchor->as.conv.window.rank != 2 || !product_of(anchor, &p) ||
       p.channels > MOST_CHANNELS || p.pointwise || p.stride[0] > 4 || p.stride[1] > 4 || p.taps[0] > 16 ||
       p.taps[1] > 16 || p.dilation[0] > 2 || p.dilation[1] > 2 || !epilogue_fits(anchor->outputs[0], 1) ||
@@ -162,21 +173,24 @@ static void pack(Stem *stem) {
                 filters = round_up(p->columns, FILTER_BLOCK);
   const size_t bytes = (size_t)(filters / FILTER_BLOCK * stem->steps * STEP_BYTES);
   uint8_t *weights = arena_alloc(stem->arena, bytes, 1);
-  float *bias = arena_new(stem->arena, float, filters);
+  float *bias = arena_new(stem->arena, float, 2 * filters); // for each pair of filters, their shifts and their scales
   for (int64_t filter = 0; filter < p->columns; ++filter) {
     const int64_t row = filter % FILTER_BLOCK / 16 * 16 + filter % 16 / 2 + filter % 2 * 8;
     uint8_t *first = weights + filter / FILTER_BLOCK * stem->steps * STEP_BYTES + row * 16;
-    bias[filter] = linear_sum_bias(&stem->sum, filter);
+    const float scale = stem->scale ? *(const float *)channel_element(stem->scale, filter) : 1,
+                shift = stem->shift ? *(const float *)channel_element(stem->shift, filter) : 0;
+    bias[filter / 2 * 4 + filter % 2] = linear_sum_bias(&stem->sum, filter) * scale + shift;
+    bias[filter / 2 * 4 + filter % 2 + 2] = fabsf(scale);
     for (int64_t i = 0; i < p->taps[0] * p->taps[1] * p->channels; ++i) {
       const int64_t channel = i % p->channels, x = i / p->channels % p->taps[1], y = i / p->channels / p->taps[1];
       const int64_t across = x * p->dilation[1], element = across % p->stride[1] * p->channels + channel;
       const int64_t cell = (y * stem->planes + element / per_cell) * stem->span + across / p->stride[1];
       operand_store(stem->format, first + cell * (STEP_BYTES / 2) + element % per_cell * size,
-                    product_weight(p, filter, channel, y, x));
+                    product_weight(p, filter, channel, y, x) * copysignf(1, scale));
     }
   }
   stem->weights = (Bytes){weights, bytes};
-  stem->bias = (Bytes){(const uint8_t *)bias, (size_t)filters * sizeof *bias};
+  stem->bias = (Bytes){(const uint8_t *)bias, (size_t)(2 * filters) * sizeof *bias};
 }
 
 static void write_constants(KernelWriter *k, const Stem *stem, Band band) {

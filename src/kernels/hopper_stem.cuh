@@ -1,5 +1,5 @@
 // A network's first convolution, on an image of a few channels in any type and layout, with the maps that prepare the
-// image, its bias, a lower clamp and a max pool of stride 2.
+// image, its scale and bias, a lower clamp and a max pool of stride 2.
 //
 // A block converts a band of the image into shared memory once, as 16-byte cells. A cell holds what lies between one
 // output pixel's window and the next one's, or one of PLANES parts of that, so the cells that neighbouring pixels need
@@ -105,7 +105,7 @@ KERNEL(128, OCCUPANCY) {
   const int out_x = place % strips * STRIP, out_y = place / strips % bands * ROWS, image = place / strips / bands;
   const int conv_x = POOLED ? 2 * out_x - POOL_BEFORE_X : out_x, conv_y = POOLED ? 2 * out_y - POOL_BEFORE_Y : out_y;
   const int quarter = threadIdx.x % 4, filter = blockIdx.y * 64 + threadIdx.x / 4 * 2;
-  const Pack<f32, 2> bias = *(const Pack<f32, 2> *)(args.bias + filter);
+  const Pack<f32, 4> affine = *(const Pack<f32, 4> *)(args.bias + 2 * filter);
 
   await_predecessors();
   load_band(args, band, image, conv_y * STRIDE_Y - BEFORE_Y, conv_x * STRIDE_X - BEFORE_X);
@@ -116,7 +116,7 @@ KERNEL(128, OCCUPANCY) {
 
   const auto finish = [&](int y, int x, f32 first, f32 second) {
     if (x >= STRIP || out_x + x >= args.out_width || filter >= FILTERS) return;
-    const f32 results[] = {CLAMP(first + bias.at[0]), CLAMP(second + bias.at[1])};
+    const f32 results[] = {CLAMP(first * affine.at[2] + affine.at[0]), CLAMP(second * affine.at[3] + affine.at[1])};
     const int row = (image * args.out_height + out_y + y) * args.out_width + out_x + x;
     epilogue_run(args, row, filter, results);
   };

@@ -172,7 +172,7 @@ static bool match_parameter(const Match *m, Value *parameter, double *number, Va
 static const char *match(Arena *arena, Match *m) {
   const Node *dequantize = m->product->inputs[0]->node;
   if (dequantize->op != OP_DEQUANTIZE) return "its input is not quantised";
-  const char *unfit = product_unfit_for_8_bits(m->product);
+  const char *unfit = product_unfit_for_8_bits(m->product, true);
   if (unfit) return unfit;
   m->codes = dequantize->inputs[0];
   if (!is_8_bit_integer(m->codes->type) && m->codes->type != DTYPE_F8_E4M3FN)

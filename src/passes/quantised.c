@@ -4,13 +4,18 @@
 
 enum { FEW_CHANNELS = 4 };
 
-const char *product_unfit_for_8_bits(const Node *product) {
+bool reads_few_channels(const Node *node) {
+  return node->op == OP_CONV && size_upper_bound(node->inputs[0]->shape.dims[1]) <= FEW_CHANNELS;
+}
+
+const char *product_unfit_for_8_bits(const Node *product, bool given) {
   if (product->op != OP_CONV) return NULL;
   const ConvAttributes *conv = &product->as.conv;
   if (conv->transposed) return "transposed convolutions are not run in 8 bits";
   if (conv->window.rank > 2) return "convolutions over three or more axes are not run in 8 bits";
-  if (size_upper_bound(product->inputs[0]->shape.dims[1]) <= FEW_CHANNELS)
-    return "with so few input channels, floats are faster";
+  // The codes of a network's first layer are no faster, but one that is off by a rounding changes many in the others.
+  const bool overlaps = conv->window.rank == 2 && conv->groups == 1 && conv->window.taps[1] > conv->window.stride[1];
+  if (reads_few_channels(product) && !(given && overlaps)) return "with so few input channels, floats are faster";
   return NULL;
 }
 

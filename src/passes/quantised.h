@@ -13,8 +13,12 @@ static inline int product_column_axis(const Node *node) {
   return node->op == OP_CONV ? 1 : node->outputs[0]->shape.rank - 1;
 }
 
-// Why a product of this kind and shape runs in floats whatever its operands, or NULL.
-const char *product_unfit_for_8_bits(const Node *product);
+// True for a convolution of a picture.
+bool reads_few_channels(const Node *node);
+
+// Why a product of this kind and shape runs in floats whatever its operands, or NULL. `given` says that they are
+// quantised already.
+const char *product_unfit_for_8_bits(const Node *product, bool given);
 
 // Rewrites the int32 products of 8-bit operands whose sums become floats as products of dequantised operands.
 // (integer_products.c)

@@ -222,12 +222,18 @@ static bool only_rearranges(const Value *view) {
          size_same(shape_count(&view->shape), shape_count(&source->shape));
 }
 
+// The kernel of a picture's convolution pools its floats.
+static bool follows_picture(const Value *value) {
+  while (value_is(value, OP_MAP)) value = operand(value, 0);
+  return reads_few_channels(value->node);
+}
+
 static Value *write_codes(Graph *g, Linear *sum, Value *value, Target target) {
   for (Value *x; value->use_count == 1 && (x = peel(sum, &target, value)); value = x) absorb(sum, value);
   if (value->use_count == 1 && value_is(value, OP_VIEW) && sum->axis < 0 && only_rearranges(value))
     return op_view(g, write_codes(g, sum, operand(value, 0), target), &value->shape, &value->node->as.view);
   if (value->use_count == 1 && is_max_pool(value->node) && sum->axis <= 1 && !dtype_is_float(target.type) &&
-      leads_to_codes(operand(value, 0), false, 0)) {
+      leads_to_codes(operand(value, 0), false, 0) && !follows_picture(operand(value, 0))) {
     Value *codes = write_codes(g, sum, operand(value, 0), target);
     g->module->origin = value->node->origin;
     return op_window(g, codes, &value->node->as.pool, value->shape.dims + 2);

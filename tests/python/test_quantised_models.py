@@ -53,7 +53,7 @@ def test_onnxruntime_static(gpu: Ferrule, rng: Random, tmp_path: Path, form: str
     options = {"quant_format": quantization.QuantFormat[form], "activation_type": kind, "weight_type": kind}
     model = quantise_with_onnxruntime(residual_network(rng, 2), x, tmp_path, per_channel=codes == "QInt8", **options)
     report = check(gpu, model, {"x": x}, 0.02)
-    assert list(reasons(report).values()) == ["with so few input channels, floats are faster"]
+    assert not reasons(report)
     assert len(narrow_kernels(report)) >= 5
 
 
@@ -118,6 +118,18 @@ def test_per_axis_scales_round_a_pool(gpu: Ferrule, rng: Random, axis: int, exte
     report = check(gpu, b.model(x), {"x": x}, 0.01)
     assert reasons(report) == {"direct": "its input has several scales or zero points"}
     assert len(narrow_kernels(report)) == 2
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(("dtype", "zero_point"), [(np.int8, 0), (np.uint8, 90)])
+def test_a_pictures_codes_are_multiplied_exactly(gpu: Ferrule, rng: Random, dtype: Any, zero_point: int) -> None:
+    b, x = Builder(rng), normal(rng, 2, 3, 18, 22)
+    y = b.conv(b.round_trip("x", 0.031, zero_point, dtype), 3, pads=[1] * 4)
+    y = b.add("Relu", b.add("Mul", y, normal(rng, 16, 1, 1)))
+    b.add("MaxPool", y, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
+    last = check(gpu, b.model(x), {"x": x}, 1e-5)["kernels"][-1]
+    assert last["tactic"] == "hopper_stem"
+    assert any(name.startswith("MaxPool") for name in last["nodes"])
 
 
 def test_pool_between_layers_stays_narrow(gpu: Ferrule, rng: Random) -> None:

@@ -39,7 +39,7 @@ static bool describe_filters(Arena *arena, Layer *layer, const Shape *shape, con
 
 static const char *describe(Arena *arena, Layer *layer, const bool *varies) {
   Node *node = layer->node;
-  const char *unfit = product_unfit_for_8_bits(node);
+  const char *unfit = product_unfit_for_8_bits(node, false);
   if (unfit) return unfit;
   if (node->op == OP_CONV && node->as.conv.groups != 1) return "grouped convolutions are not calibrated";
   const Shape *shape = &node->inputs[1]->shape;
