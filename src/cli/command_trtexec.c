@@ -154,12 +154,16 @@ static void check_files(const Settings *settings, const char *source) {
 static const Settings *settle_types(const Settings *given) {
   Settings *settings = pool_array(given->pool, Settings, 1);
   *settings = *given;
-  const char *lowering = given->trtexec.pins.count ? "--layerPrecisions" : given->trtexec.lowering_flag;
+  const char *lowering = given->trtexec.pins.count ? given->trtexec.pins.items[0].flag : given->trtexec.lowering_flag;
   if (given->trtexec.strongly_typed && lowering) refuse_usage("%s cannot go with --stronglyTyped", lowering);
   if (given->trtexec.unconstrained && given->trtexec.pins.count)
-    warn("--layerPrecisions has no effect under --precisionConstraints=none");
-  for (int i = 0; i < given->trtexec.pins.count && !given->trtexec.unconstrained; i++)
-    list_add(given->pool, settings->options, given->trtexec.pins.items[i]);
+    warn("%s has no effect under --precisionConstraints=none", lowering);
+  // A named layer outranks a wildcard wherever it stands, and the library lets the last match win.
+  for (int named = 0; named < 2 && !given->trtexec.unconstrained; named++)
+    for (int i = 0; i < given->trtexec.pins.count; i++) {
+      const LibraryOption pin = given->trtexec.pins.items[i];
+      if (named == !strchr(pin.value, '*')) list_add(given->pool, settings->options, pin);
+    }
   return settings;
 }
 

@@ -17,18 +17,20 @@ static void allow_precision(Settings *settings, const Flag *flag, const char *va
   add_option(settings, flag, "precision", precisions[flag->number]);
 }
 
+// A node has one precision for its arithmetic and its outputs, so FP32 wins wherever it is one of those given.
 static void pin_layers(Settings *settings, const Flag *flag, const char *value) {
-  Texts pins = split_list(settings->pool, value);
-  // A named layer outranks a wildcard wherever it stands, and the library lets the last match win.
-  for (int named = 0; named < 2; named++)
-    for (int i = 0; i < pins.count; i++) {
-      const char *pin = pins.items[i], *colon = strrchr(pin, ':');
-      if (!colon) refuse_usage("%s takes NAME:PRECISION, not \"%s\"", flag->name, pin);
-      const char *name = unquoted(settings->pool, pin, (size_t)(colon - pin));
-      if (named == !strchr(name, '*'))
-        list_add(settings->pool, settings->trtexec.pins,
-                 (LibraryOption){flag->name, "pin", pool_format(settings->pool, "%s=%s", name, colon + 1)});
-    }
+  Pool *pool = settings->pool;
+  Texts pins = split_list(pool, value);
+  for (int i = 0; i < pins.count; i++) {
+    const char *pin = pins.items[i], *colon = strrchr(pin, ':');
+    if (!colon) refuse_usage("%s takes NAME:PRECISION, not \"%s\"", flag->name, pin);
+    const char *name = unquoted(pool, pin, (size_t)(colon - pin)), *wide = pool_format(pool, "%s=fp32", name);
+    bool is_wide = strstr(colon, "fp32");
+    for (int j = 0; j < settings->trtexec.pins.count; j++)
+      is_wide |= !strcmp(settings->trtexec.pins.items[j].value, wide);
+    const char *setting = is_wide ? wide : pool_format(pool, "%s=%.*s", name, (int)strcspn(colon + 1, "+"), colon + 1);
+    list_add(pool, settings->trtexec.pins, (LibraryOption){flag->name, "pin", setting});
+  }
 }
 
 static void set_device(Settings *settings, const Flag *flag, const char *value) {
@@ -105,12 +107,32 @@ static void ignore_pools(Settings *settings, const Flag *flag, const char *value
   ignore(settings, flag, value);
 }
 
+static void decline(Settings *settings, const Flag *flag, const char *value) {
+  (void)settings, (void)value;
+  refuse("%s is not supported: %s", flag->name, flag->help);
+}
+
+static void ignore_sparsity(Settings *settings, const Flag *flag, const char *value) {
+  if (!strcmp(value, "force")) refuse("%s=force is not supported: it would change the weights", flag->name);
+  ignore(settings, flag, value);
+}
+
+static void ignore_no_dla(Settings *settings, const Flag *flag, const char *value) {
+  (strcmp(value, "-1") ? decline : ignore)(settings, flag, value);
+}
+
+static void disable_cache(Settings *settings, const Flag *flag, const char *value) {
+  (void)value;
+  add_option(settings, flag, "cache", "off");
+}
+
 static void keep_model(Settings *settings, const Flag *flag, const char *value) {
   (void)value;
   add_option(settings, flag, "portable", "true");
 }
 
 #define PRECISION(rank) allow_precision, rank, "--precision"
+#define DECLINED decline, 0, NULL
 #define PLUGINS add_plugins, 0, "--plugin"
 #define IGNORED ignore, 0, NULL
 
@@ -143,6 +165,7 @@ static const Flag rows[] = {
     {"--calib", "FILE", for_trtexec, "the calibration cache: read if it exists, else written from --samples",
      OPTION("calibration_cache")},
     {"--layerPrecisions", "NAME:TYPE,...", for_trtexec, "the precision of some nodes", pin_layers, 0, "--pin"},
+    {"--layerOutputTypes", "NAME:TYPE,...", for_trtexec, "the same", pin_layers, 0, "--pin"},
     {"--precisionConstraints", "none|prefer|obey", for_trtexec, "none sets --layerPrecisions aside", set_constraints, 0,
      NULL},
     {"--stronglyTyped", NULL, for_trtexec, "keep to the model's types", FIELD(set_switch, trtexec.strongly_typed)},
@@ -153,6 +176,7 @@ static const Flag rows[] = {
 
     {.help = "Building"},
     {"--builderOptimizationLevel", "0..5", for_trtexec, "how many candidates the tuner times", OPTION("level")},
+    {"--noBuilderCache", NULL, for_trtexec, "keep and use no kernels or timings", disable_cache, 0, "--cache"},
     {"--refit", NULL, for_trtexec, "keep the model in the engine, for ferrule refit", keep_model, 0, NULL},
     {"--hardwareCompatibilityLevel", "none|sameComputeCapability|ampere+", for_trtexec,
      "ampere+ makes a portable engine", set_compatibility, 0, "--portable"},
@@ -201,6 +225,24 @@ static const Flag rows[] = {
     {"--separateProfileRun", NULL, for_trtexec, "kernels are always timed in a run of their own", IGNORED},
     {"--useSpinWait", NULL, for_trtexec, "runs are timed by the device", IGNORED},
     {"--explicitBatch", NULL, for_trtexec, "the batch is always explicit", IGNORED},
+    {"--avgTiming", "N", for_trtexec, "the tuner decides how often to time a kernel", IGNORED},
+    {"--minTiming", "N", for_trtexec, "the tuner decides how often to time a kernel", IGNORED},
+    {"--maxAuxStreams", "N", for_trtexec, "an inference uses one stream", IGNORED},
+    {"--sparsity", "disable|enable", for_trtexec, "all kernels are dense", ignore_sparsity, 0, NULL},
+    {"--preview", "LIST", for_trtexec, "these are features of TensorRT", IGNORED},
+    {"--directIO", NULL, for_trtexec, "inputs and outputs have one layout", IGNORED},
+    {"--threads", NULL, for_trtexec, "each stream always has its own thread", IGNORED},
+    {"--exposeDMA", NULL, for_trtexec, "transfers never overlap with computing", IGNORED},
+    {"--allowGPUFallback", NULL, for_trtexec, "everything runs on the GPU", IGNORED},
+
+    {.help = "Refused"},
+    {"--useDLACore", "N", for_trtexec, "there is no DLA back end", ignore_no_dla, 0, NULL},
+    {"--safe", NULL, for_trtexec, "there is no safety runtime", DECLINED},
+    {"--stripWeights", NULL, for_trtexec, "an engine always holds its weights", DECLINED},
+    {"--allowWeightStreaming", NULL, for_trtexec, "all weights must fit in the GPU's memory", DECLINED},
+    {"--setPluginsToSerialize", "FILE", for_trtexec, "an engine never holds a plugin library; use --plugins", DECLINED},
+    {"--batch", "N", for_trtexec, "give the batch in --shapes", DECLINED},
+    {"--maxBatch", "N", for_trtexec, "give the batch in --maxShapes", DECLINED},
 };
 
 const FlagTable trtexec_flags = {rows, length_of(rows)};

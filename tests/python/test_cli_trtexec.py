@@ -126,6 +126,16 @@ def test_flags_that_are_misspelt_or_idle(ferrule: Ferrule, onnx_flag: str) -> No
         "--separateProfileRun",
         "--useSpinWait",
         "--explicitBatch",
+        "--avgTiming=8",
+        "--minTiming=1",
+        "--maxAuxStreams=2",
+        "--sparsity=enable",
+        "--preview=+profileSharing0806",
+        "--directIO",
+        "--threads",
+        "--exposeDMA",
+        "--allowGPUFallback",
+        "--useDLACore=-1",
     ],
 )
 def test_idle_flags_say_so_and_change_nothing(ferrule: Ferrule, tmp_path: Path, onnx_flag: str, flag: str) -> None:
@@ -158,6 +168,14 @@ def test_idle_flags_say_so_and_change_nothing(ferrule: Ferrule, tmp_path: Path, 
 )
 def test_bad_values_name_their_flag(ferrule: Ferrule, onnx_flag: str, flags: str) -> None:
     assert flags.split()[0].split("=")[0] in trtexec(ferrule, onnx_flag, *flags.split(), status=2).stderr
+
+
+def test_flags_that_cannot_be_ignored(ferrule: Ferrule, onnx_flag: str) -> None:
+    flags = "--useDLACore=0 --safe --stripWeights --allowWeightStreaming --setPluginsToSerialize=p.so --sparsity=force"
+    for flag in *flags.split(), "--batch=8", "--maxBatch=8":
+        assert re.search(
+            f"{flag.split('=')[0]}.* is not supported: ", trtexec(ferrule, onnx_flag, flag, status=1).stderr
+        )
 
 
 def test_formats_that_are_kept_or_refused(ferrule: Ferrule, onnx_flag: str) -> None:
@@ -268,6 +286,8 @@ def test_layer_precisions(gpu: Ferrule, tmp_path: Path) -> None:
     assert exact != half
     assert outputs("--fp16", pins, "--precisionConstraints=obey") == exact
     assert outputs("--fp16", pins, "--precisionConstraints=none") == half
+    assert outputs("--fp16", pins, "--layerOutputTypes=*:fp16,/net/product:fp16") == exact
+    assert outputs("--fp16", "--layerOutputTypes=/net/product:fp16+fp32") == exact
 
 
 def test_timing_caches_and_compatibility(gpu: Ferrule, tmp_path: Path) -> None:
@@ -285,6 +305,9 @@ def test_timing_caches_and_compatibility(gpu: Ferrule, tmp_path: Path) -> None:
     (tmp_path / "foreign").write_bytes(bytes(range(1, 200)))
     assert "neither used nor changed" in gpu(*flags, "--timingCacheFile=foreign", "--builderOptimizationLevel=1").stderr
     assert (tmp_path / "foreign").read_bytes() == bytes(range(1, 200))
+    for more, kept in (["--noBuilderCache"], False), ([], True):
+        gpu(*flags, *more, "--builderOptimizationLevel=0", env={"FERRULE_CACHE": str(tmp_path / "cache")})
+        assert (tmp_path / "cache").exists() == kept
     assert "99" in gpu(*flags, "--device=99", status=1).stderr
 
 

@@ -5,6 +5,8 @@ from ._basics import ILogger, Logger, logged
 
 
 class IPluginRegistry:
+    plugin_creator_list = all_creators = ()  # TensorRT's own kind of plugin
+
     def __init__(self) -> None:
         self.logger: ILogger = Logger()
 
