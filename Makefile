@@ -40,6 +40,7 @@ everything:
 	cmake --build $(BUILD) -j $(JOBS)
 
 test: everything
+	@$(SETUP) browser || true
 	@$(SETUP) nvrtc $(BUILD)
 	@$(call python_packages,test)
 	@$(call python_packages,serving)

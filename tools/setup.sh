@@ -3,6 +3,7 @@
 # what to install.
 #
 #   setup.sh build | test | fuzz | lint   system packages
+#   setup.sh browser                      Chromium, for the tests of the HTML report
 #   setup.sh onnxruntime                  its C headers, into .venv
 #   setup.sh tritonserver                 NVIDIA's build of it, into .venv
 #   setup.sh python GROUP                 tools/requirements/GROUP.txt, into .venv
@@ -115,13 +116,14 @@ lint)
   need_program clang-tidy-14
   need_program shellcheck
   ;;
+browser) command -v chromium >/dev/null || command -v google-chrome >/dev/null || need_program chromium-headless-shell ;;
 python) install_python "$2" ;;
 onnxruntime) install_onnxruntime_headers ;;
 tritonserver) install_tritonserver ;;
 nvrtc) install_nvrtc "$2" ;;
 nvrtc-if-gpu) if nvidia-smi -L &>/dev/null; then install_nvrtc "$2"; fi ;;
 *)
-  echo "usage: $0 build | test | fuzz | lint | onnxruntime | tritonserver | python GROUP | nvrtc BUILD | nvrtc-if-gpu BUILD" >&2
+  echo "usage: $0 build | test | fuzz | lint | browser | onnxruntime | tritonserver | python GROUP | nvrtc BUILD | nvrtc-if-gpu BUILD" >&2
   exit 2
   ;;
 esac

@@ -107,19 +107,19 @@ def test_a_measured_engine(gpu: Ferrule, tmp_path: Path) -> None:
 
 
 @needs_chromium
-def test_two_thousand_kernels(ferrule: Ferrule, tmp_path: Path) -> None:
+@pytest.mark.slow
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_two_thousand_kernels(ferrule: Ferrule, tmp_path: Path, on_gpu: bool) -> None:
     nodes = [helper.make_node("MatMul", [f"t{i}", f"t{i // 2}"], [f"t{i + 1}"], f"layer.{i}.") for i in range(2000)]
     model = make_model(nodes, {"t0": np.zeros((2, 2), np.float32)}, ["t2000"])
-    ferrule.on("cpu").report("inspect", model, "--guard", "off", "--html", "page.html")
+    flags = ["--guard", "off", "--precision", "fp32", "--html", "page.html", *(["--arch", "sm_90"] * on_gpu)]
+    ferrule.on("standin" if on_gpu else "cpu").report("inspect", model, *flags)
     script = """
         const rows = shown().length;
         type("layer.1999.");
         const pane = all(".scroll")[0].getBoundingClientRect(), box = all("#graph .chosen")[0].getBoundingClientRect();
-        return [rows, shown(), pane.top <= box.top && box.bottom <= pane.bottom, text("#memory-note")];
+        const buffers = all("#memory rect").length || text("#memory-note");
+        return [rows, shown(), pane.top <= box.top && box.bottom <= pane.bottom, buffers];
     """
-    assert in_browser(tmp_path / "page.html", script) == [
-        2000,
-        ["layer.1999."],
-        True,
-        "A CPU engine has no memory plan.",
-    ]
+    buffers = 1999 if on_gpu else "A CPU engine has no memory plan."
+    assert in_browser(tmp_path / "page.html", script) == [2000, ["layer.1999."], True, buffers]
