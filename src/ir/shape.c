@@ -101,7 +101,8 @@ bool strided_compose(const Strided *outer, const Shape *outer_shape, const Strid
   }
   Size rest = outer->offset;
   for (int r = count - 1; r >= 0; --r) {
-    runs[r].low = runs[r].high = size_div(rest, runs[r].step);
+    const bool within = size_proves_le(size_of(0), rest) && size_proves_le(size_plus(rest, 1), runs[r].step);
+    runs[r].low = runs[r].high = within ? size_of(0) : size_div(rest, runs[r].step);
     rest = size_sub(rest, size_mul(runs[r].low, runs[r].step));
     composed.offset = size_add(composed.offset, size_mul(runs[r].low, runs[r].stride));
   }

@@ -10,11 +10,14 @@ static Value *gather_as_view(Graph *g, const Node *gather) {
   Strided ramp, walk;
   Size low, high;
   if (!value_as_ramp(gather->inputs[1], &ramp) || !ramp_bounds(&ramp, shape, &low, &high)) return NULL;
-  if (!size_proves_le(size_of(0), low) || !size_proves_le(size_plus(high, 1), x->shape.dims[axis])) return NULL;
+  // Negative indices count from the end.
+  const Size extent = x->shape.dims[axis], start = size_upper_bound(high) < 0 ? extent : size_of(0);
+  if (!size_proves_le(size_of(0), size_add(start, low)) || !size_proves_le(size_plus(size_add(start, high), 1), extent))
+    return NULL;
   Value *source = value_view_source(x, &walk);
   const Size step = walk.strides[axis];
   walk.strides[axis] = size_of(0);
-  walk.offset = size_add(walk.offset, size_mul(ramp.offset, step));
+  walk.offset = size_add(walk.offset, size_mul(size_add(start, ramp.offset), step));
   for (int i = 0; i < shape->rank; ++i) walk.strides[i] = size_add(walk.strides[i], size_mul(ramp.strides[i], step));
   return op_view(g, source, shape, &walk);
 }

@@ -23,6 +23,7 @@ void recover_gelu(Pass *pass, Graph *graph);
 void recover_softmax(Pass *pass, Graph *graph);
 void recover_attention(Pass *pass, Graph *graph);
 void simplify_masks(Pass *pass, Graph *graph);
+void crop_products(Pass *pass, Graph *graph);
 void merge_matmuls(Pass *pass, Graph *graph);
 void multiply_by_reciprocals(Pass *pass, Graph *graph);
 void absorb_padding(Pass *pass, Graph *graph);

@@ -16,6 +16,7 @@ typedef enum PassId {
   SOFTMAX,
   ATTENTION,
   MASKS,
+  CROPS,
   PADDING,
   INTEGERS,
   PATCHES,
@@ -49,6 +50,7 @@ static const struct {
     [SOFTMAX] = {"softmax", recover_softmax, false},
     [ATTENTION] = {"attention", recover_attention, false},
     [MASKS] = {"masks", simplify_masks, false},
+    [CROPS] = {"crops", crop_products, false},
     [PADDING] = {"padding", absorb_padding, false},
     [INTEGERS] = {"integers", multiply_codes, false},
     [PATCHES] = {"patches", multiply_patches, true},
@@ -70,6 +72,7 @@ static const PassId schedule[] = {
     DEAD, COMMON, BROADCASTS, FOLD, INDICES, SIMPLIFY,     // tidy what the importer made
     BROADCASTS, FOLD, INDICES, SIMPLIFY, POWERS, COMMON,   // and what that uncovered
     GELU, SOFTMAX, ATTENTION, MASKS,                       // recover what exporters took apart
+    CROPS,                                                 // leave out rows that nothing reads
     PADDING, INTEGERS, BROADCASTS, FOLD,                   // multiply quantised operands as they are
     JOINS, PICTURES,                                       // leave less to copy
     PATCHES, HOIST, SCALES,                                // shape each product and its epilogue

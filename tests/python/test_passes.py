@@ -7,7 +7,7 @@ import onnx
 import onnx.parser
 import pytest
 from harness import Array, Ferrule
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 
 WIDTH = 64
 
@@ -70,6 +70,23 @@ def test_attention_is_fused_only_where_it_is_the_same(
     graph = last_graph(tmp_path / "graphs")
     assert ("= attention" in graph) == (spelling != "mildly_filled")
     assert "map.gelu" in graph
+
+
+@pytest.mark.parametrize(("token", "others_read"), [(0, False), (-1, False), (2, True)])
+def test_only_the_rows_that_are_read_are_computed(
+    ferrule: Ferrule, rng: np.random.Generator, tmp_path: Path, token: int, others_read: bool
+) -> None:
+    model = layer("sdpa", rng)
+    model.graph.initializer.append(numpy_helper.from_array(np.array(token), "token"))
+    model.graph.node.append(helper.make_node("Gather", ["y", "token"], ["picked"], axis=1))
+    model.graph.output[0].CopyFrom(helper.make_tensor_value_info("picked", onnx.TensorProto.FLOAT, None))
+    if others_read:
+        model.graph.output.append(helper.make_tensor_value_info("normal", onnx.TensorProto.FLOAT, None))
+    shapes = ["--min-shape", "x=1x3x64", "--min-shape", "mask=1x3", "--max-shape", "x=3x21x64", "--max-shape", "mask=3x21"]
+    ferrule.compare(model, feed(rng, 3, 9), feed(rng, 2, 21), flags=["--dump", str(tmp_path / "graphs"), *shapes])
+    products = [line for line in last_graph(tmp_path / "graphs").splitlines() if "= matmul" in line]
+    whole = {line.split("# ")[1] for line in products if "length" in line}
+    assert whole == ({"q0", "k0", "v0", "o0"} if others_read else {"k0", "v0"})
 
 
 def test_a_disabled_pass_does_not_run(ferrule: Ferrule, rng: np.random.Generator, tmp_path: Path) -> None:
