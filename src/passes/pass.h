@@ -12,7 +12,6 @@ typedef struct Pass {
   Vec(Node *) stack;
 } Pass;
 
-void remove_dead_nodes(Pass *pass, Graph *graph);
 void share_common_nodes(Pass *pass, Graph *graph);
 void simplify(Pass *pass, Graph *graph);
 void fold_constants(Pass *pass, Graph *graph);

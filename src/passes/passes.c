@@ -1,4 +1,5 @@
 #include "base/file.h"
+#include "ir/dead.h"
 #include "ir/print.h"
 #include "ir/verify.h"
 #include "passes/pass.h"
@@ -33,6 +34,8 @@ typedef enum PassId {
 
   PASS_COUNT
 } PassId;
+
+static void remove_dead_nodes(Pass *pass, Graph *graph) { graph_remove_dead_nodes(pass->scratch, graph); }
 
 static const struct {
   const char *name;

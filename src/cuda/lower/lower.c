@@ -1,6 +1,7 @@
 // From a graph to steps: forms the tactics' groups, and walks the nodes in order.
 #include "cuda/lower/lowering.h"
 #include "ir/composite.h"
+#include "ir/dead.h"
 #include "ir/ops.h"
 
 Slot *slot_of(Lowering *l, const Value *value) {
@@ -11,27 +12,15 @@ Slot *slot_of(Lowering *l, const Value *value) {
   return slot;
 }
 
-static bool is_dead(const Node *node) {
-  const bool only_computes =
-      node->op > OP_OUTPUT && !op_steers(node->op) && node->op != OP_PLUGIN && !node->binds.count;
-  return only_computes && !node->outputs[0]->uses;
-}
-
-static void remove_dead_nodes(Graph *graph) {
-  for_each_node_backwards (node, graph) {
-    if (is_dead(node)) node_remove(node);
-  }
-}
-
 static void expand_composites(Backend *backend, Graph *graph, bool uses_tactics) {
-  remove_dead_nodes(graph);
+  graph_remove_dead_nodes(backend->arena, graph);
   for_each_node (node, graph) {
     for (int i = 0; i < 2; ++i)
       if (node->bodies[i]) expand_composites(backend, node->bodies[i], uses_tactics);
     if (op_is_composite(node->op) && !(uses_tactics && tactics_want_composite(backend, node))) composite_expand(node);
   }
   graph->cursor = NULL;
-  remove_dead_nodes(graph);
+  graph_remove_dead_nodes(backend->arena, graph);
 }
 
 static void form_groups(Lowering *l) {

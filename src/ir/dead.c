@@ -1,6 +1,7 @@
-// Removes the nodes that no output needs. Checks stay, and so do reads, whose bounds are checks.
+#include "ir/dead.h"
+
+#include "base/table.h"
 #include "ir/mentions.h"
-#include "passes/pass.h"
 
 static void note_symbol(void *mentioned, const Symbol *symbol) { table_put_pointer(mentioned, symbol, symbol); }
 
@@ -21,8 +22,8 @@ static bool is_needed(const Table *mentioned, const Node *node) {
   return false;
 }
 
-void remove_dead_nodes(Pass *pass, Graph *graph) {
-  Table mentioned = {.arena = pass->scratch};
+void graph_remove_dead_nodes(Arena *scratch, Graph *graph) {
+  Table mentioned = {.arena = scratch};
   for_each_node_backwards (node, graph) {
     if (is_needed(&mentioned, node))
       note_mentions(&mentioned, node);
