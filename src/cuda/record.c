@@ -44,7 +44,7 @@ Bytes record_write(const Backend *backend) {
 static Timing get_choice(Decoder *in) {
   Timing choice = {.key = get_digest(in)};
   const int64_t nanoseconds = get_int(in);
-  expect(nanoseconds >= 0 && nanoseconds < INT64_C(1) << 50, "tuned time");
+  expect(nanoseconds >= 0 && nanoseconds < MOST_TUNED_NANOSECONDS, "tuned time");
   choice.microseconds = (double)nanoseconds / 1000;
   for (int k = 0, count = get_count(in); k < count; ++k) {
     const int knob = get_bounded(in, INT_MIN, INT_MAX, "tuned setting");

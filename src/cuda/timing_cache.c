@@ -32,6 +32,7 @@ static bool parse_line(const char *line, Timing *timing) {
     numbers[i] = strtoull(line, &end, i < 2 ? 16 : 10);
     if (end == line) return false;
   }
+  if (numbers[2] >= MOST_TUNED_NANOSECONDS) return false;
   *timing = (Timing){.key = {numbers[1], numbers[0]}, .microseconds = (double)numbers[2] / 1000};
   for (int i = 3; i < COUNT_OF(numbers); ++i) timing->configuration.knobs[i - 3] = (int)numbers[i];
   return true;

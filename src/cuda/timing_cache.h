@@ -3,6 +3,8 @@
 
 #include "cuda/tactic.h"
 
+#define MOST_TUNED_NANOSECONDS (INT64_C(1) << 50)
+
 typedef struct Timing {
   Digest key; // of the kernel's text and arguments, the compiler and the card
   Configuration configuration;
