@@ -16,7 +16,7 @@ SOURCES = $(shell find include src tests examples integrations -name '*.[ch]' -o
 # The ONNX Runtime provider is compiled only where its headers are.
 COMPILED = $(filter-out $(if $(ONNXRUNTIME_ROOT)$(wildcard .venv/onnxruntime),,integrations/onnxruntime/%),$(SOURCES))
 
-.PHONY: all onnxruntime triton everything test sanitize race fuzz gpu-test bench demo lint format install clean
+.PHONY: all onnxruntime triton everything test sanitize race fuzz coverage gpu-test bench demo lint format install clean
 
 all:
 	@$(SETUP) build
@@ -71,10 +71,24 @@ race:
 SECONDS ?= 60
 fuzz:
 	@$(SETUP) fuzz
-	@$(call configure,$(BUILD)-fuzz,-DCMAKE_C_COMPILER=clang -DCMAKE_C_FLAGS=-fsanitize=fuzzer-no-link -DCMAKE_C_FLAGS_RELEASE=-O1 \
+	@$(call python_packages,test)
+	@$(call configure,$(BUILD)-fuzz,-DCMAKE_C_COMPILER=clang -DCMAKE_C_FLAGS=-fsanitize=fuzzer-no-link \
 	  -DFERRULE_SANITIZE=address$(comma)undefined -DFERRULE_FUZZ_SECONDS=$(SECONDS))
 	cmake --build $(BUILD)-fuzz -j $(JOBS) --target fuzzers
+	$(PYTHON) tests/fuzz/operator_seeds.py $(BUILD)-fuzz/corpus/model
 	ctest --test-dir $(BUILD)-fuzz -j $(JOBS) -R '^fuzz_' --output-on-failure --timeout 0
+
+# The share of the host code's lines that the tests run. Those marked slow are left out.
+coverage:
+	@$(SETUP) test
+	@$(call python_packages,coverage)
+	@$(call configure,$(BUILD)-coverage,-DFERRULE_COVERAGE=ON -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS_DEBUG=-Og)
+	cmake --build $(BUILD)-coverage -j $(JOBS)
+	@find $(BUILD)-coverage -name '*.gcda' -delete
+	ctest --test-dir $(BUILD)-coverage -j $(JOBS) --output-on-failure --no-tests=error
+	FERRULE_BUILD=$(BUILD)-coverage $(PYTHON) -m pytest -q -n $(JOBS) -m 'not slow' $(ARGS)
+	$(PYTHON) -m gcovr $(BUILD)-coverage -j $(JOBS) --filter src/ --merge-lines --gcov-suspicious-hits-threshold 0 \
+	  --txt $(BUILD)-coverage/lines.txt --txt-summary --fail-under-line 90
 
 gpu-test: override PYTHON := $(if $(filter gpu-test,$(MAKECMDGOALS)),$(call python_having,pytest$(comma)hypothesis$(comma)onnx$(comma)onnxruntime$(comma)PIL))
 gpu-test: all
@@ -114,4 +128,4 @@ install: all
 	@if [ -z "$(DESTDIR)" ] && [ "$$(id -u)" = 0 ]; then ldconfig; fi
 
 clean:
-	rm -rf $(BUILD) $(BUILD)-asan $(BUILD)-tsan $(BUILD)-fuzz
+	rm -rf $(BUILD) $(BUILD)-asan $(BUILD)-tsan $(BUILD)-fuzz $(BUILD)-coverage

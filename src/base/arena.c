@@ -8,7 +8,10 @@
 #include "base/text.h"
 
 // Under AddressSanitizer every allocation is a block of its own, so that overruns are seen.
-#ifdef __SANITIZE_ADDRESS__
+#ifndef __has_feature
+#define __has_feature(name) 0
+#endif
+#if defined(__SANITIZE_ADDRESS__) || __has_feature(address_sanitizer)
 enum { LARGEST_SHARED = 0 };
 #else
 enum { LARGEST_SHARED = 1023 };

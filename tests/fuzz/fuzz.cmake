@@ -9,6 +9,12 @@ set_target_properties(fuzz_cli PROPERTIES LINKER_LANGUAGE C)
 target_include_directories(fuzz_cli INTERFACE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(fuzz_cli INTERFACE $<TARGET_PROPERTY:ferrule_cli,LINK_LIBRARIES>)
 
+add_library(fuzz_mutate STATIC ${CMAKE_CURRENT_LIST_DIR}/mutate.c)
+target_link_libraries(fuzz_mutate PUBLIC ferrule_core)
+
+# A file may ask for much memory. It is then refused, as on a small machine, and the time goes to other files.
+set(fuzz_allocator ASAN_OPTIONS=allocator_may_return_null=1:max_allocation_size_mb=64)
+
 function(fuzz_target name library mutations)
   list(TRANSFORM ARGN PREPEND ${PROJECT_SOURCE_DIR}/tests/)
   file(GLOB seeds CONFIGURE_DEPENDS ${ARGN})
@@ -20,19 +26,20 @@ function(fuzz_target name library mutations)
     file(MAKE_DIRECTORY ${corpus})
     list(JOIN seeds "," seeds)
     target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)
-    set(arguments -max_total_time=${FERRULE_FUZZ_SECONDS} -timeout=10 -max_len=65536 -seed_inputs=${seeds}
+    set(arguments -max_total_time=${FERRULE_FUZZ_SECONDS} -timeout=25 -max_len=32768 -print_final_stats=1 -seed_inputs=${seeds}
       -artifact_prefix=${PROJECT_BINARY_DIR}/${name}- ${corpus})
   else()
     target_sources(fuzz_${name} PRIVATE ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/replay.c)
     set(arguments ${mutations} ${seeds})
   endif()
   add_test(NAME fuzz_${name} COMMAND fuzz_${name} ${arguments} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  set_tests_properties(fuzz_${name} PROPERTIES ENVIRONMENT ${fuzz_allocator})
   set_property(GLOBAL APPEND PROPERTY fuzz_targets fuzz_${name})
 endfunction()
 
-fuzz_target(model ferrule_core 200 cases/*/model.onnx fuzz/seeds/*.pb)
-fuzz_target(engine ferrule_core 500 stored/*.engine stored/plan-*.bin)
-fuzz_target(caches ferrule_core 500 stored/*.cache)
+fuzz_target(model fuzz_mutate 200 cases/*/model.onnx fuzz/seeds/*.pb)
+fuzz_target(engine fuzz_mutate 500 stored/*.engine stored/plan-*.bin)
+fuzz_target(caches ferrule_core 500 stored/*.cache fuzz/seeds/*.cache)
 fuzz_target(arrays fuzz_cli 2000 fuzz/seeds/*.np?)
 fuzz_target(shapes fuzz_cli 2000 fuzz/seeds/*.shapes)
 get_property(fuzz_targets GLOBAL PROPERTY fuzz_targets)

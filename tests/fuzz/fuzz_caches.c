@@ -7,7 +7,11 @@
 
 static void read_timings(void *path) {
   Arena *arena = arena_open();
-  timing_cache_open(arena, &(CudaOptions){.timing_cache = path});
+  const TimingCache *cache = timing_cache_open(arena, &(CudaOptions){.timing_cache = path});
+  vec_each (timing, &cache->timings) {
+    ensure(timing_cache_find(cache, (*timing)->key) == *timing);
+    ensure((*timing)->microseconds * 1000 < MOST_TUNED_NANOSECONDS); // or an engine could not record it
+  }
   arena_close(arena);
 }
 

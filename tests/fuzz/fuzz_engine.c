@@ -1,6 +1,7 @@
 // Engine files. Their checksums are made right first, so that damage reaches the readers behind them.
 #include "base/table.h"
 #include "fuzz.h"
+#include "mutate.h"
 
 // From docs/formats.md.
 enum { COUNT_AT = 12, CHECKSUM_AT = 16, SIZE_AT = 32, HEADER_BYTES = 64 };
@@ -39,4 +40,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
   }
   free(file);
   return 0;
+}
+
+size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t room, unsigned seed) {
+  seal(data, size);
+  return mutate_with(mutate_engine, data, size, room, seed);
 }

@@ -1,6 +1,7 @@
 // ONNX models through import, and ONNX values.
 #include "fuzz.h"
 #include "ir/verify.h"
+#include "mutate.h"
 #include "onnx/onnx.h"
 
 static void import(void *bytes) {
@@ -19,4 +20,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
       ferrule_free(tensors);
   }
   return 0;
+}
+
+size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t room, unsigned seed) {
+  return mutate_with(mutate_message, data, size, room, seed);
 }

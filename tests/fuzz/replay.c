@@ -8,8 +8,11 @@
 
 enum { LONGEST_SEED = 1 << 20 };
 
-// Returns the new size.
-static size_t mutate(uint8_t *bytes, size_t size, uint64_t *state) {
+static uint64_t series;
+
+size_t LLVMFuzzerMutate(uint8_t *bytes, size_t size, size_t room) {
+  (void)room; // nothing here grows
+  uint64_t *state = &series;
   static const uint8_t extremes[] = {0, 1, 0x7F, 0x80, 0xFF, '9', '-', '\n'};
   if (!size) return size;
   const size_t at = random_next(state) % size, from = random_next(state) % size;
@@ -25,11 +28,13 @@ static size_t mutate(uint8_t *bytes, size_t size, uint64_t *state) {
 
 static void replay(const uint8_t *seed, size_t seed_size, long mutations) {
   static uint8_t work[LONGEST_SEED];
-  uint64_t state = 0;
+  series = 0;
   for (long round = 0; round <= mutations; ++round) {
     size_t size = seed_size;
     memcpy(work, seed, size);
-    for (long i = 0; round && i <= round % 3; ++i) size = mutate(work, size, &state);
+    for (long i = 0; round && i <= round % 3; ++i)
+      size = LLVMFuzzerCustomMutator ? LLVMFuzzerCustomMutator(work, size, sizeof work, (unsigned)random_next(&series))
+                                     : LLVMFuzzerMutate(work, size, sizeof work);
     // A block of the exact size, whose end a sanitizer watches.
     uint8_t *exact = malloc(size ? size : 1);
     if (!exact) abort();
