@@ -2,7 +2,7 @@
 
     python3 examples/tensorrt_script.py MODEL.onnx [--fp16] [--batch N]
 
-It needs a GPU, cuda-bindings and onnxruntime. Inputs are random floats; only their first extent may be dynamic.
+It needs a GPU, cuda-bindings 13 and onnxruntime. Inputs are random floats; only their first extent may be dynamic.
 """
 
 import argparse

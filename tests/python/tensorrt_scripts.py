@@ -1,6 +1,6 @@
 """Scripts in TensorRT's usual style, in a CUDA context of their own as pycuda.autoinit makes one.
 
-test_tensorrt.py runs them in a process that has a driver. An argument is one script's name, or a model to check.
+test_tensorrt.py runs them in a process that has a driver. An argument is one script's name.
 """
 
 import ctypes
@@ -273,16 +273,6 @@ def ultralytics_export() -> None:
         assert_near(infer(engine, x, synchronous=True), onnxruntime_outputs(model, {"x": x}), limit)
 
 
-def check_file(path: str) -> None:
-    """For a model with one float input."""
-    builder, network, config = parsed(model := onnx.load(path))
-    config.set_flag(trt.BuilderFlag.FP16)
-    tensor = network.get_input(0)
-    tensor.shape = [max(extent, 1) for extent in tensor.shape]
-    x = rng.normal(size=tensor.shape).astype(np.float32)
-    assert_near(infer(built(builder, network, config), x), onnxruntime_outputs(model, {tensor.name: x}), 1e-2)
-
-
 SCRIPTS = (
     profiles_and_a_scalar_output,
     edits_and_layer_precision,
@@ -295,5 +285,5 @@ SCRIPTS = (
 if __name__ == "__main__":
     assert not cuda.cuInit(0) and not cuda.cuCtxCreate_v2(ctypes.byref(ctypes.c_void_p()), 0, 0)
     for argument in sys.argv[1:] or [script.__name__ for script in SCRIPTS]:
-        check_file(argument) if argument.endswith(".onnx") else globals()[argument]()
+        globals()[argument]()
         print("passed", argument, flush=True)
