@@ -5,6 +5,9 @@ static bool moves_nothing(const Value *x, const Shape *shape, const Strided *wal
 }
 
 Value *op_view(Graph *g, Value *x, const Shape *shape, const Strided *walk) {
+  // A body may never run, as in a scan of no steps. Only then can it take elements from a tensor that has none.
+  if (g->parent && size_is(shape_count(&x->shape), 0) && size_lower_bound(shape_count(shape)) > 0)
+    return op_broadcast(g, op_number(g, x->type, 0), shape);
   Strided merged = *walk;
   while (!moves_nothing(x, shape, &merged) && value_is(x, OP_VIEW) &&
          strided_compose(&merged, shape, &x->node->as.view, &x->shape, &merged))

@@ -37,7 +37,7 @@ function(fuzz_target name library mutations)
   set_property(GLOBAL APPEND PROPERTY fuzz_targets fuzz_${name})
 endfunction()
 
-fuzz_target(model fuzz_mutate 200 cases/*/model.onnx fuzz/seeds/models/*.onnx fuzz/seeds/*.pb)
+fuzz_target(model fuzz_mutate 80 cases/*/model.onnx fuzz/seeds/models/*.onnx fuzz/seeds/*.pb)
 fuzz_target(engine fuzz_mutate 500 stored/*.engine stored/plan-*.bin)
 fuzz_target(caches ferrule_core 500 stored/*.cache fuzz/seeds/*.cache)
 fuzz_target(arrays fuzz_cli 2000 fuzz/seeds/*.np?)

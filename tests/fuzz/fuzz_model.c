@@ -1,12 +1,16 @@
-// ONNX models through import, and ONNX values.
+// ONNX models through import and the passes, and ONNX values.
 #include "fuzz.h"
 #include "ir/verify.h"
 #include "mutate.h"
 #include "onnx/onnx.h"
+#include "passes/passes.h"
 
 static void import(void *bytes) {
   Arena *arena = arena_open();
-  module_verify(onnx_import(arena, onnx_parse(arena, *(Bytes *)bytes, "model", NULL), &(ImportOptions){0}));
+  Module *module = onnx_import(arena, onnx_parse(arena, *(Bytes *)bytes, "model", NULL), &(ImportOptions){0});
+  module_verify(module);
+  passes_run(module, &(PassOptions){.for_gpu = true, .has_int8 = true, .has_fp8 = true, .precision = PRECISION_FP16});
+  module_verify(module);
   arena_close(arena);
 }
 

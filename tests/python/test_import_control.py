@@ -94,6 +94,14 @@ def test_scan_of_opset_8_with_lengths(ferrule: Ferrule) -> None:
     ferrule.compare(parse(text, opset=8), *feeds)
 
 
+def test_a_scan_that_takes_no_step(ferrule: Ferrule) -> None:
+    text = """(float[2, 2] start, float[2, 0, 2] x) => (float[2, 2] last) {
+      last = Scan("", start, x) <num_scan_inputs = 1,
+          body = step (float[2] state, float[2] p) => (float[2] next) { next = Add(state, p) }>
+    }"""
+    ferrule.expect(parse(text, opset=8), ({"start": counting(2, 2), "x": counting(2, 0, 2)}, [counting(2, 2)]))
+
+
 def test_a_sequence_filled_by_a_loop(ferrule: Ferrule) -> None:
     model = parse("""(float[2, 5, 3] x, int64 trips, int64 place)
         => (float[2, ?, 3] joined, float[2, ?, 3] picked, seq(float[2, ?, 3]) edited, float[2, ?, 3] stacked,
