@@ -8,6 +8,7 @@
 #include "builder/tensors.h"
 
 #define QUICK_BYTES 2.5e9
+#define QUICK_OPERATIONS 5e13
 // For the shapes that only the full guard adds.
 #define MOST_EXTRA_OPERATIONS 2e12
 #define MOST_EXTRA_BYTES 1.6e10
@@ -46,7 +47,8 @@ static void prepare(void *argument) {
   if (c->rows) cost = case_cost(p->arena, c->rows);
   if (cost.bytes > budget)
     fail(FERRULE_LIMIT_EXCEEDED, "the reference would need %.1f GB of host memory", cost.bytes * 1e-9);
-  if (p->extra && cost.operations > MOST_EXTRA_OPERATIONS)
+  if ((p->extra && cost.operations > MOST_EXTRA_OPERATIONS) ||
+      (p->job->options->guard != GUARD_FULL && cost.operations > QUICK_OPERATIONS))
     fail(FERRULE_LIMIT_EXCEEDED, "the reference would take too long");
   reference_compute(p->arena, p->job, c->rows ? c->rows : c, true);
   if (!c->rows) return;

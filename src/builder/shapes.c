@@ -2,37 +2,11 @@
 
 #include <math.h>
 
-// An element of a map or a copy takes about as long as this many operations of a matrix product.
-enum { ELEMENT_OPERATIONS = 20 };
+#include "eval/work.h"
+
 // Lengths and picture sides are not made smaller than this, so that kernels still span several tiles.
 enum { LEAST_SHRUNK = 64 };
 enum { MOST_RELATED = 12 };
-
-static double extent(Size size, Bindings *bindings) {
-  int64_t value;
-  return size_try_eval(size, bindings, &value) ? (double)value : 1;
-}
-
-static double elements(const Value *value, int first_axis, Bindings *bindings) {
-  double count = 1;
-  for (int axis = first_axis; axis < value->shape.rank; ++axis) count *= extent(value->shape.dims[axis], bindings);
-  return count;
-}
-
-static double node_operations(const Node *node, Bindings *bindings) {
-  if (!node->output_count || !node->input_count || node->op == OP_VIEW) return 0;
-  const Value *first = node->inputs[0];
-  const double count = elements(node->outputs[0], 0, bindings);
-  switch (node->op) {
-  case OP_MATMUL: return 2 * count * elements(first, first->shape.rank - 1, bindings);
-  case OP_CONV:
-    return 2 * (node->as.conv.transposed ? elements(first, 0, bindings) : count) *
-           elements(node->inputs[1], 1, bindings);
-  case OP_ATTENTION: return 4 * count * extent(node->inputs[1]->shape.dims[2], bindings);
-  case OP_GATHER: return ELEMENT_OPERATIONS * count;
-  default: return ELEMENT_OPERATIONS * fmax(count, elements(first, 0, bindings));
-  }
-}
 
 static double graph_operations(const Graph *graph, Bindings *bindings) {
   double operations = 0;
@@ -47,7 +21,7 @@ static double graph_operations(const Graph *graph, Bindings *bindings) {
 static double own_bytes(const Value *value, Bindings *bindings) {
   return value_is(value, OP_VIEW) || value_is(value, OP_CONSTANT)
              ? 0
-             : elements(value, 0, bindings) * dtype_bytes(value->type);
+             : likely_elements(value, 0, bindings) * dtype_bytes(value->type);
 }
 
 // Going backwards, a value comes alive at its last use. A view keeps what it reads alive in the same way.
@@ -72,10 +46,10 @@ static double peak_bytes(const Module *module, Bindings *bindings) {
 
 static bool checks_hold(const Module *module, Bindings *bindings) {
   for_each_node (node, module->graph) {
-    if (node->op == OP_CHECK && extent(node->as.check.condition, bindings) == 0) return false;
+    if (node->op == OP_CHECK && likely_extent(node->as.check.condition, bindings) == 0) return false;
     for (int i = 0; i < node->output_count; ++i)
       for (int axis = 0; axis < node->outputs[i]->shape.rank; ++axis)
-        if (extent(node->outputs[i]->shape.dims[axis], bindings) < 0) return false;
+        if (likely_extent(node->outputs[i]->shape.dims[axis], bindings) < 0) return false;
   }
   return true;
 }

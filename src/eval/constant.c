@@ -2,9 +2,12 @@
 #include "base/table.h"
 #include "eval/compute.h"
 #include "eval/eval.h"
+#include "eval/work.h"
 
 // Bounds the search, so that asking about every value of a long graph takes linear time.
 enum { MOST_DEPTH = 400 };
+// Of one node. A small file can ask for a convolution of constants that would take days.
+#define MOST_OPERATIONS 1e11
 
 typedef struct Needed {
   const Value *value;
@@ -75,7 +78,8 @@ static bool can_compute(const Folding *f, const Value *value) {
   if (value_is(value, OP_COMPACT)) return true;
   if (!all_known(f, value->shape.dims, value->shape.rank) || !attributes_are_known(f, value->node)) return false;
   const Tensor shape = shape_now(&f->machine, value);
-  return tensor_count(&shape) <= f->most_elements;
+  return tensor_count(&shape) <= f->most_elements &&
+         node_operations(value->node, f->machine.bindings) <= MOST_OPERATIONS;
 }
 
 static void compute(Folding *f, Needed *needed) {

@@ -29,7 +29,7 @@ void evaluator_run(Evaluator *evaluator, Bindings *bindings, const HostTensor *i
                    const EvalOptions *options);
 
 // Computes a value that depends on constants alone, into `arena`. Returns false for any other value, or if it or
-// something on the way to it has more than `most_elements` elements, comes from an If or a Loop, or is hundreds of
-// nodes away. The result's extents are known even if the value's are late, as those of a constant mask's OP_COMPACT
-// are.
+// something on the way to it has more than `most_elements` elements, takes many seconds, comes from an If or a Loop, or
+// is hundreds of nodes away. The result's extents are known even if the value's are late, as those of a constant mask's
+// OP_COMPACT are.
 bool eval_constant(Arena *arena, Value *value, int64_t most_elements, HostTensor *result);

@@ -69,6 +69,12 @@ UNCHECKED = {
     "constant": f"""{ONE} <int64[2] s = {{100000, 100000}}> {{
         a = ConstantOfShape<value = float[1] {{1}}>(s)  b = CumSum(a, zero)  zero = Constant<value_int = 0>()
         c = ReduceMax(b)  y = Add(x, c) }}""",
+    "product": f"""{ONE} <int64[4] s = {{1, 1, 5000, 5000}}, int64[4] t = {{1, 1, 2500, 2500}}> {{
+        a = ConstantOfShape<value = float[1] {{1}}>(s)  w = ConstantOfShape<value = float[1] {{2}}>(t)
+        b = Conv(a, w)  c = ReduceMax(b)  y = Add(x, c) }}""",
+    "window": f"""{ONE} <int64[4] s = {{1, 1, 5000, 5000}}> {{
+        a = ConstantOfShape<value = float[1] {{1}}>(s)  b = MaxPool<kernel_shape = [2500, 2500]>(a)
+        c = ReduceMax(b)  y = Add(x, c) }}""",
     "loop": f"""{ONE} <bool go = {{1}}> {{
         y = Loop("", go, x) <body = b (int64 i, bool c, float[1] v) => (bool d, float[1] w) {{
           d = Identity(c)  w = Neg(v) }}> }}""",
@@ -84,6 +90,7 @@ def build_under_cap(ferrule: Ferrule, content: bytes) -> subprocess.CompletedPro
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (10**9, 10**9)),
         capture_output=True,
         text=True,
+        timeout=300,
         check=False,
     )
 
