@@ -88,6 +88,7 @@ void candidate_build(Arena *arena, const Job *job, Candidate *candidate) {
   candidate->products = (ProductOutcomes){0};
   if (candidate->probes.count) add_probes(module, &candidate->probes);
   passes_run(module, &(PassOptions){.for_gpu = for_gpu,
+                                    .has_stem = job->arch == 90 && job->options->tier == TIER_HOPPER,
                                     .has_int8 = job_has_int8(job),
                                     .has_fp8 = job_has_fp8(job),
                                     .products = &candidate->products,

@@ -34,6 +34,7 @@ void fold_scales(Pass *pass, Graph *graph);
 void order_epilogues(Pass *pass, Graph *graph);
 void choose_precision(Pass *pass, Graph *graph);
 void round_first_filters(Pass *pass, Graph *graph);
+void pair_pixels(Pass *pass, Graph *graph);
 void multiply_codes(Pass *pass, Graph *graph);
 void shape_requantising(Pass *pass, Graph *graph);
 

@@ -30,6 +30,7 @@ typedef enum PassId {
   ORDER,
   PRECISION,
   ROUNDING,
+  PAIRS,
   REQUANTISE,
 
   PASS_COUNT
@@ -66,6 +67,7 @@ static const struct {
     [ORDER] = {"order", order_epilogues, true},
     [PRECISION] = {"precision", choose_precision, true},
     [ROUNDING] = {"rounding", round_first_filters, true},
+    [PAIRS] = {"pairs", pair_pixels, true},
     [REQUANTISE] = {"requantise", shape_requantising, true},
 };
 
@@ -81,7 +83,7 @@ static const PassId schedule[] = {
     PATCHES, HOIST, SCALES,                                // shape each product and its epilogue
     BROADCASTS, FOLD, COMMON, MATMULS, RECIPROCALS,        // merge products
     BROADCASTS, FOLD, SIMPLIFY, COMMON,                    // tidy again
-    PRECISION, ROUNDING, REQUANTISE, ORDER};
+    PRECISION, ROUNDING, PAIRS, REQUANTISE, ORDER};
 // clang-format on
 
 int passes_count(void) { return PASS_COUNT; }

@@ -26,6 +26,7 @@ typedef Vec(ProductOutcome) ProductOutcomes;
 
 typedef struct PassOptions {
   bool for_gpu;
+  bool has_stem;          // a kernel for convolutions of a few channels
   bool has_int8, has_fp8; // kernels that multiply them
   // Filled, in the module's arena, if the graph quantises anything or is `calibrated`. May be NULL.
   ProductOutcomes *products;

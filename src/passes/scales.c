@@ -106,7 +106,11 @@ static void fold_after(Pass *pass, Node *product) {
   const bool may_scale = node_is_8_bit(product) || is_private_constant(product->inputs[1]);
   while (affine.last->outputs[0]->use_count == 1 && absorb(&affine, affine.last->outputs[0]->uses->node, may_scale)) {
   }
-  if (affine.scales || affine.steps > 1) rewrite(pass, product, &affine);
+  // A scale as small as a residual branch's at the start of training would push the weights out of FP16's range.
+  double largest = 0;
+  for (int64_t c = 0; c < affine.channels; ++c) largest = fmax(largest, fabs(affine.scale[c]));
+  const bool vanishes = pass->options->precision == PRECISION_FP16 && !node_is_8_bit(product) && largest < 0x1p-12;
+  if (!vanishes && (affine.scales || affine.steps > 1)) rewrite(pass, product, &affine);
   arena_close(arena);
 }
 

@@ -38,6 +38,8 @@ DEPTHWISE: dict[str, Case] = {
 PLAIN: dict[str, Case] = {
     "pointwise": ("fp16", 80, (2, 64, 9, 7), 96, (1, 1), {}),
     "stem": ("fp16", 75, (1, 3, 23, 21), 20, (7, 7), {"pads": [3] * 4, "strides": [2, 2]}),
+    "paired_pixels": ("fp16", 80, (2, 3, 23, 22), 20, (7, 7), {"pads": [3] * 4, "strides": [2, 2]}),
+    "paired_pixels_even_pad": ("bf16", 86, (1, 4, 9, 30), 24, (2, 3), {"pads": [0, 2, 0, 1], "strides": [1, 2]}),
     "odd_channels": ("tf32", 86, (2, 21, 11, 6), 37, (3, 2), {"pads": [0, 1, 2, 0], "strides": [2, 1]}),
     "dilated": (
         "bf16",

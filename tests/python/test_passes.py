@@ -82,7 +82,16 @@ def test_only_the_rows_that_are_read_are_computed(
     model.graph.output[0].CopyFrom(helper.make_tensor_value_info("picked", onnx.TensorProto.FLOAT, None))
     if others_read:
         model.graph.output.append(helper.make_tensor_value_info("normal", onnx.TensorProto.FLOAT, None))
-    shapes = ["--min-shape", "x=1x3x64", "--min-shape", "mask=1x3", "--max-shape", "x=3x21x64", "--max-shape", "mask=3x21"]
+    shapes = [
+        "--min-shape",
+        "x=1x3x64",
+        "--min-shape",
+        "mask=1x3",
+        "--max-shape",
+        "x=3x21x64",
+        "--max-shape",
+        "mask=3x21",
+    ]
     ferrule.compare(model, feed(rng, 3, 9), feed(rng, 2, 21), flags=["--dump", str(tmp_path / "graphs"), *shapes])
     products = [line for line in last_graph(tmp_path / "graphs").splitlines() if "= matmul" in line]
     whole = {line.split("# ")[1] for line in products if "length" in line}
