@@ -27,7 +27,8 @@ Backend *backend_fork(const Backend *parent, Arena *arena) {
                        .plan = arena_new(arena, Plan, 1),
                        .typical = parent->typical,
                        .compiler = parent->compiler};
-  backend->kernels.arena = backend->weights.arena = backend->neighbour_slots.arena = arena;
+  backend->kernels.arena = backend->weights.arena = backend->neighbour_slots.arena = backend->late_readers.arena =
+      arena;
   *backend->plan = (Plan){.arena = arena, .sizes = parent->module->sizes, .arch = parent->target.arch};
   return backend;
 }
@@ -139,6 +140,7 @@ Plan *cuda_compile(Module *module, const CudaOptions *options, CudaOutcome *outc
   *outcome = (CudaOutcome){0};
   lower_module(backend);
   tune_groups(backend, outcome);
+  overwrite_dead_operands(backend);
   backend_finish(backend);
   outcome->record = record_write(backend);
   list_tactics(arena, &backend->plan->main, &(Table){.arena = arena}, outcome);

@@ -29,6 +29,7 @@ typedef struct KernelSource {
 } KernelSource;
 
 // Where a launch takes what link_neighbours knows: see kernel_neighbours.
+enum { UPCOMING_WEIGHTS = 5 };
 typedef struct NeighbourSlots {
   int first_argument;
 } NeighbourSlots;
@@ -43,6 +44,7 @@ typedef struct Backend {
   Vec(KernelSource *) sources; // for each of the plan's kernels
   Table kernels, weights;      // by content, so that equal ones are shared
   Table neighbour_slots;       // by step
+  Table late_readers;          // steps: see KernelWriter
   Vec(PendingGroup) pending;
   struct Compiler *compiler;
   struct Record *record;         // of this compilation; NULL in a fork
@@ -75,6 +77,9 @@ void lower_group_generically(Backend *backend, Block *block, const Group *group)
 
 // Fills the blocks of the pending groups. (tuner.c)
 void tune_groups(Backend *backend, CudaOutcome *outcome);
+
+// Runs after the tuner. (overwrite.c)
+void overwrite_dead_operands(Backend *backend);
 
 // Tells each launch that asked about the ones round it. (neighbours.c)
 void link_neighbours(Backend *backend);

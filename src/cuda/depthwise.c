@@ -70,7 +70,7 @@ static bool claim(Backend *backend, Node *anchor, Group *const *owners, Group *g
   const OperandFormat format = product_format(anchor);
   Value *input = product_claim_input(backend, group, anchor, format);
   vec_push(backend->arena, &group->inputs,
-           (Operand){input, {format.storage ? format.storage : DTYPE_F32, true, 1, 0, false}, {0}});
+           (Operand){.value = input, .demand = {format.storage ? format.storage : DTYPE_F32, true, 1, 0, false}});
   epilogue_claim(backend, group, owners, kept->sum.root, 1, &kept->epilogue);
   return true;
 }

@@ -226,6 +226,12 @@ static const char *transfer(KernelWriter *k, const Operand *operand, const Epilo
                      pack, pointer, offset, stride, stride, left);
 }
 
+static const char *prefetch(KernelWriter *k, const Operand *operand, int column_axis) {
+  if (!size_is(operand->at.walk.strides[column_axis], 1)) return "";
+  const char *pointer = kernel_pointer(k, NULL, &operand->at, ACCESS_READ);
+  return kernel_text(k, "  prefetch_to_l2(%s + (%s) + column);\n", pointer, row_offset(k, operand, column_axis));
+}
+
 static const char *holder_of(KernelWriter *k, const Group *group, const Epilogue *epilogue, int input) {
   return kernel_text(k, "%s.in%d",
                      is_loaded_early(&group->inputs.items[input], epilogue->column_axis) ? "loaded" : "shared", input);
@@ -293,7 +299,8 @@ static void write_finish(KernelWriter *k, Text *finish, const Group *group, cons
     const char *packed =
         kernel_text(k, "%s_columns(out%d)", output->at.type == kept->type ? "same" : device_type(output->at.type), i);
     text_printf(&store, "  const auto packed%d = %s;\n%s", i, packed,
-                transfer(k, output, epilogue, width, ACCESS_WRITE, kernel_text(k, "packed%d", i)));
+                output->internal ? ""
+                                 : transfer(k, output, epilogue, width, ACCESS_WRITE, kernel_text(k, "packed%d", i)));
   }
   text_printf(finish, "#pragma unroll\n  for (int i = 0; i < %d; ++i) {\n", width);
   for (int i = 0; i < epilogue->nodes.count; ++i) {
@@ -309,13 +316,15 @@ void epilogue_write(KernelWriter *k, const Group *group, const Epilogue *epilogu
 }
 
 void epilogue_write_in(KernelWriter *k, const char *space, const Group *group, const Epilogue *epilogue, int width) {
-  Text finish = {.arena = k->backend->arena}, fields[] = {finish, finish}, loads[] = {finish, finish};
+  Text finish = {.arena = k->backend->arena}, fields[] = {finish, finish}, loads[] = {finish, finish},
+       prefetches = finish;
   for (int i = epilogue->first_input; i < group->inputs.count; ++i) {
     const Operand *input = &group->inputs.items[i];
     const bool early = is_loaded_early(input, epilogue->column_axis);
     text_printf(&fields[early], "  Columns<%s, %d> in%d;\n", device_type(input->at.type), width, i);
     text_printf(&loads[early], "%s",
                 transfer(k, input, epilogue, width, ACCESS_READ, holder_of(k, group, epilogue, i)));
+    if (early) text_printf(&prefetches, "%s", prefetch(k, input, epilogue->column_axis));
   }
   write_finish(k, &finish, group, epilogue, width);
   text_printf(&k->functions,
@@ -323,9 +332,10 @@ void epilogue_write_in(KernelWriter *k, const char *space, const Group *group, c
               "{\n%s};\n\n"
               "DEVICE void epilogue_share(const Arguments &args, int column, EpilogueShared &shared) {\n%s}\n\n"
               "DEVICE void epilogue_load(const Arguments &args, int row, int column, EpilogueLoaded &loaded) {\n%s}\n\n"
+              "DEVICE void epilogue_prefetch(const Arguments &args, int row, int column) {\n%s}\n\n"
               "DEVICE auto epilogue_finish(const Arguments &args, int row, int column, const f32 *results,\n"
               "                            const EpilogueLoaded &loaded, const EpilogueShared &shared) {\n%s}\n\n"
               "#include \"epilogue_shorthand.cuh\"\n\n}\n\n",
               space, text_string(&fields[0]), text_string(&fields[1]), text_string(&loads[0]), text_string(&loads[1]),
-              text_string(&finish));
+              text_string(&prefetches), text_string(&finish));
 }

@@ -7,6 +7,7 @@
 //   struct EpilogueLoaded;  // the others, of one row, which may be fetched early
 //   void epilogue_share(const Arguments &, int column, EpilogueShared &);
 //   void epilogue_load(const Arguments &, int row, int column, EpilogueLoaded &);
+//   void epilogue_prefetch(const Arguments &, int row, int column);  // starts to bring those into L2
 //   auto epilogue_finish(const Arguments &, int row, int column, const f32 *results, const EpilogueLoaded &,
 //                        const EpilogueShared &);
 //

@@ -7,7 +7,7 @@ enum { WIDEST_HEAD = 128, FIXED_BYTES = 1024 + 256 };
 
 // The knobs of a Configuration.
 typedef struct Blocking {
-  int groups, keys, early;
+  int groups, keys, early, tiles;
 } Blocking;
 
 // What follows from the node and a blocking.
@@ -36,7 +36,10 @@ static Geometry geometry_of(const Backend *backend, const Group *group, Blocking
   g.row_bytes = g.padded_depth % 64 || g.padded_width % 64 ? 64 : 128;
   const int stage = 2 * b.keys * (g.padded_depth + g.padded_width);
   g.stages = (int)max_i64(1, min_i64(ceil_div(size_upper_bound(v->dims[2]), b.keys), stage > 16 << 10 ? 2 : 4));
-  g.shared_bytes = FIXED_BYTES + 128 * b.groups * g.padded_depth + g.stages * stage;
+  if (b.tiles > 1 && (group->anchor->as.attention.causal || size_upper_bound(v->dims[2]) > (int64_t)g.stages * b.keys ||
+                      size_upper_bound(q->dims[2]) <= 32ll * b.groups * b.tiles))
+    return g;
+  g.shared_bytes = FIXED_BYTES + 128 * b.groups * g.padded_depth * (b.tiles > 1 ? 2 : 1) + g.stages * stage;
   const int mask_registers = attention_mask_registers(group, b.keys);
   const int registers =
       (int)round_up(b.keys / 2 + (int)max_i64(mask_registers, b.keys / 8) + g.padded_width / 2 + 40, 8);
@@ -52,24 +55,26 @@ static void configure(Backend *backend, const Group *group, Bindings *shapes, Ca
   const int64_t heads = backend_extent(backend, shape_product(q, 0, 2), shapes),
                 queries = backend_extent(backend, q->dims[2], shapes);
   const int64_t keys = backend_extent(backend, group->anchor->inputs[KEY]->shape.dims[2], shapes);
-  for (int i = 0; i < 4 * COUNT_OF(key_counts); ++i) {
-    const Blocking b = {1 + i % 2, key_counts[i / 4], i / 2 % 2};
+  for (int i = 0; i < 12 * COUNT_OF(key_counts); ++i) {
+    const Blocking b = {1 + i % 2, key_counts[i / 12], i / 2 % 2, 1 << i / 4 % 3};
     const Geometry g = geometry_of(backend, group, b);
     if (!g.occupancy) continue;
     const double steps =
         (double)ceil_div(keys, b.keys) * (group->anchor->as.attention.causal && queries > 128 ? 0.6 : 1);
-    const double rounds = (double)ceil_div(heads * ceil_div(queries, 64ll * b.groups), backend->target.processors);
+    const double rounds =
+        (double)ceil_div(heads * ceil_div(queries, 64ll * b.groups * b.tiles), backend->target.processors);
     const double softmax = b.groups * b.keys * 5.0,
                  products = b.groups * b.keys * (g.padded_depth + g.padded_width) / 32.0;
-    const double alone = 2200 + steps * (350 + softmax + products),
-                 loads = steps * b.keys * (g.padded_depth + g.padded_width) / 20.0;
-    const double cycles = alone + (rounds - 1) * fmax(fmax(steps * (softmax + 100), loads), alone / g.occupancy);
+    const double alone = 2200 + b.tiles * steps * (350 + softmax + products),
+                 loads = steps * b.keys * (g.padded_depth + g.padded_width) / 16.0;
+    const double cycles =
+        alone + (rounds - 1) * (500 + fmax(fmax(b.tiles * steps * (softmax + 100), loads), alone / g.occupancy));
     vec_push(backend->arena, &candidates->list,
-             (Candidate){{{b.groups, b.keys, b.early}},
-                         2 + cycles / 1750 +
-                             (!b.early     ? 0
-                              : rounds > 1 ? 0.4
-                                           : -0.4)});
+             (Candidate){.configuration = {{b.groups, b.keys, b.early, b.tiles}},
+                         .microseconds = 2 + cycles / 1750 +
+                                         (!b.early     ? 0
+                                          : rounds > 1 ? 0.4
+                                                       : -0.4)});
   }
 }
 
@@ -88,15 +93,17 @@ static void write_operand(KernelWriter *k, const char *name, const Operand *oper
 }
 
 static void emit(Backend *backend, Block *block, const Group *group, const Configuration *configuration) {
-  const Blocking b = {configuration->knobs[0], configuration->knobs[1], configuration->knobs[2]};
+  Blocking b;
+  memcpy(&b, configuration->knobs, sizeof b);
   const Geometry g = geometry_of(backend, group, b);
   const OperandFormat format = operand_format(group->anchor->arithmetic);
   const Operand *inputs = group->inputs.items;
   const Size *q = inputs[QUERY].value->shape.dims;
 
   KernelWriter *k = kernel_begin(backend, "hopper_attention");
-  const KernelConstant constants[] = {{"GROUPS", b.groups},       {"KEYS", b.keys},     {"EARLY", b.early},
-                                      {"ROW_BYTES", g.row_bytes}, {"STAGES", g.stages}, {"OCCUPANCY", g.occupancy}};
+  const KernelConstant constants[] = {{"GROUPS", b.groups},      {"KEYS", b.keys},           {"EARLY", b.early},
+                                      {"TILES", b.tiles},        {"ROW_BYTES", g.row_bytes}, {"STAGES", g.stages},
+                                      {"OCCUPANCY", g.occupancy}};
   kernel_define_all(k, constants, COUNT_OF(constants));
   write_operand(k, "q", &inputs[QUERY], g.row_bytes, 64 * b.groups);
   write_operand(k, "k", &inputs[KEY], g.row_bytes, b.keys);
@@ -106,14 +113,14 @@ static void emit(Backend *backend, Block *block, const Group *group, const Confi
   wgmma_define(k, "gather", format, g.padded_width, true, true);
   text_printf(&k->code, "#include \"hopper_attention.cuh\"\n");
 
-  k->launch.grid[0] = size_mul(size_mul(q[0], q[1]), size_ceil_div(q[2], size_of(64ll * b.groups)));
+  k->launch.grid[0] = size_mul(size_mul(q[0], q[1]), size_ceil_div(q[2], size_of(64ll * b.groups * b.tiles)));
   k->launch.threads = 128 * b.groups;
   k->launch.shared_bytes = g.shared_bytes;
   kernel_finish(
       k, block,
       group_label(backend, group,
-                  kernel_text(k, "%s %d queries by %d keys, %d stages, %d per SM%s", format.name, 64 * b.groups, b.keys,
-                              g.stages, g.occupancy, b.early ? ", early release" : "")));
+                  kernel_text(k, "%s %dx%d queries by %d keys, %d stages, %d per SM%s", format.name, b.tiles,
+                              64 * b.groups, b.keys, g.stages, g.occupancy, b.early ? ", early release" : "")));
 }
 
 const Tactic hopper_attention_tactic = {.name = "hopper_attention",

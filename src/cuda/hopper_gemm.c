@@ -71,6 +71,32 @@ static bool cut_into_slabs(Product *p, Slabs *slabs) {
   return false;
 }
 
+// A window that hangs over the end of a line reads the padding in front of the next, as far as there is any.
+static Strips find_strips(const Gemm *gemm) {
+  enum { MOST_TAPS = 7, LONGEST_REACH = 48 };
+  const Product *p = gemm->sum.products;
+  const int64_t reach = (p->taps[1] - 1) * p->dilation[1];
+  if (gemm->sum.product_count > 1 || p->taps[1] == 1 || p->taps[1] > MOST_TAPS || p->stride[1] > 1 ||
+      reach > LONGEST_REACH || !size_is_constant(upper_corner(p, 1)))
+    return (Strips){0};
+  const int64_t after = upper_corner(p, 1).constant + reach;
+  const int64_t gap = reach - min_i64(max_i64(min_i64(p->before[1], after), 0), reach);
+  const Shape *result = &gemm->sum.root->shape;
+  const Size places =
+      size_mul(size_mul(result->dims[0], image_extent(result, 0)), size_plus(image_extent(result, 1), gap));
+  if (after - reach + gap > 127 || size_upper_bound(places) > INT32_MAX / 2) return (Strips){0};
+  return (Strips){(int)p->taps[1], (int)reach, (int)gap};
+}
+
+Strips gemm_strips(const Gemm *gemm, const Tiling *t) { return t->strips ? gemm->strips : (Strips){1, 0, 0}; }
+
+Size gemm_places(const Gemm *gemm, const Tiling *t) {
+  const Shape *result = &gemm->sum.root->shape;
+  const Size rows = epilogue_rows(&gemm->epilogue);
+  return !t->strips ? rows
+                    : size_add(rows, size_times(size_mul(result->dims[0], image_extent(result, 0)), gemm->strips.gap));
+}
+
 static bool claim(Backend *backend, Node *anchor, Group *const *owners, Group *group) {
   Product first;
   Slabs slabs = {0};
@@ -89,10 +115,14 @@ static bool claim(Backend *backend, Node *anchor, Group *const *owners, Group *g
     Value *input = product_claim_input(backend, group, p->node, format);
     const unsigned row_axes = ((1u << input->shape.rank) - 1) & ~(1u << p->column_axis);
     vec_push(backend->arena, &group->inputs,
-             (Operand){input, {format.storage, true, p->column_axis, p->pointwise ? row_axes : 0, false}, {0}});
+             (Operand){.value = input,
+                       .demand = {format.storage, true, p->column_axis, p->pointwise ? row_axes : 0, false}});
   }
   choose_steps(gemm);
+  gemm->strips = find_strips(gemm);
   epilogue_claim(backend, group, owners, gemm->sum.root, first.column_axis, &gemm->epilogue);
+  group->first_overwritable = gemm->epilogue.first_input;
+  group->end_overwritable = group->inputs.count;
   // Bytes are stored 16 at a time, which need not fit a slab.
   return !slabs.groups || dtype_bytes(group->outputs.items[0].value->type) > 1;
 }
@@ -170,7 +200,7 @@ void gemm_pack(Gemm *gemm, int width) {
 
 // ---- Emitting ----
 
-static TensorMap input_map(const Gemm *gemm, const Product *p, const Operand *input, int rows) {
+static TensorMap input_map(const Gemm *gemm, const Product *p, const Operand *input, int rows, Strips strips) {
   const Shape *shape = &input->value->shape;
   const int size = dtype_bytes(input->at.type);
   TensorMap map = {.base = placement_address(&input->at),
@@ -180,7 +210,7 @@ static TensorMap input_map(const Gemm *gemm, const Product *p, const Operand *in
                    .swizzle_bytes = gemm->row_bytes,
                    .extents = {gemm->slabs.groups ? shape->dims[1] : size_of(p->channels)},
                    .element_strides = {1, 1, 1, 1, 1},
-                   .box = {gemm->row_bytes / size, rows},
+                   .box = {gemm->row_bytes / size, rows + strips.reach},
                    .im2col = !p->pointwise};
   if (p->pointwise) {
     int axis = shape->rank - 1; // the innermost of the rows' axes that moves
@@ -195,14 +225,14 @@ static TensorMap input_map(const Gemm *gemm, const Product *p, const Operand *in
         tensor_map_stride(&input->at, map.extents[2 - which], image_stride(shape, &input->at, which));
     map.element_strides[2 - which] = (int)p->stride[which];
     map.lower_corner[1 - which] = size_of(-p->before[which]);
-    map.upper_corner[1 - which] = upper_corner(p, which);
+    map.upper_corner[1 - which] = size_plus(upper_corner(p, which), which ? strips.gap : 0);
   }
   map.extents[3] = shape->dims[0];
   map.strides[3] = tensor_map_stride(&input->at, shape->dims[0], input->at.walk.strides[0]);
   return map;
 }
 
-static void write_segments(KernelWriter *k, const Group *group, int rows) {
+static void write_segments(KernelWriter *k, const Group *group, int rows, Strips strips) {
   const Gemm *gemm = group->detail;
   bool windows = false;
   for (int i = 0; i < MOST_PRODUCTS; ++i) {
@@ -212,13 +242,20 @@ static void write_segments(KernelWriter *k, const Group *group, int rows) {
                 gemm->steps[i], gemm->channel_steps[used], !p->pointwise, (int)p->taps[1], (int)p->stride[0],
                 (int)p->stride[1], (int)p->dilation[0], (int)p->dilation[1], (int)p->before[0], (int)p->before[1]);
     if (used != i) continue;
-    const TensorMap map = input_map(gemm, p, &group->inputs.items[i], rows);
+    const TensorMap map = input_map(gemm, p, &group->inputs.items[i], rows, strips);
     kernel_tensor_map(k, i ? "second" : "first", &map, ACCESS_READ);
     windows |= !p->pointwise;
   }
+  kernel_define(k, "TAPS", strips.taps);
+  kernel_define(k, "GAP", strips.gap);
   text_printf(&k->code, "#define SECOND_MAP %s\n", gemm->sum.product_count > 1 ? "second" : "first");
   kernel_size(k, "height", windows ? image_extent(&gemm->sum.root->shape, 0) : size_of(1));
-  kernel_size(k, "width", windows ? image_extent(&gemm->sum.root->shape, 1) : size_of(1));
+  kernel_size(k, "width", windows ? size_plus(image_extent(&gemm->sum.root->shape, 1), strips.gap) : size_of(1));
+}
+
+// With more rows than this, a residual has left L2 by the time that it is read. Prefetching one that has not is a loss.
+static int64_t streamed_rows(const Backend *backend, const Gemm *gemm) {
+  return backend->target.l2_bytes * 45 / 100 / (gemm->sum.products[0].columns * dtype_bytes(gemm->format.storage));
 }
 
 static void write_constants(KernelWriter *k, const Gemm *gemm, const Tiling *t, const Resources *r, int width) {
@@ -229,6 +266,10 @@ static void write_constants(KernelWriter *k, const Gemm *gemm, const Tiling *t, 
                                       {"TURNS", t->turns},
                                       {"PAIRED", t->paired},
                                       {"SPLIT", t->split},
+                                      {"RESIDENT", t->resident},
+
+                                      {"PREFETCH", r->prefetch},
+                                      {"STREAMED_ROWS", streamed_rows(k->backend, gemm)},
                                       {"STAGE_BYTES", r->stage_bytes},
                                       {"STAGES", r->stages},
                                       {"THREADS", r->threads},
@@ -247,25 +288,27 @@ static void write_constants(KernelWriter *k, const Gemm *gemm, const Tiling *t, 
 }
 
 static const char *describe(KernelWriter *k, const Gemm *gemm, const Tiling *t, const Resources *r) {
-  return kernel_text(k, "%s %dx%d tiles, %d warpgroup%s%s, %d stages, %d per SM%s%s", gemm->format.name, r->rows,
+  return kernel_text(k, "%s %dx%d tiles, %d warpgroup%s%s, %d stages, %d per SM%s%s%s%s", gemm->format.name, r->rows,
                      t->columns, t->groups, t->groups > 1 ? "s" : "", t->turns ? " in turn" : "", r->stages,
-                     t->occupancy, t->paired ? ", paired" : "",
-                     t->split > 1 ? kernel_text(k, ", K split %d ways", t->split) : "");
+                     t->occupancy, t->strips ? ", strips" : "", t->resident ? ", resident weights" : "",
+                     t->paired ? ", paired" : "", t->split > 1 ? kernel_text(k, ", K split %d ways", t->split) : "");
 }
 
-KernelWriter *gemm_begin_kernel(Backend *backend, const char *name, const Group *group, const Tiling *t,
-                                const Resources *r) {
+KernelWriter *gemm_begin_kernel(Backend *backend, const char *name, const Group *group, const Group *source,
+                                const Tiling *t, const Resources *r) {
   Gemm *gemm = group->detail;
   const int width = gemm_width(group);
   gemm_pack(gemm, width);
   KernelWriter *k = kernel_begin(backend, name);
   write_constants(k, gemm, t, r, width);
-  write_segments(k, group, r->rows);
-  kernel_int(k, "rows", epilogue_rows(&gemm->epilogue));
-  kernel_weights(k, "weights", DTYPE_U8, gemm->weights);
+  write_segments(k, source, r->rows, gemm_strips(source->detail, t));
+  kernel_int(k, "rows", gemm_places(source->detail, t));
+  if (source != group && !gemm->chained_weights.size)
+    gemm->chained_weights = gemm_pack_weights(gemm, width, gemm->row_bytes, true);
+  kernel_weights(k, "weights", DTYPE_U8, source != group ? gemm->chained_weights : gemm->weights);
   kernel_weights(k, "bias", DTYPE_F32, gemm->bias);
   kernel_neighbours(k);
-  wgmma_define(k, "mma", gemm->format, t->columns, false, false);
+  wgmma_define(k, "mma", gemm->format, t->columns, source != group, false);
   epilogue_write(k, group, &gemm->epilogue, width);
   text_printf(&k->code, "typedef %s Sum;\n", device_type(format_sum_type(gemm->format)));
   k->launch.threads = r->threads;
@@ -280,19 +323,20 @@ static void emit(Backend *backend, Block *block, const Group *group, const Confi
   Resources r;
   ensure(gemm_resources(backend, group, &t, &r));
   KernelWriter *k =
-      gemm_begin_kernel(backend, group->anchor->op == OP_CONV ? "hopper_conv" : "hopper_matmul", group, &t, &r);
+      gemm_begin_kernel(backend, group->anchor->op == OP_CONV ? "hopper_conv" : "hopper_matmul", group, group, &t, &r);
   text_printf(&k->code, "#include \"hopper_gemm.cuh\"\n");
 
-  const Size rows = epilogue_rows(&gemm->epilogue);
   const int cluster = t.paired ? 2 : t.split;
-  Size units = size_times(size_ceil_div(rows, size_of((int64_t)r.rows << t.paired)),
+  Size units = size_times(size_ceil_div(gemm_places(gemm, &t), size_of((int64_t)r.rows << t.paired)),
                           ceil_div(gemm->sum.products[0].columns, t.columns));
-  if (t.split == 1) units = size_min(units, size_of(max_i64(1, backend->target.processors * t.occupancy / cluster)));
+  if (t.split == 1) units = size_min(units, size_of(gemm_most_clusters(backend, gemm, &t)));
   k->launch.grid[0] = size_times(units, cluster);
   k->launch.cluster = cluster > 1 ? cluster : 0;
 
   Label *label = group_label(backend, group, describe(k, gemm, &t, &r));
   label->bytes = size_plus(label->bytes, (int64_t)gemm->weights.size);
+  k->reads_late = epilogue_loaded_registers(group, &gemm->epilogue, gemm_width(group)) &&
+                  r.ahead < min_i64(4ll * t.blocks, t.blocks * t.columns / 2 / gemm_width(group) / t.split);
   kernel_finish(k, block, label);
 }
 

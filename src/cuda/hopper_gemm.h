@@ -12,31 +12,49 @@ typedef struct Slabs {
   int64_t channels, columns, tile_columns; // of a slab
 } Slabs;
 
+// How a convolution's pixels are fetched in strips that serve `taps` each. The kernel's file explains it.
+typedef struct Strips {
+  int taps, reach, gap; // `reach` is the pixels between the first tap and the last
+} Strips;
+
 typedef struct Gemm {
   LinearSum sum;
   Slabs slabs;
+  Strips strips; // all zeros if there can be none
   Epilogue epilogue;
   OperandFormat format;
   int row_bytes;                                          // of K in one step
   int channel_steps[MOST_PRODUCTS], steps[MOST_PRODUCTS]; // for a tap, and for a whole product
   Arena *arena;
-  Bytes weights, bias; // packed on first use
+  Bytes weights, bias;   // packed on first use
+  Bytes chained_weights; // likewise, in the order for an operand in registers
 } Gemm;
 
 // The knobs of a Configuration. The kernel's file explains them.
 typedef struct Tiling {
   int groups, blocks, columns; // warpgroups; 64-row blocks for each; the tile's columns
   int occupancy, turns, paired, split;
+  int resident, strips;
+  int even; // of a chain
 } Tiling;
 
 // What follows from a tiling.
 typedef struct Resources {
   int rows, stage_bytes, stages, shared_bytes, threads;
   int entry_registers, producer_registers, consumer_registers; // 0 where no registers change hands
-  int ahead;
+  int ahead, prefetch;
+  int row_sets; // of a chain
 } Resources;
 
 Tiling tiling_of(const Configuration *configuration);
+
+// One tap, unless the tiling has strips.
+Strips gemm_strips(const Gemm *gemm, const Tiling *tiling);
+// The rows that tiles cover: those of the result, and the gaps between its lines.
+Size gemm_places(const Gemm *gemm, const Tiling *tiling);
+
+// The clusters, or lone blocks, that run at once. With resident weights, each keeps to its columns.
+int64_t gemm_most_clusters(const Backend *backend, const Gemm *gemm, const Tiling *tiling);
 
 // Sets the threads and their registers for a tile of this many sums each, and returns a consumer's registers.
 int gemm_share_registers(const Tiling *tiling, int sums, Resources *resources);
@@ -51,9 +69,10 @@ enum { GEMM_FIXED_BYTES = 1024 + 256, GEMM_MOST_STAGES = 12 }; // alignment and 
 // False if the tiling cannot serve the group.
 bool gemm_resources(const Backend *backend, const Group *group, const Tiling *tiling, Resources *resources);
 
-// Cycles for one tile's products, and for its epilogue; and microseconds for a kernel that takes `cycles` on each
-// processor, given the memory that the group touches.
-double gemm_main_cycles(const Group *group, const Tiling *tiling, const Resources *resources, double load);
+// A narrow product waits for shared memory.
+static inline double gemm_wgmma_cycles(int columns) { return columns < 64 ? 16 + columns / 4.0 : columns / 2.0; }
+// Cycles for a tile's epilogue; and microseconds for a kernel that takes `cycles` on each processor, given the memory
+// that the group touches.
 double gemm_ending_cycles(const Group *group, const Tiling *tiling, double elements);
 double gemm_microseconds(Backend *backend, const Group *group, Bindings *shapes, double cycles);
 
@@ -71,6 +90,7 @@ Bytes gemm_pack_weights(const Gemm *gemm, int width, int row_bytes, bool from_re
 void gemm_pack(Gemm *gemm, int width);
 int64_t gemm_padded_columns(const Gemm *gemm);
 
-// Begins a kernel with all that hopper_tile.cuh needs for the group, and its epilogue.
-KernelWriter *gemm_begin_kernel(Backend *backend, const char *name, const Group *group, const Tiling *tiling,
-                                const Resources *resources);
+// Begins a kernel with all that hopper_tile.cuh needs for the group, and its epilogue. It fetches the rows of `source`:
+// that group, or one that computes its input.
+KernelWriter *gemm_begin_kernel(Backend *backend, const char *name, const Group *group, const Group *source,
+                                const Tiling *tiling, const Resources *resources);

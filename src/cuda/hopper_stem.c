@@ -159,8 +159,9 @@ static void configure(Backend *backend, const Group *group, Bindings *shapes, Ca
     const double alone =
         2500 + products + conv_rows * (150 + band.pixels * 4.0) + (double)band_lines(stem, band) * band.pixels * 1.5;
     const double rounds = (double)ceil_div(blocks, backend->target.processors);
-    const double cycles = alone + (rounds - 1) * fmax(products * 1.2, alone / resident);
-    vec_push(backend->arena, &candidates->list, (Candidate){{{band.pixels, band.rows}}, 2 + cycles / 1750});
+    const double cycles = alone + (rounds - 1) * fmax(products * 1.2 + 1500, alone / resident);
+    vec_push(backend->arena, &candidates->list,
+             (Candidate){.configuration = {{band.pixels, band.rows}}, .microseconds = 2 + cycles / 1750});
   }
 }
 
@@ -198,6 +199,7 @@ static void write_constants(KernelWriter *k, const Stem *stem, Band band) {
   const Window *pool = stem->pool ? stem->pool : &(Window){0};
   const KernelConstant constants[] = {{"PIXELS", band.pixels},
                                       {"ROWS", band.rows},
+
                                       {"STRIP", strip_width(stem, band)},
                                       {"SPAN", stem->span},
                                       {"OCCUPANCY", occupancy(k->backend, stem, band)},

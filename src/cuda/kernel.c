@@ -97,9 +97,11 @@ void kernel_neighbours(KernelWriter *k) {
   static const uint8_t nothing[16];
   k->neighbour_slots = arena_new(k->backend->arena, NeighbourSlots, 1);
   k->neighbour_slots->first_argument = k->launch.arguments.count;
-  kernel_weights(k, "next_weights", DTYPE_U8, (Bytes){nothing, sizeof nothing});
-  kernel_int(k, "next_weight_bytes", size_of(0));
   kernel_int(k, "backwards", size_of(0));
+  for (int i = 0; i < UPCOMING_WEIGHTS; ++i) {
+    kernel_weights(k, kernel_text(k, "next%d", i), DTYPE_U8, (Bytes){nothing, sizeof nothing});
+    kernel_int(k, kernel_text(k, "next%d_bytes", i), size_of(0));
+  }
 }
 
 static int add_kernel(KernelWriter *k) {
@@ -126,5 +128,6 @@ Step *kernel_finish(KernelWriter *k, Block *block, const Label *label) {
   step->launch = k->launch;
   step->label = label;
   if (k->neighbour_slots) table_put_pointer(&k->backend->neighbour_slots, step, k->neighbour_slots);
+  if (k->reads_late) table_put_pointer(&k->backend->late_readers, step, step);
   return step;
 }

@@ -14,6 +14,9 @@ typedef struct KernelWriter {
   Launch launch;       // the caller sets the grid, the threads and any shared bytes or cluster
   Table known;         // the arguments and functions that there already are
   int least_registers; // that it needs at entry, if it moves registers between warpgroups
+  // It loads part of a cache line of an operand after storing to the same line of its result. Were the two one buffer,
+  // an H100 would take four times as long.
+  bool reads_late;
   NeighbourSlots *neighbour_slots;
 } KernelWriter;
 
@@ -45,8 +48,8 @@ const char *kernel_int(KernelWriter *k, const char *name, Size size);
 const char *kernel_long(KernelWriter *k, const char *name, Size size); // likewise, an i64
 const char *kernel_tensor_map(KernelWriter *k, const char *name, const TensorMap *map, Access access);
 
-// Adds three arguments that are filled in once the whole plan is known. `args.next_weights` and
-// `args.next_weight_bytes` are what the next such kernel will read, to fetch into L2 meanwhile. `args.backwards`
+// Adds arguments that are filled in once the whole plan is known. `args.next0` to `args.next4`, with `args.next0_bytes`
+// and so on, are the weights that the next steps will read, largest first, to fetch into L2 meanwhile. `args.backwards`
 // alternates, so that a kernel can start on the rows that its predecessor wrote last, which are still in L2.
 void kernel_neighbours(KernelWriter *k);
 

@@ -37,10 +37,29 @@ static Size bytes_touched(const Operand *operand) {
   return bytes;
 }
 
+// A convolution whose stride is longer than its window reads one pixel in so many.
+static int64_t sparseness(const Group *group, const Value *input) {
+  int64_t least = 0;
+  vec_each (node, &group->nodes) {
+    if ((*node)->op != OP_CONV || (*node)->as.conv.transposed) continue;
+    const Value *read = (*node)->inputs[0];
+    if (read != input && !(node_is_map(read->node, SCALAR_CAST) && read->node->inputs[0] == input)) continue;
+    const Window *window = &(*node)->as.conv.window;
+    int64_t own = 1;
+    for (int axis = 0; axis < window->rank; ++axis)
+      own *= min_i64(max_i64(window->stride[axis] / window->taps[axis], 1), 64);
+    least = least ? min_i64(least, own) : own;
+  }
+  return max_i64(least, 1);
+}
+
 Size group_bytes(const Group *group) {
   Size bytes = size_of(0);
-  vec_each (input, &group->inputs) bytes = size_add(bytes, bytes_touched(input));
-  vec_each (output, &group->outputs) bytes = size_add(bytes, bytes_touched(output));
+  vec_each (input, &group->inputs)
+    bytes = size_add(bytes, size_div(bytes_touched(input), size_of(sparseness(group, input->value))));
+  vec_each (output, &group->outputs) {
+    if (!output->internal) bytes = size_add(bytes, bytes_touched(output));
+  }
   return bytes;
 }
 
@@ -70,6 +89,7 @@ Label *group_label(Backend *backend, const Group *group, const char *configurati
     vec_push(arena, &label->inputs, placement_describe(backend, &input->value->shape, &input->at));
   }
   vec_each (output, &group->outputs) {
+    if (output->internal) continue;
     vec_push(arena, &label->outputs, placement_describe(backend, &output->value->shape, &output->at));
   }
   return label;

@@ -68,7 +68,8 @@ static void configure(Backend *backend, const Group *group, Bindings *shapes, Ca
           (i >= 2 && most_keys <= key_counts[i / 2 - 1]))
         continue;
       vec_push(backend->arena, &candidates->list,
-               (Candidate){{{b.warps, b.tiles, b.keys, b.stages}}, estimate(backend, group, b, n, shapes)});
+               (Candidate){.configuration = {{b.warps, b.tiles, b.keys, b.stages}},
+                           .microseconds = estimate(backend, group, b, n, shapes)});
     }
 }
 

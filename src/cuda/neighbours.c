@@ -4,21 +4,37 @@
 // Fetching more than this share of L2 ahead would push out what is still in use.
 enum { L2_SHARE = 6 };
 
+// All but the largest are fetched by one block each. A bias that comes from memory delays its kernel by a microsecond.
+enum { SMALL_BYTES = 32 << 10 };
+// A kernel that does less than this loses more by fetching those than the next one gains.
+static const int64_t BRIEF_OPERATIONS = 2000000000;
+
 typedef struct Successor {
-  int weights; // a buffer, or -1
+  int weights[UPCOMING_WEIGHTS], count; // buffers, largest first
   bool backwards;
 } Successor;
 
-static int largest_weights(const Plan *plan, const Launch *launch) {
-  int largest = -1;
-  vec_each (argument, &launch->arguments) {
-    if (argument->kind != ARGUMENT_ADDRESS) continue;
-    const Buffer *buffer = &plan->buffers.items[argument->address.buffer];
-    if (buffer->kind == BUFFER_WEIGHT &&
-        (largest < 0 || buffer->bytes.constant > plan->buffers.items[largest].bytes.constant))
-      largest = argument->address.buffer;
+static int64_t bytes_of(const Plan *plan, int buffer) { return plan->buffers.items[buffer].bytes.constant; }
+
+static void add_weights(const Plan *plan, Successor *next, int buffer) {
+  int place = 0;
+  for (int i = 0; i < next->count; ++i) {
+    if (next->weights[i] == buffer) return;
+    place += bytes_of(plan, next->weights[i]) >= bytes_of(plan, buffer);
   }
-  return largest;
+  if (place == UPCOMING_WEIGHTS) return;
+  next->count += next->count < UPCOMING_WEIGHTS;
+  memmove(next->weights + place + 1, next->weights + place, (size_t)(next->count - 1 - place) * sizeof buffer);
+  next->weights[place] = buffer;
+}
+
+static void add_launch(const Plan *plan, Successor *next, const Launch *launch, int64_t most_bytes) {
+  vec_each (argument, &launch->arguments) {
+    const int buffer = argument->address.buffer;
+    if (argument->kind == ARGUMENT_ADDRESS && plan->buffers.items[buffer].kind == BUFFER_WEIGHT &&
+        bytes_of(plan, buffer) <= most_bytes)
+      add_weights(plan, next, buffer);
+  }
 }
 
 // Goes from the last step to the first, and returns what the step before the block should know.
@@ -34,19 +50,22 @@ static Successor link_block(Backend *backend, Block *block, Successor next) {
     if (!slots) {
       // Other kernels go forwards.
       if (step->kind == STEP_LAUNCH) next.backwards = false;
+      if (step->kind == STEP_LAUNCH) add_launch(plan, &next, &step->launch, SMALL_BYTES);
       continue;
     }
-    const Successor own = {largest_weights(plan, &step->launch), !next.backwards};
+    Successor own = {.backwards = !next.backwards};
+    add_launch(plan, &own, &step->launch, INT64_MAX);
     Argument *arguments = &step->launch.arguments.items[slots->first_argument];
-    if (next.weights >= 0) {
-      arguments[0].address = (Address){.buffer = next.weights};
-      arguments[1].value = size_of(
-          min_i64(plan->buffers.items[next.weights].bytes.constant, backend->target.l2_bytes / L2_SHARE) / 16 * 16);
+    arguments[0].value = size_of(own.backwards);
+    const bool brief = !step->label || backend_typical(backend, step->label->operations) < BRIEF_OPERATIONS;
+    for (int n = 0; n < (brief ? min_i64(next.count, 1) : next.count); ++n) {
+      arguments[1 + 2 * n].address = (Address){.buffer = next.weights[n]};
+      arguments[2 + 2 * n].value = size_of(
+          min_i64(bytes_of(plan, next.weights[n]), n ? SMALL_BYTES : backend->target.l2_bytes / L2_SHARE) / 16 * 16);
     }
-    arguments[2].value = size_of(own.backwards);
     next = own;
   }
   return next;
 }
 
-void link_neighbours(Backend *backend) { link_block(backend, &backend->plan->main, (Successor){-1, false}); }
+void link_neighbours(Backend *backend) { link_block(backend, &backend->plan->main, (Successor){0}); }

@@ -90,8 +90,8 @@ const Nvrtc *nvrtc_load(int driver_version) {
   if (!found)
     fail(FERRULE_DEVICE_ERROR,
          "building for a GPU needs NVRTC (libnvrtc.so.%s), which was not found: install the CUDA toolkit or the Python "
-         "package nvidia-cuda-nvrtc, and set FERRULE_NVRTC to the library if the loader does not find it",
-         newest_major == 12 ? "12, to suit this driver" : "13 or 12");
+         "package nvidia-cuda-nvrtc%s, and set FERRULE_NVRTC to the library if the loader does not find it",
+         newest_major == 12 ? "12, to suit this driver" : "13 or 12", newest_major == 12 ? "-cu12" : "");
   return nvrtc;
 }
 

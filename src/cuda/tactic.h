@@ -27,7 +27,8 @@ typedef struct Demand {
 typedef struct Operand {
   Value *value;
   Demand demand;
-  Placement at; // set after the claim, and before the other calls
+  Placement at;  // set after the claim, and before the other calls
+  bool internal; // an output that is only stored if the group is divided
 } Operand;
 
 typedef struct Tactic Tactic;
@@ -43,6 +44,9 @@ struct Group {
   // written straight into a concatenation or a graph output.
   Vec(Operand) inputs, outputs;
   bool any_output_layout;
+  // The inputs in this range may share the first output's place: each element is read by the thread that then writes
+  // its counterpart, and by no other.
+  int first_overwritable, end_overwritable;
   void *detail; // the tactic's own
 };
 
@@ -54,6 +58,7 @@ typedef struct Configuration {
 typedef struct Candidate {
   Configuration configuration;
   double microseconds; // the cost model's estimate
+  double handicap; // the part of that which comes from other kernels, so that timing this one alone does not show it
 } Candidate;
 
 typedef struct Candidates {
@@ -98,6 +103,9 @@ Label *group_label(Backend *backend, const Group *group, const char *configurati
 // The bytes of its operands.
 Size group_bytes(const Group *group);
 const char *placement_describe(Backend *backend, const Shape *shape, const Placement *at);
+
+// `count` operands: the first, and then the others.
+Operand *operands_with_first(Backend *backend, Operand first, const Operand *others, int count);
 
 // Adds a node to the group, keeping graph order.
 void group_add_node(Backend *backend, Group *group, Node *node);

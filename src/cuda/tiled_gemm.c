@@ -173,6 +173,18 @@ static void write_constants(KernelWriter *k, const TiledGemm *gemm, const BlockT
   if (gemm->format.name) text_printf(&k->defines, "#define MMA mma_%s\n", gemm->format.name);
 }
 
+// From sm_90 on, blocks start while the kernel before is ending, and would crowd onto the first processors to come
+// free. A few long ones therefore ask for so much shared memory that each processor takes only its share.
+static int64_t bytes_that_spread(const Backend *backend, const TiledGemm *gemm, const BlockTiling *t, Size blocks) {
+  enum { LONG_STEPS = 16, MOST_SHARE = 3, RESERVED_BYTES = 1024 };
+  const Target *target = &backend->target;
+  if (target->arch < 90 || size_upper_bound(blocks) > MOST_SHARE * (int64_t)target->processors ||
+      size_lower_bound(tiled_chunks(gemm)) < LONG_STEPS * t->step_bytes / CHUNK_BYTES)
+    return 0;
+  return target->processor_shared_bytes / (max_i64(ceil_div(size_upper_bound(blocks), target->processors), 1) + 1) -
+         RESERVED_BYTES + 128;
+}
+
 static void emit(Backend *backend, Block *block, const Group *group, const Configuration *configuration) {
   static const char *const names[2][2] = {{"simt_matmul", "simt_conv"}, {"mma_matmul", "mma_conv"}};
   TiledGemm *gemm = group->detail;
@@ -188,7 +200,7 @@ static void emit(Backend *backend, Block *block, const Group *group, const Confi
   text_printf(&k->code, "typedef %s Sum;\n#include \"tiled_gemm.cuh\"\n", device_type(format_sum_type(gemm->format)));
   k->launch.grid[0] = tiled_blocks(gemm, &n);
   k->launch.threads = n.threads;
-  k->launch.shared_bytes = n.shared_bytes;
+  k->launch.shared_bytes = (int)max_i64(n.shared_bytes, bytes_that_spread(backend, gemm, &t, k->launch.grid[0]));
   Label *label = group_label(backend, group,
                              kernel_text(k, "%s %dx%d tiles, %d warps, %d stages of %d bytes, %d per SM",
                                          gemm->format.name ? gemm->format.name : "f32", n.rows, n.columns,

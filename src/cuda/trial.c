@@ -196,6 +196,7 @@ Trial *trial_create(Backend *backend, Arena *arena, const Group *group) {
   }
   emit_reference(trial, reference);
   for (int i = 0; i < trial->outputs.count; ++i) {
+    if (group->outputs.items[i].internal) continue;
     emit_compare(trial, reference, &trial->outputs.items[i], group->outputs.items[i].at.type, false);
     emit_compare(trial, compare, &trial->outputs.items[i], group->outputs.items[i].at.type, true);
   }

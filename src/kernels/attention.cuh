@@ -9,10 +9,10 @@ struct Head {
   int batch, head, first_query;
 };
 
-DEVICE Head head_of_block(const Arguments &args) {
-  const u32 tiles = (args.queries + QUERIES - 1) / QUERIES;
+DEVICE Head head_of_block(const Arguments &args, int queries = QUERIES) {
+  const u32 tiles = (args.queries + queries - 1) / queries;
   const u32 place = CAUSAL ? gridDim.x - 1 - blockIdx.x : blockIdx.x; // the longest rows first
-  return {int(place / tiles / args.heads), int(place / tiles % args.heads), int(place % tiles * QUERIES)};
+  return {int(place / tiles / args.heads), int(place / tiles % args.heads), int(place % tiles * queries)};
 }
 
 DEVICE int key_blocks(const Arguments &args, Head at) {

@@ -3,85 +3,183 @@
 // A block takes a tile of rows through all the first layer's columns, BN at a time. Each finished chunk is stored,
 // since others may need it, and is also the follower's A operand as it stands in registers: the host orders the
 // follower's K to match. So the largest tensor of a bottleneck block is written once and not read back by the next
-// block's entry. The follower's weights come through the same ring, a stage for each 128 bytes of its K.
+// block's entry.
+//
+// A unit of work may have fewer rows than a tile, so that all blocks have as many units and keep memory busy to the
+// end. Its rows are fetched once, with all their K, into one of ROW_SETS places. The weights go through a ring, in
+// parts: for each round of BN columns, the first layer's and then the follower's. If the ring holds them all, they
+// stay.
+//
+// A third layer may come in front (HEADED): a convolution whose result is one step of the next one's K, and which also
+// stays in registers. The sets of rows then hold its strips, and the three layers' weights all stay.
 
 #include "hopper_tile.cuh"
 
-constexpr int SLABS = CHUNKS / 4, SLAB_BYTES = FOLLOWER_TILE * 128;
+constexpr int STEPS = HEADED ? 1 : FIRST.steps + SECOND.steps, PARTS = 2 * COLUMN_TILES;
+constexpr int STEP_BYTES = (A_BYTES + 1023) / 1024 * 1024, SETS_FOR_UNIT = HEADED ? FIRST.steps / TAPS : 1;
+constexpr int HEAD_SLICE_BYTES = 64 * KB, HEAD_BYTES = HEADED ? FIRST.steps * HEAD_SLICE_BYTES : 0;
+constexpr int SLABS = CHUNKS / 4, SLAB_BYTES = FOLLOWER_TILE * 128; // a slab is 128 bytes of the follower's K
 constexpr int FOLLOWER_CHUNKS = FOLLOWER_TILE / 2 / FOLLOWER_WIDTH;
+constexpr bool WEIGHTS_STAY = STAGES == PARTS;
+
+typedef RingPosition<ROW_SETS> SetPosition;
+
+struct Layout {
+  u32 base;
+  __device__ u32 rows(u32 set, u32 step) const { return base + (set * STEPS + step) * STEP_BYTES; }
+  __device__ u32 head() const { return rows(ROW_SETS, 0); }
+  __device__ u32 stage(u32 s) const {
+    return head() + HEAD_BYTES +
+           (WEIGHTS_STAY ? s / 2 * (STEPS * B_BYTES + SLABS * SLAB_BYTES) + s % 2 * STEPS * B_BYTES : s * STAGE_BYTES);
+  }
+  __device__ u32 full(u32 s) const { return stage(STAGES) + 16 * s; }
+  __device__ u32 empty(u32 s) const { return full(s) + 8; }
+  __device__ u32 rows_full(u32 set) const { return full(STAGES + set); }
+  __device__ u32 rows_empty(u32 set) const { return empty(STAGES + set); }
+  __device__ u32 head_full() const { return full(STAGES + ROW_SETS); }
+};
 
 DEVICE bool has_slab(int column, int slab) { return COLUMNS % BN == 0 || column + slab * 8 * WIDTH < COLUMNS; }
 
+// Past the last unit, a row that does not exist.
 DEVICE int first_row_of(const Arguments &args, int unit, int units) {
-  return (args.backwards ? units - 1 - unit : unit) * BM;
+  return unit >= units ? args.rows : (args.backwards ? units - 1 - unit : unit) * args.unit_rows;
 }
 
-DEVICE void load_weights(const Arguments &args, Layout shared, u32 stage, int step, int column) {
-  barrier_arrive_expecting(shared.full(stage), A_BYTES + B_BYTES);
-  bulk_load(shared.stage(stage) + A_BYTES, step_weights(args, step, column), B_BYTES, shared.full(stage));
+// `own` counts from the unit's first row.
+DEVICE bool has_row(const Arguments &args, int first_row, int own) {
+  return own < args.unit_rows && has_result(args, first_row + own);
+}
+
+// ---- The producer ----
+
+DEVICE void load_part(const Arguments &args, Layout shared, u32 stage, int part) {
+  const int column = part / 2 * BN, slabs = min(SLABS, (COLUMNS - column + 8 * WIDTH - 1) / (8 * WIDTH));
+  const int pieces = part % 2 ? slabs : STEPS, bytes = part % 2 ? SLAB_BYTES : B_BYTES;
+  barrier_arrive_expecting(shared.full(stage), pieces * bytes);
+#pragma unroll 1
+  for (int i = 0; i < pieces; ++i)
+    bulk_load(shared.stage(stage) + i * bytes,
+              part % 2 ? args.follower_weights + (i64)(column / (8 * WIDTH) + i) * (FOLLOWER_PADDED_COLUMNS * 128)
+                       : step_weights(args, i, column),
+              bytes, shared.full(stage));
 }
 
 DEVICE void produce(const Arguments &args, Layout shared, int units) {
-  int primed = min(STAGES, STEPS);
+#if HEADED
+  barrier_arrive_expecting(shared.head_full(), HEAD_BYTES);
+  bulk_load(shared.head(), args.head_weights, HEAD_BYTES, shared.head_full());
+#endif
 #pragma unroll 1
-  for (int s = 0; s < primed; ++s) load_weights(args, shared, s, s, 0);
+  for (int part = 0; part < STAGES; ++part) load_part(args, shared, part, part);
   await_predecessors();
   if (units <= gridDim.x) release_successors();
 
-  Position at;
+  Position at = {0, 1};
+  SetPosition set;
   for (int unit = blockIdx.x; unit < units; unit += gridDim.x) {
     const Pixel pixel = pixel_at(args, first_row_of(args, unit, units));
 #pragma unroll 1
-    for (int column = 0; column < COLUMNS; column += BN) {
+    for (int n = 0; n < SETS_FOR_UNIT; ++n, set.advance()) {
+      barrier_wait(shared.rows_empty(set.stage), set.parity ^ 1);
+      barrier_arrive_expecting(shared.rows_full(set.stage), STEPS * A_BYTES);
 #pragma unroll 1
-      for (int step = 0; step < STEPS; ++step, at.advance()) {
-        if (primed) {
-          --primed;
-        } else {
-          barrier_wait(shared.empty(at.stage), at.parity ^ 1);
-          load_weights(args, shared, at.stage, step, column);
-        }
-        load_step_rows(args, shared, at.stage, step, pixel);
-      }
-#pragma unroll 1
-      for (int slab = 0; slab < SLABS && has_slab(column, slab); ++slab, at.advance()) {
-        const u8 *from = args.follower_weights + (i64)(column / (8 * WIDTH) + slab) * (FOLLOWER_PADDED_COLUMNS * 128);
-        barrier_wait(shared.empty(at.stage), at.parity ^ 1);
-        barrier_arrive_expecting(shared.full(at.stage), SLAB_BYTES);
-        bulk_load(shared.stage(at.stage), from, SLAB_BYTES, shared.full(at.stage));
-      }
+      for (int step = 0; step < STEPS; ++step)
+        load_step_rows(args, shared.rows(set.stage, step), shared.rows_full(set.stage), first_slice(n + step), pixel);
     }
-    if (unit == blockIdx.x) prefetch_share(args.next_weights, args.next_weight_bytes, blockIdx.x, gridDim.x);
+#pragma unroll 1
+    for (int part = unit == blockIdx.x ? STAGES : 0; !WEIGHTS_STAY && part < PARTS; ++part, at.advance()) {
+      barrier_wait(shared.empty(at.stage), at.parity ^ 1);
+      load_part(args, shared, at.stage, part);
+    }
+    if (unit == blockIdx.x) prefetch_share(args);
   }
 }
+
+// ---- The consumers ----
 
 typedef FollowerSum FollowerSums[1][FOLLOWER_TILE / 2];
 
-// Each four registers are the operand of one wgmma: two words of each of the thread's two rows.
-DEVICE void follow(FollowerSums &sums, u32 (&operands)[4 * CHUNKS], Layout shared, Position &at, int column) {
-  Position done = at;
-  pin_all(operands);
+// Returns the next part's stage once it has come.
+DEVICE u32 take_part(Layout shared, Position &at) {
+  const u32 stage = at.stage;
+  barrier_wait(shared.full(stage), WEIGHTS_STAY ? 0 : at.parity);
+  at.advance();
+  return stage;
+}
+
+DEVICE void release_part(Layout shared, u32 stage) {
+  if (!WEIGHTS_STAY && threadIdx.x % 32 == 0) barrier_arrive(shared.empty(stage));
+}
+
+DEVICE void release_rows(Layout shared, u32 set) {
+  if (threadIdx.x % 32 == 0) barrier_arrive(shared.rows_empty(set));
+}
+
+// Each four registers are the operand of one product: two words of each of the thread's two rows.
+template <int N> DEVICE void keep_chunk(u32 (&operands)[N], int chunk, Pack<u32, 4> words) {
+#pragma unroll
+  for (int w = 0; w < 4; ++w) operands[chunk / 2 * 8 + 2 * w + chunk % 2] = FOLLOWER_OPERAND(words.at[w]);
+}
+
+#if HEADED
+DEVICE void run_head(const Arguments &args, Layout shared, SetPosition &set, int first_row, int own_row, int group,
+                     u32 (&operands)[KB / 8]) {
+  Sum sums[1][HEAD_COLUMNS / 2];
+  start_sums(sums, args.head_bias + threadIdx.x % 4 * WIDTH, HEAD_HAS_BIAS);
   pin_all(sums[0]);
+  barrier_wait(shared.head_full(), 0);
+  u32 previous = 0;
+#pragma unroll 1
+  for (int step = 0; step < SETS_FOR_UNIT; ++step, set.advance()) {
+    const u32 rows = shared.rows(set.stage, 0) + group * 64 * KB,
+              weights = shared.head() + first_slice(step) * HEAD_SLICE_BYTES;
+    barrier_wait(shared.rows_full(set.stage), set.parity);
+    wgmma_fence();
+#pragma unroll
+    for (int tap = 0; tap < TAPS; ++tap)
+      multiply_step<head_mma>(sums, rows + tap * TAP_BYTES, weights + tap * FIRST.channel_steps * HEAD_SLICE_BYTES);
+    wgmma_commit();
+    wgmma_wait<1>();
+    if (step) release_rows(shared, previous);
+    previous = set.stage;
+  }
+  wgmma_wait<0>();
+  pin_all(sums[0]);
+  release_rows(shared, previous);
+  head::EpilogueShared common;
+#pragma unroll
+  for (int c = 0; c < KB / 32; ++c) {
+    const int row = result_row(args, first_row + own_row + chunk_row(c)),
+              column = threadIdx.x % 4 * WIDTH + chunk_column(c);
+    if (c % 2 == 0) head::epilogue_share(args, column, common);
+    f32 results[WIDTH];
+#pragma unroll
+    for (int i = 0; i < WIDTH; ++i) results[i] = sum_at(sums, c, i);
+    head::EpilogueLoaded loaded = {};
+    if (has_row(args, first_row, own_row + chunk_row(c))) head::epilogue_load(args, row, column, loaded);
+    keep_chunk(operands, c, head::epilogue_finish(args, row, column, results, loaded, common).words);
+  }
+  pin_all(operands);
+}
+#endif
+
+// Starts the follower's products.
+DEVICE void follow(FollowerSums &sums, u32 (&operands)[4 * CHUNKS], u32 weights, int column) {
+  pin_all(operands);
+  wgmma_fence();
 #pragma unroll
   for (int slab = 0; slab < SLABS; ++slab) {
     if (!has_slab(column, slab)) break;
-    barrier_wait(shared.full(at.stage), at.parity);
-    const u64 b = swizzled_tile<128>(shared.stage(at.stage));
-    wgmma_fence();
+    const u64 b = swizzled_tile<128>(weights + slab * SLAB_BYTES);
 #pragma unroll
     for (int i = 0; i < 4; ++i) follower_mma(sums[0], operands + 16 * slab + 4 * i, b + 2 * i, 1);
-    wgmma_commit();
-    at.advance();
   }
-  wgmma_wait<0>();
-  pin_all(operands);
-  pin_all(sums[0]);
-#pragma unroll
-  for (int slab = 0; slab < SLABS; ++slab, done.advance())
-    if (has_slab(column, slab)) release_stage(shared, done.stage);
+  wgmma_commit();
 }
 
-DEVICE void finish_follower(const Arguments &args, FollowerSums &sums, int row) {
+DEVICE void finish_follower(const Arguments &args, FollowerSums &sums, int first_row, int own_row) {
+  const int row = first_row + own_row;
 #pragma unroll
   for (int c = 0; c < FOLLOWER_CHUNKS; c += 2) {
     const int column = threadIdx.x % 4 * FOLLOWER_WIDTH + chunk_column<FOLLOWER_WIDTH>(c);
@@ -93,10 +191,10 @@ DEVICE void finish_follower(const Arguments &args, FollowerSums &sums, int row) 
       f32 results[FOLLOWER_WIDTH];
 #pragma unroll
       for (int i = 0; i < FOLLOWER_WIDTH; ++i) results[i] = sum_at<FOLLOWER_WIDTH>(sums, c + r, i);
-      if (row + 8 * r >= args.rows) continue;
+      if (!has_row(args, first_row, own_row + 8 * r)) continue;
       follower::EpilogueLoaded loaded;
-      follower::epilogue_load(args, row + 8 * r, column, loaded);
-      follower::epilogue_finish(args, row + 8 * r, column, results, loaded, common);
+      follower::epilogue_load(args, result_row(args, row + 8 * r), column, loaded);
+      follower::epilogue_finish(args, result_row(args, row + 8 * r), column, results, loaded, common);
     }
   }
 }
@@ -107,36 +205,78 @@ DEVICE void consume(const Arguments &args, Layout shared, int units, int group) 
     return COLUMNS % BN == 0 || column + own_column + chunk_column(c) < COLUMNS;
   };
   const auto is_inside = [&](int row, int column, int c) {
-    return row + chunk_row(c) < args.rows && has_columns(column, c);
+    return has_row(args, row - own_row, own_row + chunk_row(c)) && has_columns(column, c);
   };
-  // The epilogue's operands are fetched a tile ahead, all at once: waiting for one load can mean waiting for later
-  // ones.
+  const auto prefetch = [&](int unit, int round) {
+    if (args.rows <= STREAMED_ROWS) return;
+    const int row = first_row_of(args, unit + round / COLUMN_TILES * gridDim.x, units) + own_row;
+#pragma unroll
+    for (int r = 0; r < 2; ++r)
+      if (has_row(args, row - own_row, own_row + 8 * r))
+        prefetch_operands(args, result_row(args, row + 8 * r), round % COLUMN_TILES * BN, COLUMNS);
+  };
+  // The epilogue's operands come into L2 PREFETCH rounds before they are fetched, and that is a round before their use.
+  // Loads return in order, so the bias goes first.
+  Sums sums;
   EpilogueLoaded loaded[CHUNKS] = {};
-  const auto fetch = [&](int row, int column, int c) {
-    if (is_inside(row, column, c))
-      epilogue_load(args, row + chunk_row(c), column + own_column + chunk_column(c), loaded[c]);
+  const auto prepare = [&](int unit, int round) {
+    const int row = first_row_of(args, unit, units) + own_row, column = round * BN;
+    start_sums(sums, args.bias + column + own_column, HAS_BIAS);
+    pin_all(sums[0]);
+#pragma unroll
+    for (int c = 0; c < CHUNKS; ++c)
+      if (is_inside(row, column, c))
+        epilogue_load(args, result_row(args, row + chunk_row(c)), column + own_column + chunk_column(c), loaded[c]);
+    if (PREFETCH) prefetch(unit, round + PREFETCH);
   };
   await_predecessors();
-#pragma unroll
-  for (int c = 0; c < CHUNKS; ++c) fetch(first_row_of(args, blockIdx.x, units) + own_row, 0, c);
+  prepare(blockIdx.x, 0);
+#pragma unroll 1
+  for (int round = 1; round < PREFETCH; ++round) prefetch(blockIdx.x, round);
 
   Position at;
+  SetPosition set;
   for (int unit = blockIdx.x; unit < units; unit += gridDim.x) {
     const int row = first_row_of(args, unit, units) + own_row;
-    const int next_row = unit + gridDim.x < units ? first_row_of(args, unit + gridDim.x, units) + own_row : args.rows;
+#if HEADED
+    u32 from_head[KB / 8];
+    run_head(args, shared, set, row - own_row, own_row, group, from_head);
+#else
+    const u32 own_set = set.stage;
+    barrier_wait(shared.rows_full(own_set), set.parity);
+    set.advance();
+#endif
     FollowerSums follower_sums;
     start_sums<FOLLOWER_WIDTH>(follower_sums, args.follower_bias + threadIdx.x % 4 * FOLLOWER_WIDTH, FOLLOWER_HAS_BIAS);
+    pin_all(follower_sums[0]);
+    u32 operands[4 * CHUNKS] = {}, follower_stage = 0;
 #pragma unroll 1
-    for (int column = 0; column < COLUMNS; column += BN) {
-      Sums sums;
-      start_sums(sums, args.bias + column + own_column, HAS_BIAS);
-      const u32 last_stage = multiply(sums, shared, at, STEPS, group * 64);
+    for (int round = 0; round < COLUMN_TILES; ++round) {
+      // The follower's products of the last round are still running.
+      const u32 stage = take_part(shared, at);
+      wgmma_fence();
+#if HEADED
+#pragma unroll
+      for (int i = 0; i < KB / 32; ++i)
+        mma(sums[0], from_head + 4 * i, swizzled_tile<KB>(shared.stage(stage)) + 2 * i, 1);
+#else
+#pragma unroll
+      for (int step = 0; step < STEPS; ++step)
+        multiply_step<mma>(sums, shared.rows(own_set, step) + group * 64 * KB, shared.stage(stage) + step * B_BYTES);
+#endif
+      wgmma_commit();
       wgmma_wait<0>();
-      pin_all(sums[0]);
-      release_stage(shared, last_stage);
+      pin_all(sums[0]), pin_all(operands);
+      const bool is_last = round == COLUMN_TILES - 1;
+      if (round) release_part(shared, follower_stage);
+      release_part(shared, stage);
+#if HEADED
+      pin_all(from_head);
+#else
+      if (is_last) release_rows(shared, own_set);
+#endif
 
-      const bool is_last = column + BN >= COLUMNS;
-      u32 operands[4 * CHUNKS] = {};
+      const int column = round * BN;
       EpilogueShared common = {};
 #pragma unroll
       for (int c = 0; c < CHUNKS; ++c) {
@@ -145,24 +285,32 @@ DEVICE void consume(const Arguments &args, Layout shared, int units, int group) 
         f32 results[WIDTH];
 #pragma unroll
         for (int i = 0; i < WIDTH; ++i) results[i] = sum_at(sums, c, i);
-        if (is_inside(row, column, c)) {
-          const auto packed = epilogue_finish(args, row + chunk_row(c), place, results, loaded[c], common);
-#pragma unroll
-          for (int w = 0; w < 4; ++w) operands[c / 2 * 8 + 2 * w + c % 2] = FOLLOWER_OPERAND(packed.words.at[w]);
-        }
+        Pack<u32, 4> words = {};
+        if (is_inside(row, column, c))
+          words = epilogue_finish(args, result_row(args, row + chunk_row(c)), place, results, loaded[c], common).words;
+        keep_chunk(operands, c, words);
       }
-#pragma unroll
-      for (int c = 0; c < CHUNKS; ++c) fetch(is_last ? next_row : row, is_last ? 0 : column + BN, c);
-      follow(follower_sums, operands, shared, at, column);
+      prepare(is_last ? unit + gridDim.x : unit, is_last ? 0 : round + 1);
+      follower_stage = take_part(shared, at);
+      follow(follower_sums, operands, shared.stage(follower_stage), column);
     }
-    finish_follower(args, follower_sums, row);
+    wgmma_wait<0>();
+    pin_all(follower_sums[0]), pin_all(operands);
+    release_part(shared, follower_stage);
+    finish_follower(args, follower_sums, row - own_row, own_row);
   }
 }
 
 KERNEL(THREADS, OCCUPANCY) {
   const Layout shared = {(shared_address(dynamic_shared()) + 1023) & ~1023u};
-  const int units = (args.rows + BM - 1) / BM, group = __shfl_sync(~0u, threadIdx.x / 128, 0);
-  set_up(args, shared);
+  const int units = (args.rows + args.unit_rows - 1) / args.unit_rows, group = __shfl_sync(~0u, threadIdx.x / 128, 0);
+  if (threadIdx.x == CONSUMERS) prefetch_maps(args);
+  if (threadIdx.x < STAGES + ROW_SETS + HEADED) {
+    barrier_init(shared.full(threadIdx.x), 1);
+    barrier_init(shared.empty(threadIdx.x), 4 * GROUPS);
+    fence_async_proxy();
+  }
+  __syncthreads();
   if (group == GROUPS) {
     if constexpr (CONSUMER_REGISTERS > 0) registers_lower<PRODUCER_REGISTERS>();
     if (threadIdx.x == CONSUMERS) produce(args, shared, units);

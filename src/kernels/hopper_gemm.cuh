@@ -9,8 +9,47 @@
 // In a grouped convolution a tile has SLAB_COLUMNS of the result, which depend on SLAB_CHANNELS of the input alone.
 // In a cluster, either two blocks on neighbouring rows each fetch half of the weights for both (PAIRED), or SPLIT
 // blocks each take a part of K and then add up a part of the tile, in a fixed order.
+//
+// Most layers are bound by what they fetch from L2, and two options fetch less. With RESIDENT, a block keeps to one
+// tile of columns, whose weights stay in shared memory. With TAPS above 1, a stage holds a strip of pixels that serves
+// a whole row of the window: each tap reads it from a later pixel on. A line of the image then has GAP more places than
+// results, for the padding between it and the next line, and what is computed there is dropped.
 
 #include "hopper_tile.cuh"
+
+constexpr int STEPS = (FIRST.steps + SECOND.steps) / TAPS;
+constexpr int WEIGHT_BYTES = TAPS * B_BYTES; // of a step
+constexpr int CLUSTER = PAIRED ? 2 : SPLIT, OWN_CHUNKS = CHUNKS / SPLIT;
+constexpr int INBOX_BYTES = (SPLIT - 1) * OWN_CHUNKS * WIDTH * 4 * CONSUMERS;
+
+struct Layout {
+  u32 base;
+  __device__ u32 rows(u32 s) const { return base + s * STAGE_BYTES; }
+  __device__ u32 weights(u32 s, u32 step) const {
+    return RESIDENT ? rows(STAGES) + step * WEIGHT_BYTES : rows(s + 1) - WEIGHT_BYTES;
+  }
+  __device__ u32 inbox() const { return rows(STAGES) + RESIDENT * STEPS * WEIGHT_BYTES; }
+  __device__ u32 full(u32 s) const { return inbox() + INBOX_BYTES + 8 * s; }
+  __device__ u32 empty(u32 s) const { return full(STAGES + s); }
+  __device__ u32 delivered() const { return full(2 * STAGES); }
+};
+
+DEVICE void set_up(const Arguments &args, Layout shared) {
+  if (threadIdx.x == CONSUMERS) prefetch_maps(args);
+  if (threadIdx.x < STAGES) {
+    barrier_init(shared.full(threadIdx.x), 1);
+    barrier_init(shared.empty(threadIdx.x), 4 * TILE_GROUPS * (PAIRED ? 2 : 1));
+    if (SPLIT > 1 && threadIdx.x == 0) {
+      barrier_init(shared.delivered(), 1);
+      barrier_arrive_expecting(shared.delivered(), INBOX_BYTES);
+    }
+    fence_async_proxy();
+  }
+  if (CLUSTER > 1)
+    cluster_arrive(), cluster_wait();
+  else
+    __syncthreads();
+}
 
 // What this block does: units first, first + stride, ... A unit is the tile, or the pair of tiles, of one cluster.
 struct Work {
@@ -27,13 +66,16 @@ struct Work {
 // ---- The producer ----
 
 DEVICE void load_weights(const Arguments &args, Layout shared, const Work &work, u32 stage, int step, int column) {
-  const u8 *from = step_weights(args, step, column);
-  const u32 to = shared.stage(stage) + A_BYTES, half = work.rank * (B_BYTES / 2);
-  barrier_arrive_expecting(shared.full(stage), A_BYTES + B_BYTES);
-  if (PAIRED)
-    bulk_multicast(to + half, from + half, B_BYTES / 2, shared.full(stage), 3);
-  else
-    bulk_load(to, from, B_BYTES, shared.full(stage));
+  barrier_arrive_expecting(shared.full(stage), A_BYTES + WEIGHT_BYTES);
+#pragma unroll
+  for (int tap = 0; tap < TAPS; ++tap) {
+    const u8 *from = step_weights(args, first_slice(step) + tap * FIRST.channel_steps, column);
+    const u32 to = shared.weights(stage, step) + tap * B_BYTES, half = work.rank * (B_BYTES / 2);
+    if (PAIRED)
+      bulk_multicast(to + half, from + half, B_BYTES / 2, shared.full(stage), 3);
+    else
+      bulk_load(to, from, B_BYTES, shared.full(stage));
+  }
 }
 
 DEVICE void produce(const Arguments &args, Layout shared, const Work &work) {
@@ -57,11 +99,14 @@ DEVICE void produce(const Arguments &args, Layout shared, const Work &work) {
         --primed;
       } else {
         barrier_wait(shared.empty(at.stage), at.parity ^ 1);
-        load_weights(args, shared, work, at.stage, step, column);
+        if (RESIDENT && unit != work.first)
+          barrier_arrive_expecting(shared.full(at.stage), A_BYTES);
+        else
+          load_weights(args, shared, work, at.stage, step, column);
       }
-      load_step_rows(args, shared, at.stage, step, pixel);
+      load_step_rows(args, shared.rows(at.stage), shared.full(at.stage), first_slice(step), pixel);
     }
-    if (unit == work.first) prefetch_share(args.next_weights, args.next_weight_bytes, blockIdx.x, gridDim.x);
+    if (unit == work.first) prefetch_share(args);
   }
 
   // The other block still arrives at this one's barriers, so this one must outlast that.
@@ -69,6 +114,41 @@ DEVICE void produce(const Arguments &args, Layout shared, const Work &work) {
 }
 
 // ---- The consumers ----
+
+DEVICE void release_stage(Layout shared, u32 stage) {
+  const u32 lane = threadIdx.x % 32;
+  if (PAIRED && lane < 2) barrier_arrive_remote(cluster_address(shared.empty(stage), lane));
+  if (!PAIRED && lane == 0) barrier_arrive(shared.empty(stage));
+}
+
+// Leaves the last step's products in flight, and returns its stage.
+DEVICE u32 multiply(Sums &sums, Layout shared, Position &at, int steps, int first_row) {
+  u32 previous = 0;
+#pragma unroll
+  for (int m = 0; m < MREP; ++m) pin_all(sums[m]);
+#pragma unroll 1
+  for (int step = 0; step < steps; ++step, at.advance()) {
+    const u32 rows = shared.rows(at.stage) + first_row * KB, weights = shared.weights(at.stage, step);
+    barrier_wait(shared.full(at.stage), at.parity);
+    wgmma_fence();
+#pragma unroll
+    for (int tap = 0; tap < TAPS; ++tap) multiply_step<mma>(sums, rows + tap * TAP_BYTES, weights + tap * B_BYTES);
+    wgmma_commit();
+    wgmma_wait<1>();
+    if (step) release_stage(shared, previous);
+    previous = at.stage;
+  }
+  return previous;
+}
+
+DEVICE void prefetch_unit(const Arguments &args, const Work &work, int unit, int own_row) {
+  int row, column;
+  work.locate(unit, row, column);
+#pragma unroll
+  for (int r = 0; r < THREAD_ROWS; ++r)
+    if (const int place = row + own_row + chunk_row(r); unit < work.units && has_result(args, place))
+      prefetch_operands(args, result_row(args, place), column, COLUMNS);
+}
 
 DEVICE u32 bits_of(f32 sum) { return bits_of_float(sum); }
 DEVICE u32 bits_of(i32 sum) { return sum; }
@@ -111,11 +191,12 @@ DEVICE void consume(const Arguments &args, Layout shared, const Work &work, int 
   const int first_chunk = SPLIT > 1 ? work.rank * OWN_CHUNKS : 0;
   Position at;
   if (TURNS) at.skip(group * STEPS);
-  for (int unit = work.first + (TURNS ? group * work.stride : 0); unit < work.units;
-       unit += (TURNS ? GROUPS : 1) * work.stride) {
+  const int own_row = first_row + threadIdx.x / 32 % 4 * 16 + lane / 4, stride = (TURNS ? GROUPS : 1) * work.stride,
+            first_unit = work.first + (TURNS ? group * work.stride : 0);
+  for (int unit = first_unit; unit < work.units; unit += stride) {
     int row, column;
     work.locate(unit, row, column);
-    row += first_row + threadIdx.x / 32 % 4 * 16 + lane / 4;
+    row += own_row;
     const int within = lane % 4 * WIDTH;
     const f32 *const bias = args.bias + column + within;
     column = (SLAB_COLUMNS ? column / BN * SLAB_COLUMNS : column) + within;
@@ -123,22 +204,27 @@ DEVICE void consume(const Arguments &args, Layout shared, const Work &work, int 
       if (SLAB_COLUMNS) return SLAB_COLUMNS == BN || within + chunk_column(chunk) < SLAB_COLUMNS;
       return COLUMNS % BN == 0 || column + chunk_column(chunk) < COLUMNS;
     };
-    const auto is_inside = [&](int chunk) { return row + chunk_row(chunk) < args.rows && has_columns(chunk); };
+    const auto is_inside = [&](int chunk) { return has_result(args, row + chunk_row(chunk)) && has_columns(chunk); };
+    const auto row_of = [&](int chunk) { return result_row(args, row + chunk_row(chunk)); };
     // The epilogue's operands are fetched AHEAD chunks before they are used.
     EpilogueLoaded loaded[AHEAD];
     const auto fetch = [&](int c) {
       const int chunk = first_chunk + c;
-      if (is_inside(chunk))
-        epilogue_load(args, row + chunk_row(chunk), column + chunk_column(chunk), loaded[c % AHEAD]);
+      if (is_inside(chunk)) epilogue_load(args, row_of(chunk), column + chunk_column(chunk), loaded[c % AHEAD]);
     };
 
     Sums sums;
     start_sums(sums, bias, HAS_BIAS && (SPLIT == 1 || work.rank == 0));
     await_predecessors();
-#pragma unroll
-    for (int c = 0; c < AHEAD; ++c) fetch(c);
+    // Loads return in order, so those that L1 can answer go first.
     EpilogueShared common;
     if (has_columns(first_chunk)) epilogue_share(args, column + chunk_column(first_chunk), common);
+#pragma unroll
+    for (int c = 0; c < AHEAD; ++c) fetch(c);
+    if (PREFETCH && args.rows > STREAMED_ROWS) {
+      if (AHEAD < CHUNKS && unit == first_unit) prefetch_unit(args, work, unit, own_row);
+      prefetch_unit(args, work, unit + stride, own_row);
+    }
 
     if (TURNS && unit != work.first) named_barrier_sync(1 + group, 256);
     const u32 last_stage = multiply(sums, shared, at, steps, first_row);
@@ -159,7 +245,7 @@ DEVICE void consume(const Arguments &args, Layout shared, const Work &work, int 
 #pragma unroll
       for (int i = 0; i < WIDTH; ++i) results[i] = SPLIT > 1 ? own[c][i] : sum_at(sums, c, i);
       if (is_inside(chunk))
-        epilogue_finish(args, row + chunk_row(chunk), column + chunk_column(chunk), results, loaded[c % AHEAD], common);
+        epilogue_finish(args, row_of(chunk), column + chunk_column(chunk), results, loaded[c % AHEAD], common);
       if (c + AHEAD < OWN_CHUNKS) fetch(c + AHEAD);
     }
     if (SPLIT > 1) break; // the grid has a cluster for each unit

@@ -109,7 +109,7 @@ KERNEL(128, OCCUPANCY) {
 
   await_predecessors();
   load_band(args, band, image, conv_y * STRIDE_Y - BEFORE_Y, conv_x * STRIDE_X - BEFORE_X);
-  if (threadIdx.x == 0) prefetch_share(args.next_weights, args.next_weight_bytes, blockIdx.x, gridDim.x);
+  if (threadIdx.x == 0) prefetch_share(args);
   fence_async_proxy();
   __syncthreads();
   barrier_wait(arrived, 0);

@@ -124,6 +124,18 @@ DEVICE void finish(const Arguments &args, Tile tile, Lane lane, const Sums &sums
   }
 }
 
+// The epilogue has few loads in flight, so what it will read comes into L2 while the tile is multiplied.
+DEVICE void prefetch_operands(const Arguments &args, Tile tile) {
+  constexpr int PIECE = BN < 4 * WIDTH ? BN : 4 * WIDTH, PIECES = BN / PIECE;
+#pragma unroll
+  for (int first = 0; first < BM * PIECES; first += THREADS) {
+    const int piece = first + threadIdx.x, column = tile.column + piece % PIECES * PIECE;
+    const int row =
+        piece < BM * PIECES && column < args.columns ? result_row(args, tile, tile.row + piece / PIECES) : -1;
+    if (row >= 0) epilogue_prefetch(args, row, tile.group * args.columns + column);
+  }
+}
+
 // ---- The kernel ----
 
 DEVICE void start_sums(const Arguments &args, Tile tile, Lane lane, Sums &sums) {
@@ -158,6 +170,7 @@ KERNEL(THREADS, OCCUPANCY) {
 #pragma unroll 1
   for (int step = 0; step < STAGES - 1; ++step) fetch(step);
   prefetch_next_weights(args);
+  prefetch_operands(args, tile);
 
 #pragma unroll 1
   for (int step = 0; step < steps; ++step, reading = next_stage(reading)) {

@@ -219,9 +219,9 @@ DEVICE void prefetch_next_weights(const Arguments &args) {
   constexpr u32 LINE = 128, MOST_BLOCKS = 128;
   if (blockIdx.x >= MOST_BLOCKS) return;
 #pragma unroll 1
-  for (u32 at = (blockIdx.x * THREADS + threadIdx.x) * LINE; at < args.next_weight_bytes;
+  for (u32 at = (blockIdx.x * THREADS + threadIdx.x) * LINE; at < args.next0_bytes;
        at += min(gridDim.x, MOST_BLOCKS) * THREADS * LINE)
-    prefetch_to_l2(args.next_weights + at);
+    prefetch_to_l2(args.next0 + at);
 }
 
 // The row of the result that a row of the tile's part is, or -1 if there is none.

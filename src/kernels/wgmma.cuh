@@ -38,10 +38,16 @@ template <class T, int N> DEVICE void pin_all(T (&registers)[N]) {
   for (int i = 0; i < N; ++i) pin(registers[i]);
 }
 
-// This block's share of the next kernel's weights.
-DEVICE void prefetch_share(const u8 *weights, int bytes, int block, int blocks) {
-  const int share = min((bytes / blocks + 127) & ~127, 1 << 17), start = block * share;
-  if (start < bytes && share) bulk_prefetch_to_l2(weights + start, min(share, bytes - start));
+// This block's share of the next kernels' weights.
+template <class Args> DEVICE void prefetch_share(const Args &args) {
+  const int blocks = gridDim.x, block = blockIdx.x;
+  const int share = min((args.next0_bytes / blocks + 127) & ~127, 1 << 17), start = block * share;
+  if (start < args.next0_bytes && share) bulk_prefetch_to_l2(args.next0 + start, min(share, args.next0_bytes - start));
+  if (block != blocks - 1) return;
+  if (args.next1_bytes) bulk_prefetch_to_l2(args.next1, args.next1_bytes);
+  if (args.next2_bytes) bulk_prefetch_to_l2(args.next2, args.next2_bytes);
+  if (args.next3_bytes) bulk_prefetch_to_l2(args.next3, args.next3_bytes);
+  if (args.next4_bytes) bulk_prefetch_to_l2(args.next4, args.next4_bytes);
 }
 
 // One input of an implicit GEMM: `steps` slices of K, `channel_steps` of them for each tap of its window.

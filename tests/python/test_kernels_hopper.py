@@ -46,6 +46,25 @@ def test_convolution(gpu: Ferrule, rng: np.random.Generator, case: str) -> None:
     check(gpu, make_model(nodes, feed, ["y"], constants), [feed], precision, "hopper_gemm")
 
 
+STRIPS: dict[str, Any] = {
+    "padded": ("fp16", (4, 64, 19, 23), 64, (3, 3), {"pads": [1, 1, 1, 1]}),
+    "unpadded": ("tf32", (3, 8, 39, 43), 32, (2, 4), {"strides": [2, 1]}),
+    "dilated": ("bf16", (5, 32, 13, 60), 32, (3, 3), {"pads": [2, 5, 0, 3], "dilations": [1, 4]}),
+    "overpadded": ("fp16", (9, 160, 250), 40, (2,), {"pads": [3, 2]}),
+}
+
+
+@pytest.mark.parametrize("case", STRIPS)
+def test_strips_and_resident_weights(gpu: Ferrule, rng: np.random.Generator, case: str) -> None:
+    precision, shape, filters, taps, attributes = STRIPS[case]
+    feed = {"x": normal(rng, *shape)}
+    constants: dict[str, Array] = {}
+    model = make_model([conv(rng, constants, "x", "y", shape[1], filters, taps, **attributes)], feed, ["y"], constants)
+    kernels = check(gpu, model, [feed], precision, "hopper_gemm")
+    # A real card has too many processors for so little work to gain by either.
+    assert gpu.device == "cuda" or "strips, resident weights" in kernels[-1]["configuration"]
+
+
 @pytest.mark.parametrize("precision", ["fp16", "tf32"])
 def test_residual_blocks_take_a_kernel_for_each_layer(gpu: Ferrule, rng: np.random.Generator, precision: str) -> None:
     constants: dict[str, Array] = {}
@@ -116,6 +135,7 @@ ATTENTIONS: dict[str, Any] = {
     "padding_mask": ("fp16", 3, 3, 100, 300, 32, 32, (2, 1, 1, 300), 0),
     "full_mask": ("bf16", 2, 1, 33, 41, 80, 40, (1, 2, 33, 41), 0),
     "causal": ("fp16", 4, 2, 150, 150, 128, 128, None, 1),
+    "many_queries": ("fp16", 4, 4, 330, 100, 64, 64, (2, 1, 330, 100), 0),
     "one_query": ("fp16", 2, 2, 1, 5, 20, 12, None, 0),
 }
 
@@ -137,7 +157,9 @@ def test_attention(gpu: Ferrule, rng: np.random.Generator, case: str) -> None:
     check(gpu, make_model(nodes, feed, ["y"], constants, opset=23), [feed], precision, "hopper_attention")
 
 
-@pytest.mark.parametrize(("precision", "wide", "narrow"), [("fp16", 256, 64), ("bf16", 136, 20), ("tf32", 100, 40)])
+@pytest.mark.parametrize(
+    ("precision", "wide", "narrow"), [("fp16", 256, 64), ("fp16", 1000, 136), ("bf16", 136, 20), ("tf32", 100, 40)]
+)
 def test_a_block_is_chained_to_the_next_one(
     gpu: Ferrule, rng: np.random.Generator, precision: str, wide: int, narrow: int
 ) -> None:
@@ -161,3 +183,47 @@ def test_a_block_is_chained_to_the_next_one(
         "--disable-tactics",
         "hopper_gemm",
     )
+
+
+@pytest.mark.parametrize(
+    ("precision", "narrow", "read_again"), [("fp16", 64, True), ("bf16", 32, False), ("tf32", 32, True)]
+)
+def test_a_bottleneck_is_one_kernel(
+    gpu: Ferrule, rng: np.random.Generator, precision: str, narrow: int, read_again: bool
+) -> None:
+    constants: dict[str, Array] = {}
+    feed = {"x": normal(rng, 5, narrow, 15, 14), "skip": normal(rng, 5, 136, 15, 14)}
+    nodes = [
+        conv(rng, constants, "x", "window", narrow, narrow, (3, 3), pads=[1, 1, 1, 1]),
+        helper.make_node("Relu", ["window"], ["active"]),
+        conv(rng, constants, "active", "expand", narrow, 136, (1, 1)),
+        helper.make_node("Add", ["expand", "skip"], ["sum"]),
+        helper.make_node("Relu", ["sum"], ["block"]),
+        conv(rng, constants, "block", "reduce", 136, 40, (1, 1)),
+        conv(rng, constants, "reduce", "last", 40, 136, (3, 3), pads=[1, 1, 1, 1]),
+        helper.make_node("Add", ["last", "block" if read_again else "skip"], ["y"]),
+    ]
+    model = make_model(nodes, feed, ["y"], constants)
+    kernels = check(gpu, model, [feed], precision, "hopper_block", "--disable-tactics", "hopper_chain")
+    (block,) = (kernel for kernel in kernels if kernel["tactic"] == "hopper_block")
+    assert {"window", "expand", "reduce"} <= set(block["nodes"])
+    assert len(block["writes"]) == 1 + read_again
+
+
+@pytest.mark.parametrize("read_again", [False, True])
+def test_a_result_overwrites_only_a_dead_residual(gpu: Ferrule, rng: np.random.Generator, read_again: bool) -> None:
+    constants: dict[str, Array] = {}
+    feed = {"x": normal(rng, 2, 16, 9, 9)}
+    nodes = [
+        conv(rng, constants, "x", "stream", 16, 64, (1, 1)),
+        conv(rng, constants, "stream", "narrow", 64, 16, (3, 3), pads=[1, 1, 1, 1]),
+        conv(rng, constants, "narrow", "branch", 16, 64, (1, 1)),
+        helper.make_node("Add", ["branch", "stream"], ["sum"]),
+        conv(rng, constants, "sum", "last", 64, 64, (3, 3), pads=[1, 1, 1, 1]),
+        helper.make_node("Mul", ["last", "stream" if read_again else "sum"], ["product"]),
+        conv(rng, constants, "product", "y", 64, 8, (3, 3)),
+    ]
+    kernels = check(gpu, make_model(nodes, feed, ["y"], constants), [feed], "fp16", "hopper_gemm")
+    in_place = {kernel["nodes"][0] for kernel in kernels if set(kernel["reads"]) & set(kernel["writes"])}
+    # The last layer's windows read `sum`, so it can only ever take the place of `stream`.
+    assert in_place == ({"last"} if read_again else {"branch"})
