@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx.parser
+import onnx
 import pytest
 from harness import Array, Feed, Ferrule, onnxruntime_outputs
+from serving_models import RUNNING_SUM, SOFTMAX, parse
 
 http = pytest.importorskip("tritonclient.http")
 grpc = pytest.importorskip("tritonclient.grpc")
@@ -23,17 +24,9 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype  # n
 pytestmark = pytest.mark.slow  # The server cannot load a library that was built with sanitizers.
 
 FETCHED = Path(__file__).resolve().parents[2] / ".venv/triton/pytriton/tritonserver/bin/tritonserver"
-
-
-def parse(text: str) -> onnx.ModelProto:
-    return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 18]> graph {text}')
-
-
 LINEAR = parse("""(float[n, 2] x) => (float[n, 3] y, int64[n] best) <float[2, 3] w = {1, -2, 3, 4, 5, -6}> {
   p = MatMul(x, w)  y = LeakyRelu<alpha = 0.25>(p)  best = ArgMax<axis = 1, keepdims = 0>(y)
 }""")
-SOFTMAX = parse("(float[n, 3] x) => (float[n, 3] y) { y = Softmax(x) }")
-RUNNING_SUM = parse("(float[n, 2] x) => (float[n, 2] y) <int64 axis = {0}> { y = CumSum(x, axis) }")
 LOOKUP = parse("(int64[n, m] ids) => (float[n, m] y) <float[4] table = {5, 6, 7, 8}> { y = Gather(table, ids) }")
 POSITIVE = parse("""(float[n] x, float floor) => (int64[1, ?] places, float total) {
   above = Greater(x, floor)  places = NonZero(above)  total = ReduceSum<keepdims = 0>(x)
