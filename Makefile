@@ -42,6 +42,7 @@ everything:
 test: everything
 	@$(SETUP) browser || true
 	@$(SETUP) nvrtc $(BUILD)
+	@$(call python_packages,test)
 	@$(call python_packages,serving)
 	@$(SETUP) tritonserver || true
 	ctest --test-dir $(BUILD) -j $(JOBS) --output-on-failure --no-tests=error

@@ -60,7 +60,11 @@ install_python() {
   [[ -f $stamp && $(<"$stamp") == "$wanted" ]] && return
   make_venv
   echo "Installing the Python packages of tools/requirements/$1.txt"
-  .venv/bin/pip install -q --disable-pip-version-check -r "tools/requirements/$1.txt"
+  local pip=(.venv/bin/pip install -q --disable-pip-version-check) list=(-r "tools/requirements/$1.txt")
+  # pip takes over a minute to resolve and compile Ray. Only pip may know the local mirror, so it is the fallback.
+  if ! { [[ $1 == serving ]] && "${pip[@]}" uv && .venv/bin/uv pip install -q -p .venv "${list[@]}"; }; then
+    "${pip[@]}" "${list[@]}"
+  fi
   echo "$wanted" >"$stamp"
 }
 

@@ -145,7 +145,7 @@ def replicas() -> dict[int, str]:
     return {each["pid"]: each["node_id"] for each in details["replicas"] if each["state"] == "RUNNING"}
 
 
-def kill_a_replica_under_load() -> None:
+def kill_a_replica_under_load(node: str) -> None:
     before, statuses, stop = replicas(), list[int](), threading.Event()
     assert len(set(before.values())) == 2
 
@@ -157,7 +157,7 @@ def kill_a_replica_under_load() -> None:
         clients = [pool.submit(client, number) for number in range(8)]
         try:
             wait_until(lambda: len(statuses) > 50)
-            victim, killed = max(before), time.monotonic()
+            victim, killed = next(pid for pid in before if before[pid] == node), time.monotonic()
             os.kill(victim, signal.SIGKILL)
             wait_until(lambda: len(now := replicas()) == 2 and victim not in now)
             recovered, seconds = len(statuses), time.monotonic() - killed
@@ -199,7 +199,7 @@ def check_two_nodes() -> None:
         ray.init(cluster.address)
         with serving("--address", cluster.address):
             Path("text.engine").unlink()  # a new replica needs no file
-            kill_a_replica_under_load()
+            kill_a_replica_under_load(cluster.head_node.node_id)  # the proxy prefers its own node's, so it is busy
         score_a_folder()
         ray.shutdown()
         cluster.shutdown()

@@ -127,20 +127,22 @@ def test_a_request_chooses_its_outputs_and_mixes_encodings(text: Any) -> None:
         ({"inputs": [IDS, MASK]}, b"12", "2 bytes that belong to no input"),
         ({"inputs": [BINARY_IDS, MASK]}, b"12", "ends within"),
         *(
-            ({"inputs": [IDS | change, MASK]}, b"", cause)
-            for change, cause in [
-                ({"datatype": "FP32"}, "'ids' is FP32, not INT64"),
-                ({"shape": [2]}, "must be 2 integers"),
-                ({"shape": [-1, -2]}, "negative"),
-                ({"shape": [2**40, 2**40]}, "has 2 values"),
-                ({"shape": [0, 2**62], "data": []}, "too large"),
-                ({"data": [1.5, 2]}, "INT64 values"),
-                ({"data": ["1", None]}, "INT64 values"),
-                ({"data": [[1], [2, 3]]}, "regular"),
-                ({"data": [2**63, 1]}, "cannot hold"),
-                ({"parameters": {"binary_data_size": 8}}, "its shape needs 16"),
-                ({"parameters": {"shared_memory_region": "a"}}, "shared_memory_region"),
-            ]
+            ({"inputs": [{**IDS, **change}, MASK]}, b"", cause)
+            for change, cause in list[tuple[Any, str]](
+                [
+                    ({"datatype": "FP32"}, "'ids' is FP32, not INT64"),
+                    ({"shape": [2]}, "must be 2 integers"),
+                    ({"shape": [-1, -2]}, "negative"),
+                    ({"shape": [2**40, 2**40]}, "has 2 values"),
+                    ({"shape": [0, 2**62], "data": []}, "too large"),
+                    ({"data": [1.5, 2]}, "INT64 values"),
+                    ({"data": ["1", None]}, "INT64 values"),
+                    ({"data": [[1], [2, 3]]}, "regular"),
+                    ({"data": [2**63, 1]}, "cannot hold"),
+                    ({"parameters": {"binary_data_size": 8}}, "its shape needs 16"),
+                    ({"parameters": {"shared_memory_region": "a"}}, "shared_memory_region"),
+                ]
+            )
         ),
     ],
 )

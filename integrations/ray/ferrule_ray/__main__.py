@@ -78,18 +78,22 @@ def serve_engine(args: argparse.Namespace, undo: ExitStack) -> None:
     app = application(engine, name=name, replicas=args.replicas, padding=padding, **limits)
     engine.close()
     http = {"host": args.host, "port": args.port, "request_timeout_s": REQUEST_TIMEOUT_SECONDS}
-    serve.start(proxy_location="HeadOnly", http_options=http)
+    was_running = bool(serve.status().proxies)
+    if not was_running:
+        serve.start(proxy_location="HeadOnly", http_options=http)
 
     @undo.callback
     def withdraw() -> None:
-        """Other applications on the cluster are left running."""
-        if serve.status().applications.keys() - {name}:
+        """What others started on the cluster is left running."""
+        if was_running or serve.status().applications.keys() - {name}:
             serve.delete(name)
         else:
             serve.shutdown()
 
     serve.run(app, name=name)
-    print(f"serving http://{args.host}:{args.port}/v2/models/{name}/infer", flush=True)
+    route = f"/v2/models/{name}/infer"
+    place = f"{route}, where Ray Serve already listens" if was_running else f"http://{args.host}:{args.port}{route}"
+    print(f"serving {place}", flush=True)
     while True:
         signal.pause()
 
@@ -101,7 +105,7 @@ def main() -> None:
     try:
         with ExitStack() as undo, suppress(KeyboardInterrupt):
             serve_engine(args, undo)
-    except (ferrule.Error, OSError) as error:
+    except (ferrule.Error, OSError, RuntimeError) as error:
         sys.exit(f"error: {error}")
 
 

@@ -57,7 +57,7 @@ def parameter(owner: Any, where: str, name: str, kind: type, default: Any) -> An
 def from_json(data: list[Any], dtype: np.dtype[Any], where: str) -> Array:
     """Flat or nested. Floats are rounded to the type; any other value must be exact."""
     values = np.array(data, object).reshape(-1)
-    allowed = {"b": {bool}, "i": {int}, "u": {int}}.get(dtype.kind, {int, float})
+    allowed: set[type] = {bool} if dtype.kind == "b" else {int} if dtype.kind in "iu" else {int, float}
     if not set(map(type, values)) <= allowed:
         raise InvalidArgumentError(f"the data of {where} is not a regular array of {TYPE_NAMES[dtype.name]} values")
     try:

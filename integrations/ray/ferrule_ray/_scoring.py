@@ -101,11 +101,15 @@ def score_pictures(
     PictureReader(opened, resize, mean, std, bgr)  # refuses here what each worker would
     rows = rows_per_run(opened)[1]
     shared = SharedEngine.of(opened)
-    pictures = ray.data.read_binary_files(os.fspath(folder), include_paths=True, file_extensions=EXTENSIONS, num_cpus=0)
+    count = shared.workers(workers)
+    # Readers reserve no CPU, since the workers may hold them all, so only their number limits them.
+    pictures = ray.data.read_binary_files(
+        os.fspath(folder), include_paths=True, file_extensions=EXTENSIONS, num_cpus=0, concurrency=count
+    )
     return pictures.map_batches(
         PictureScorer,
         batch_size=rows * max(PICTURES_PER_CALL // rows, 1),
-        compute=ray.data.ActorPoolStrategy(size=shared.workers(workers)),
+        compute=ray.data.ActorPoolStrategy(size=count),
         fn_constructor_args=[shared],
         fn_constructor_kwargs={"resize": resize, "mean": mean, "std": std, "bgr": bgr},
         **shared.resources(),
