@@ -135,12 +135,34 @@ static void collect(Linear *sum, Value *value, Channels factor, int depth) {
 
 // ---- Writing it ----
 
-static bool same_factors(const Summand *a, const Summand *b) {
+static bool same_magnitudes(const Summand *a, const Summand *b) {
   for (int64_t i = 0; i < max_i64(a->factor.count, b->factor.count); ++i) {
-    const double x = channel_at(&a->factor, i), y = channel_at(&b->factor, i);
-    if (fabs(x - y) > 1e-6 * fabs(x)) return false;
+    const double x = fabs(channel_at(&a->factor, i)), y = fabs(channel_at(&b->factor, i));
+    if (fabs(x - y) > 1e-6 * x) return false;
   }
   return true;
+}
+
+// The term's product, with the filters negated whose factor has the other sign than the lead's; or NULL.
+static Value *with_signs_of(Graph *g, const Linear *sum, const Summand *term, const Summand *lead) {
+  bool same = true;
+  for (int64_t i = 0; i < max_i64(term->factor.count, lead->factor.count); ++i)
+    same &= (channel_at(&term->factor, i) < 0) == (channel_at(&lead->factor, i) < 0);
+  if (same) return term->value;
+  const Value *filters = operand(term->value, 1);
+  if (!value_is(term->value, OP_CONV) || !value_is(filters, OP_CONSTANT) || sum->axis > 1 || sum->axis == 0)
+    return NULL;
+  const int64_t count = shape_count(&filters->shape).constant, depth = count / filters->shape.dims[0].constant;
+  float *weights = arena_copy(g->module->arena, filters->node->as.constant.data, (size_t)count * sizeof(float));
+  for (int64_t i = 0; i < count; ++i) {
+    if ((channel_at(&term->factor, i / depth) < 0) != (channel_at(&lead->factor, i / depth) < 0))
+      weights[i] = -weights[i];
+    if (term->value->node->arithmetic == ARITHMETIC_I8 && weights[i] > INT8_MAX) return NULL;
+  }
+  Value *const inputs[] = {operand(term->value, 0), op_constant(g, DTYPE_F32, &filters->shape, weights)};
+  Node *negated = node_clone(g, term->value->node, inputs);
+  negated->position = term->value->node->position;
+  return negated->outputs[0];
 }
 
 static Value *scaled(Graph *g, Value *value, Channels factor) {
@@ -162,10 +184,12 @@ static Value *write_sum(Graph *g, Linear *sum) {
       lead = term;
   Value *result = lead->value;
   for (Summand *term = terms; term < terms + sum->count && result == lead->value; ++term) {
-    if (term == lead || !is_8_bit_product(term->value) || !same_factors(lead, term) ||
+    if (term == lead || !is_8_bit_product(term->value) || !same_magnitudes(lead, term) ||
         depth_of(term->value) + depth_of(result) > MOST_INTEGER_DEPTH)
       continue;
-    result = op_add(g, term->value, result);
+    Value *partner = with_signs_of(g, sum, term, lead);
+    if (!partner) continue;
+    result = op_add(g, partner, result);
     term->value = NULL;
   }
   result = scaled(g, result, lead->factor);

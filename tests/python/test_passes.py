@@ -94,7 +94,7 @@ def test_only_the_rows_that_are_read_are_computed(
     ]
     ferrule.compare(model, feed(rng, 3, 9), feed(rng, 2, 21), flags=["--dump", str(tmp_path / "graphs"), *shapes])
     products = [line for line in last_graph(tmp_path / "graphs").splitlines() if "= matmul" in line]
-    whole = {line.split("# ")[1] for line in products if "length" in line}
+    whole = {name for line in products if "length" in line for name in line.split("# ")[1].split(", ")}
     assert whole == ({"q0", "k0", "v0", "o0"} if others_read else {"k0", "v0"})
 
 

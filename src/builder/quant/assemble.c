@@ -3,23 +3,55 @@
 #include <math.h>
 
 #include "builder/quant/calibrator.h"
-#include "passes/pass.h"
+#include "eval/eval.h"
+#include "passes/quantised.h"
 
 // How many times the power of the two layers' weight error may grow.
 #define MOST_NOISE_GROWTH 8
+enum { MOST_MAPS = 4 };
 
 typedef struct Member {
   const Layer *layer;
   const Site *site;
   const SchemeTensor *tensor;
   SchemeLayer *entry;
+  double *gains; // by which each column is multiplied on its way to the sum, less their signs
 } Member;
 
-// The convolution that makes the value, with at most a bias after it.
-static const Member *summand(const Table *members, Value *value) {
-  if (value->use_count == 1 && is_map(value, SCALAR_ADD) && value_is(beneath_views(operand(value, 1)), OP_CONSTANT))
-    value = operand(value, 0);
-  return value->use_count == 1 ? table_get_pointer(members, value->node) : NULL;
+// Multiplies the gains by a constant that is a broadcast of one number for each column. False for any other value.
+static bool take_gains(Arena *arena, Value *scale, const Member *m) {
+  const int64_t columns = m->entry->columns;
+  const int axis = product_column_axis(m->layer->node);
+  Strided walk;
+  HostTensor source;
+  if (!eval_constant(arena, value_view_source(scale, &walk), columns, &source) ||
+      !strided_is_constant(&walk, scale->shape.rank))
+    return false;
+  for (int i = 0; i < scale->shape.rank; ++i)
+    if (i != axis && !size_is(scale->shape.dims[i], 1) && !size_is(walk.strides[i], 0)) return false;
+  for (int64_t column = 0; column < columns; ++column)
+    m->gains[column] *=
+        fabs(element_get_double(source.type, source.data, walk.offset.constant + column * walk.strides[axis].constant));
+  return true;
+}
+
+// Finds the convolution that makes the value, with at most shifts and scales after it, as of a BatchNorm.
+static bool find_summand(Arena *arena, const Table *members, Value *value, int maps, Member *found) {
+  if (value->use_count != 1) return false;
+  const Member *member = table_get_pointer(members, value->node);
+  if (member) {
+    *found = *member;
+    found->gains = arena_new(arena, double, member->entry->columns);
+    for (int64_t column = 0; column < member->entry->columns; ++column) found->gains[column] = 1;
+    return true;
+  }
+  const bool scales = is_map(value, SCALAR_MUL);
+  if (!maps || (!scales && !is_map(value, SCALAR_ADD) && !is_map(value, SCALAR_SUB)) ||
+      !find_summand(arena, members, operand(value, 0), maps - 1, found))
+    return false;
+  Member shift = *found; // which must be such a constant too
+  if (!scales) shift.gains = arena_new(arena, double, found->entry->columns);
+  return take_gains(arena, operand(value, 1), &shift);
 }
 
 // The summed variance of the codes in one of the layer's sums.
@@ -35,7 +67,9 @@ static double code_power(const Member *m) {
   return power * (double)m->layer->taps;
 }
 
-static double unit_of(const Member *m, int64_t column) { return (double)m->tensor->scale * m->entry->scales[column]; }
+static double unit_of(const Member *m, int64_t column) {
+  return (double)m->tensor->scale * m->entry->scales[column] * m->gains[column];
+}
 
 static void match_scales(Arena *arena, const Member *a, const Member *b) {
   const int64_t columns = a->entry->columns;
@@ -46,8 +80,9 @@ static void match_scales(Arena *arena, const Member *a, const Member *b) {
     const double unit = fmax(unit_of(a, column), unit_of(b, column));
     apart += a_power * pow(unit_of(a, column), 2) + b_power * pow(unit_of(b, column), 2);
     together += (a_power + b_power) * unit * unit;
-    a_scales[column] = (float)(unit / a->tensor->scale);
-    b_scales[column] = (float)(unit / b->tensor->scale);
+    a_scales[column] = (float)(unit / a->tensor->scale / a->gains[column]);
+    b_scales[column] = (float)(unit / b->tensor->scale / b->gains[column]);
+    if (!(a_scales[column] < 0x1p50F && b_scales[column] < 0x1p50F)) return; // a gain is next to nothing
   }
   if (together > MOST_NOISE_GROWTH * apart && !dtype_is_float(a->tensor->type)) return;
   a->entry->scales = a_scales;
@@ -66,15 +101,17 @@ Scheme *assemble(Arena *arena, const Calibrator *c, const Site *only) {
     tensor.layers.capacity = 0;
     vec_push(arena, &scheme->tensors, tensor);
     for (int i = 0; i < site->layers.count; ++i) {
-      const Member member = {site->layers.items[i], site, proposed, &tensor.layers.items[i]};
+      const Member member = {site->layers.items[i], site, proposed, &tensor.layers.items[i], NULL};
       table_put_pointer(&members, member.layer->node, arena_copy(arena, &member, sizeof member));
     }
   }
   for_each_node (node, c->module->graph) {
     if (!node_is_map(node, SCALAR_ADD)) continue;
-    const Member *a = summand(&members, node->inputs[0]), *b = summand(&members, node->inputs[1]);
-    if (a && b && a->tensor->type == b->tensor->type && a->layer->node->op == b->layer->node->op)
-      match_scales(arena, a, b);
+    Member a, b;
+    if (find_summand(arena, &members, node->inputs[0], MOST_MAPS, &a) &&
+        find_summand(arena, &members, node->inputs[1], MOST_MAPS, &b) && a.tensor->type == b.tensor->type &&
+        a.layer->node->op == b.layer->node->op)
+      match_scales(arena, &a, &b);
   }
   return scheme;
 }
