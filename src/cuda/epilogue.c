@@ -50,8 +50,8 @@ static bool needs_loading(const Chain *chain, Value *value) {
   return chain_find(chain, value->node) < 0 && !value_uniform_element(value);
 }
 
-// The number of maps, back to a cast from a narrower type, that only scale or shift a value on its way into the chain:
-// a quantised residual is better widened here than in memory. 0 if the value is not made so.
+// The number of maps, back to a cast from a narrower type or to what others read too, that only scale or shift a value
+// on its way into the chain: a quantised residual is better widened here than in memory. 0 if the value is not made so.
 static int widening_maps(Group *const *owners, Value *value) {
   Strided walk;
   for (int count = 1;
@@ -62,6 +62,7 @@ static int widening_maps(Group *const *owners, Value *value) {
       return dtype_bytes(map->inputs[0]->storage) < dtype_bytes(value->type) ? count : 0;
     if (map->input_count != 2 || !value_constant_data(map->inputs[1], &walk)) break;
     value = map->inputs[0];
+    if (value->use_count > 1) return count;
   }
   return 0;
 }

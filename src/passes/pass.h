@@ -29,6 +29,7 @@ void absorb_padding(Pass *pass, Graph *graph);
 void multiply_patches(Pass *pass, Graph *graph);
 void rejoin_slices(Pass *pass, Graph *graph);
 void view_pictures_first(Pass *pass, Graph *graph);
+void fold_norms(Pass *pass, Graph *graph);
 void hoist_epilogues(Pass *pass, Graph *graph);
 void fold_scales(Pass *pass, Graph *graph);
 void order_epilogues(Pass *pass, Graph *graph);

@@ -23,6 +23,7 @@ typedef enum PassId {
   PATCHES,
   JOINS,
   PICTURES,
+  NORMS,
   HOIST,
   SCALES,
   MATMULS,
@@ -60,6 +61,7 @@ static const struct {
     [PATCHES] = {"patches", multiply_patches, true},
     [JOINS] = {"joins", rejoin_slices, false},
     [PICTURES] = {"pictures", view_pictures_first, true},
+    [NORMS] = {"norms", fold_norms, true},
     [HOIST] = {"hoist", hoist_epilogues, false},
     [SCALES] = {"scales", fold_scales, false},
     [MATMULS] = {"matmuls", merge_matmuls, true},
@@ -80,7 +82,7 @@ static const PassId schedule[] = {
     CROPS,                                                 // leave out rows that nothing reads
     PADDING, INTEGERS, BROADCASTS, FOLD,                   // multiply quantised operands as they are
     JOINS, PICTURES,                                       // leave less to copy
-    PATCHES, HOIST, SCALES,                                // shape each product and its epilogue
+    PATCHES, HOIST, NORMS, SCALES,                                // shape each product and its epilogue
     BROADCASTS, FOLD, COMMON, MATMULS, RECIPROCALS,        // merge products
     BROADCASTS, FOLD, SIMPLIFY, COMMON,                    // tidy again
     PRECISION, ROUNDING, PAIRS, REQUANTISE, ORDER};

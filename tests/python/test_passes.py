@@ -7,6 +7,7 @@ import onnx
 import onnx.parser
 import pytest
 from harness import Array, Ferrule
+from kernel_checks import check_engine
 from onnx import helper, numpy_helper
 
 WIDTH = 64
@@ -96,6 +97,28 @@ def test_only_the_rows_that_are_read_are_computed(
     products = [line for line in last_graph(tmp_path / "graphs").splitlines() if "= matmul" in line]
     whole = {name for line in products if "length" in line for name in line.split("# ")[1].split(", ")}
     assert whole == ({"q0", "k0", "v0", "o0"} if others_read else {"k0", "v0"})
+
+
+NORMED = """
+<ir_version: 9, opset_import: ["": 17]>
+normed (float[2, 9, 64] x) => (float[2, 9, 64] y OTHERS)
+{
+    normal = LayerNormalization(x, gain, shift)
+    u0 = MatMul(normal, wu)  u = Relu(u0)  d0 = MatMul(u, wd)  d = Add(bias, d0)  y = Add(normal, d)
+}
+"""
+
+
+@pytest.mark.parametrize("others_read", [False, True])
+def test_a_norms_scale_and_shift_move_into_its_readers(gpu: Ferrule, rng: np.random.Generator, others_read: bool) -> None:
+    model = onnx.parser.parse_model(NORMED.replace("OTHERS", ", float[2, 9, 64] normal" * others_read))
+    constants = {name: rng.normal(size=WIDTH) for name in ("gain", "shift", "bias")}
+    constants |= {name: rng.normal(size=(WIDTH, WIDTH)) / 8 for name in ("wu", "wd")}
+    for name, value in constants.items():
+        model.graph.initializer.append(numpy_helper.from_array(value.astype(np.float32), name))
+    kernels = check_engine(gpu, model, [{"x": feed(rng, 2, 9)["x"]}], "fp16")["kernels"]
+    assert len(kernels[0]["inputs"]) == (3 if others_read else 1)
+    assert len(kernels) == 3
 
 
 def test_a_disabled_pass_does_not_run(ferrule: Ferrule, rng: np.random.Generator, tmp_path: Path) -> None:
