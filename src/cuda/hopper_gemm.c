@@ -246,8 +246,6 @@ static void write_segments(KernelWriter *k, const Group *group, int rows, Strips
     kernel_tensor_map(k, i ? "second" : "first", &map, ACCESS_READ);
     windows |= !p->pointwise;
   }
-  kernel_define(k, "TAPS", strips.taps);
-  kernel_define(k, "GAP", strips.gap);
   text_printf(&k->code, "#define SECOND_MAP %s\n", gemm->sum.product_count > 1 ? "second" : "first");
   kernel_size(k, "height", windows ? image_extent(&gemm->sum.root->shape, 0) : size_of(1));
   kernel_size(k, "width", windows ? size_plus(image_extent(&gemm->sum.root->shape, 1), strips.gap) : size_of(1));
@@ -267,7 +265,8 @@ static void write_constants(KernelWriter *k, const Gemm *gemm, const Tiling *t, 
                                       {"PAIRED", t->paired},
                                       {"SPLIT", t->split},
                                       {"RESIDENT", t->resident},
-
+                                      {"TAPS", gemm_strips(gemm, t).taps},
+                                      {"GAP", gemm_strips(gemm, t).gap},
                                       {"PREFETCH", r->prefetch},
                                       {"STREAMED_ROWS", streamed_rows(k->backend, gemm)},
                                       {"STAGE_BYTES", r->stage_bytes},
@@ -294,21 +293,19 @@ static const char *describe(KernelWriter *k, const Gemm *gemm, const Tiling *t, 
                      t->paired ? ", paired" : "", t->split > 1 ? kernel_text(k, ", K split %d ways", t->split) : "");
 }
 
-KernelWriter *gemm_begin_kernel(Backend *backend, const char *name, const Group *group, const Group *source,
-                                const Tiling *t, const Resources *r) {
+KernelWriter *gemm_begin_kernel(Backend *backend, const char *name, const Group *group, const Tiling *t,
+                                const Resources *r) {
   Gemm *gemm = group->detail;
   const int width = gemm_width(group);
   gemm_pack(gemm, width);
   KernelWriter *k = kernel_begin(backend, name);
   write_constants(k, gemm, t, r, width);
-  write_segments(k, source, r->rows, gemm_strips(source->detail, t));
-  kernel_int(k, "rows", gemm_places(source->detail, t));
-  if (source != group && !gemm->chained_weights.size)
-    gemm->chained_weights = gemm_pack_weights(gemm, width, gemm->row_bytes, true);
-  kernel_weights(k, "weights", DTYPE_U8, source != group ? gemm->chained_weights : gemm->weights);
+  write_segments(k, group, r->rows, gemm_strips(gemm, t));
+  kernel_int(k, "rows", gemm_places(gemm, t));
+  kernel_weights(k, "weights", DTYPE_U8, gemm->weights);
   kernel_weights(k, "bias", DTYPE_F32, gemm->bias);
   kernel_neighbours(k);
-  wgmma_define(k, "mma", gemm->format, t->columns, source != group, false);
+  wgmma_define(k, "mma", gemm->format, t->columns, false, false);
   epilogue_write(k, group, &gemm->epilogue, width);
   text_printf(&k->code, "typedef %s Sum;\n", device_type(format_sum_type(gemm->format)));
   k->launch.threads = r->threads;
@@ -323,7 +320,7 @@ static void emit(Backend *backend, Block *block, const Group *group, const Confi
   Resources r;
   ensure(gemm_resources(backend, group, &t, &r));
   KernelWriter *k =
-      gemm_begin_kernel(backend, group->anchor->op == OP_CONV ? "hopper_conv" : "hopper_matmul", group, group, &t, &r);
+      gemm_begin_kernel(backend, group->anchor->op == OP_CONV ? "hopper_conv" : "hopper_matmul", group, &t, &r);
   text_printf(&k->code, "#include \"hopper_gemm.cuh\"\n");
 
   const int cluster = t.paired ? 2 : t.split;

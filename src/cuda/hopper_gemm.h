@@ -26,8 +26,7 @@ typedef struct Gemm {
   int row_bytes;                                          // of K in one step
   int channel_steps[MOST_PRODUCTS], steps[MOST_PRODUCTS]; // for a tap, and for a whole product
   Arena *arena;
-  Bytes weights, bias;   // packed on first use
-  Bytes chained_weights; // likewise, in the order for an operand in registers
+  Bytes weights, bias; // packed on first use
 } Gemm;
 
 // The knobs of a Configuration. The kernel's file explains them.
@@ -90,7 +89,6 @@ Bytes gemm_pack_weights(const Gemm *gemm, int width, int row_bytes, bool from_re
 void gemm_pack(Gemm *gemm, int width);
 int64_t gemm_padded_columns(const Gemm *gemm);
 
-// Begins a kernel with all that hopper_tile.cuh needs for the group, and its epilogue. It fetches the rows of `source`:
-// that group, or one that computes its input.
-KernelWriter *gemm_begin_kernel(Backend *backend, const char *name, const Group *group, const Group *source,
-                                const Tiling *tiling, const Resources *resources);
+// Begins a kernel with all that hopper_tile.cuh needs for the group, and its epilogue.
+KernelWriter *gemm_begin_kernel(Backend *backend, const char *name, const Group *group, const Tiling *tiling,
+                                const Resources *resources);

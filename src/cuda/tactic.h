@@ -104,8 +104,5 @@ Label *group_label(Backend *backend, const Group *group, const char *configurati
 Size group_bytes(const Group *group);
 const char *placement_describe(Backend *backend, const Shape *shape, const Placement *at);
 
-// `count` operands: the first, and then the others.
-Operand *operands_with_first(Backend *backend, Operand first, const Operand *others, int count);
-
 // Adds a node to the group, keeping graph order.
 void group_add_node(Backend *backend, Group *group, Node *node);

@@ -1,8 +1,7 @@
 // The table of tactics.
 #include "cuda/tactic.h"
 
-extern const Tactic hopper_attention_tactic, hopper_stem_tactic, hopper_block_tactic, hopper_chain_tactic,
-    hopper_gemm_tactic;
+extern const Tactic hopper_attention_tactic, hopper_stem_tactic, hopper_chain_tactic, hopper_gemm_tactic;
 extern const Tactic mma_attention_tactic, depthwise_tactic, mma_gemm_tactic, simt_gemm_tactic;
 
 // Best first.
@@ -10,7 +9,6 @@ extern const Tactic mma_attention_tactic, depthwise_tactic, mma_gemm_tactic, sim
 static const Tactic *const tactics[] = {
     &hopper_attention_tactic,
     &hopper_stem_tactic,
-    &hopper_block_tactic,
     &hopper_chain_tactic,
     &hopper_gemm_tactic,
     &mma_attention_tactic,
@@ -62,10 +60,4 @@ void group_add_node(Backend *backend, Group *group, Node *node) {
     nodes[i] = nodes[i - 1];
     nodes[i - 1] = node;
   }
-}
-
-Operand *operands_with_first(Backend *backend, Operand first, const Operand *others, int count) {
-  Operand *operands = arena_new(backend->arena, Operand, count);
-  for (int i = 0; i < count; ++i) operands[i] = i ? others[i - 1] : first;
-  return operands;
 }

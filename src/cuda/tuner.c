@@ -132,8 +132,7 @@ static Dispatch pose_problems(Tuner *tuner, const Group *group, const TuningPoin
   if (group->tactic->divide) {
     Group *parts = arena_new(tuner->arena, Group, 2);
     group->tactic->divide(tuner->backend, group, parts);
-    if (!all.list.items ||
-        (tactic_is_allowed(tuner->backend, parts[0].tactic) && tactic_is_allowed(tuner->backend, parts[1].tactic)))
+    if (!all.list.items || tactic_is_allowed(tuner->backend, parts[0].tactic))
       dispatch.parts = arena_new(tuner->arena, Dispatch, 2);
     for (int i = 0; dispatch.parts && i < 2; ++i) dispatch.parts[i] = pose_problems(tuner, &parts[i], points);
   }
@@ -172,28 +171,15 @@ static bool is_hopeless(const Problem *problem) {
          estimate_of(problem) > 1.5 * (estimate_of(problem->parts[0]) + estimate_of(problem->parts[1]));
 }
 
-static bool is_timed(const Problem *problem) {
-  return (!problem->best || problem->microseconds) &&
-         (!problem->parts[0] || (is_timed(problem->parts[0]) && is_timed(problem->parts[1])));
-}
-
-static double time_whole(const Problem *problem, bool timed) {
-  return !problem->best ? INFINITY : timed ? problem->microseconds : problem->best->microseconds;
-}
-
-static double time_in_parts(const Problem *problem, bool timed) {
-  double sum = problem->parts[0] ? 0 : INFINITY;
-  for (int i = 0; problem->parts[0] && i < 2; ++i)
-    sum += fmin(time_whole(problem->parts[i], timed), time_in_parts(problem->parts[i], timed));
-  return sum;
-}
-
 // NULL where the group's parts do better.
 static const Configuration *choice_of(const Problem *problem) {
-  const bool timed = is_timed(problem);
-  return !problem->parts[0] || time_whole(problem, timed) < time_in_parts(problem, timed)
-             ? &problem->best->configuration
-             : NULL;
+  Problem *const *parts = problem->parts;
+  if (!parts[0]) return &problem->best->configuration;
+  if (!problem->best) return NULL;
+  const bool timed = problem->microseconds && parts[0]->microseconds && parts[1]->microseconds;
+  const bool wins = timed ? problem->microseconds < parts[0]->microseconds + parts[1]->microseconds
+                          : problem->best->microseconds < parts[0]->best->microseconds + parts[1]->best->microseconds;
+  return wins ? &problem->best->configuration : NULL;
 }
 
 typedef enum Flaw { FLAW_NONE, FLAW_SPILLS, FLAW_CANNOT_RUN } Flaw;

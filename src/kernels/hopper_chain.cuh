@@ -1,7 +1,7 @@
 // Two layers in one kernel: the GEMM of hopper_gemm.cuh, and a pointwise one (the follower) that reads its result.
 //
 // A block takes a tile of rows through all the first layer's columns, BN at a time. Each finished chunk is stored,
-// since others may need it, and is also the follower's A operand as it stands in registers: the host orders the
+// if others need it, and is also the follower's A operand as it stands in registers: the host orders the
 // follower's K to match. So the largest tensor of a bottleneck block is written once and not read back by the next
 // block's entry.
 //
@@ -9,15 +9,10 @@
 // end. Its rows are fetched once, with all their K, into one of ROW_SETS places. The weights go through a ring, in
 // parts: for each round of BN columns, the first layer's and then the follower's. If the ring holds them all, they
 // stay.
-//
-// A third layer may come in front (HEADED): a convolution whose result is one step of the next one's K, and which also
-// stays in registers. The sets of rows then hold its strips, and the three layers' weights all stay.
 
 #include "hopper_tile.cuh"
 
-constexpr int STEPS = HEADED ? 1 : FIRST.steps + SECOND.steps, PARTS = 2 * COLUMN_TILES;
-constexpr int STEP_BYTES = (A_BYTES + 1023) / 1024 * 1024, SETS_FOR_UNIT = HEADED ? FIRST.steps / TAPS : 1;
-constexpr int HEAD_SLICE_BYTES = 64 * KB, HEAD_BYTES = HEADED ? FIRST.steps * HEAD_SLICE_BYTES : 0;
+constexpr int STEPS = FIRST.steps + SECOND.steps, A_BYTES = BM * KB, PARTS = 2 * COLUMN_TILES;
 constexpr int SLABS = CHUNKS / 4, SLAB_BYTES = FOLLOWER_TILE * 128; // a slab is 128 bytes of the follower's K
 constexpr int FOLLOWER_CHUNKS = FOLLOWER_TILE / 2 / FOLLOWER_WIDTH;
 constexpr bool WEIGHTS_STAY = STAGES == PARTS;
@@ -26,17 +21,15 @@ typedef RingPosition<ROW_SETS> SetPosition;
 
 struct Layout {
   u32 base;
-  __device__ u32 rows(u32 set, u32 step) const { return base + (set * STEPS + step) * STEP_BYTES; }
-  __device__ u32 head() const { return rows(ROW_SETS, 0); }
+  __device__ u32 rows(u32 set, u32 step) const { return base + (set * STEPS + step) * A_BYTES; }
   __device__ u32 stage(u32 s) const {
-    return head() + HEAD_BYTES +
+    return rows(ROW_SETS, 0) +
            (WEIGHTS_STAY ? s / 2 * (STEPS * B_BYTES + SLABS * SLAB_BYTES) + s % 2 * STEPS * B_BYTES : s * STAGE_BYTES);
   }
   __device__ u32 full(u32 s) const { return stage(STAGES) + 16 * s; }
   __device__ u32 empty(u32 s) const { return full(s) + 8; }
   __device__ u32 rows_full(u32 set) const { return full(STAGES + set); }
   __device__ u32 rows_empty(u32 set) const { return empty(STAGES + set); }
-  __device__ u32 head_full() const { return full(STAGES + ROW_SETS); }
 };
 
 DEVICE bool has_slab(int column, int slab) { return COLUMNS % BN == 0 || column + slab * 8 * WIDTH < COLUMNS; }
@@ -48,7 +41,7 @@ DEVICE int first_row_of(const Arguments &args, int unit, int units) {
 
 // `own` counts from the unit's first row.
 DEVICE bool has_row(const Arguments &args, int first_row, int own) {
-  return own < args.unit_rows && has_result(args, first_row + own);
+  return own < args.unit_rows && first_row + own < args.rows;
 }
 
 // ---- The producer ----
@@ -66,10 +59,6 @@ DEVICE void load_part(const Arguments &args, Layout shared, u32 stage, int part)
 }
 
 DEVICE void produce(const Arguments &args, Layout shared, int units) {
-#if HEADED
-  barrier_arrive_expecting(shared.head_full(), HEAD_BYTES);
-  bulk_load(shared.head(), args.head_weights, HEAD_BYTES, shared.head_full());
-#endif
 #pragma unroll 1
   for (int part = 0; part < STAGES; ++part) load_part(args, shared, part, part);
   await_predecessors();
@@ -77,16 +66,13 @@ DEVICE void produce(const Arguments &args, Layout shared, int units) {
 
   Position at = {0, 1};
   SetPosition set;
-  for (int unit = blockIdx.x; unit < units; unit += gridDim.x) {
+  for (int unit = blockIdx.x; unit < units; unit += gridDim.x, set.advance()) {
     const Pixel pixel = pixel_at(args, first_row_of(args, unit, units));
+    barrier_wait(shared.rows_empty(set.stage), set.parity ^ 1);
+    barrier_arrive_expecting(shared.rows_full(set.stage), STEPS * A_BYTES);
 #pragma unroll 1
-    for (int n = 0; n < SETS_FOR_UNIT; ++n, set.advance()) {
-      barrier_wait(shared.rows_empty(set.stage), set.parity ^ 1);
-      barrier_arrive_expecting(shared.rows_full(set.stage), STEPS * A_BYTES);
-#pragma unroll 1
-      for (int step = 0; step < STEPS; ++step)
-        load_step_rows(args, shared.rows(set.stage, step), shared.rows_full(set.stage), first_slice(n + step), pixel);
-    }
+    for (int step = 0; step < STEPS; ++step)
+      load_step_rows(args, shared.rows(set.stage, step), shared.rows_full(set.stage), step, pixel);
 #pragma unroll 1
     for (int part = unit == blockIdx.x ? STAGES : 0; !WEIGHTS_STAY && part < PARTS; ++part, at.advance()) {
       barrier_wait(shared.empty(at.stage), at.parity ^ 1);
@@ -112,59 +98,7 @@ DEVICE void release_part(Layout shared, u32 stage) {
   if (!WEIGHTS_STAY && threadIdx.x % 32 == 0) barrier_arrive(shared.empty(stage));
 }
 
-DEVICE void release_rows(Layout shared, u32 set) {
-  if (threadIdx.x % 32 == 0) barrier_arrive(shared.rows_empty(set));
-}
-
-// Each four registers are the operand of one product: two words of each of the thread's two rows.
-template <int N> DEVICE void keep_chunk(u32 (&operands)[N], int chunk, Pack<u32, 4> words) {
-#pragma unroll
-  for (int w = 0; w < 4; ++w) operands[chunk / 2 * 8 + 2 * w + chunk % 2] = FOLLOWER_OPERAND(words.at[w]);
-}
-
-#if HEADED
-DEVICE void run_head(const Arguments &args, Layout shared, SetPosition &set, int first_row, int own_row, int group,
-                     u32 (&operands)[KB / 8]) {
-  Sum sums[1][HEAD_COLUMNS / 2];
-  start_sums(sums, args.head_bias + threadIdx.x % 4 * WIDTH, HEAD_HAS_BIAS);
-  pin_all(sums[0]);
-  barrier_wait(shared.head_full(), 0);
-  u32 previous = 0;
-#pragma unroll 1
-  for (int step = 0; step < SETS_FOR_UNIT; ++step, set.advance()) {
-    const u32 rows = shared.rows(set.stage, 0) + group * 64 * KB,
-              weights = shared.head() + first_slice(step) * HEAD_SLICE_BYTES;
-    barrier_wait(shared.rows_full(set.stage), set.parity);
-    wgmma_fence();
-#pragma unroll
-    for (int tap = 0; tap < TAPS; ++tap)
-      multiply_step<head_mma>(sums, rows + tap * TAP_BYTES, weights + tap * FIRST.channel_steps * HEAD_SLICE_BYTES);
-    wgmma_commit();
-    wgmma_wait<1>();
-    if (step) release_rows(shared, previous);
-    previous = set.stage;
-  }
-  wgmma_wait<0>();
-  pin_all(sums[0]);
-  release_rows(shared, previous);
-  head::EpilogueShared common;
-#pragma unroll
-  for (int c = 0; c < KB / 32; ++c) {
-    const int row = result_row(args, first_row + own_row + chunk_row(c)),
-              column = threadIdx.x % 4 * WIDTH + chunk_column(c);
-    if (c % 2 == 0) head::epilogue_share(args, column, common);
-    f32 results[WIDTH];
-#pragma unroll
-    for (int i = 0; i < WIDTH; ++i) results[i] = sum_at(sums, c, i);
-    head::EpilogueLoaded loaded = {};
-    if (has_row(args, first_row, own_row + chunk_row(c))) head::epilogue_load(args, row, column, loaded);
-    keep_chunk(operands, c, head::epilogue_finish(args, row, column, results, loaded, common).words);
-  }
-  pin_all(operands);
-}
-#endif
-
-// Starts the follower's products.
+// Starts the follower's products. Each four registers are the operand of one: two words of each of the thread's rows.
 DEVICE void follow(FollowerSums &sums, u32 (&operands)[4 * CHUNKS], u32 weights, int column) {
   pin_all(operands);
   wgmma_fence();
@@ -193,8 +127,8 @@ DEVICE void finish_follower(const Arguments &args, FollowerSums &sums, int first
       for (int i = 0; i < FOLLOWER_WIDTH; ++i) results[i] = sum_at<FOLLOWER_WIDTH>(sums, c + r, i);
       if (!has_row(args, first_row, own_row + 8 * r)) continue;
       follower::EpilogueLoaded loaded;
-      follower::epilogue_load(args, result_row(args, row + 8 * r), column, loaded);
-      follower::epilogue_finish(args, result_row(args, row + 8 * r), column, results, loaded, common);
+      follower::epilogue_load(args, row + 8 * r, column, loaded);
+      follower::epilogue_finish(args, row + 8 * r, column, results, loaded, common);
     }
   }
 }
@@ -213,7 +147,7 @@ DEVICE void consume(const Arguments &args, Layout shared, int units, int group) 
 #pragma unroll
     for (int r = 0; r < 2; ++r)
       if (has_row(args, row - own_row, own_row + 8 * r))
-        prefetch_operands(args, result_row(args, row + 8 * r), round % COLUMN_TILES * BN, COLUMNS);
+        prefetch_operands(args, row + 8 * r, round % COLUMN_TILES * BN, COLUMNS);
   };
   // The epilogue's operands come into L2 PREFETCH rounds before they are fetched, and that is a round before their use.
   // Loads return in order, so the bias goes first.
@@ -226,7 +160,7 @@ DEVICE void consume(const Arguments &args, Layout shared, int units, int group) 
 #pragma unroll
     for (int c = 0; c < CHUNKS; ++c)
       if (is_inside(row, column, c))
-        epilogue_load(args, result_row(args, row + chunk_row(c)), column + own_column + chunk_column(c), loaded[c]);
+        epilogue_load(args, row + chunk_row(c), column + own_column + chunk_column(c), loaded[c]);
     if (PREFETCH) prefetch(unit, round + PREFETCH);
   };
   await_predecessors();
@@ -236,45 +170,28 @@ DEVICE void consume(const Arguments &args, Layout shared, int units, int group) 
 
   Position at;
   SetPosition set;
-  for (int unit = blockIdx.x; unit < units; unit += gridDim.x) {
+  for (int unit = blockIdx.x; unit < units; unit += gridDim.x, set.advance()) {
     const int row = first_row_of(args, unit, units) + own_row;
-#if HEADED
-    u32 from_head[KB / 8];
-    run_head(args, shared, set, row - own_row, own_row, group, from_head);
-#else
-    const u32 own_set = set.stage;
-    barrier_wait(shared.rows_full(own_set), set.parity);
-    set.advance();
-#endif
     FollowerSums follower_sums;
     start_sums<FOLLOWER_WIDTH>(follower_sums, args.follower_bias + threadIdx.x % 4 * FOLLOWER_WIDTH, FOLLOWER_HAS_BIAS);
     pin_all(follower_sums[0]);
     u32 operands[4 * CHUNKS] = {}, follower_stage = 0;
+    barrier_wait(shared.rows_full(set.stage), set.parity);
 #pragma unroll 1
     for (int round = 0; round < COLUMN_TILES; ++round) {
       // The follower's products of the last round are still running.
       const u32 stage = take_part(shared, at);
       wgmma_fence();
-#if HEADED
-#pragma unroll
-      for (int i = 0; i < KB / 32; ++i)
-        mma(sums[0], from_head + 4 * i, swizzled_tile<KB>(shared.stage(stage)) + 2 * i, 1);
-#else
 #pragma unroll
       for (int step = 0; step < STEPS; ++step)
-        multiply_step<mma>(sums, shared.rows(own_set, step) + group * 64 * KB, shared.stage(stage) + step * B_BYTES);
-#endif
+        multiply_step(sums, shared.rows(set.stage, step) + group * 64 * KB, shared.stage(stage) + step * B_BYTES);
       wgmma_commit();
       wgmma_wait<0>();
       pin_all(sums[0]), pin_all(operands);
       const bool is_last = round == COLUMN_TILES - 1;
       if (round) release_part(shared, follower_stage);
       release_part(shared, stage);
-#if HEADED
-      pin_all(from_head);
-#else
-      if (is_last) release_rows(shared, own_set);
-#endif
+      if (is_last && threadIdx.x % 32 == 0) barrier_arrive(shared.rows_empty(set.stage));
 
       const int column = round * BN;
       EpilogueShared common = {};
@@ -287,8 +204,9 @@ DEVICE void consume(const Arguments &args, Layout shared, int units, int group) 
         for (int i = 0; i < WIDTH; ++i) results[i] = sum_at(sums, c, i);
         Pack<u32, 4> words = {};
         if (is_inside(row, column, c))
-          words = epilogue_finish(args, result_row(args, row + chunk_row(c)), place, results, loaded[c], common).words;
-        keep_chunk(operands, c, words);
+          words = epilogue_finish(args, row + chunk_row(c), place, results, loaded[c], common).words;
+#pragma unroll
+        for (int w = 0; w < 4; ++w) operands[c / 2 * 8 + 2 * w + c % 2] = FOLLOWER_OPERAND(words.at[w]);
       }
       prepare(is_last ? unit + gridDim.x : unit, is_last ? 0 : round + 1);
       follower_stage = take_part(shared, at);
@@ -305,7 +223,7 @@ KERNEL(THREADS, OCCUPANCY) {
   const Layout shared = {(shared_address(dynamic_shared()) + 1023) & ~1023u};
   const int units = (args.rows + args.unit_rows - 1) / args.unit_rows, group = __shfl_sync(~0u, threadIdx.x / 128, 0);
   if (threadIdx.x == CONSUMERS) prefetch_maps(args);
-  if (threadIdx.x < STAGES + ROW_SETS + HEADED) {
+  if (threadIdx.x < STAGES + ROW_SETS) {
     barrier_init(shared.full(threadIdx.x), 1);
     barrier_init(shared.empty(threadIdx.x), 4 * GROUPS);
     fence_async_proxy();

@@ -17,8 +17,8 @@
 
 #include "hopper_tile.cuh"
 
-constexpr int STEPS = (FIRST.steps + SECOND.steps) / TAPS;
-constexpr int WEIGHT_BYTES = TAPS * B_BYTES; // of a step
+constexpr int STEPS = (FIRST.steps + SECOND.steps) / TAPS, TAP_BYTES = FIRST.dilation_x * KB;
+constexpr int A_BYTES = BM * KB + (TAPS - 1) * TAP_BYTES, WEIGHT_BYTES = TAPS * B_BYTES; // of a step
 constexpr int CLUSTER = PAIRED ? 2 : SPLIT, OWN_CHUNKS = CHUNKS / SPLIT;
 constexpr int INBOX_BYTES = (SPLIT - 1) * OWN_CHUNKS * WIDTH * 4 * CONSUMERS;
 
@@ -64,6 +64,11 @@ struct Work {
 };
 
 // ---- The producer ----
+
+// Where a step's first tap is in the order of the weights, which is by tap and then by channel.
+DEVICE int first_slice(u32 step) {
+  return TAPS > 1 ? step / FIRST.channel_steps * (TAPS - 1) * FIRST.channel_steps + step : step;
+}
 
 DEVICE void load_weights(const Arguments &args, Layout shared, const Work &work, u32 stage, int step, int column) {
   barrier_arrive_expecting(shared.full(stage), A_BYTES + WEIGHT_BYTES);
@@ -132,7 +137,7 @@ DEVICE u32 multiply(Sums &sums, Layout shared, Position &at, int steps, int firs
     barrier_wait(shared.full(at.stage), at.parity);
     wgmma_fence();
 #pragma unroll
-    for (int tap = 0; tap < TAPS; ++tap) multiply_step<mma>(sums, rows + tap * TAP_BYTES, weights + tap * B_BYTES);
+    for (int tap = 0; tap < TAPS; ++tap) multiply_step(sums, rows + tap * TAP_BYTES, weights + tap * B_BYTES);
     wgmma_commit();
     wgmma_wait<1>();
     if (step) release_stage(shared, previous);
@@ -140,6 +145,11 @@ DEVICE u32 multiply(Sums &sums, Layout shared, Position &at, int steps, int firs
   }
   return previous;
 }
+
+DEVICE bool has_result(const Arguments &args, int place) {
+  return place < args.rows && (!GAP || (u32)place % args.width < args.width - GAP);
+}
+DEVICE int result_row(const Arguments &args, int place) { return GAP ? place - (u32)place / args.width * GAP : place; }
 
 DEVICE void prefetch_unit(const Arguments &args, const Work &work, int unit, int own_row) {
   int row, column;

@@ -1,7 +1,6 @@
 // The operands and the tile of sums that hopper_gemm.cuh describes, which hopper_chain.cuh also uses.
 
 constexpr int TILE_GROUPS = TURNS ? 1 : GROUPS, BM = 64 * MREP * TILE_GROUPS, CONSUMERS = 128 * GROUPS;
-constexpr int TAP_BYTES = FIRST.dilation_x * KB, A_BYTES = BM * KB + (TAPS - 1) * TAP_BYTES;
 constexpr int B_BYTES = BN * KB, COLUMN_TILES = (COLUMNS + BN - 1) / BN;
 
 // A chunk is what a thread holds of one row and 4 * WIDTH columns.
@@ -43,16 +42,6 @@ DEVICE void load_step_rows(const Arguments &args, u32 to, u32 barrier, int step,
     load_rows(SECOND, args.SECOND_MAP, to, barrier, step - FIRST.steps, at);
 }
 
-// Where a step's first tap is in the order of the weights, which is by tap and then by channel.
-DEVICE int first_slice(u32 step) {
-  return TAPS > 1 ? step / FIRST.channel_steps * (TAPS - 1) * FIRST.channel_steps + step : step;
-}
-
-DEVICE bool has_result(const Arguments &args, int place) {
-  return place < args.rows && (!GAP || (u32)place % args.width < args.width - GAP);
-}
-DEVICE int result_row(const Arguments &args, int place) { return GAP ? place - (u32)place / args.width * GAP : place; }
-
 DEVICE const u8 *step_weights(const Arguments &args, int step, int column) {
   return args.weights + ((i64)step * PADDED_COLUMNS + column) * KB;
 }
@@ -91,9 +80,9 @@ template <int W = WIDTH, class T, int N> DEVICE void start_sums(T (&sums)[MREP][
 }
 
 // Starts the products of one step of K.
-template <auto INSTRUCTION, int N> DEVICE void multiply_step(Sum (&sums)[MREP][N], u32 rows, u32 weights) {
+DEVICE void multiply_step(Sums &sums, u32 rows, u32 weights) {
   const u64 a = swizzled_tile<KB>(rows), b = swizzled_tile<KB>(weights);
 #pragma unroll
   for (int i = 0; i < KB / 32 * MREP; ++i)
-    INSTRUCTION(sums[i % MREP], a + i % MREP * 4 * KB + i / MREP * 2, b + i / MREP * 2, 1);
+    mma(sums[i % MREP], a + i % MREP * 4 * KB + i / MREP * 2, b + i / MREP * 2, 1);
 }

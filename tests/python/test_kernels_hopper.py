@@ -185,29 +185,17 @@ def test_a_block_is_chained_to_the_next_one(
     )
 
 
-@pytest.mark.parametrize(
-    ("precision", "narrow", "read_again"), [("fp16", 64, True), ("bf16", 32, False), ("tf32", 32, True)]
-)
-def test_a_bottleneck_is_one_kernel(
-    gpu: Ferrule, rng: np.random.Generator, precision: str, narrow: int, read_again: bool
-) -> None:
-    constants: dict[str, Array] = {}
-    feed = {"x": normal(rng, 5, narrow, 15, 14), "skip": normal(rng, 5, 136, 15, 14)}
+def test_a_chain_does_not_store_what_only_it_reads(gpu: Ferrule, rng: np.random.Generator) -> None:
+    feed = {"x": normal(rng, 3, 100, 48)}
+    constants = {"up": normal(rng, 48, 192, scale=48**-0.5), "down": normal(rng, 192, 48, scale=192**-0.5)}
     nodes = [
-        conv(rng, constants, "x", "window", narrow, narrow, (3, 3), pads=[1, 1, 1, 1]),
-        helper.make_node("Relu", ["window"], ["active"]),
-        conv(rng, constants, "active", "expand", narrow, 136, (1, 1)),
-        helper.make_node("Add", ["expand", "skip"], ["sum"]),
-        helper.make_node("Relu", ["sum"], ["block"]),
-        conv(rng, constants, "block", "reduce", 136, 40, (1, 1)),
-        conv(rng, constants, "reduce", "last", 40, 136, (3, 3), pads=[1, 1, 1, 1]),
-        helper.make_node("Add", ["last", "block" if read_again else "skip"], ["y"]),
+        helper.make_node("MatMul", ["x", "up"], ["wide"]),
+        helper.make_node("Gelu", ["wide"], ["active"]),
+        helper.make_node("MatMul", ["active", "down"], ["y"]),
     ]
     model = make_model(nodes, feed, ["y"], constants)
-    kernels = check(gpu, model, [feed], precision, "hopper_block", "--disable-tactics", "hopper_chain")
-    (block,) = (kernel for kernel in kernels if kernel["tactic"] == "hopper_block")
-    assert {"window", "expand", "reduce"} <= set(block["nodes"])
-    assert len(block["writes"]) == 1 + read_again
+    kernels = check(gpu, model, [feed], "fp16", "hopper_chain", "--disable-tactics", "hopper_gemm")
+    assert [len(kernel["writes"]) for kernel in kernels if kernel["tactic"] == "hopper_chain"] == [1]
 
 
 @pytest.mark.parametrize("read_again", [False, True])
