@@ -1,15 +1,30 @@
 // ONNX models through import and the passes, and ONNX values.
+#include "eval/work.h"
 #include "fuzz.h"
 #include "ir/verify.h"
 #include "mutate.h"
 #include "onnx/onnx.h"
 #include "passes/passes.h"
 
+// The passes fold constants, which instrumentation slows a hundredfold. So a larger model stops at import.
+#define MOST_OPERATIONS 1e8
+
+static bool is_small(const Graph *graph, Bindings *bindings) {
+  double operations = 0;
+  for_each_node (node, graph) {
+    operations += node_operations(node, bindings);
+    for (int i = 0; i < 2; ++i)
+      if (node->bodies[i] && !is_small(node->bodies[i], bindings)) return false;
+  }
+  return operations <= MOST_OPERATIONS;
+}
+
 static void import(void *bytes) {
   Arena *arena = arena_open();
   Module *module = onnx_import(arena, onnx_parse(arena, *(Bytes *)bytes, "model", NULL), &(ImportOptions){0});
   module_verify(module);
-  passes_run(module, &(PassOptions){.for_gpu = true, .has_int8 = true, .has_fp8 = true, .precision = PRECISION_FP16});
+  if (is_small(module->graph, bindings_create(arena)))
+    passes_run(module, &(PassOptions){.for_gpu = true, .has_int8 = true, .has_fp8 = true, .precision = PRECISION_FP16});
   module_verify(module);
   arena_close(arena);
 }
