@@ -199,6 +199,7 @@ CHECKS: dict[str, Callable[[Bench], Iterator[Finding]]] = {
     "classifiers": check_classifiers,
     "int8-32": lambda bench: check_int8(bench, 32, 0.65),
     "int8-256": lambda bench: check_int8(bench, 256, 3.6),
+    "int8-512": lambda bench: check_int8(bench, 512, 512 / 92),
     "outliers": check_outliers,
     "given": check_given,
     "bert": check_bert,

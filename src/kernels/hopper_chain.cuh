@@ -78,8 +78,8 @@ DEVICE void produce(const Arguments &args, Layout shared, int units) {
       barrier_wait(shared.empty(at.stage), at.parity ^ 1);
       load_part(args, shared, at.stage, part);
     }
-    if (unit == blockIdx.x) prefetch_share(args);
-  }
+    }
+  prefetch_share(args);
 }
 
 // ---- The consumers ----

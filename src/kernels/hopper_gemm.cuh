@@ -111,8 +111,9 @@ DEVICE void produce(const Arguments &args, Layout shared, const Work &work) {
       }
       load_step_rows(args, shared.rows(at.stage), shared.full(at.stage), first_slice(step), pixel);
     }
-    if (unit == work.first) prefetch_share(args);
-  }
+    }
+  // Issued any earlier, this holds up the loads behind it.
+  prefetch_share(args);
 
   // The other block still arrives at this one's barriers, so this one must outlast that.
   for (int s = 0; PAIRED && s < STAGES; ++s, at.advance()) barrier_wait(shared.empty(at.stage), at.parity ^ 1);
