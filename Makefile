@@ -16,7 +16,7 @@ SOURCES = $(shell find include src tests examples integrations -name '*.[ch]' -o
 # The ONNX Runtime provider is compiled only where its headers are.
 COMPILED = $(filter-out $(if $(ONNXRUNTIME_ROOT)$(wildcard .venv/onnxruntime),,integrations/onnxruntime/%),$(SOURCES))
 
-.PHONY: all onnxruntime triton everything test sanitize race fuzz coverage gpu-test bench demo lint format install clean
+.PHONY: all onnxruntime triton everything test cluster-test sanitize race fuzz coverage gpu-test bench demo lint format install clean
 
 all:
 	@$(SETUP) build
@@ -47,6 +47,11 @@ test: everything
 	@$(SETUP) tritonserver || true
 	ctest --test-dir $(BUILD) -j $(JOBS) --output-on-failure --no-tests=error
 	FERRULE_BUILD=$(BUILD) $(PYTHON) -m pytest -q -n $(JOBS) $(ARGS)
+
+# Kills a replica under load, on a Ray cluster of two nodes.
+cluster-test: all
+	@$(call python_packages,serving)
+	FERRULE_CLUSTER_TEST=1 FERRULE_BUILD=$(BUILD) $(PYTHON) -m pytest -q -rsP tests/python/test_ray.py -k two_nodes $(ARGS)
 
 # The tests again, under AddressSanitizer and UBSan, which then also watch the kernels that the stand-in runs.
 sanitize:

@@ -188,6 +188,15 @@ def score_a_folder() -> None:
         np.testing.assert_array_equal(row["y"], scorer({"bytes": [Path(row["path"]).read_bytes()]})["y"][0])
 
 
+def check_scoring() -> None:
+    with private_settings():
+        import ray
+
+        ray.init("local", include_dashboard=False, num_cpus=1)
+        score_a_folder()
+        ray.shutdown()
+
+
 def check_two_nodes() -> None:
     with private_settings():
         import ray

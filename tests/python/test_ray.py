@@ -14,6 +14,7 @@ from serving_models import TEXT, TEXT_RANGES, pixels_of
 pytestmark = pytest.mark.slow  # Python cannot load a library that was built with sanitizers.
 
 ISOLATED = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--mount-proc", "--kill-child"]
+ON_REQUEST = pytest.mark.skipif("FERRULE_CLUSTER_TEST" not in os.environ, reason="takes minutes: make cluster-test")
 
 
 def environment_of(ferrule: Ferrule) -> dict[str, str]:
@@ -41,7 +42,7 @@ def run_isolated(ferrule: Ferrule, *arguments: str | Path) -> subprocess.Complet
     )
 
 
-@pytest.mark.parametrize("check", ["one_command", "two_nodes"])
+@pytest.mark.parametrize("check", ["one_command", "scoring", pytest.param("two_nodes", marks=ON_REQUEST)])
 def test_a_cluster(cpu: Ferrule, check: str) -> None:
     flags = ["--min-shape", "x=1x3x8x8", "--max-shape", "x=16x3x8x8"]
     cpu.build(pixels_of("n, 3, 8, 8"), *flags).rename(cpu.folder / "pictures.engine")
