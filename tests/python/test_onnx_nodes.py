@@ -32,6 +32,10 @@ RANDOM_CASES = re.compile(r"test_bernoulli.*|test_training_dropout(_default)?(_m
 # to the same tolerance against the same transform in float64.
 INEXACT_CASES = {"test_dft_inverse", "test_dft_inverse_opset19"}
 
+# They cast floats that are out of range. ONNX leaves those results undefined, and the expected ones change with the
+# release of ml_dtypes. So they are checked apart.
+UNDEFINED_CASES = re.compile(r"test_cast(like)?_FLOAT(16)?_to_U?INT4(_expanded)?")
+
 
 @pytest.fixture(scope="module")
 def cases(tmp_path_factory: pytest.TempPathFactory) -> Path:
@@ -84,7 +88,7 @@ def test_no_wrong_answers(results: dict[str, Any]) -> None:
     wrong = {
         name: message
         for name, message in with_status(results, "wrong").items()
-        if not RANDOM_CASES.fullmatch(name) and name not in INEXACT_CASES
+        if not RANDOM_CASES.fullmatch(name) and name not in INEXACT_CASES and not UNDEFINED_CASES.fullmatch(name)
     }
     assert not wrong, listing(wrong)
 
@@ -119,6 +123,19 @@ def test_inexact_cases_against_float64(ferrule: Ferrule, cases: Path, name: str)
     np.testing.assert_allclose(read_tensors(cases / name, "output")[0], expected, rtol=1e-6, atol=1e-6)
     feed = {value.name: array for value, array in zip(model.graph.input, inputs, strict=True)}
     ferrule.expect(model, (feed, [expected]), rtol=1e-3, atol=1e-7)
+
+
+def test_casts_to_4_bits_agree_in_range_and_give_0_outside(ferrule: Ferrule, cases: Path) -> None:
+    chosen = [case for case in sorted(cases.iterdir()) if UNDEFINED_CASES.fullmatch(case.name)]
+    assert chosen
+    for case in chosen:
+        x, expected = read_tensors(case, "input")[0], read_tensors(case, "output")[0].astype(np.int8)
+        low, high = (0, 15) if "UINT4" in case.name else (-8, 7)
+        report = ferrule.report(
+            "run", case / "model.onnx", case / "test_data_set_0", "--output-dir", ferrule.new_path()
+        )
+        actual = np.load(report["results"][0]["outputs"][0]["file"])
+        np.testing.assert_array_equal(actual, np.where((x >= low) & (x <= high), expected, 0), err_msg=case.name)
 
 
 def test_random_cases_have_the_right_type_shape_and_distribution(ferrule: Ferrule, cases: Path) -> None:
