@@ -62,6 +62,12 @@ def test_help_and_the_manual_cover_every_flag_and_option(ferrule: Ferrule) -> No
     assert {"--" + option.replace("_", "-") for option in options} <= flags
 
 
+def test_types_at_the_edges(ferrule: Ferrule) -> None:
+    model = make_model([helper.make_node("Neg", ["x"], ["y"])], {"x": np.zeros(3, np.float32)}, ["y"])
+    report = ferrule.report("inspect", model, "--input-type", "x=float16", "--output-type", "y=bfloat16")
+    assert [report[side][0]["dtype"] for side in ("inputs", "outputs")] == ["float16", "bfloat16"]
+
+
 def ranges(ferrule: Ferrule, subject: Any, *flags: str) -> list[Any]:
     profiles = ferrule.report("inspect", subject, *flags)["profiles"]
     return [[profile[0][role] for role in ("min", "opt", "max")] for profile in profiles]
