@@ -109,7 +109,7 @@ DEVICE u32 pack_e4m3fn(f32 a, f32 b, f32 c, f32 d) {
   return bytes;
 }
 
-// The larger of two, or NaN if either is: of floats, and of each half of a packed pair.
+// The larger of two, or NaN if either is.
 DEVICE f32 max_or_nan(f32 a, f32 b) {
 #if __CUDA_ARCH__ >= 800
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
@@ -129,16 +129,6 @@ DEVICE f32 min_or_nan(f32 a, f32 b) {
 }
 
 #if __CUDA_ARCH__ >= 800
-DEVICE u32 max_or_nan_f16x2(u32 a, u32 b) {
-  asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-  return a;
-}
-
-DEVICE u32 max_or_nan_bf16x2(u32 a, u32 b) {
-  asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-  return a;
-}
-
 // Rounds to nearest, ties away from zero, at TF32's 10 bits of mantissa.
 DEVICE u32 round_to_tf32(f32 x) {
   u32 bits;

@@ -99,12 +99,6 @@ DEVICE void tma_load(u32 to, const TensorMap &map, u32 barrier, int x, int y, in
                :: TMA_OPERANDS, "r"(x), "r"(y), "r"(z), "r"(w) : "memory");
 }
 
-// The box lands at the same place, and counts on the same barrier, in each block whose bit is set.
-DEVICE void tma_multicast(u32 to, const TensorMap &map, u32 barrier, u16 blocks, int x, int y) {
-  asm volatile(TMA_LOAD(2, "") ".multicast::cluster [%0], [%1, {%3, %4}], [%2], %5;"
-               :: TMA_OPERANDS, "r"(x), "r"(y), "h"(blocks) : "memory");
-}
-
 // A run of pixels, starting with the window whose corner is (w, h) in image n, at that offset within each window.
 DEVICE void tma_load_im2col(u32 to, const TensorMap &map, u32 barrier, int c, int w, int h, int n, u16 tap_w, u16 tap_h) {
   asm volatile(TMA_LOAD(4, ".im2col") " [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};"

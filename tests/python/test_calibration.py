@@ -274,11 +274,18 @@ def test_layers_share_an_accumulator_through_batch_norms(gpu: Ferrule, rng: Rand
     constants, nodes = {}, []
     for name in ("main", "shortcut"):
         gains = rng.uniform(0.7, 1.3, 32) * rng.choice([-1, 1], 32)
-        parameters = {"gain": gains, "shift": normal(rng, 32), "mean": normal(rng, 32), "var": rng.uniform(0.8, 1.2, 32)}
+        parameters = {
+            "gain": gains,
+            "shift": normal(rng, 32),
+            "mean": normal(rng, 32),
+            "var": rng.uniform(0.8, 1.2, 32),
+        }
         constants |= {f"{name}_{key}": value.astype(np.float32) for key, value in parameters.items()}
         constants[f"{name}_w"] = normal(rng, 32, 16, 1, 1) / 4
         nodes.append(helper.make_node("Conv", ["x", f"{name}_w"], [name], name=name))
-        nodes.append(helper.make_node("BatchNormalization", [name, *(f"{name}_{key}" for key in parameters)], [f"{name}_bn"]))
+        nodes.append(
+            helper.make_node("BatchNormalization", [name, *(f"{name}_{key}" for key in parameters)], [f"{name}_bn"])
+        )
     nodes.append(helper.make_node("Add", ["main_bn", "shortcut_bn"], ["y"]))
     x = normal(rng, 20, 16, 8, 8)
     model = make_model(nodes, {"x": x[:1]}, ["y"], constants)

@@ -110,7 +110,9 @@ normed (float[2, 9, 64] x) => (float[2, 9, 64] y OTHERS)
 
 
 @pytest.mark.parametrize("others_read", [False, True])
-def test_a_norms_scale_and_shift_move_into_its_readers(gpu: Ferrule, rng: np.random.Generator, others_read: bool) -> None:
+def test_a_norms_scale_and_shift_move_into_its_readers(
+    gpu: Ferrule, rng: np.random.Generator, others_read: bool
+) -> None:
     model = onnx.parser.parse_model(NORMED.replace("OTHERS", ", float[2, 9, 64] normal" * others_read))
     constants = {name: rng.normal(size=WIDTH) for name in ("gain", "shift", "bias")}
     constants |= {name: rng.normal(size=(WIDTH, WIDTH)) / 8 for name in ("wu", "wd")}

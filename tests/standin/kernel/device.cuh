@@ -48,14 +48,6 @@ DEVICE f32 max_or_nan(f32 a, f32 b) { return a > b || a != a ? a : b; }
 DEVICE f32 min_or_nan(f32 a, f32 b) { return a < b || a != a ? a : b; }
 
 #if __CUDA_ARCH__ >= 800
-DEVICE u32 max_or_nan_f16x2(u32 a, u32 b) {
-  return pack_f16(max_or_nan(f16_decode(a), f16_decode(b)), max_or_nan(f16_decode(a >> 16), f16_decode(b >> 16)));
-}
-
-DEVICE u32 max_or_nan_bf16x2(u32 a, u32 b) {
-  return pack_bf16(max_or_nan(bf16_decode(a), bf16_decode(b)), max_or_nan(bf16_decode(a >> 16), bf16_decode(b >> 16)));
-}
-
 DEVICE u32 round_to_tf32(f32 x) { return x != x ? 0x7FFFE000u : (bits_of_float(x) + 0x1000) & ~0x1FFFu; }
 #endif
 
