@@ -172,8 +172,7 @@ def quantised_by_onnxruntime(bench: Bench, form: str, codes: str) -> Path:
 def check_given(bench: Bench) -> Iterator[Finding]:
     """ResNet-18s that come quantised match ONNX Runtime, and multiply in 8 bits.
 
-    One code that falls the other way changes many in later layers, and by the end the two runs' roundings are unrelated.
-    So the limit is the error of quantising itself, which is a few percent.
+    One code that falls the other way changes many in later layers, so the limit is a few percent.
     """
     models = {f"scales along axis {axis}": bench.save(resnet18(axis)) for axis in (1, 3)}
     for form, codes in itertools.product(("QDQ", "QOperator"), ("QInt8", "QUInt8")):

@@ -113,7 +113,7 @@ static bool overlaps_any(const BoxBlock *kept, Box box, float area, float thresh
   for (int j = 0; j < BOX_BLOCK; ++j) {
     const float height = lesser(kept->high[0][j], box.high[0]) - greater(kept->low[0][j], box.low[0]),
                 width = lesser(kept->high[1][j], box.high[1]) - greater(kept->low[1][j], box.low[1]);
-    const float shared = (height > 0) & (width > 0) ? height * width : 0;
+    const float shared = ((height > 0) & (width > 0)) ? height * width : 0;
     any |= (kept->area[j] > 0) & (shared / (kept->area[j] + area - shared) > threshold);
   }
   return any;

@@ -78,7 +78,7 @@ DEVICE void produce(const Arguments &args, Layout shared, int units) {
       barrier_wait(shared.empty(at.stage), at.parity ^ 1);
       load_part(args, shared, at.stage, part);
     }
-    }
+  }
   prefetch_share(args);
 }
 

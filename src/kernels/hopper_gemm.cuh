@@ -111,7 +111,7 @@ DEVICE void produce(const Arguments &args, Layout shared, const Work &work) {
       }
       load_step_rows(args, shared.rows(at.stage), shared.full(at.stage), first_slice(step), pixel);
     }
-    }
+  }
   // Issued any earlier, this holds up the loads behind it.
   prefetch_share(args);
 
