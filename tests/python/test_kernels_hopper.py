@@ -185,6 +185,25 @@ def test_a_block_is_chained_to_the_next_one(
     )
 
 
+def test_a_chain_and_strips_serve_a_range_of_shapes(gpu: Ferrule, rng: np.random.Generator) -> None:
+    constants: dict[str, Array] = {}
+    nodes = [
+        conv(rng, constants, "x", "stream", 32, 128, (1, 1)),
+        conv(rng, constants, "x", "window", 32, 32, (3, 3), pads=[1, 1, 1, 1]),
+        helper.make_node("Relu", ["stream"], ["skip"]),
+        conv(rng, constants, "window", "expand", 32, 128, (1, 1)),
+        helper.make_node("Add", ["expand", "skip"], ["sum"]),
+        conv(rng, constants, "sum", "reduce", 128, 32, (1, 1)),
+        conv(rng, constants, "reduce", "y", 32, 8, (3, 3), pads=[1, 1, 1, 1]),
+    ]
+    feeds = [{"x": normal(rng, *shape)} for shape in [(1, 32, 1, 1), (2, 32, 3, 29), (5, 32, 21, 17)]]
+    model = make_model(nodes, feeds[0], ["y"], constants, shapes={"x": ["n", 32, "h", "w"]})
+    ranges = ["--min-shape", "x=1x32x1x1", "--opt-shape", "x=4x32x20x20", "--max-shape", "x=5x32x21x29"]
+    kernels = check(gpu, model, feeds, "fp16", "hopper_gemm", *ranges)
+    assert gpu.device == "cuda" or any("strips" in kernel["configuration"] for kernel in kernels)
+    assert gpu.device == "cuda" or any("shared evenly" in kernel["configuration"] for kernel in kernels)
+
+
 def test_a_chain_does_not_store_what_only_it_reads(gpu: Ferrule, rng: np.random.Generator) -> None:
     feed = {"x": normal(rng, 3, 100, 48)}
     constants = {"up": normal(rng, 48, 192, scale=48**-0.5), "down": normal(rng, 192, 48, scale=192**-0.5)}
