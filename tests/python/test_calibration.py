@@ -271,7 +271,8 @@ def test_eval(ferrule: Ferrule, tmp_path: Path) -> None:
 
 
 def test_layers_share_an_accumulator_through_batch_norms(gpu: Ferrule, rng: Random, tmp_path: Path) -> None:
-    constants, nodes = {}, []
+    constants: dict[str, Any] = {}
+    nodes = []
     for name in ("main", "shortcut"):
         gains = rng.uniform(0.7, 1.3, 32) * rng.choice([-1, 1], 32)
         parameters = {
