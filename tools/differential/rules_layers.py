@@ -269,6 +269,39 @@ def attention(g: Builder) -> Value:
     return g.exact("Transpose", g.rounds("MatMul", weights, v), perm=[0, 2, 1, 3])
 
 
+def some_rows(g: Builder, x: Value) -> Value:
+    """One position or a few, most often along the axis of a matmul's rows."""
+    axis = g.choice([-2, -2, -2, g.axis(x)])
+    start = g.choice([0, -1, g.between(-x.least(axis), x.least(axis) - 1)])
+    if g.chance(0.5):
+        return g.exact("Gather", x, g.constant(g.choice([start, [start], [start, 0]])), axis=axis)
+    end = start + g.between(1, 4)
+    bounds = start, 2**31 if start < 0 <= end else end, axis, g.choice([1, 1, 1, 2])
+    return g.exact("Slice", x, *(g.constant([bound]) for bound in bounds))
+
+
+@rule(2.5)
+def encoder_layer(g: Builder) -> Value:
+    """Norms between linear layers with residuals, and a head that reads few of the rows."""
+    if g.chance(0.4):
+        x = g.exact("Reshape", attention(g), g.constant([0, 0, -1]))
+    else:
+        x = g.pick([F32], least_rank=2, most_rank=4, empty=False)
+    depth = g.fixed_extent(x, -1)
+    for _ in range(g.between(1, 2)):
+        shift = g.weights(F32, depth) if g.chance(0.8) else None
+        normal = g.rounds("LayerNormalization", x, g.weights(F32, depth), shift, epsilon=0.1)
+        y = g.rounds("MatMul", normal, g.weights(F32, depth, depth, fan_in=depth))
+        if g.chance(0.7):
+            y = g.rounds("Add", y, g.weights(F32, depth))
+        if g.chance(0.2):
+            y = g.rounds("Softmax", y, axis=g.axis(y))
+        x = g.rounds(g.choice(["Add", "Add", "Add", "Sub"]), *g.shuffled([y, g.choice([normal, normal, x])]))
+    if g.chance(0.2):
+        some_rows(g, x)
+    return some_rows(g, x) if g.chance(0.8) else x
+
+
 @rule(0.5)
 def recurrent_layer(g: Builder) -> list[Value]:
     x = g.pick([F32], least_rank=3, most_rank=3, empty=False)
