@@ -2,6 +2,7 @@
 
 #include "cuda/kernel.h"
 #include "cuda/wgmma.h"
+#include "ir/arithmetic.h"
 #include "runtime/device.h"
 #include "runtime/executor.h"
 
@@ -131,13 +132,13 @@ static void remove_disguise(void *argument) {
 
 static void round_weights(Arena *arena, Disguise *disguise, const Node *product) {
   Strided walk;
-  const OperandFormat format = operand_format(product->arithmetic);
   const Value *weights = value_view_source(product->inputs[1], &walk);
-  if (!format.storage || !value_is(weights, OP_CONSTANT) || weights->type != DTYPE_F32) return;
+  if (!operand_format(product->arithmetic).storage || !value_is(weights, OP_CONSTANT) || weights->type != DTYPE_F32)
+    return;
   const int64_t count = shape_count(&weights->shape).constant;
   const float *exact = weights->node->as.constant.data;
   float *rounded = arena_new(arena, float, count);
-  for (int64_t i = 0; i < count; ++i) rounded[i] = operand_round(format, exact[i]);
+  for (int64_t i = 0; i < count; ++i) rounded[i] = arithmetic_round(product->arithmetic, exact[i]);
   vec_push(arena, &disguise->constants, weights->node);
   vec_push(arena, &disguise->data, exact);
   weights->node->as.constant.data = rounded;

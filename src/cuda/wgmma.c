@@ -1,6 +1,6 @@
 #include "cuda/wgmma.h"
 
-#include "ir/scalar_math.h"
+#include "ir/arithmetic.h"
 
 OperandFormat operand_format(Arithmetic arithmetic) {
   switch (arithmetic) {
@@ -29,25 +29,12 @@ Value *product_claim_input(Backend *backend, Group *group, const Node *node, Ope
 
 void operand_store(OperandFormat format, void *place, float weight) {
   switch (format.storage) {
-  case DTYPE_F32:
-    *(f32 *)place = weight != weight ? weight : float_of_bits((bits_of_float(weight) + 0x1000) & ~0x1FFFu);
-    break;
+  case DTYPE_F32: *(f32 *)place = tf32_round(weight); break;
   case DTYPE_F16: *(f16 *)place = f16_encode(weight); break;
   case DTYPE_BF16: *(bf16 *)place = bf16_encode(weight); break;
   case DTYPE_F8_E4M3FN: *(e4m3fn *)place = e4m3fn_encode(weight); break;
   default: *(i8 *)place = (i8)f32_to_i32(weight); break;
   }
-}
-
-float operand_round(OperandFormat format, float weight) {
-  union {
-    f32 wide;
-    u16 half;
-  } stored;
-  operand_store(format, &stored, weight);
-  return format.storage == DTYPE_F32   ? stored.wide
-         : format.storage == DTYPE_F16 ? f16_decode(stored.half)
-                                       : bf16_decode(stored.half);
 }
 
 static const char *ptx_type(const char *name) {

@@ -24,7 +24,6 @@ Value *product_claim_input(Backend *backend, Group *group, const Node *node, Ope
 
 // Writes a weight in the format, rounded to nearest.
 void operand_store(OperandFormat format, void *place, float weight);
-float operand_round(OperandFormat format, float weight);
 
 // Defines `name`, a 64 x n product as hopper.cuh describes, and includes wgmma.cuh.
 void wgmma_define(KernelWriter *k, const char *name, OperandFormat format, int n, bool from_registers,

@@ -1,9 +1,8 @@
 #include "eval/block_loops.h"
 #include "eval/kernels.h"
-#include "ir/scalar_math.h"
+#include "ir/arithmetic.h"
 
-// To ten bits of mantissa, ties away from zero.
-VECTOR_KERNEL(round_to_tf32, 1, f32, f32, a != a ? a : float_of_bits((bits_of_float(a) + 0x1000u) & ~0x1FFFu))
+VECTOR_KERNEL(round_to_tf32, 1, f32, f32, tf32_round(a))
 
 static Tensor rounded(Memory *memory, const Tensor *x, DType through) {
   const Tensor distinct = tensor_without_repeats(*x), y = tensor_new(memory, DTYPE_F32, &distinct);

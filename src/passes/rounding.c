@@ -5,20 +5,15 @@
 // Carrying each weight's error to the next tap makes it ten times smaller, at no cost when the engine runs.
 #include <math.h>
 
-#include "ir/scalar_math.h"
+#include "ir/arithmetic.h"
 #include "passes/pass.h"
 
 enum { MOST_CHANNELS = 4 };
 
-static float nearest(Arithmetic arithmetic, float x) {
-  if (arithmetic == ARITHMETIC_TF32) return float_of_bits((bits_of_float(x) + 0x1000) & ~0x1FFFu);
-  return arithmetic == ARITHMETIC_F16 ? f16_decode(f16_encode(x)) : bf16_decode(bf16_encode(x));
-}
-
 static void round_filter(Arithmetic arithmetic, float *weights, int64_t taps) {
   float carried = 0;
   for (int64_t tap = 0; tap < taps; ++tap) {
-    const float wanted = weights[tap] + carried, rounded = nearest(arithmetic, wanted);
+    const float wanted = weights[tap] + carried, rounded = arithmetic_round(arithmetic, wanted);
     if (weights[tap] == 0 || !isfinite(wanted) || !isfinite(rounded)) continue;
     weights[tap] = rounded;
     carried = wanted - rounded;
