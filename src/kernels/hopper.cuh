@@ -104,24 +104,7 @@ DEVICE void tma_load_im2col(u32 to, const TensorMap &map, u32 barrier, int c, in
   asm volatile(TMA_LOAD(4, ".im2col") " [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};"
                :: TMA_OPERANDS, "r"(c), "r"(w), "r"(h), "r"(n), "h"(tap_w), "h"(tap_h) : "memory");
 }
-
-// What hangs over an edge is not written.
-DEVICE void tma_store(const TensorMap &map, u32 from, int x, int y) {
-  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%2, %3}], [%1];"
-               :: "l"(&map), "r"(from), "r"(x), "r"(y) : "memory");
-}
-DEVICE void tma_store(const TensorMap &map, u32 from, int x, int y, int z, int w) {
-  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1];"
-               :: "l"(&map), "r"(from), "r"(x), "r"(y), "r"(z), "r"(w) : "memory");
-}
 // clang-format on
-
-DEVICE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
-
-// Returns once all but this thread's latest PENDING groups of stores have read their shared memory.
-template <int PENDING> DEVICE void tma_store_wait() {
-  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
-}
 
 // ---- Warpgroups ----
 

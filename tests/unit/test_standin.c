@@ -256,27 +256,6 @@ static void registers_multiply_a_transposed_tile(Arena *arena) {
   }
 }
 
-// clang-format off
-static void a_stored_box_is_unswizzled_and_clipped(Arena *arena) {
-  Trial trial = {.blocks = 1, .threads = 64, .shared_bytes = 256, .code = CODE(
-    KERNEL(THREADS, 1) {
-      ((f32 *)dynamic_shared())[threadIdx.x ^ (threadIdx.x >= 32 ? 4 : 0)] = threadIdx.x;
-      __syncthreads();
-      if (threadIdx.x) return;
-      tma_store(args.first, shared_address(dynamic_shared()), 4, 0);
-      tma_store_commit();
-      tma_store_wait<0>();
-    })};
-  // clang-format on
-  f32 out[6][8];
-  const DeviceAddress address = device_alloc(arena, sizeof out);
-  DRIVER_CALL(TensorMapEncodeTiled, &trial.arguments.first, TENSOR_MAP_UINT32, 2, (void *)address, (uint64_t[]){8, 6},
-              (uint64_t[]){32}, (uint32_t[]){8, 8}, (uint32_t[]){1, 1}, 0, TENSOR_MAP_SWIZZLE_32, 0, 0);
-  assert_int_equal(launch(arena, &trial), 0);
-  device_download(out, address, sizeof out, NULL);
-  for (int i = 0; i < 48; ++i) assert_true(i % 8 < 4 ? isnan(out[i / 8][i % 8]) : out[i / 8][i % 8] == (f32)(i - 4));
-}
-
 static void work_is_done_only_when_awaited(Arena *arena) {
   const long objects = standin_live_objects();
   Arena *scratch = arena_open();
@@ -319,7 +298,6 @@ int main(void) {
                                      UNIT_TEST(a_convolution_proven_on_a_card_is_right),
                                      UNIT_TEST(releasing_a_stage_early_spoils_the_result),
                                      UNIT_TEST(registers_multiply_a_transposed_tile),
-                                     UNIT_TEST(a_stored_box_is_unswizzled_and_clipped),
                                      UNIT_TEST(work_is_done_only_when_awaited),
                                      UNIT_TEST(a_capture_forbids_allocation),
                                      UNIT_TEST(the_nth_call_can_be_made_to_fail)};

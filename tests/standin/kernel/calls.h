@@ -50,9 +50,6 @@ void standin_store_remote(u32 to, const u32 *words, u32 barrier);
 // `blocks` is the multicast mask, or -1 for none.
 void standin_bulk_load(u32 to, const void *from, u32 bytes, u32 barrier, int blocks);
 void standin_tma_load(u32 to, const void *map, u32 barrier, int blocks, const StandinBox *box);
-void standin_tma_store(const void *map, u32 from, const StandinBox *box);
-void standin_tma_store_commit(void);
-void standin_tma_store_wait(int pending);
 
 void standin_set_registers(int registers, int raise);
 

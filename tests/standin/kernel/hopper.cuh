@@ -42,14 +42,6 @@ DEVICE void tma_load_im2col(u32 to, const TensorMap &map, u32 barrier, int c, in
   standin_tma_load(to, &map, barrier, -1, &box);
 }
 
-template <class... Coordinates> DEVICE void tma_store(const TensorMap &map, u32 from, Coordinates... at) {
-  const StandinBox box = {sizeof...(at), 0, {(int)at...}, {}};
-  standin_tma_store(&map, from, &box);
-}
-
-DEVICE void tma_store_commit() { standin_tma_store_commit(); }
-template <int PENDING> DEVICE void tma_store_wait() { standin_tma_store_wait(PENDING); }
-
 template <int REGISTERS> DEVICE void registers_lower() { standin_set_registers(REGISTERS, 0); }
 template <int REGISTERS> DEVICE void registers_raise() { standin_set_registers(REGISTERS, 1); }
 

@@ -1,5 +1,4 @@
-// The copy engine. A load poisons its destination at once, and lands only when no thread can go on without it. A store
-// is done when its thread waits for it, and its source must not have changed by then.
+// The copy engine. A load poisons its destination at once, and lands only when no thread can go on without it.
 #include <stdlib.h>
 #include <string.h>
 
@@ -9,26 +8,12 @@ typedef struct Copy {
   struct Copy *next;
   Block *block;
   u32 address, bytes, swizzle_bytes;
-  Barrier *barrier;     // of a load
-  const Thread *thread; // of a store, as are the next three
-  int group;
-  EncodedMap map;
-  StandinBox box;
-  u8 data[]; // a load's unswizzled bytes, or a store's source as it was
+  Barrier *barrier;
+  u8 data[]; // unswizzled
 } Copy;
 
-static Copy *loads, *stores;      // oldest first
+static Copy *loads;               // oldest first
 static Copy **load_link = &loads; // at or ahead of the end of `loads`
-
-static Copy *add_copy(Copy **list, Block *block, u32 address, u32 bytes) {
-  shared_bytes(block, address, bytes);
-  Copy *copy = allocate(sizeof *copy + bytes);
-  copy->block = block;
-  copy->address = address & 0xFFFFFF;
-  copy->bytes = bytes;
-  while (*list) list = &(*list)->next;
-  return *list = copy;
-}
 
 // Swizzling moves bytes within a row of the box, so they stay within the copy's range.
 static u8 *shared_chunk(const Copy *copy, u8 *start, u32 offset) {
@@ -36,10 +21,15 @@ static u8 *shared_chunk(const Copy *copy, u8 *start, u32 offset) {
 }
 
 static Copy *add_load(Block *block, u32 to, u32 bytes, u32 barrier) {
-  Copy *copy = add_copy(load_link, block, to, bytes);
+  memset(shared_bytes(block, to, bytes), POISON, bytes);
+  Copy *copy = allocate(sizeof *copy + bytes);
+  copy->block = block;
+  copy->address = to & 0xFFFFFF;
+  copy->bytes = bytes;
+  while (*load_link) load_link = &(*load_link)->next;
+  *load_link = copy;
   load_link = &copy->next;
   copy->barrier = barrier_at(block, barrier);
-  memset(shared_bytes(block, to, bytes), POISON, bytes);
   return copy;
 }
 
@@ -128,8 +118,8 @@ static void next_row(const EncodedMap *map, const StandinBox *box, i64 *at) {
   }
 }
 
-// Copies the part of a box that is inside the tensor, to or from its rows laid end to end.
-static void transfer(const EncodedMap *map, const StandinBox *box, u8 *rows, bool store) {
+// Copies the part of a box that is inside the tensor, to its rows laid end to end.
+static void transfer(const EncodedMap *map, const StandinBox *box, u8 *rows) {
   i64 at[5];
   for (int axis = 0; axis < 5; ++axis) at[axis] = box->at[axis];
   const i64 first = at[0] < 0 ? 0 : at[0], extent = (i64)map->last[0] + 1;
@@ -147,7 +137,7 @@ static void transfer(const EncodedMap *map, const StandinBox *box, u8 *rows, boo
     if (!inside) continue;
     u8 *global = map->base + offset, *local = row + (first - at[0]) * map->element_bytes;
     if (!memory_holds(global, bytes)) standin_fault("a tensor map reaches outside device memory, at %p", global);
-    memcpy(store ? global : local, store ? local : global, bytes);
+    memcpy(local, global, bytes);
   }
 }
 
@@ -162,7 +152,7 @@ static void round_rows_to_tf32(u8 *rows, u32 bytes) {
 static void load_box(Block *block, u32 to, const EncodedMap *map, u32 barrier, const StandinBox *box) {
   Copy *copy = add_load(block, to, box_bytes(map), barrier);
   copy->swizzle_bytes = map->swizzle_bytes;
-  transfer(map, box, copy->data, false);
+  transfer(map, box, copy->data);
   if (map->round_to_tf32) round_rows_to_tf32(copy->data, copy->bytes);
 }
 
@@ -173,56 +163,16 @@ void standin_tma_load(u32 to, const void *map, u32 barrier, int blocks, const St
     if (blocks >> rank & 1) load_box(block_of(rank << 24), to, map, barrier, box);
 }
 
-void standin_tma_store(const void *map, u32 from, const StandinBox *box) {
-  check_box(map, box, from);
-  for (int axis = 0; axis < box->rank; ++axis)
-    if (box->at[axis] < 0) standin_fault("a store starts at the negative coordinate %d", box->at[axis]);
-  Copy *copy = add_copy(&stores, self->block, from, box_bytes(map));
-  copy->thread = self;
-  copy->group = self->own.store_groups;
-  copy->map = *(const EncodedMap *)map;
-  copy->box = *box;
-  copy->swizzle_bytes = copy->map.swizzle_bytes;
-  memcpy(copy->data, shared_bytes(self->block, from, copy->bytes), copy->bytes);
-}
-
-void standin_tma_store_commit(void) { ++self->own.store_groups; }
-
-void standin_tma_store_wait(int pending) {
-  for (Copy **link = &stores; *link;) {
-    Copy *copy = *link;
-    if (copy->thread != self || copy->group >= self->own.store_groups - pending) {
-      link = &copy->next;
-      continue;
-    }
-    u8 *start = shared_bytes(copy->block, copy->address, copy->bytes);
-    if (memcmp(start, copy->data, copy->bytes) != 0)
-      standin_fault("the box at %#x was written to between its store and the wait for it", copy->address);
-    for (u32 offset = 0; offset < copy->bytes; offset += 16)
-      memcpy(copy->data + offset, shared_chunk(copy, start, offset), 16);
-    transfer(&copy->map, &copy->box, copy->data, true);
-    *link = copy->next;
-    free(copy);
-  }
-}
-
 void copies_end_block(const Block *block) {
   for (const Copy *copy = loads; copy; copy = copy->next)
     if (copy->block == block) standin_fault("the block ends with a load to %#x in flight", copy->address);
-  for (const Copy *copy = stores; copy; copy = copy->next)
-    if (copy->block == block) standin_fault("the block ends without waiting for its store from %#x", copy->address);
-}
-
-static void free_copies(Copy **list) {
-  while (*list) {
-    Copy *copy = *list;
-    *list = copy->next;
-    free(copy);
-  }
 }
 
 void copies_reset(void) {
   load_link = &loads;
-  free_copies(&loads);
-  free_copies(&stores);
+  while (loads) {
+    Copy *copy = loads;
+    loads = copy->next;
+    free(copy);
+  }
 }

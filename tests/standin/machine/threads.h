@@ -31,7 +31,7 @@ struct Thread {
   Collective collective;
   void *record;
   struct {
-    int registers, store_groups, product_groups, products, copy_groups, copies, landed;
+    int registers, product_groups, products, copy_groups, copies, landed;
     u32 cluster_phase;
     bool in_cluster_barrier, fenced;
   } own; // zeroed when it starts
