@@ -34,7 +34,7 @@ find_package(PkgConfig REQUIRED)
 pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET jansson)
 pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
 
-file(GLOB_RECURSE device_sources CONFIGURE_DEPENDS src/kernels/*.cuh)
+file(GLOB_RECURSE device_sources CONFIGURE_DEPENDS src/*.cuh)
 list(APPEND device_sources ${PROJECT_SOURCE_DIR}/src/ir/scalar_math.h)
 add_custom_command(OUTPUT embedded.c
   COMMAND ${CMAKE_COMMAND} -DOUTPUT=embedded.c "-DINPUTS=${device_sources}" -P ${PROJECT_SOURCE_DIR}/cmake/embed.cmake
@@ -42,7 +42,7 @@ add_custom_command(OUTPUT embedded.c
 
 # Everything but the faces. Unit tests link this archive; all else links the shared library.
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.c)
-list(FILTER core_sources EXCLUDE REGEX "/src/cli/[^/]*$")
+list(FILTER core_sources EXCLUDE REGEX "^${PROJECT_SOURCE_DIR}/src/cli/")
 add_library(ferrule_core STATIC ${core_sources} ${CMAKE_CURRENT_BINARY_DIR}/embedded.c)
 target_include_directories(ferrule_core PUBLIC include src)
 target_link_libraries(ferrule_core

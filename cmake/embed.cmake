@@ -1,4 +1,4 @@
-# Writes OUTPUT, a C file that defines what src/kernels/embedded.h declares, from the files in INPUTS.
+# Writes OUTPUT, a C file that defines what src/cuda/codegen/embedded.h declares, from the files in INPUTS.
 set(names "")
 set(texts "")
 set(arrays "")
@@ -12,6 +12,6 @@ foreach(input IN LISTS INPUTS)
   string(APPEND texts "text_${index},")
   math(EXPR index "${index} + 1")
 endforeach()
-file(WRITE "${OUTPUT}" "#include \"kernels/embedded.h\"\n${arrays}"
+file(WRITE "${OUTPUT}" "#include \"cuda/codegen/embedded.h\"\n${arrays}"
   "const char *const embedded_names[] = {${names}};\nconst char *const embedded_texts[] = {${texts}};\n"
   "const int embedded_count = ${index};\n")

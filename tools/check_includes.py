@@ -3,22 +3,36 @@
 import re
 import sys
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 ROOT = Path(__file__).resolve().parent.parent
+SUFFIXES = {".c", ".h", ".cuh", ".cpp"}
 
-# What a folder may include is transitive. Any may include the public header.
+# What a folder may include is transitive, and any may include the public header. A subfolder without a row belongs to
+# its parent.
 MAY_INCLUDE = {
     "base": [],
     "ir": ["base"],
     "eval": ["ir"],
-    "onnx": ["eval"],
+    "onnx/format": ["eval"],
+    "onnx": ["onnx/format"],
     "passes": ["eval"],
     "plan": ["ir"],
-    "kernels": [],
     "runtime": ["plan"],
-    "cuda": ["eval", "kernels", "runtime"],
-    "builder": ["onnx", "passes", "cuda"],
+    "cuda/ptx": [],
+    "cuda": ["eval", "runtime", "cuda/ptx"],
+    "cuda/codegen": ["cuda"],
+    "cuda/schedule": ["cuda"],
+    "cuda/tactics": ["cuda/codegen"],
+    "cuda/generic": ["cuda/codegen"],
+    "cuda/lower": ["cuda/generic", "cuda/tactics"],
+    "cuda/tune": ["cuda/tactics"],
+    "runner": ["onnx", "passes", "cuda"],
+    "engine": ["runner"],
+    "quant": ["runner"],
+    "job": ["engine", "quant"],
+    "guard": ["job"],
+    "builder": ["guard"],
     "api": ["builder"],
     "cli": [],
 }
@@ -27,30 +41,46 @@ MAY_INCLUDE = {
 WITHOUT_GRAPH = {"plan", "runtime"}
 SIZES_AND_TYPES = {"ir/dtype.h", "ir/shape.h", "ir/signature.h", "ir/size.h"}
 
+# The headers through which a folder reaches one above it, as a driver calls its stages.
+INTERFACES = {"onnx/format": {"onnx/onnx.h"}, "cuda": {"cuda/codegen/compiler.h", "cuda/tune/record.h"}}
 
-def reachable(folder: str) -> set[str]:
-    return {folder}.union(*map(reachable, MAY_INCLUDE[folder]))
+
+def room_of(path: str) -> str | None:
+    """The most specific row of the table that holds a path within src."""
+    return next((str(folder) for folder in PurePosixPath(path).parents if str(folder) in MAY_INCLUDE), None)
 
 
-def is_allowed(folder: str, header: str) -> bool:
-    target, slash, _ = header.partition("/")
-    if not slash:  # its own folder's, the public one, or the scalar functions that device code shares
+def reachable(room: str) -> set[str]:
+    return {room}.union(*map(reachable, MAY_INCLUDE[room]))
+
+
+def is_allowed(room: str, header: str) -> bool:
+    if "/" not in header:  # the public header, or device code, which is embedded by its bare name
         return True
-    if target == "ir" and folder in WITHOUT_GRAPH:
+    if header.startswith("ir/") and room in WITHOUT_GRAPH:
         return header in SIZES_AND_TYPES
-    return target in reachable(folder)
+    return room_of(header) in reachable(room) or header in INTERFACES.get(room, ())
 
 
-def violations(source: Path) -> Iterator[str]:
-    for path in sorted(path for path in source.rglob("*") if path.suffix in {".c", ".h", ".cuh"}):
-        folder = path.relative_to(source).parts[0]
-        if folder not in MAY_INCLUDE:
-            yield f"{path}: the folder '{folder}' is not in the table of {Path(__file__).name}"
-            continue
+def includes(folder: Path) -> Iterator[tuple[Path, int, str]]:
+    for path in sorted(path for path in folder.rglob("*") if path.suffix in SUFFIXES):
         for number, line in enumerate(path.read_text().splitlines(), 1):
-            if (match := re.match(r'#include "(.+)"', line)) and not is_allowed(folder, match[1]):
-                yield f"{path}:{number}: {folder} may not include {match[1]}"
+            if match := re.match(r'#include "(.+)"', line):
+                yield path, number, match[1]
+
+
+def violations() -> Iterator[str]:
+    source = ROOT / "src"
+    for path, number, header in includes(source):
+        room = room_of(path.relative_to(source).as_posix())
+        if room is None:
+            yield f"{path}: its folder is not in the table of {Path(__file__).name}"
+        elif not is_allowed(room, header):
+            yield f"{path}:{number}: {room} may not include {header}"
+    for path, number, header in (*includes(ROOT / "integrations"), *includes(ROOT / "examples")):
+        if (source / header).exists():
+            yield f"{path}:{number}: only the public headers may be included here, not {header}"
 
 
 if __name__ == "__main__":
-    sys.exit("\n".join(violations(ROOT / "src")) or None)
+    sys.exit("\n".join(violations()) or None)

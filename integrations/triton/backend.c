@@ -103,7 +103,7 @@ FERRULE_API TritonError *TRITONBACKEND_ModelInstanceInitialize(TritonInstance *h
   *instance = (Instance){.handle = handle, .model = model, .device = kind == TRITON_KIND_GPU ? gpu : HOST};
   TRY(TRITONBACKEND_ModelInstanceSetState(handle, instance));
   for (int side = 0; side < 2; ++side)
-    TRY(allocate((void *)&instance->slots[side], (size_t)model->counts[side], sizeof(Slot)));
+    TRY(allocate((void *)&instance->slots[side], (size_t)model->counts[side], sizeof(TensorMemory)));
   TRY(device_enter(instance->device));
   TritonError *error = start_instance(instance);
   device_leave(instance->device);

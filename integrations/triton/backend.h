@@ -44,12 +44,12 @@ typedef struct Model {
 } Model;
 
 // Memory on an instance's device for one of the engine's tensors.
-typedef struct Slot {
+typedef struct TensorMemory {
   Dims dims; // in the current run
   char *data;
   size_t capacity;
   bool is_late; // an output whose size depends on data
-} Slot;
+} TensorMemory;
 
 typedef struct Instance {
   TritonInstance *handle;
@@ -57,7 +57,7 @@ typedef struct Instance {
   int device;
   void *stream;
   ferrule_context *context;
-  Slot *slots[2]; // by side
+  TensorMemory *slots[2]; // by side
 } Instance;
 
 // ---- backend.c ----
@@ -100,8 +100,8 @@ bool batching_keeps_rows_apart(const Model *model);
 // Makes the device's CUDA context current until device_leave. The other functions are called between the two.
 TritonError *device_enter(int device);
 void device_leave(int device);
-TritonError *slot_reserve(const Instance *instance, Slot *slot, size_t bytes);
-void slot_free(const Instance *instance, Slot *slot);
+TritonError *slot_reserve(const Instance *instance, TensorMemory *slot, size_t bytes);
+void slot_free(const Instance *instance, TensorMemory *slot);
 // Each end is on a device. The copy is done once instance_wait has returned.
 TritonError *instance_copy(const Instance *instance, void *to, int to_device, const void *from, int from_device,
                            size_t bytes);

@@ -87,7 +87,7 @@ static TritonError *append_input(const Instance *instance, TritonRequest *reques
   return NULL;
 }
 
-static TritonError *place(const Instance *instance, const Port *port, Slot *slot) {
+static TritonError *place(const Instance *instance, const Port *port, TensorMemory *slot) {
   TRY(slot_reserve(instance, slot, bytes_of(port->dtype, slot->dims.rank, slot->dims.extents)));
   return error_of(ferrule_context_set_address(instance->context, port->name, slot->data));
 }
@@ -96,7 +96,7 @@ static TritonError *place(const Instance *instance, const Port *port, Slot *slot
 static TritonError *gather_inputs(const Batch *batch) {
   const Instance *instance = batch->instance;
   const Port *ports = instance->model->ports[FERRULE_INPUT];
-  Slot *slots = instance->slots[FERRULE_INPUT];
+  TensorMemory *slots = instance->slots[FERRULE_INPUT];
   const int count = instance->model->counts[FERRULE_INPUT];
   for (int i = 0; i < count; ++i) TRY(shape_in_batch(batch, &ports[i], &slots[i].dims));
   TRY(select_profile(instance));
@@ -115,12 +115,12 @@ static void *place_late_output(void *argument, const char *name, size_t bytes) {
   const Instance *instance = argument;
   const int index = model_find_port(instance->model, FERRULE_OUTPUT, name);
   if (index < 0) return NULL;
-  Slot *slot = &instance->slots[FERRULE_OUTPUT][index];
+  TensorMemory *slot = &instance->slots[FERRULE_OUTPUT][index];
   log_error(instance->model, slot_reserve(instance, slot, bytes));
   return slot->data;
 }
 
-static TritonError *read_output_shape(const Instance *instance, const Port *port, Slot *slot) {
+static TritonError *read_output_shape(const Instance *instance, const Port *port, TensorMemory *slot) {
   slot->dims.rank = port->dims.rank;
   TRY(error_of(ferrule_context_get_shape(instance->context, port->name, slot->dims.extents)));
   for (int axis = 0; axis < slot->dims.rank; ++axis) slot->is_late |= slot->dims.extents[axis] < 0;
@@ -130,7 +130,7 @@ static TritonError *read_output_shape(const Instance *instance, const Port *port
 static TritonError *compute(Batch *batch) {
   Instance *instance = batch->instance;
   const Port *ports = instance->model->ports[FERRULE_OUTPUT];
-  Slot *slots = instance->slots[FERRULE_OUTPUT];
+  TensorMemory *slots = instance->slots[FERRULE_OUTPUT];
   const int count = instance->model->counts[FERRULE_OUTPUT];
   TRY(gather_inputs(batch));
   for (int i = 0; i < count; ++i) {
@@ -154,7 +154,7 @@ static TritonError *add_output(const Instance *instance, TritonResponse *respons
   const int index = model_find_port(instance->model, FERRULE_OUTPUT, name);
   if (index < 0) return refusal("the engine has no output '%s'", name);
   const Port *port = &instance->model->ports[FERRULE_OUTPUT][index];
-  const Slot *slot = &instance->slots[FERRULE_OUTPUT][index];
+  const TensorMemory *slot = &instance->slots[FERRULE_OUTPUT][index];
   Dims dims = slot->dims.rank ? slot->dims : (Dims){1, {1}};
   if (rows >= 0) dims.extents[0] = rows;
   const size_t row = bytes_of(port->dtype, dims.rank - 1, dims.extents + 1), bytes = row * (size_t)dims.extents[0];

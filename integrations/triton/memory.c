@@ -9,7 +9,7 @@ void device_leave(int device) {
   if (device != HOST) driver_leave();
 }
 
-void slot_free(const Instance *instance, Slot *slot) {
+void slot_free(const Instance *instance, TensorMemory *slot) {
   if (instance->device == HOST)
     free(slot->data);
   else if (slot->data)
@@ -17,7 +17,7 @@ void slot_free(const Instance *instance, Slot *slot) {
   slot->data = NULL;
 }
 
-TritonError *slot_reserve(const Instance *instance, Slot *slot, size_t bytes) {
+TritonError *slot_reserve(const Instance *instance, TensorMemory *slot, size_t bytes) {
   if (slot->data && bytes <= slot->capacity) return NULL;
   slot_free(instance, slot);
   slot->capacity = bytes ? bytes : 1;

@@ -3,10 +3,10 @@
 
 #include <stdatomic.h>
 
-#include "builder/engine.h"
-#include "builder/staging.h"
-#include "builder/tensors.h"
+#include "builder/builder.h"
 #include "eval/eval.h"
+#include "runner/host_io.h"
+#include "runner/tensors.h"
 
 // Runs a public function's body. A failure becomes its status and this thread's last error.
 ferrule_status api_call(void (*body)(void *argument), void *argument);

@@ -11,7 +11,7 @@ struct ferrule_context {
 
   CudaContext cuda; // NULL on the CPU, as are the next two
   Executor *executor;
-  Staging *staging; // made on first use
+  HostIo *io; // made on first use
   Evaluator *evaluator;
 
   int profile;
@@ -43,4 +43,4 @@ void context_seed(Arena *arena, const ferrule_context *context, HostTensor *inpu
 void context_adopt_shapes(ferrule_context *context, const HostTensor *inputs);
 
 // Within context_enter.
-Staging *context_staging(ferrule_context *context);
+HostIo *context_staging(ferrule_context *context);

@@ -135,9 +135,9 @@ void context_adopt_shapes(ferrule_context *context, const HostTensor *inputs) {
   context_bind(context);
 }
 
-Staging *context_staging(ferrule_context *context) {
-  if (!context->staging) context->staging = staging_create(context->arena, context->signature, context->executor);
-  return context->staging;
+HostIo *context_staging(ferrule_context *context) {
+  if (!context->io) context->io = host_io_create(context->arena, context->signature, context->executor);
+  return context->io;
 }
 
 typedef struct Running {
@@ -159,7 +159,7 @@ static void run(void *argument) {
   DeviceScope scope;
   context_enter(context, &scope);
   if (context->cuda)
-    outputs = staging_run(context_staging(context), inputs);
+    outputs = host_io_run(context_staging(context), inputs);
   else
     evaluator_run(context->evaluator, context->bindings, inputs, context->results, options_for_cpu(context));
   context_leave(context, &scope);

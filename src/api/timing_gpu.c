@@ -6,7 +6,7 @@ enum { RUNS_AHEAD = 16, MOST_EVENTS = 3 * RUNS_AHEAD + 1 };
 
 typedef struct Pipeline {
   Timing *timing;
-  Staging *staging;
+  HostIo *io;
   void **pinned_inputs, **pinned_outputs; // with transfers
   // A ring. Event 0 starts the first run, and each run adds `events_per_run`, of which the last starts the next.
   CudaEvent events[MOST_EVENTS];
@@ -15,26 +15,23 @@ typedef struct Pipeline {
   double clock; // the time of event `read`
 } Pipeline;
 
-static void record(Pipeline *p) {
-  DRIVER_CALL(EventRecord, p->events[p->recorded++ % p->event_count], p->staging->stream);
-}
+static void record(Pipeline *p) { DRIVER_CALL(EventRecord, p->events[p->recorded++ % p->event_count], p->io->stream); }
 
 static void upload(const Pipeline *p) {
-  for (int i = 0; i < p->staging->signature->inputs.count; ++i)
-    device_upload(p->staging->inputs[i]->address, p->pinned_inputs[i], host_tensor_bytes(&p->timing->inputs[i]),
-                  p->staging->stream);
+  for (int i = 0; i < p->io->signature->inputs.count; ++i)
+    device_upload(p->io->inputs[i]->address, p->pinned_inputs[i], host_tensor_bytes(&p->timing->inputs[i]),
+                  p->io->stream);
 }
 
 static void download(const Pipeline *p) {
-  for (int i = 0; i < p->staging->signature->outputs.count; ++i)
-    device_download(p->pinned_outputs[i], p->staging->outputs[i]->address, host_tensor_bytes(&p->timing->outputs[i]),
-                    p->staging->stream);
+  for (int i = 0; i < p->io->signature->outputs.count; ++i)
+    device_download(p->pinned_outputs[i], p->io->outputs[i]->address, host_tensor_bytes(&p->timing->outputs[i]),
+                    p->io->stream);
 }
 
 static void enqueue(const Pipeline *p) {
   context_bind(p->timing->context);
-  executor_enqueue(p->staging->executor, p->staging->stream,
-                   p->timing->options.no_graph ? LAUNCH_DIRECTLY : LAUNCH_AUTOMATIC);
+  executor_enqueue(p->io->executor, p->io->stream, p->timing->options.no_graph ? LAUNCH_DIRECTLY : LAUNCH_AUTOMATIC);
 }
 
 static void queue_run(Pipeline *p, double start) {
@@ -84,7 +81,7 @@ static void warm_up(const Pipeline *p) {
   const double start = seconds_now();
   do {
     for (int i = 0; i < 2; ++i) enqueue(p);
-    device_wait(p->staging->stream);
+    device_wait(p->io->stream);
   } while ((seconds_now() - start) * 1e3 < p->timing->options.warm_up_ms);
 }
 
@@ -93,15 +90,14 @@ static void observe_step(void *timing, const Step *step, double microseconds) {
 }
 
 void timing_measure_gpu(Timing *timing) {
-  Pipeline p = {.timing = timing,
-                .staging = context_staging(timing->context),
-                .events_per_run = timing->options.transfers ? 3 : 1};
-  timing->outputs = staging_run(p.staging, timing->inputs);
+  Pipeline p = {
+      .timing = timing, .io = context_staging(timing->context), .events_per_run = timing->options.transfers ? 3 : 1};
+  timing->outputs = host_io_run(p.io, timing->inputs);
   p.event_count = p.events_per_run * RUNS_AHEAD + 1;
   for (int i = 0; i < p.event_count; ++i) p.events[i] = device_event(timing->arena);
   if (timing->options.transfers) {
-    p.pinned_inputs = pin(timing->arena, timing->inputs, p.staging->signature->inputs.count);
-    p.pinned_outputs = pin(timing->arena, timing->outputs, p.staging->signature->outputs.count);
+    p.pinned_inputs = pin(timing->arena, timing->inputs, p.io->signature->inputs.count);
+    p.pinned_outputs = pin(timing->arena, timing->outputs, p.io->signature->outputs.count);
   }
   warm_up(&p);
 
@@ -117,6 +113,6 @@ void timing_measure_gpu(Timing *timing) {
 
   for (start = seconds_now(); timing_wants_profile(timing, start); ++timing->profile_runs) {
     context_bind(timing->context);
-    executor_profile(p.staging->executor, p.staging->stream, observe_step, timing);
+    executor_profile(p.io->executor, p.io->stream, observe_step, timing);
   }
 }

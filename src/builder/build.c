@@ -1,10 +1,11 @@
 // The pipeline: import, run the reference, optimise, compile, check, and repair if need be.
-#include "builder/engine.h"
-#include "builder/guard.h"
+#include "builder/builder.h"
 #include "builder/port_types.h"
 #include "builder/quantise.h"
 #include "builder/recipe.h"
-#include "builder/tensors.h"
+#include "guard/guard.h"
+#include "guard/seed_roles.h"
+#include "runner/tensors.h"
 #include "runtime/device.h"
 
 enum { MOST_REPAIRS = 6 };

@@ -1,6 +1,6 @@
 #include "builder/port_types.h"
 
-#include "onnx/model.h"
+#include "onnx/format/model.h"
 
 static void retype(OnnxValue *values, int count, const char *side, const PortType *wanted) {
   bool found = false;

@@ -1,7 +1,7 @@
 // The builder's side of quantisation: whether to calibrate, and what the engine says about its 8-bit layers.
 #pragma once
 
-#include "builder/job.h"
+#include "job/job.h"
 
 // Returns all the samples, and leaves among the options' own those that the guard can run.
 SampleSource quantise_take_samples(Options *options, const OnnxModel *model);

@@ -1,6 +1,6 @@
 #include "builder/recipe.h"
 
-#include "builder/tensors.h"
+#include "runner/tensors.h"
 
 static void write_setting(json_t *list, const char *name, const char *value) {
   if (!value) return;

@@ -1,7 +1,7 @@
 // The options that an engine keeps, so that its model can be imported and built in the same way again.
 #pragma once
 
-#include "builder/job.h"
+#include "job/job.h"
 
 // `choices` are those of the candidate that became the engine. No path, device or real data is written, except the
 // values of inputs that were built in.

@@ -1,6 +1,6 @@
 // A refit is a build with the engine's own options, tuning and kernels. The passes run again on the new weights, so
 // whatever they fold or pack follows, and so does the guard.
-#include "builder/engine.h"
+#include "builder/builder.h"
 #include "builder/recipe.h"
 #include "runtime/device.h"
 

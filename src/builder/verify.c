@@ -1,9 +1,9 @@
 // The guard, applied to an engine that exists already.
-#include "builder/engine.h"
-#include "builder/guard.h"
+#include "builder/builder.h"
 #include "builder/port_types.h"
 #include "builder/quantise.h"
 #include "builder/recipe.h"
+#include "guard/guard.h"
 #include "runtime/device.h"
 
 static void require_same_ports(const char *side, const Port *ours, int our_count, const Port *theirs, int their_count) {

@@ -1,4 +1,4 @@
-#include "flag.h"
+#include "cli/flag.h"
 
 #include <ctype.h>
 #include <limits.h>
@@ -6,8 +6,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "shapes.h"
-#include "terminal.h"
+#include "cli/shapes.h"
+#include "cli/terminal.h"
 
 #define member(Type) (*(Type *)((char *)settings + flag->number))
 

@@ -1,7 +1,7 @@
 // Flags are rows of two tables: Ferrule's own spelling, and trtexec's.
 #pragma once
 
-#include "settings.h"
+#include "cli/settings.h"
 
 typedef struct Flag Flag;
 

@@ -1,7 +1,7 @@
 // Ferrule's own flags. Once released, a spelling must keep working.
 #include <string.h>
 
-#include "flag.h"
+#include "cli/flag.h"
 
 enum {
   with_data = for_all & ~for_test,

@@ -1,10 +1,10 @@
-#include "json.h"
+#include "cli/json.h"
 
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "files.h"
+#include "cli/files/files.h"
 
 enum { STYLE = JSON_ENSURE_ASCII | JSON_REAL_PRECISION(9) };
 

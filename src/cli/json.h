@@ -3,7 +3,7 @@
 
 #include <jansson.h>
 
-#include "pool.h"
+#include "cli/pool.h"
 
 // Takes over a new reference. Refuses NULL, which is what a failed constructor returns.
 json_t *json_owned(Pool *pool, json_t *value);

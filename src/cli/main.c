@@ -2,10 +2,10 @@
 #include <signal.h>
 #include <string.h>
 
-#include "commands.h"
+#include "cli/commands/commands.h"
+#include "cli/flag.h"
+#include "cli/terminal.h"
 #include "ferrule_plugin.h"
-#include "flag.h"
-#include "terminal.h"
 
 enum { EXIT_REFUSED = 1, EXIT_BAD_USAGE = 2, ANY_NUMBER = 1 << 30 };
 

@@ -3,7 +3,7 @@
 
 #include <stddef.h>
 
-#include "problem.h"
+#include "cli/problem.h"
 
 typedef struct Pool {
   struct PoolEntry *latest;

@@ -1,8 +1,8 @@
 // What the command line asks for, in either spelling.
 #pragma once
 
-#include "picture.h"
-#include "tensor.h"
+#include "cli/files/picture.h"
+#include "cli/tensor.h"
 
 // Bits, so that a flag can list the commands that take it.
 typedef enum CommandBit {

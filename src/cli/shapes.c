@@ -1,11 +1,11 @@
-#include "shapes.h"
+#include "cli/shapes.h"
 
 #include <ctype.h>
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "flag.h"
+#include "cli/flag.h"
 
 enum { MAX_PROFILES = 1024 };
 

@@ -1,7 +1,7 @@
 // Shape flags, and the ranges that they and the inputs at hand give a build.
 #pragma once
 
-#include "settings.h"
+#include "cli/settings.h"
 
 typedef List(ferrule_tensor_info) TensorInfos;
 

@@ -1,8 +1,8 @@
-#include "subject.h"
+#include "cli/subject.h"
 
 #include <string.h>
 
-#include "terminal.h"
+#include "cli/terminal.h"
 
 static void destroy_options(void *options) { ferrule_options_destroy(options); }
 static void destroy_model(void *model) { ferrule_model_destroy(model); }

@@ -1,8 +1,8 @@
 // The model or engine that a command works on. Its handles belong to its pool.
 #pragma once
 
-#include "json.h"
-#include "shapes.h"
+#include "cli/json.h"
+#include "cli/shapes.h"
 
 typedef struct Subject {
   Pool *pool;

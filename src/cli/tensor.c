@@ -1,4 +1,4 @@
-#include "tensor.h"
+#include "cli/tensor.h"
 
 #include <math.h>
 #include <string.h>

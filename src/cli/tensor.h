@@ -3,7 +3,7 @@
 
 #include <stdint.h>
 
-#include "pool.h"
+#include "cli/pool.h"
 
 enum { MAX_RANK = 32 };
 

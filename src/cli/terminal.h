@@ -4,7 +4,7 @@
 #include <stdint.h>
 #include <stdio.h>
 
-#include "problem.h"
+#include "cli/problem.h"
 
 // One line of results, on stdout.
 void print_line(const char *format, ...) PRINTF_LIKE(1);

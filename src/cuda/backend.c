@@ -1,5 +1,5 @@
-#include "cuda/compiler.h"
-#include "cuda/record.h"
+#include "cuda/codegen/compiler.h"
+#include "cuda/tune/record.h"
 #include "runtime/device.h"
 
 // A common card of each architecture, for builds without a GPU. Any newer one gets the last row.

@@ -27,7 +27,7 @@ typedef struct CudaOptions {
 typedef struct CudaOutcome {
   int kernels_checked;       // chosen kernels that were compared with the generic ones, now or when they were cached
   Vec(const char *) tactics; // the names of the tactics in the plan that could be disabled
-  Bytes record;              // see cuda/record.h
+  Bytes record;              // see cuda/tune/record.h
 } CudaOutcome;
 
 // The plan is in the module's arena and shares its sizes. The graph is changed on the way.

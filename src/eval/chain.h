@@ -1,7 +1,7 @@
 // A chain of maps, each feeding the next. It runs on a small piece at a time, so only its result reaches memory.
 #pragma once
 
-#include "eval/block.h"
+#include "eval/kernels/block.h"
 #include "eval/tensor.h"
 
 enum { CHAIN_MOST_MAPS = 12 };

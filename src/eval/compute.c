@@ -2,7 +2,7 @@
 
 #include <inttypes.h>
 
-#include "eval/kernels.h"
+#include "eval/kernels/kernels.h"
 
 static int64_t size_now(const Machine *machine, Size size) {
   return size_is_constant(size) ? size.constant : size_eval(size, machine->bindings);

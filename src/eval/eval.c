@@ -5,19 +5,19 @@
 #include <string.h>
 
 #include "eval/compute.h"
-#include "eval/kernels.h"
+#include "eval/kernels/kernels.h"
 
 // A value whose only reader is a map is not computed in its turn. It waits, and joins that map's chain.
-typedef struct Slot {
+typedef struct LiveValue {
   Tensor tensor; // holds a reference while there are uses left
   int uses_left;
   int waiting; // the length of the chain that waits, up to this value; 0 once computed
-} Slot;
+} LiveValue;
 
 struct Evaluator {
   Arena *arena;
   const Module *module;
-  Slot *slots; // by value id
+  LiveValue *slots; // by value id
   int slot_count;
   Machine machine;
   EvalOptions options;
@@ -35,7 +35,7 @@ Evaluator *evaluator_create(Arena *arena, const Module *module) {
 
 // ---- Values ----
 
-static Slot *slot_of(const Evaluator *e, const Value *value) { return &e->slots[value->id]; }
+static LiveValue *slot_of(const Evaluator *e, const Value *value) { return &e->slots[value->id]; }
 
 static bool is_wanted(const Evaluator *e, const Value *value) {
   return (e->options.observe || e->options.substitute) && !value->node->graph->parent &&
@@ -70,13 +70,13 @@ static void define(Evaluator *e, const Value *value, Tensor tensor) {
     const Tensor borrowed = tensor_borrow(substitute);
     tensor = tensor_copy(memory, &borrowed);
   }
-  *slot_of(e, value) = (Slot){tensor, value->use_count, 0};
+  *slot_of(e, value) = (LiveValue){tensor, value->use_count, 0};
   if (value->use_count) storage_retain(tensor.storage);
 }
 
 // Spends one use of the value. The tensor is held.
 static Tensor take(Evaluator *e, const Value *value) {
-  Slot *slot = slot_of(e, value);
+  LiveValue *slot = slot_of(e, value);
   memory_hold(e->machine.memory, slot->tensor.storage);
   if (!--slot->uses_left) storage_release(e->machine.memory, slot->tensor.storage);
   return slot->tensor;
@@ -327,7 +327,7 @@ static void run_main_graph(void *argument) {
 void evaluator_run(Evaluator *e, Bindings *bindings, const HostTensor *inputs, HostTensor *outputs,
                    const EvalOptions *options) {
   if (e->slot_count < e->module->value_count) {
-    e->slots = arena_new(e->arena, Slot, e->module->value_count);
+    e->slots = arena_new(e->arena, LiveValue, e->module->value_count);
     e->slot_count = e->module->value_count;
   }
   memory_reset(e->machine.memory);

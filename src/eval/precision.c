@@ -1,5 +1,5 @@
-#include "eval/block_loops.h"
-#include "eval/kernels.h"
+#include "eval/kernels/block_loops.h"
+#include "eval/kernels/kernels.h"
 #include "ir/arithmetic.h"
 
 VECTOR_KERNEL(round_to_tf32, 1, f32, f32, tf32_round(a))

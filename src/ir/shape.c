@@ -70,12 +70,12 @@ bool strided_is_dense(const Strided *strided, const Shape *shape) {
 
 // Neighbouring axes that step through memory as one axis would. `step` is the run's stride in row-major order, and
 // `low` and `high` are the first and last positions along it that the outer walk reaches.
-typedef struct Run {
+typedef struct MergedAxes {
   Size extent, stride, step, low, high;
-} Run;
+} MergedAxes;
 
 // Innermost first.
-static int find_runs(const Strided *strided, const Shape *shape, Run *runs) {
+static int find_runs(const Strided *strided, const Shape *shape, MergedAxes *runs) {
   int count = 0;
   Size step = size_of(1);
   for (int axis = shape->rank - 1; axis >= 0; --axis) {
@@ -84,7 +84,7 @@ static int find_runs(const Strided *strided, const Shape *shape, Run *runs) {
     if (count && size_same(stride, size_mul(runs[count - 1].stride, runs[count - 1].extent)))
       runs[count - 1].extent = size_mul(runs[count - 1].extent, extent);
     else
-      runs[count++] = (Run){.extent = extent, .stride = stride, .step = step};
+      runs[count++] = (MergedAxes){.extent = extent, .stride = stride, .step = step};
     step = size_mul(step, extent);
   }
   return count;
@@ -92,7 +92,7 @@ static int find_runs(const Strided *strided, const Shape *shape, Run *runs) {
 
 bool strided_compose(const Strided *outer, const Shape *outer_shape, const Strided *inner, const Shape *inner_shape,
                      Strided *result) {
-  Run runs[MAX_RANK];
+  MergedAxes runs[MAX_RANK];
   const int count = find_runs(inner, inner_shape, runs);
   Strided composed = {.offset = inner->offset};
   if (!count || size_is(shape_count(outer_shape), 0) || size_is(shape_count(inner_shape), 0)) {

@@ -5,14 +5,14 @@
 #include "ir/size.h"
 
 // A symbol's slot holds a value if its epoch is not 0. Any other atom's holds one if its epoch is the current one.
-typedef struct Slot {
+typedef struct CachedAtom {
   int64_t value;
   uint64_t epoch;
-} Slot;
+} CachedAtom;
 
 struct Bindings {
   Arena *arena;
-  Vec(Slot) slots;
+  Vec(CachedAtom) slots;
   uint64_t epoch;
 };
 
@@ -26,8 +26,8 @@ Bindings *bindings_create(Arena *arena) {
 void bindings_clear(Bindings *bindings) { bindings->slots.count = 0; }
 
 static void remember(Bindings *bindings, const Atom *atom, int64_t value) {
-  while (bindings->slots.count <= atom->id) vec_push(bindings->arena, &bindings->slots, (Slot){0});
-  bindings->slots.items[atom->id] = (Slot){value, bindings->epoch};
+  while (bindings->slots.count <= atom->id) vec_push(bindings->arena, &bindings->slots, (CachedAtom){0});
+  bindings->slots.items[atom->id] = (CachedAtom){value, bindings->epoch};
 }
 
 void bindings_set(Bindings *bindings, const Symbol *symbol, int64_t value) {
@@ -42,7 +42,7 @@ void bindings_set(Bindings *bindings, const Symbol *symbol, int64_t value) {
 
 bool bindings_get(const Bindings *bindings, const Symbol *symbol, int64_t *value) {
   if (symbol->id >= bindings->slots.count) return false;
-  const Slot slot = bindings->slots.items[symbol->id];
+  const CachedAtom slot = bindings->slots.items[symbol->id];
   if (symbol->kind == ATOM_SYMBOL ? !slot.epoch : slot.epoch != bindings->epoch) return false;
   *value = slot.value;
   return true;

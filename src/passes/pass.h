@@ -8,7 +8,7 @@ typedef struct Pass {
   Module *module;
   const PassOptions *options;
   Arena *scratch;      // lasts until the pass has seen every graph
-  const Table *survey; // see passes/survey.h
+  const Table *survey; // see passes/precision/source_facts.h
   Vec(Node *) stack;
 } Pass;
 

@@ -3,7 +3,7 @@
 #include "ir/print.h"
 #include "ir/verify.h"
 #include "passes/pass.h"
-#include "passes/survey.h"
+#include "passes/precision/source_facts.h"
 
 typedef enum PassId {
   DEAD,
@@ -97,15 +97,15 @@ static _Noreturn void refuse_name(Arena *arena, const char *name, size_t length)
   fail(FERRULE_INVALID_ARGUMENT, "there is no pass '%.*s'; the passes are %s", (int)length, name, text_string(&names));
 }
 
-// A bit for each pass.
-static unsigned parse_disabled(Arena *arena, const char *list) {
-  unsigned disabled = 0;
+// A flag for each pass.
+static const bool *parse_disabled(Arena *arena, const char *list) {
+  bool *disabled = arena_new(arena, bool, PASS_COUNT);
   for (const char *at = list ? list : ""; *(at += strspn(at, ", "));) {
     const size_t length = strcspn(at, ", ");
     int id = 0;
     while (id < PASS_COUNT && (strlen(passes[id].name) != length || strncmp(passes[id].name, at, length) != 0)) ++id;
     if (id == PASS_COUNT) refuse_name(arena, at, length);
-    disabled |= 1u << id;
+    disabled[id] = true;
     at += length;
   }
   return disabled;
@@ -144,14 +144,14 @@ static void run_step(Pass pass, int step, bool sweep) {
 
 void passes_run(Module *module, const PassOptions *options) {
   Arena *arena = arena_open();
-  const unsigned disabled = parse_disabled(arena, options->disabled);
-  const Pass pass = {module, options, arena, survey_module(arena, module, options), {0}};
+  const bool *disabled = parse_disabled(arena, options->disabled);
+  const Pass pass = {module, options, arena, source_facts_collect(arena, module, options), {0}};
   dump(&pass, 0, "imported");
   if (options->verify) module_verify(module);
   for (int step = 0; step < COUNT_OF(schedule); ++step) {
-    if (disabled >> schedule[step] & 1 || (passes[schedule[step]].gpu_only && !options->for_gpu)) continue;
+    if (disabled[schedule[step]] || (passes[schedule[step]].gpu_only && !options->for_gpu)) continue;
     report_progress(options->reporter, "optimising", step, COUNT_OF(schedule));
-    run_step(pass, step, !(disabled >> DEAD & 1));
+    run_step(pass, step, !disabled[DEAD]);
   }
   report_progress(options->reporter, "optimising", COUNT_OF(schedule), COUNT_OF(schedule));
   module->origin = (Origin){0};

@@ -12,17 +12,17 @@ typedef struct Usage {
   bool carried;                       // its first use may not replace what an earlier trip left in it
 } Usage;
 
-typedef struct Survey {
+typedef struct LifetimeWalk {
   Arena *arena;
   Lifetime *lifetimes;
   Usage *usages;
   int now;
   const Loop *loop;
   bool conditional; // within a loop, in a branch that only some trips may take
-} Survey;
+} LifetimeWalk;
 
 static void note_use(void *argument, Address address, Access access) {
-  const Survey *survey = argument;
+  const LifetimeWalk *survey = argument;
   Lifetime *lifetime = &survey->lifetimes[address.buffer];
   Usage *usage = &survey->usages[address.buffer];
   if (!lifetime->first) {
@@ -35,7 +35,7 @@ static void note_use(void *argument, Address address, Access access) {
   usage->last_loop = survey->loop;
 }
 
-static void survey_block(Survey *survey, const Block *block) {
+static void survey_block(LifetimeWalk *survey, const Block *block) {
   const bool conditional = survey->conditional;
   vec_each (item, &block->steps) {
     const Step *step = *item;
@@ -62,9 +62,9 @@ static void cover(Lifetime *lifetime, const Loop *loop) {
 }
 
 Lifetime *plan_lifetimes(Arena *arena, const Plan *plan) {
-  Survey survey = {.arena = arena,
-                   .lifetimes = arena_new(arena, Lifetime, plan->buffers.count),
-                   .usages = arena_new(arena, Usage, plan->buffers.count)};
+  LifetimeWalk survey = {.arena = arena,
+                         .lifetimes = arena_new(arena, Lifetime, plan->buffers.count),
+                         .usages = arena_new(arena, Usage, plan->buffers.count)};
   survey_block(&survey, &plan->main);
   for (int i = 0; i < plan->buffers.count; ++i) {
     Lifetime *lifetime = &survey.lifetimes[i];

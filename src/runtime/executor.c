@@ -63,9 +63,9 @@ void executor_set_memory(Executor *executor, uint64_t address, size_t bytes) {
   executor->given_bytes = bytes;
 }
 
-static Run start_run(Executor *executor, CudaStream stream) {
+static Enqueue start_run(Executor *executor, CudaStream stream) {
   const Program *program = executor->program;
-  Run run = {.executor = executor, .stream = stream, .capturing = device_is_capturing(stream)};
+  Enqueue run = {.executor = executor, .stream = stream, .capturing = device_is_capturing(stream)};
   const Schedule *previous = executor->schedules->latest;
   run.schedule = schedule_for(executor->schedules, executor->bindings);
   if (!run.capturing) {
@@ -88,7 +88,7 @@ static void forget_recording(void *argument) {
   schedule->runs = 0;
 }
 
-static void replay(const Run *run, LaunchMode mode) {
+static void replay(const Enqueue *run, LaunchMode mode) {
   const Executor *executor = run->executor;
   Schedule *schedule = run->schedule;
   Recording *recording = schedule->recording;
@@ -110,7 +110,7 @@ static void replay(const Run *run, LaunchMode mode) {
 void executor_enqueue(Executor *executor, void *stream, LaunchMode mode) {
   Range range;
   range_open(&range, "ferrule_context_enqueue");
-  const Run run = start_run(executor, stream);
+  const Enqueue run = start_run(executor, stream);
   Schedule *schedule = run.schedule;
   if (!schedule->recording && !schedule->steered) {
     schedule->recording = run_record(&run);
@@ -129,7 +129,7 @@ void executor_profile(Executor *executor, void *stream, StepObserver observe, vo
     fail(FERRULE_INVALID_ARGUMENT, "steps cannot be timed while the stream is being captured");
   for (int i = 0; i < 2; ++i)
     if (!executor->marks[i]) executor->marks[i] = device_event(executor->arena);
-  Run run = start_run(executor, stream);
+  Enqueue run = start_run(executor, stream);
   run.observe = observe;
   run.observer_user = user;
   run_steps(&run);

@@ -27,7 +27,7 @@ static void find_write(void *argument, Address address, Access access) {
 }
 
 // A step that reads what it writes gives other results when it is repeated, which must not steer the rest of the run.
-static bool is_repeatable(const Run *run, const Step *step) {
+static bool is_repeatable(const Enqueue *run, const Step *step) {
   if (step->kind == STEP_EXTERNAL && run->executor->program->forbids_capture) return false;
   Overlap overlap = {.plan = run->executor->program->plan, .step = step};
   if (!run->schedule->recording) step_each_address(step, find_write, &overlap);
@@ -50,7 +50,7 @@ static void issue_repeatedly(void *argument, CudaStream stream) {
   }
 }
 
-double run_time_command(const Run *run, const Command *command) {
+double run_time_command(const Enqueue *run, const Command *command) {
   const Executor *executor = run->executor;
   DRIVER_CALL(EventRecord, executor->marks[0], run->stream);
   command_issue(command, run->stream);

@@ -11,19 +11,19 @@ typedef struct KernelNeeds {
   int shared_bytes, cluster;
 } KernelNeeds;
 
-typedef struct Survey {
+typedef struct ProgramNeeds {
   Arena *arena;
   Program *program;
   KernelNeeds *needs;
   Table bound;
-} Survey;
+} ProgramNeeds;
 
 static void raise_to(int *most, int value) {
   if (value > *most) *most = value;
 }
 
 static void survey_step(void *argument, Step *step) {
-  Survey *survey = argument;
+  ProgramNeeds *survey = argument;
   Program *program = survey->program;
   ++program->step_count;
   raise_to(&program->most_symbols, step->symbols.count);
@@ -113,7 +113,7 @@ Program *program_load(Arena *arena, const Plan *plan) {
   Program *program = arena_new(owner, Program, 1);
   program->plan = plan;
   DRIVER_CALL(CtxGetCurrent, &program->context);
-  Survey survey = {owner, program, arena_new(scratch, KernelNeeds, plan->kernels.count), {.arena = scratch}};
+  ProgramNeeds survey = {owner, program, arena_new(scratch, KernelNeeds, plan->kernels.count), {.arena = scratch}};
   plan_each_step(&plan->main, survey_step, &survey);
   survey_interface(owner, program);
   program->functions = arena_new(owner, CudaFunction, plan->kernels.count);

@@ -7,7 +7,7 @@
 Recording *recording_create(const Program *program, const uint64_t *slots) {
   Arena *arena = arena_open();
   Recording *recording = arena_new(arena, Recording, 1);
-  *recording = (Recording){.arena = arena, .slots = arena_new(arena, Slot, slot_count(program))};
+  *recording = (Recording){.arena = arena, .slots = arena_new(arena, PatchedValue, slot_count(program))};
   for (int i = 0; i < slot_count(program); ++i) recording->slots[i].value = slots[i];
   arena_keep(arena);
   return recording;
@@ -47,7 +47,7 @@ static void relocate(const Relocation *relocation, uint64_t base, Bindings *bind
 
 void recording_relocate(Recording *recording, const Program *program, const uint64_t *slots, Bindings *bindings) {
   for (int i = 0; i < slot_count(program); ++i) {
-    Slot *slot = &recording->slots[i];
+    PatchedValue *slot = &recording->slots[i];
     if (slot->value == slots[i]) continue;
     slot->value = slots[i];
     vec_each (relocation, &slot->relocations) {

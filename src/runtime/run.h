@@ -41,23 +41,23 @@ struct Executor {
   CudaEvent marks[2];      // NULL until they are first needed
 };
 
-typedef struct Run {
+typedef struct Enqueue {
   Executor *executor;
   Schedule *schedule;
   CudaStream stream;
   bool capturing; // the caller is capturing `stream`
   StepObserver observe;
   void *observer_user;
-} Run;
+} Enqueue;
 
 // ---- Memory (run_memory.c) ----
 
 // Gives the arena, the inputs and the outputs of known size their slots, and queues the staging of inputs.
-void run_place(const Run *run);
+void run_place(const Enqueue *run);
 // Fails if the recording uses an input or an output that has no address.
-void run_check_addresses(const Run *run, const Recording *recording);
+void run_check_addresses(const Enqueue *run, const Recording *recording);
 // Queues the copies of staged outputs to their destinations.
-void run_deliver(const Run *run);
+void run_deliver(const Enqueue *run);
 
 // A buffer's memory in the current run.
 typedef struct Region {
@@ -66,16 +66,16 @@ typedef struct Region {
   int64_t bytes;
 } Region;
 
-Region run_region(const Run *run, int buffer);
-void run_allocate(const Run *run, int buffer, int64_t bytes, int64_t kept);
+Region run_region(const Enqueue *run, int buffer);
+void run_allocate(const Enqueue *run, int buffer, int64_t bytes, int64_t kept);
 
 // ---- Steps (run_steps.c) ----
 
 // Follows the plan, queuing each step as it comes.
-void run_steps(const Run *run);
+void run_steps(const Enqueue *run);
 
 // Follows the plan without queuing anything. Returns NULL if the steps depend on more than the shapes, or are too many.
-Recording *run_record(const Run *run);
+Recording *run_record(const Enqueue *run);
 
 // Queues the command, waits, and returns its time in microseconds. It may run many times. (profile.c)
-double run_time_command(const Run *run, const Command *command);
+double run_time_command(const Enqueue *run, const Command *command);

@@ -34,7 +34,7 @@ static _Noreturn void fail_under_capture(const char *purpose) {
        purpose);
 }
 
-static DeviceAddress store_reserve(const Run *run, Store *store, int64_t bytes, int64_t kept, const char *purpose) {
+static DeviceAddress store_reserve(const Enqueue *run, Store *store, int64_t bytes, int64_t kept, const char *purpose) {
   const DeviceBlock *old = store->block;
   if (bytes > (old ? (int64_t)old->bytes : 0)) {
     if (run->capturing) fail_under_capture(purpose);
@@ -49,7 +49,7 @@ static DeviceAddress store_reserve(const Run *run, Store *store, int64_t bytes, 
   return store->block->address;
 }
 
-static DeviceAddress place_arena(const Run *run) {
+static DeviceAddress place_arena(const Enqueue *run) {
   Executor *executor = run->executor;
   const int64_t bytes = run->schedule->arena_bytes;
   if (!executor->given_memory) return store_reserve(run, &executor->activations, bytes, 0, "activations");
@@ -76,7 +76,7 @@ static _Noreturn void fail_without_address(const Program *program, int slot) {
 }
 
 // For an endpoint whose destination and size are set.
-static void place_endpoint(const Run *run, int slot, int64_t kept) {
+static void place_endpoint(const Enqueue *run, int slot, int64_t kept) {
   Executor *executor = run->executor;
   Endpoint *endpoint = &executor->endpoints[slot];
   DeviceAddress *address = &executor->slots[slot];
@@ -87,7 +87,7 @@ static void place_endpoint(const Run *run, int slot, int64_t kept) {
     *address = endpoint->destination || endpoint->bytes ? endpoint->destination : executor->nowhere;
 }
 
-void run_place(const Run *run) {
+void run_place(const Enqueue *run) {
   Executor *executor = run->executor;
   const Program *program = executor->program;
   for (int slot = 0; slot < arena_slot(program); ++slot) {
@@ -104,7 +104,7 @@ void run_place(const Run *run) {
   }
 }
 
-void run_deliver(const Run *run) {
+void run_deliver(const Enqueue *run) {
   const Executor *executor = run->executor;
   for (int slot = executor->program->input_count; slot < arena_slot(executor->program); ++slot) {
     const Endpoint *output = &executor->endpoints[slot];
@@ -114,7 +114,7 @@ void run_deliver(const Run *run) {
 }
 
 // The allocator may free what it gave earlier, so an output that grows moves to its staging memory first.
-static void ask_allocator(const Run *run, int slot, int64_t bytes, int64_t kept) {
+static void ask_allocator(const Enqueue *run, int slot, int64_t bytes, int64_t kept) {
   const Executor *executor = run->executor;
   Endpoint *output = &executor->endpoints[slot];
   const char *name = endpoint_name(executor->program, slot);
@@ -134,7 +134,7 @@ static void ask_allocator(const Run *run, int slot, int64_t bytes, int64_t kept)
     fail(FERRULE_OUT_OF_MEMORY, "the allocator gave no memory for output '%s' (%" PRId64 " bytes)", name, bytes);
 }
 
-static void allocate_output(const Run *run, int slot, int64_t bytes, int64_t kept) {
+static void allocate_output(const Enqueue *run, int slot, int64_t bytes, int64_t kept) {
   Endpoint *output = &run->executor->endpoints[slot];
   kept = min_i64(kept, max_i64(output->bytes, 0));
   if (!output->given && (!output->destination || bytes > output->bytes)) ask_allocator(run, slot, bytes, kept);
@@ -144,7 +144,7 @@ static void allocate_output(const Run *run, int slot, int64_t bytes, int64_t kep
 
 // ---- Buffers ----
 
-void run_allocate(const Run *run, int buffer, int64_t bytes, int64_t kept) {
+void run_allocate(const Enqueue *run, int buffer, int64_t bytes, int64_t kept) {
   const Program *program = run->executor->program;
   const Buffer *declared = &program->plan->buffers.items[buffer];
   bytes = max_i64(bytes, 0);
@@ -157,19 +157,19 @@ void run_allocate(const Run *run, int buffer, int64_t bytes, int64_t kept) {
   }
 }
 
-static Region endpoint_region(const Run *run, int slot) {
+static Region endpoint_region(const Enqueue *run, int slot) {
   const Executor *executor = run->executor;
   const int64_t bytes = executor->endpoints[slot].bytes;
   if (executor->slots[slot]) return (Region){slot, executor->slots[slot], bytes < 0 ? INT64_MAX : bytes};
   fail_without_address(executor->program, slot);
 }
 
-void run_check_addresses(const Run *run, const Recording *recording) {
+void run_check_addresses(const Enqueue *run, const Recording *recording) {
   for (int slot = 0; slot < arena_slot(run->executor->program); ++slot)
     if (recording->slots[slot].relocations.count) endpoint_region(run, slot);
 }
 
-Region run_region(const Run *run, int buffer) {
+Region run_region(const Enqueue *run, int buffer) {
   const Executor *executor = run->executor;
   const Program *program = executor->program;
   const Buffer *declared = &program->plan->buffers.items[buffer];

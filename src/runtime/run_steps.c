@@ -9,7 +9,7 @@
 enum { MOST_UNROLLED = 20000, MOST_GRID_YZ = 65535 };
 
 typedef struct Walker {
-  const Run *run;
+  const Enqueue *run;
   const Plan *plan;
   Bindings *bindings;
   Recording *recording; // NULL if steps are queued
@@ -149,7 +149,7 @@ static void bind_all(const Walker *walker, const Step *step, const int64_t *valu
 }
 
 static void follow_read(Walker *walker, const Step *step) {
-  const Run *run = walker->run;
+  const Enqueue *run = walker->run;
   Executor *executor = run->executor;
   if (run->capturing)
     fail(FERRULE_INVALID_ARGUMENT, "this engine cannot run while its stream is being captured: it waits for data that "
@@ -206,18 +206,18 @@ static void follow_block(Walker *walker, const Block *block) {
   for (int i = 0; i < block->steps.count && go_on(walker); ++i) follow_step(walker, block->steps.items[i]);
 }
 
-static Walker start_walker(const Run *run) {
+static Walker start_walker(const Enqueue *run) {
   return (Walker){.run = run, .plan = run->executor->program->plan, .bindings = run->executor->bindings};
 }
 
-void run_steps(const Run *run) {
+void run_steps(const Enqueue *run) {
   Walker walker = start_walker(run);
   follow_block(&walker, &walker.plan->main);
 }
 
 static void free_recording(void *recording) { recording_free(recording); }
 
-Recording *run_record(const Run *run) {
+Recording *run_record(const Enqueue *run) {
   const Program *program = run->executor->program;
   Walker walker = start_walker(run);
   walker.steps_left = (int64_t)program->step_count + MOST_UNROLLED;

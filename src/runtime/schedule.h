@@ -21,10 +21,10 @@ typedef struct Relocation {
   const Argument *counted;     // if it is no address, but an integer that depends on the run counter
 } Relocation;
 
-typedef struct Slot {
+typedef struct PatchedValue {
   uint64_t value; // as the commands have it
   Vec(Relocation) relocations;
-} Slot;
+} PatchedValue;
 
 typedef struct Binding {
   const Symbol *symbol;
@@ -34,7 +34,7 @@ typedef struct Binding {
 typedef struct Recording {
   Arena *arena;
   Vec(Command *) commands;
-  Slot *slots;
+  PatchedValue *slots;
   Vec(Binding) results; // the late symbols, as a run leaves them
   Vec(Command *) stale;
   Arena *graph_arena; // NULL, like `graph`, until it is captured

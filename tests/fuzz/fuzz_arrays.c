@@ -1,5 +1,5 @@
 // NumPy's .npy and .npz files.
-#include "cli/npy.h"
+#include "cli/files/npy.h"
 #include "fuzz.h"
 
 typedef struct Trial {

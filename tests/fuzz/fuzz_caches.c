@@ -2,7 +2,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "cuda/timing_cache.h"
+#include "cuda/tune/timing_cache.h"
 #include "fuzz.h"
 
 static void read_timings(void *path) {

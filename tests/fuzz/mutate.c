@@ -2,7 +2,7 @@
 
 #include "base/integer.h"
 #include "fuzz.h"
-#include "onnx/writer.h"
+#include "onnx/format/writer.h"
 #include "plan/engine_file.h"
 
 enum { GROWTH = 32, LAST_FIELD_NUMBER = 25 };

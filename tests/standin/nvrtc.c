@@ -10,7 +10,7 @@
 #include <xxhash.h>
 
 #include "cubin.h"
-#include "kernels/embedded.h"
+#include "cuda/codegen/embedded.h"
 
 enum { SUCCESS = 0, INVALID_INPUT = 3, INVALID_PROGRAM = 4, INVALID_OPTION = 5, COMPILATION = 6 };
 

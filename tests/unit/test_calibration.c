@@ -3,8 +3,8 @@
 
 #include <math.h>
 
-#include "builder/compare.h"
-#include "builder/quant/statistics.h"
+#include "quant/statistics.h"
+#include "runner/compare.h"
 
 enum { WIDTH = 16, SAMPLES = 20, COUNT = 4096 };
 

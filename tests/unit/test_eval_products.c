@@ -1,7 +1,7 @@
 // Matmuls, convolutions and windows against their definitions, written as plain loops.
 #include <math.h>
 
-#include "eval/tile.h"
+#include "eval/kernels/tile.h"
 #include "trial.h"
 
 static const DType types[] = {DTYPE_F32, DTYPE_F32, DTYPE_F32, DTYPE_F64, DTYPE_I8, DTYPE_I32, DTYPE_I64};

@@ -4,7 +4,7 @@
 #include <pthread.h>
 #include <string.h>
 
-#include "cuda/nvrtc.h"
+#include "cuda/codegen/nvrtc.h"
 #include "plans.h"
 #include "runtime/device.h"
 #include "runtime/executor.h"

@@ -5,7 +5,7 @@
 #include "unit.h"
 
 #include "base/file.h"
-#include "onnx/operators.h"
+#include "onnx/operators/table.h"
 
 static const char *const page_path = "docs/operators.md";
 

@@ -4,14 +4,14 @@
 #include "plan/lifetime.h"
 #include "plans.h"
 
-typedef struct Layout {
+typedef struct PlannedArena {
   Bindings *bindings;
   int64_t *offsets, total;
-} Layout;
+} PlannedArena;
 
-static Layout layout_at(Sample sample, int64_t n) {
+static PlannedArena layout_at(Sample sample, int64_t n) {
   Arena *arena = sample.plan->arena;
-  Layout layout = {bindings_create(arena), arena_new(arena, int64_t, sample.plan->buffers.count), 0};
+  PlannedArena layout = {bindings_create(arena), arena_new(arena, int64_t, sample.plan->buffers.count), 0};
   bindings_set(layout.bindings, sample.symbol, n);
   layout.total = plan_arena_layout(sample.plan, layout.bindings, layout.offsets);
   return layout;
@@ -73,7 +73,7 @@ static void make_block(Maker *maker, Block *block, int depth) {
 
 typedef struct Simulation {
   const Plan *plan;
-  Layout layout;
+  PlannedArena layout;
   int *owners; // of each 256 bytes of the arena
 } Simulation;
 

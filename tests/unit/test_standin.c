@@ -6,7 +6,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "cuda/nvrtc.h"
+#include "cuda/codegen/nvrtc.h"
 #include "ir/scalar_math.h"
 #include "runtime/device.h"
 #include "standin.h"

@@ -2,7 +2,7 @@
 // pads, concatenations and gathers fuse into whatever reads them.
 #pragma once
 
-#include "cuda/kernel.h"
+#include "cuda/codegen/kernel.h"
 #include "cuda/layout.h"
 
 // Device code for one value in each of a thread's lanes. As a condition, no text means true.

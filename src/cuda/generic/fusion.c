@@ -33,11 +33,11 @@ void result_store(Emitter *e, const Result *result, const Shape *shape, const In
   emit_store(e, result->value, &result->at, own, element, guard);
 }
 
-Survey fusion_survey(Context *context, const Fusion *fusion, const Shape *shape) {
+FusionSurvey fusion_survey(Context *context, const Fusion *fusion, const Shape *shape) {
   Backend *backend = context->backend;
   Index at[MAX_RANK];
   Emitter *probe = probe_begin(context, shape, at);
-  Survey survey = {.approximate = true};
+  FusionSurvey survey = {.approximate = true};
   int narrowest = 16, widest = 1;
   vec_each (item, &fusion->results) {
     const Result *result = *item;

@@ -56,13 +56,13 @@ void result_store(Emitter *e, const Result *result, const Shape *shape, const In
                   Expression guard);
 
 // What a dry run of the whole kernel finds.
-typedef struct Survey {
+typedef struct FusionSurvey {
   MainRead read;
   int lanes; // that make an access to the narrowest large operand 16 bytes, at most 8
   bool approximate;
-} Survey;
+} FusionSurvey;
 
-Survey fusion_survey(Context *context, const Fusion *fusion, const Shape *shape);
+FusionSurvey fusion_survey(Context *context, const Fusion *fusion, const Shape *shape);
 
 // A buffer that is allocated, if need be, by a step that this adds to the block.
 int scratch_buffer(Backend *backend, Block *block, Size bytes);
@@ -81,7 +81,7 @@ static inline int64_t power_of_two_from(int64_t least) {
 void emit_map_kernel(Context *context, Block *block, const Fusion *fusion);
 // Returns false, having done nothing, unless the results are read along one axis and written along another.
 bool emit_transpose_kernel(Context *context, Block *block, const Fusion *fusion, const Result *main,
-                           const Survey *survey);
+                           const FusionSurvey *survey);
 void emit_row_kernel(Context *context, Block *block, const Fusion *fusion);
 // True if the rows are so few and long that several blocks should share each; no result can then wait for another.
 bool rows_want_splitting(Backend *backend, const Fusion *fusion);

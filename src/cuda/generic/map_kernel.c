@@ -4,7 +4,7 @@
 enum { MOST_THREADS = 256, FEWEST_FOR_LANES = 64 };
 
 // The result whose order in memory the threads follow: the last, unless an earlier one goes against what is read.
-static const Result *main_result(Context *context, const Fusion *fusion, Survey *survey) {
+static const Result *main_result(Context *context, const Fusion *fusion, FusionSurvey *survey) {
   const Result *main = NULL;
   vec_each (result, &fusion->results) {
     if ((*result)->stored) main = *result;
@@ -47,7 +47,7 @@ static void emit_results(Emitter *e, const Fusion *fusion, const Shape *shape, c
 }
 
 void emit_map_kernel(Context *context, Block *block, const Fusion *fusion) {
-  Survey survey;
+  FusionSurvey survey;
   const Node *contraction = fusion_contraction(fusion);
   const Result *main = contraction ? fusion->results.items[0] : main_result(context, fusion, &survey);
   if (contraction)

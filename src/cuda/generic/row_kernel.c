@@ -68,7 +68,7 @@ static void choose_team(Backend *backend, const Fusion *fusion, Geometry *g) {
   g->threads = (int)max_i64(team, g->small && !g->columns ? BLOCK / 2 : BLOCK);
 }
 
-static Geometry choose_geometry(Backend *backend, const Fusion *fusion, const Survey *survey) {
+static Geometry choose_geometry(Backend *backend, const Fusion *fusion, const FusionSurvey *survey) {
   const Shape *domain = &fusion->domain;
   Geometry g = {.columns = fusion->columns, .lanes = survey->lanes, .splits = 1};
   g.kept = axes_select(&survey->read.order, ~fusion->reduced_axes, domain);
@@ -119,7 +119,7 @@ static bool refine_domain(Fusion *fusion, const Shape *other) {
 
 // A row may join axes that lie apart in memory, as a group of channels and the pixels do in channels-last order. With
 // those axes parted again, the threads can follow memory.
-static Fusion follow_memory(Context *context, const Fusion *fusion, Survey *survey) {
+static Fusion follow_memory(Context *context, const Fusion *fusion, FusionSurvey *survey) {
   *survey = fusion_survey(context, fusion, &fusion->domain);
   const Value *read = survey->read.value;
   Fusion finer = *fusion;
@@ -289,7 +289,7 @@ static void sweep_in_loop(RowWriter *w, int sweep) {
 
 // ---- Kernels ----
 
-static RowWriter begin_rows(Context *context, const Fusion *fusion, const Geometry *g, const Survey *survey,
+static RowWriter begin_rows(Context *context, const Fusion *fusion, const Geometry *g, const FusionSurvey *survey,
                             const char *name) {
   Emitter *e = emitter_begin(context, name, g->threads);
   e->approximate = survey->approximate;
@@ -328,7 +328,7 @@ static const char *part_of_total(RowWriter *w, int i, const char *split, Access 
 }
 
 static void emit_split_rows(Context *context, Block *block, const Fusion *fusion, const Geometry *g,
-                            const Survey *survey) {
+                            const FusionSurvey *survey) {
   const int count = fusion->results.count;
   int *parts = arena_new(context->arena, int, count);
   RowWriter w = begin_rows(context, fusion, g, survey, "generic_reduce_parts");
@@ -365,7 +365,7 @@ static void emit_split_rows(Context *context, Block *block, const Fusion *fusion
 }
 
 void emit_row_kernel(Context *context, Block *block, const Fusion *given) {
-  Survey survey;
+  FusionSurvey survey;
   const Fusion arranged = follow_memory(context, given, &survey), *fusion = &arranged;
   const Geometry g = choose_geometry(context->backend, fusion, &survey);
   if (g.splits > 1) {

@@ -113,7 +113,7 @@ static bool choose_tile(Backend *backend, const Fusion *fusion, Tiling *t) {
 }
 
 bool emit_transpose_kernel(Context *context, Block *block, const Fusion *fusion, const Result *main,
-                           const Survey *survey) {
+                           const FusionSurvey *survey) {
   Backend *backend = context->backend;
   const Shape *shape = &main->value->shape;
   const Axes placed = axes_of_placement(backend, &main->at, shape);

@@ -4,10 +4,10 @@
 #include "ir/dead.h"
 #include "ir/ops.h"
 
-Slot *slot_of(Lowering *l, const Value *value) {
-  Slot *slot = table_get_pointer(&l->slots, value);
+ValueState *slot_of(Lowering *l, const Value *value) {
+  ValueState *slot = table_get_pointer(&l->slots, value);
   if (slot) return slot;
-  slot = arena_new(l->context.arena, Slot, 1);
+  slot = arena_new(l->context.arena, ValueState, 1);
   table_put_pointer(&l->slots, value, slot);
   return slot;
 }
@@ -66,7 +66,7 @@ static void schedule_node(Lowering *l, Node *node) {
     schedule_control(l, node);
   } else if (node->op > OP_CONSTANT && slot_of(l, node->outputs[0])->kept) {
     ensure(!op_is_composite(node->op));
-    const Slot *slot = slot_of(l, node->outputs[0]);
+    const ValueState *slot = slot_of(l, node->outputs[0]);
     if (slot->assembled)
       assemble_concat(l, node->outputs[0]);
     else

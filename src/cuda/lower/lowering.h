@@ -22,7 +22,7 @@ typedef struct Copy {
 } Copy;
 
 // What is known of a value.
-typedef struct Slot {
+typedef struct ValueState {
   bool kept;       // it is computed once, and not by each kernel that reads it
   bool assembled;  // a concatenation whose parts are each written to their place
   int cost, loads; // of computing an element on the spot
@@ -39,7 +39,7 @@ typedef struct Slot {
 
   Result *result;
   Vec(Copy) copies;
-} Slot;
+} ValueState;
 
 // A generic kernel that further results may join.
 typedef struct OpenFusion {
@@ -73,7 +73,7 @@ typedef struct Lowering {
 // `inputs` has a placement for each of the graph's inputs.
 void lower_graph(Backend *backend, Graph *graph, bool uses_tactics, Block *block, const Placement *inputs,
                  const Destinations *destinations);
-Slot *slot_of(Lowering *l, const Value *value);
+ValueState *slot_of(Lowering *l, const Value *value);
 
 // ---- survey.c ----
 

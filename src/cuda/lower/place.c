@@ -88,7 +88,7 @@ static bool is_only_read_once(const Value *part) {
 
 // True if the value can be computed straight into a place that was not made for it.
 static bool can_lodge(Lowering *l, const Value *value, const Placement *at, const Group *group, const Demand *demand) {
-  const Slot *slot = slot_of(l, value);
+  const ValueState *slot = slot_of(l, value);
   const Size bytes = buffer_bytes(l, at->buffer);
   Placement viewed;
   if (slot->demanded && !serves(slot->demanded, &slot->demand, value, at, bytes, &viewed)) return false;
@@ -105,7 +105,7 @@ static Placement part_of(Placement whole, int axis, Size start) {
 }
 
 static bool find_place_in_whole(Lowering *l, const Value *value, Layout natural, Placement *at) {
-  const Slot *slot = slot_of(l, value);
+  const ValueState *slot = slot_of(l, value);
   Value *whole = slot->whole;
   if (!whole) return false;
   if (!placement_of(l, whole)) {
@@ -127,7 +127,7 @@ static bool find_place_in_whole(Lowering *l, const Value *value, Layout natural,
 }
 
 static Layout own_layout(Lowering *l, const Value *value, Layout natural, const Group *group, const Demand *demand) {
-  const Slot *slot = slot_of(l, value);
+  const ValueState *slot = slot_of(l, value);
   if (!slot->demanded) return natural;
   Layout wish = slot->wish;
   if (!slot->demand.vector_rows) wish = (Layout){wish.type, natural.order, natural.padded};
@@ -185,7 +185,7 @@ typedef struct Search {
 
 static bool search_next(Lowering *l, Search *s) {
   for (;;) {
-    const Slot *slot = slot_of(l, s->source);
+    const ValueState *slot = slot_of(l, s->source);
     if (s->next > slot->copies.count) {
       if (!value_is(s->source, OP_VIEW)) return false;
       s->source = s->source->node->inputs[0];

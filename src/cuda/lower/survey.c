@@ -23,7 +23,7 @@ static bool views_whole(Value *value) {
 // ---- Demands and destinations ----
 
 static void note_demand(Lowering *l, Value *value, const Demand *demand) {
-  Slot *slot = slot_of(l, beneath_views(value));
+  ValueState *slot = slot_of(l, beneath_views(value));
   Layout layout;
   if (!layout_for_demand(l, value, demand, &layout)) return;
   slot->kept = true;
@@ -45,7 +45,7 @@ static void note_demands(Lowering *l, Node *node) {
 
 static void note_destination(Lowering *l, const Destination *to) {
   Value *source = beneath_views(to->value);
-  Slot *slot = slot_of(l, source);
+  ValueState *slot = slot_of(l, source);
   Placement at;
   // A view's extents may be bound only after what it views is computed.
   if (slot->destination || !is_computed(source) || (source != to->value && shape_is_late(&to->value->shape))) return;
@@ -102,7 +102,7 @@ static int cost_of(const Node *node) {
 }
 
 // True for one axis of a resize, if the next does not enlarge it much: doing both at once is quicker than memory.
-static bool is_resampled_again(const Value *value, const Slot *slot, double times) {
+static bool is_resampled_again(const Value *value, const ValueState *slot, double times) {
   enum { MOST_TIMES = 8, MOST_COST = 16, MOST_LOADS = 6 };
   for_each_use (use, value) {
     if (use->node->op != OP_GATHER || use->index) return false;
@@ -110,7 +110,7 @@ static bool is_resampled_again(const Value *value, const Slot *slot, double time
   return times <= MOST_TIMES && slot->cost <= MOST_COST && slot->loads <= MOST_LOADS;
 }
 
-static bool is_worth_keeping(Lowering *l, const Value *value, const Slot *slot) {
+static bool is_worth_keeping(Lowering *l, const Value *value, const ValueState *slot) {
   if (slot->cost > MOST_INLINED_COST || slot->loads > MOST_INLINED_LOADS) return true;
   const double times = evaluations(l, value);
   if (times < 1.1 || is_resampled_again(value, slot, times)) return false;
@@ -121,12 +121,12 @@ static bool is_worth_keeping(Lowering *l, const Value *value, const Slot *slot) 
   return isinf(times) || slot->loads > 1 || slot->cost > CHEAP_COST;
 }
 
-static bool is_worth_assembling(Lowering *l, const Node *concat, const Slot *slot) {
+static bool is_worth_assembling(Lowering *l, const Node *concat, const ValueState *slot) {
   if (concat->input_count > MOST_INLINED_PARTS || slot->loads > 2 * MOST_INLINED_LOADS) return true;
   if (shape_is_late(&concat->outputs[0]->shape)) return false;
   for (int i = 0; i < concat->input_count; ++i) {
     Value *part = concat->inputs[i], *source = beneath_views(part);
-    const Slot *own = slot_of(l, source);
+    const ValueState *own = slot_of(l, source);
     const bool has_own_kernel = l->owners[source->node->id] || own->assembled || op_is_contraction(source->node->op);
     if (has_own_kernel && views_whole(part)) return true;
   }
@@ -139,10 +139,10 @@ static void weigh(Lowering *l, Node *node) {
   for (int i = 0; i < node->output_count && !inlines; ++i)
     slot_of(l, node->outputs[i])->kept = op != OP_CONSTANT || !value_uniform_element(node->outputs[i]);
   if (!inlines) return;
-  Slot *slot = slot_of(l, node->outputs[0]);
+  ValueState *slot = slot_of(l, node->outputs[0]);
   slot->cost = cost_of(node);
   for (int i = 0; i < node->input_count; ++i) {
-    const Slot *input = slot_of(l, node->inputs[i]);
+    const ValueState *input = slot_of(l, node->inputs[i]);
     if (!is_first_use_by_node(&node->uses[i])) continue;
     slot->cost += input->kept ? 0 : input->cost;
     slot->loads += input->kept ? 1 : input->loads;
@@ -155,12 +155,12 @@ static void weigh(Lowering *l, Node *node) {
 
 // If the parts already lie side by side in a later concatenation, this one is that stretch of it.
 static bool lies_within_later(Lowering *l, Node *concat) {
-  const Slot *first = slot_of(l, beneath_views(concat->inputs[0]));
-  Slot *slot = slot_of(l, concat->outputs[0]);
+  const ValueState *first = slot_of(l, beneath_views(concat->inputs[0]));
+  ValueState *slot = slot_of(l, concat->outputs[0]);
   if (slot->whole || slot->destination || !first->whole || first->whole->node->as.axis != concat->as.axis) return false;
   Size start = first->start;
   for (int i = 0; i < concat->input_count; ++i) {
-    const Slot *part = slot_of(l, beneath_views(concat->inputs[i]));
+    const ValueState *part = slot_of(l, beneath_views(concat->inputs[i]));
     if (part->whole != first->whole || part->part != concat->inputs[i] || !size_same(part->start, start)) return false;
     start = size_add(start, concat->inputs[i]->shape.dims[concat->as.axis]);
   }
@@ -174,7 +174,7 @@ static void offer_places(Lowering *l, Node *concat) {
   if (shape_is_late(&concat->outputs[0]->shape) || lies_within_later(l, concat)) return;
   Size start = size_of(0);
   for (int i = 0; i < concat->input_count; ++i) {
-    Slot *slot = slot_of(l, beneath_views(concat->inputs[i]));
+    ValueState *slot = slot_of(l, beneath_views(concat->inputs[i]));
     if (!slot->whole && views_whole(concat->inputs[i])) {
       slot->whole = concat->outputs[0];
       slot->part = concat->inputs[i];

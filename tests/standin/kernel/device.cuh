@@ -1,4 +1,4 @@
-// The host version of src/kernels/device.cuh, which says what each function does.
+// The host version of src/cuda/ptx/device.cuh, which says what each function does.
 #pragma once
 
 #define DEVICE static inline

@@ -1,4 +1,4 @@
-// The host version of src/kernels/hopper.cuh, which says what each function does.
+// The host version of src/cuda/ptx/hopper.cuh, which says what each function does.
 #pragma once
 
 DEVICE void barrier_init(u32 barrier, u32 arrivals) { standin_barrier_init(barrier, arrivals); }

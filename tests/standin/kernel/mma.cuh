@@ -1,4 +1,4 @@
-// The host version of src/kernels/mma.cuh, which says what each function does.
+// The host version of src/cuda/ptx/mma.cuh, which says what each function does.
 #pragma once
 
 template <bool TRANSPOSE> DEVICE void load_matrices(u32 (&words)[4], u32 address) {

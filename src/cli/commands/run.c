@@ -1,0 +1,161 @@
+#include <stdlib.h>
+#include <string.h>
+
+#include "cli/commands/classes.h"
+#include "cli/commands/commands.h"
+#include "cli/files/feed.h"
+#include "cli/files/npy.h"
+#include "cli/terminal.h"
+
+enum { DEFAULT_TOP = 5, VALUES_SHOWN = 8 };
+
+typedef struct RunCommand {
+  const Settings *settings;
+  Feed *feed;
+  Texts labels;
+  json_t *results;
+} RunCommand;
+
+static int alphabetical(const void *a, const void *b) {
+  return strcmp(*(const char *const *)a, *(const char *const *)b);
+}
+
+// Each of several items gets a folder named after its file.
+static void check_distinct_names(Pool *pool, Texts items) {
+  const char **names = pool_array(pool, const char *, items.count);
+  for (int i = 0; i < items.count; i++) names[i] = path_name(pool, items.items[i]);
+  qsort((void *)names, (size_t)items.count, sizeof *names, alphabetical);
+  for (int i = 1; i < items.count; i++)
+    if (!strcmp(names[i - 1], names[i]))
+      refuse("two inputs are named %s, so their outputs would overwrite each other", names[i]);
+}
+
+static void check_complete(const Subject *subject, Tensors given) {
+  for (int i = 0; i < subject->inputs.count; i++) {
+    const ferrule_tensor_info *info = &subject->inputs.items[i];
+    if (info->kind <= FERRULE_SEQUENCE && !tensors_find(given, info->name))
+      refuse("input '%s' (%s) is missing: add --input %s=FILE", info->name,
+             shape_text(subject->pool, info->rank, info->dims), info->name);
+  }
+}
+
+// One picture's part of the outputs. An output that does not follow the batch stays whole.
+static Tensors outputs_of_row(Pool *pool, Tensors outputs, int row, int rows) {
+  Tensors parts = {0};
+  for (int i = 0; i < outputs.count; i++) {
+    ferrule_tensor part = outputs.items[i];
+    if (rows > 1 && part.rank && part.dims[0] == rows) {
+      int64_t *dims = memcpy(pool_array(pool, int64_t, part.rank), part.dims, (size_t)part.rank * sizeof *dims);
+      dims[0] = 1;
+      part.dims = dims;
+      part.data = (const char *)part.data + (size_t)row * tensor_bytes(&part);
+    }
+    list_add(pool, parts, part);
+  }
+  return parts;
+}
+
+// The output that holds class scores, or NULL if none are wanted.
+static const ferrule_tensor *find_scores(const RunCommand *run, Pool *pool, Tensors outputs, bool from_picture) {
+  bool asked = run->labels.count || run->settings->top > 0;
+  if (!asked && !(from_picture && outputs.count == 1)) return NULL;
+  for (int i = 0; i < outputs.count; i++) {
+    size_t count = class_count(&outputs.items[i]);
+    if (run->labels.count ? count == (size_t)run->labels.count : count > 0) return &outputs.items[i];
+  }
+  if (!asked) return NULL;
+  const ferrule_tensor *first = outputs.items;
+  const char *found = outputs.count
+                          ? pool_format(pool, " ('%s' is %s %s)", first->name, ferrule_dtype_name(first->dtype),
+                                        shape_text(pool, first->rank, first->dims))
+                          : "";
+  if (!run->labels.count) refuse("--top: no output is a row of class scores%s", found);
+  refuse("%s has %d labels, but no output has that many scores%s", run->settings->labels, run->labels.count, found);
+}
+
+static void print_values(Pool *pool, const ferrule_tensor *output, const char *indent) {
+  size_t count = tensor_count(output);
+  const char *values = "";
+  for (size_t i = 0; i < count && i < VALUES_SHOWN; i++)
+    values = pool_format(pool, "%s %s", values, tensor_element_text(pool, output, i));
+  print_line("%s%s: %s %s:%s%s", indent, output->name, ferrule_dtype_name(output->dtype),
+             shape_text(pool, output->rank, output->dims), values, count > VALUES_SHOWN ? " ..." : "");
+}
+
+static void print_classes(const json_t *rows) {
+  for_each_json (row, rows) {
+    if (json_array_size(rows) > 1) print_line("row %zu", row_index);
+    for_each_json (entry, row)
+      print_line("  %5.1f%%  %s%sclass %.0f%s", 100 * number_of(entry, "probability"), text_of(entry, "label"),
+                 *text_of(entry, "label") ? " (" : "", number_of(entry, "index"), *text_of(entry, "label") ? ")" : "");
+  }
+}
+
+static void save_outputs(const RunCommand *run, Pool *pool, const char *item, Tensors outputs, json_t *entries) {
+  const char *folder = run->settings->output_folder;
+  if (run->feed->items.count > 1) folder = pool_format(pool, "%s/%s", folder, path_name(pool, item));
+  folder_create(pool, folder);
+  for (int i = 0; i < outputs.count; i++) {
+    const char *path = pool_format(pool, "%s/output_%d.npy", folder, i);
+    npy_write(pool, path, &outputs.items[i]);
+    json_put(json_array_get(entries, (size_t)i), "file", json_text(path));
+  }
+}
+
+static void report_item(const RunCommand *run, Pool *pool, const char *item, Tensors outputs, bool from_picture) {
+  const Settings *settings = run->settings;
+  json_t *result = json_owned(pool, json_object());
+  json_put(result, "input", item ? json_text(item) : json_null());
+  json_t *entries = json_put(result, "outputs", json_array());
+  for (int i = 0; i < outputs.count; i++) {
+    json_t *entry = json_push(entries, json_object());
+    json_put(entry, "name", json_text(outputs.items[i].name));
+    json_put(entry, "dtype", json_text(ferrule_dtype_name(outputs.items[i].dtype)));
+    json_put(entry, "shape", json_shape(outputs.items[i].rank, outputs.items[i].dims));
+  }
+  if (settings->output_folder) save_outputs(run, pool, item, outputs, entries);
+  const ferrule_tensor *scores = find_scores(run, pool, outputs, from_picture);
+  json_t *rows = scores ? json_put(result, "classes", json_array()) : NULL;
+  int top = settings->top > 0 ? settings->top : DEFAULT_TOP;
+  for (size_t row = 0; scores && row * class_count(scores) < tensor_count(scores); row++)
+    json_push(rows, json_incref(top_classes(pool, scores, row, top, run->labels)));
+
+  if (settings->json) {
+    json_push(run->results, json_incref(result));
+    return;
+  }
+  bool headed = item && (from_picture || run->feed->items.count > 1);
+  if (headed) print_line("%s", item);
+  for (int i = 0; i < outputs.count; i++)
+    if (&outputs.items[i] != scores || !run->labels.count) print_values(pool, &outputs.items[i], headed ? "  " : "");
+  print_classes(rows);
+}
+
+bool command_run(const Settings *settings) {
+  Pool *pool = settings->pool;
+  Subject *subject = subject_open(pool, settings, settings->operands.items[0], either_file);
+  json_t *report = json_owned(pool, json_object());
+  RunCommand run = {settings, feed_open(subject, settings->inputs),
+                    .results = json_put(report, "results", json_array())};
+  Texts items = run.feed->items;
+  if (settings->labels) run.labels = labels_read(pool, settings->labels);
+  if (settings->output_folder) check_distinct_names(pool, items);
+  Pool *scratch = pool_child(pool);
+  Batch batch = feed_read(run.feed, scratch, 0);
+  check_complete(subject, batch.inputs);
+  if (settings->output_folder) folder_create(pool, settings->output_folder);
+  feed_prepare(run.feed, true);
+  subject_build(subject);
+
+  ferrule_context *context = subject_context(subject);
+  for (int item = 0;; batch = feed_read(run.feed, scratch, item)) {
+    Tensors outputs = subject_run(subject, context, batch.inputs);
+    for (int row = 0; row < batch.item_count; row++, item++)
+      report_item(&run, scratch, items.count ? items.items[item] : NULL,
+                  outputs_of_row(scratch, outputs, row, batch.picture_rows), batch.picture_rows > 0);
+    pool_empty(scratch);
+    if (item >= items.count) break;
+  }
+  if (settings->json) json_print(report);
+  return true;
+}

@@ -1,0 +1,57 @@
+#include "cli/files/calibration_feed.h"
+
+#include <math.h>
+#include <string.h>
+
+typedef struct Supplier {
+  Feed *feed;
+  Pool *pool;
+  int item; // the one that `inputs` holds, or -1
+  Tensors inputs;
+  int wanted;
+} Supplier;
+
+bool is_calibrated(const Subject *subject) {
+  const Settings *settings = subject->settings;
+  if (!subject->model)
+    return number_of(json_object_get(subject_describe(subject), "quantisation"), "calibrated_on") > 0;
+  const char *precision = "";
+  for (int i = 0; i < settings->options.count; i++)
+    if (!strcmp(settings->options.items[i].name, "precision")) precision = settings->options.items[i].value;
+  return !strcmp(precision, "int8") || !strcmp(precision, "fp8") || !strcmp(precision, "best");
+}
+
+static void refuse_nan(const ferrule_tensor *tensor, const char *path) {
+  size_t count = dtype_is_float(tensor->dtype) ? tensor_count(tensor) : 0;
+  for (size_t i = 0; i < count; i++)
+    if (tensor->dtype == FERRULE_FLOAT32 ? isnan(((const float *)tensor->data)[i]) : isnan(tensor_get(tensor, i)))
+      refuse("%s: element %zu of input '%s' is NaN, so it cannot be a sample for calibration", path, i, tensor->name);
+}
+
+static void read_wanted(void *argument) {
+  Supplier *supplier = argument;
+  supplier->item = -1;
+  pool_empty(supplier->pool);
+  supplier->inputs = feed_read(supplier->feed, supplier->pool, supplier->wanted).inputs;
+  for (int i = 0; i < supplier->inputs.count; i++)
+    refuse_nan(&supplier->inputs.items[i], supplier->feed->items.items[supplier->wanted]);
+  supplier->item = supplier->wanted;
+}
+
+// A refusal must not unwind through the library, so it waits in the subject.
+static int32_t supply(void *user, int64_t index, const ferrule_tensor **inputs) {
+  Supplier *supplier = user;
+  supplier->wanted = (int)index;
+  if (supplier->item != index && !survive(read_wanted, supplier, supplier->feed->subject->sample_problem)) return -1;
+  *inputs = supplier->inputs.items;
+  return supplier->inputs.count;
+}
+
+void calibration_feed_attach(Feed *samples) {
+  Subject *subject = samples->subject;
+  Supplier *supplier = pool_array(subject->pool, Supplier, 1);
+  *supplier = (Supplier){samples, pool_child(subject->pool), .item = -1};
+  samples->any_batch = true;
+  subject->sample_problem = pool_array(subject->pool, Problem, 1);
+  check(ferrule_options_set_sample_source(subject->options, samples->items.count, supply, supplier));
+}

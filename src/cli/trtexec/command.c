@@ -1,0 +1,215 @@
+// What trtexec does: build or load, save, time, and report.
+#include <math.h>
+#include <pthread.h>
+#include <string.h>
+
+#include "cli/commands/commands.h"
+#include "cli/commands/compare.h"
+#include "cli/commands/description.h"
+#include "cli/commands/timing.h"
+#include "cli/files/feed.h"
+#include "cli/flag.h"
+#include "cli/terminal.h"
+#include "cli/trtexec/formats.h"
+#include "cli/trtexec/reports.h"
+
+enum { MAX_STREAMS = 256 };
+
+static const ferrule_timing_options default_timing = {.iterations = 10, .duration_ms = 3000, .warm_up_ms = 200};
+static const double default_tolerance = 1e-5;
+
+// Reads "NAME:FILE", the raw bytes of one of `tensors`. Names and paths may both hold colons.
+static ferrule_tensor read_raw(Pool *pool, const char *flag, const char *argument, Tensors tensors) {
+  for (const char *colon = argument + strlen(argument); colon-- > argument;) {
+    const ferrule_tensor *like =
+        *colon == ':' ? tensors_find(tensors, unquoted(pool, argument, (size_t)(colon - argument))) : NULL;
+    if (!like) continue;
+    Bytes bytes = file_read(pool, colon + 1);
+    if (bytes.size != tensor_bytes(like))
+      refuse("%s: %s has %zu bytes, but '%s' (%s %s) needs %zu", flag, colon + 1, bytes.size, like->name,
+             ferrule_dtype_name(like->dtype), shape_text(pool, like->rank, like->dims), tensor_bytes(like));
+    return (ferrule_tensor){like->name, like->dtype, like->rank, like->dims, bytes.data};
+  }
+  const char *names = "";
+  for (int i = 0; i < tensors.count; i++)
+    names = pool_format(pool, "%s%s'%s'", names, i ? ", " : "", tensors.items[i].name);
+  refuse("%s: \"%s\" is not NAME:FILE with one of the names %s", flag, argument, names);
+}
+
+// Seeded values stand in for the inputs that no file gives.
+static Tensors gather_inputs(const Subject *subject, ferrule_context *context, Tensors given) {
+  Pool *pool = subject->pool;
+  subject_choose_profile(subject, context, given);
+  for (int i = 0; i < given.count; i++)
+    check(ferrule_context_set_shape(context, given.items[i].name, given.items[i].rank, given.items[i].dims));
+  const ferrule_tensor *seeded;
+  check(ferrule_context_seed_inputs(context, &seeded));
+  Tensors all = {(ferrule_tensor *)seeded, ferrule_engine_tensor_count(subject->engine, FERRULE_INPUT)}, inputs = {0};
+  Texts raw = subject->settings->trtexec.raw_inputs;
+  for (int i = 0; i < raw.count; i++) list_add(pool, given, read_raw(pool, "--loadInputs", raw.items[i], all));
+  for (int i = 0; i < all.count; i++) {
+    const ferrule_tensor *loaded = tensors_find(given, seeded[i].name), *input = loaded ? loaded : &seeded[i];
+    print_line("Input %s: %s %s, %s", input->name, ferrule_dtype_name(input->dtype),
+               shape_text(pool, input->rank, input->dims), loaded ? "from a file" : "seeded values");
+    list_add(pool, inputs, *input);
+  }
+  return inputs;
+}
+
+static bool report_outputs(const Subject *subject, ferrule_context *context, Tensors inputs) {
+  Pool *pool = subject->pool;
+  const Settings *settings = subject->settings;
+  Texts references = settings->trtexec.raw_references;
+  if (!settings->trtexec.dump_output && !settings->trtexec.export_output && !references.count) return true;
+  Tensors outputs = subject_run(subject, context, inputs);
+  if (settings->trtexec.dump_output) trtexec_print_outputs(pool, outputs);
+  if (settings->trtexec.export_output) trtexec_export_outputs(pool, settings->trtexec.export_output, outputs);
+  Tolerance tolerance = {settings->rtol >= 0 ? settings->rtol : default_tolerance,
+                         settings->atol >= 0 ? settings->atol : default_tolerance};
+  bool passed = true;
+  for (int i = 0; i < references.count; i++) {
+    ferrule_tensor expected = read_raw(pool, "--loadRefOutputs", references.items[i], outputs);
+    const char *difference = compare_tensors(pool, tensors_find(outputs, expected.name), &expected, tolerance);
+    if (difference)
+      print_error(difference);
+    else
+      print_line("Output %s matches its reference.", expected.name);
+    passed &= !difference;
+  }
+  return passed;
+}
+
+typedef struct Stream {
+  const Settings *settings;
+  Pool *pool;
+  ferrule_context *context;
+  Tensors inputs;
+  pthread_t thread;
+  json_t *timing; // NULL after a problem
+  Problem problem;
+} Stream;
+
+static void time_stream(void *argument) {
+  Stream *stream = argument;
+  stream->timing = time_context(stream->pool, stream->settings, stream->context, stream->inputs, default_timing);
+}
+
+static void *stream_thread(void *stream) {
+  survive(time_stream, stream, &((Stream *)stream)->problem);
+  return NULL;
+}
+
+static void time_streams(const Subject *subject, ferrule_context *first, Tensors inputs) {
+  Pool *pool = subject->pool;
+  const Settings *settings = subject->settings;
+  int count = settings->trtexec.streams, started = 1;
+  Stream *streams = pool_array(pool, Stream, count);
+  for (int i = 0; i < count; i++) {
+    streams[i] = (Stream){settings, pool_child(pool), i ? subject_context(subject) : first, .inputs = inputs};
+    subject_choose_profile(subject, streams[i].context, inputs);
+  }
+  while (started < count && !pthread_create(&streams[started].thread, NULL, stream_thread, &streams[started]))
+    started++;
+  stream_thread(&streams[0]);
+  for (int i = 1; i < started; i++) pthread_join(streams[i].thread, NULL);
+  if (started < count) refuse("cannot start a thread for each of %d streams", count);
+
+  json_t *runs = json_owned(pool, json_array());
+  double wall_ms = 0;
+  for (int i = 0; i < count; i++) {
+    if (!streams[i].timing) refuse_as(streams[i].problem.status, "%s", streams[i].problem.message);
+    for_each_json (run, json_object_get(streams[i].timing, "runs")) json_push(runs, json_incref(run));
+    wall_ms = fmax(wall_ms, number_of(streams[i].timing, "wall_ms"));
+  }
+  print_line("Timed %zu runs on %s, %s data transfers.", json_array_size(runs), text_of(streams[0].timing, "device"),
+             settings->transfers ? "with" : "without");
+  trtexec_print_summary(settings, runs, wall_ms);
+  if (settings->trtexec.export_times) trtexec_export_times(pool, settings->trtexec.export_times, runs);
+}
+
+static void profile_kernels(const Settings *settings, ferrule_context *context, Tensors inputs) {
+  if (!settings->per_kernel && !settings->trtexec.export_profile) return;
+  Settings brief = *settings;
+  brief.duration_s = brief.warm_up_ms = 0;
+  ferrule_timing_options options = {.iterations = default_timing.iterations, .per_kernel = 1};
+  const json_t *timing = time_context(settings->pool, &brief, context, inputs, options);
+  if (settings->per_kernel) {
+    print_line("=== Profile (%.0f iterations) ===", number_of(timing, "profile_runs"));
+    print_kernel_times(settings->pool, timing);
+  }
+  if (settings->trtexec.export_profile)
+    trtexec_export_profile(settings->pool, settings->trtexec.export_profile, timing);
+}
+
+static void check_files(const Settings *settings, const char *source) {
+  const char *written[] = {settings->output, settings->trtexec.export_output, settings->trtexec.export_times,
+                           settings->trtexec.export_profile, settings->trtexec.export_layers};
+  for (int i = 0; i < length_of(written); i++) {
+    if (!written[i]) continue;
+    check_result_path(settings->pool, written[i], source);
+  }
+}
+
+// What depends on several flags, in whatever order they came.
+static const Settings *settle_types(const Settings *given) {
+  Settings *settings = pool_array(given->pool, Settings, 1);
+  *settings = *given;
+  const char *lowering = given->trtexec.pins.count ? given->trtexec.pins.items[0].flag : given->trtexec.lowering_flag;
+  if (given->trtexec.strongly_typed && lowering) refuse_usage("%s cannot go with --stronglyTyped", lowering);
+  if (given->trtexec.unconstrained && given->trtexec.pins.count)
+    warn("%s has no effect under --precisionConstraints=none", lowering);
+  // A named layer outranks a wildcard wherever it stands, and the library lets the last match win.
+  for (int named = 0; named < 2 && !given->trtexec.unconstrained; named++)
+    for (int i = 0; i < given->trtexec.pins.count; i++) {
+      const LibraryOption pin = given->trtexec.pins.items[i];
+      if (named == !strchr(pin.value, '*')) list_add(given->pool, settings->options, pin);
+    }
+  return settings;
+}
+
+// trtexec's --int8 and --fp8 allow a precision and do not demand it. With nothing to take scales from, they are --best.
+static void relax_precision(const Settings *settings) {
+  bool has_scales = settings->samples;
+  for (int i = 0; i < settings->options.count; i++) {
+    const char *name = settings->options.items[i].name;
+    has_scales |= !strcmp(name, "calibration_cache") || !strcmp(name, "timing_only");
+  }
+  for (int i = 0; !has_scales && i < settings->options.count; i++) {
+    LibraryOption *option = &settings->options.items[i];
+    if (!strcmp(option->flag, "--int8") || !strcmp(option->flag, "--fp8")) option->value = "best";
+  }
+}
+
+bool command_trtexec(const Settings *settings) {
+  settings = settle_types(settings);
+  Pool *pool = settings->pool;
+  const char *engine = settings->trtexec.load_engine, *source = engine ? engine : settings->model;
+  if (!source) refuse_usage("give --onnx=MODEL or --loadEngine=ENGINE");
+  if (settings->trtexec.streams > MAX_STREAMS) refuse_usage("at most %d streams can be timed", MAX_STREAMS);
+  if (engine && settings->model) warn("--onnx has no effect beside --loadEngine");
+  check_files(settings, source);
+  relax_precision(settings);
+  Subject *subject = subject_open(pool, settings, source, engine ? engine_file : model_file);
+  trtexec_apply_formats(subject, FERRULE_INPUT);
+  trtexec_apply_formats(subject, FERRULE_OUTPUT);
+  Feed *feed = feed_open(subject, settings->inputs);
+  Tensors given = feed_read(feed, pool, 0).inputs;
+  feed_prepare(feed, true);
+  subject_build(subject);
+  print_line("Engine %s in %f sec.", engine ? "loaded" : "built", subject->build_s + subject->load_s);
+  if (settings->output) subject_save(subject, settings->output);
+  if (settings->trtexec.dump_layers) {
+    print_line("Layer Information:");
+    print_kernels(pool, subject_describe(subject));
+  }
+  if (settings->trtexec.export_layers)
+    trtexec_export_layers(pool, settings->trtexec.export_layers, subject_describe(subject));
+  if (settings->trtexec.skip_inference) return true;
+
+  ferrule_context *context = subject_context(subject);
+  Tensors inputs = gather_inputs(subject, context, given);
+  bool passed = report_outputs(subject, context, inputs);
+  time_streams(subject, context, inputs);
+  profile_kernels(settings, context, inputs);
+  return passed;
+}

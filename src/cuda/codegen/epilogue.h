@@ -1,0 +1,46 @@
+// Epilogues: the maps that follow a convolution or a matmul, computed on its results while they are in registers.
+//
+// The result is seen as a matrix: one axis is the columns, and the others, in order, are the rows. epilogue_write adds
+// this to a kernel's functions, for use where row < rows, column < columns and column is a multiple of the width:
+//
+//   struct EpilogueShared;  // the operands of `width` neighbouring columns that are the same in every row
+//   struct EpilogueLoaded;  // the others, of one row, which may be fetched early
+//   void epilogue_share(const Arguments &, int column, EpilogueShared &);
+//   void epilogue_load(const Arguments &, int row, int column, EpilogueLoaded &);
+//   void epilogue_prefetch(const Arguments &, int row, int column);  // starts to bring those into L2
+//   auto epilogue_finish(const Arguments &, int row, int column, const f32 *results, const EpilogueLoaded &,
+//                        const EpilogueShared &);
+//
+// (the last returns the first output's Columns), and the shorthands of cuda/codegen/epilogue_shorthand.cuh. All leave
+// alone what is past the last column, and take any placement, with vector access where it allows.
+#pragma once
+
+#include "cuda/codegen/kernel.h"
+
+typedef struct Epilogue {
+  Value *root; // the value that the kernel's own code computes: float32, with fewer than 2^31 rows and columns
+  int column_axis;
+  Vec(Node *) nodes;
+  int first_input; // the group's inputs from here on are the epilogue's
+} Epilogue;
+
+// True if the rows and the columns of such a value are sure to be few enough.
+bool epilogue_fits(const Value *root, int column_axis);
+Size epilogue_rows(const Epilogue *epilogue);
+
+// Adds the maps that can follow `root` to the group, with their inputs, and all the group's outputs. These get the
+// columns innermost, in rows of whole vectors. Call it after adding the tactic's own nodes and inputs.
+void epilogue_claim(Backend *backend, Group *group, Group *const *owners, Value *root, int column_axis,
+                    Epilogue *epilogue);
+
+// The width at which the first output is written 16 bytes at a time.
+int epilogue_natural_width(const Group *group);
+
+// The 32-bit registers that an EpilogueShared and an EpilogueLoaded take.
+int epilogue_shared_registers(const Group *group, const Epilogue *epilogue, int width);
+int epilogue_loaded_registers(const Group *group, const Epilogue *epilogue, int width);
+
+// `width` is 1, 2, 4, 8 or 16.
+void epilogue_write(KernelWriter *k, const Group *group, const Epilogue *epilogue, int width);
+// Within a namespace, for a kernel that has two.
+void epilogue_write_in(KernelWriter *k, const char *space, const Group *group, const Epilogue *epilogue, int width);

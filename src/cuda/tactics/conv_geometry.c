@@ -1,0 +1,76 @@
+#include "cuda/tactics/conv_geometry.h"
+
+enum { FARTHEST = 1 << 29 };
+
+static bool positions_fit(const Node *node) {
+  const Window *window = &node->as.conv.window;
+  for (int axis = 0; axis < window->rank; ++axis) {
+    const Size input = node->inputs[0]->shape.dims[2 + axis], output = node->outputs[0]->shape.dims[2 + axis];
+    if (window->stride[axis] > 1024 || window->dilation[axis] > FARTHEST / 1024 / window->taps[axis] ||
+        size_upper_bound(input) > FARTHEST || size_upper_bound(output) > FARTHEST / window->stride[axis] ||
+        size_upper_bound(window->before[axis]) > FARTHEST || size_lower_bound(window->before[axis]) < -FARTHEST)
+      return false;
+  }
+  return true;
+}
+
+bool filter_of(Node *node, Filter *filter) {
+  if (node->op != OP_CONV || node->outputs[0]->type != DTYPE_F32) return false;
+  const ConvAttributes *conv = &node->as.conv;
+  const Shape *shape = &node->inputs[1]->shape;
+  Strided walk;
+  const float *data = value_constant_data(node->inputs[1], &walk);
+  if (!data || !shape_is_constant(shape) || !size_is_constant(walk.offset) || size_is(shape_count(shape), 0) ||
+      size_is(shape_count(&node->inputs[0]->shape), 0) || size_is(shape_count(&node->outputs[0]->shape), 0))
+    return false;
+  const int64_t outer = shape->dims[0].constant / conv->groups, inner = shape->dims[1].constant;
+  *filter = (Filter){.data = data + walk.offset.constant,
+                     .groups = conv->groups,
+                     .channels = conv->transposed ? outer : inner,
+                     .columns = conv->transposed ? inner : outer,
+                     .transposed = conv->transposed};
+  for (int axis = 0; axis < shape->rank; ++axis) {
+    if (!size_is_constant(walk.strides[axis])) return false;
+    filter->strides[axis] = walk.strides[axis].constant;
+  }
+  return positions_fit(node);
+}
+
+int64_t conv_tap_spacing(const ConvAttributes *conv, int axis) {
+  int64_t spacing = 1;
+  while (conv->transposed && spacing * conv->window.dilation[axis] % conv->window.stride[axis]) ++spacing;
+  return spacing;
+}
+
+int64_t conv_tap_slots(const ConvAttributes *conv, int axis) {
+  return ceil_div(conv->window.taps[axis], conv_tap_spacing(conv, axis));
+}
+
+bool conv_may_leave_input(const Node *node, int axis) {
+  const Window *window = &node->as.conv.window;
+  const Size last = size_plus(size_times(size_plus(node->outputs[0]->shape.dims[2 + axis], -1), window->stride[axis]),
+                              (window->taps[axis] - 1) * window->dilation[axis]);
+  return node->as.conv.transposed || !size_is(window->before[axis], 0) ||
+         !size_proves_le(size_plus(last, 1), node->inputs[0]->shape.dims[2 + axis]);
+}
+
+static const char *spell_axis(KernelWriter *k, const Node *node, const Placement *input, int axis, int unit) {
+  const ConvAttributes *conv = &node->as.conv;
+  const Window *window = &conv->window;
+  const char *extent = kernel_size(k, NULL, node->inputs[0]->shape.dims[2 + axis]);
+  const char *output = kernel_size(k, NULL, node->outputs[0]->shape.dims[2 + axis]);
+  const char *before = kernel_size(k, NULL, window->before[axis]);
+  const char *step = kernel_size(k, NULL, size_div(input->walk.strides[2 + axis], size_of(unit)));
+  return kernel_text(k, "Axis{%s, %s, %s, %s, %d, %d, %d, %d, %d}", extent, output, before, step,
+                     (int)window->taps[axis], (int)window->stride[axis], (int)window->dilation[axis],
+                     (int)conv_tap_spacing(conv, axis), conv_may_leave_input(node, axis));
+}
+
+void conv_write_axes(KernelWriter *k, const Node *node, const Placement *input, int count, int unit) {
+  const int rank = count ? node->as.conv.window.rank : 0;
+  text_printf(&k->functions, "#include \"window.cuh\"\n\nDEVICE Axis axis_of(const Arguments &args, int i) {\n");
+  for (int axis = 0; axis < rank; ++axis)
+    text_printf(&k->functions, "  if (i == %d) return %s;\n", count - rank + axis,
+                spell_axis(k, node, input, axis, unit));
+  text_printf(&k->functions, "  return Axis{1, 1, 0, 0, 1, 1, 1, 1, 0};\n}\n\n");
+}

@@ -1,0 +1,207 @@
+// The tactic for cuda/tactics/depthwise/depthwise.cuh: convolutions whose groups are too small for tensor cores.
+#include <math.h>
+
+#include "cuda/codegen/epilogue.h"
+#include "cuda/codegen/wgmma.h"
+#include "cuda/tactics/conv_geometry.h"
+#include "cuda/tactics/matmul/product.h"
+
+enum { THREADS = 128, WIDEST = 8, MOST_GROUP_CHANNELS = 4, MOST_ROW_WEIGHTS = 80, MOST_REGISTERS = 232 };
+
+// Pairs are (y, x).
+typedef struct Depthwise {
+  Filter filter;
+  int taps[2], stride[2], dilation[2];
+  int64_t tap_stride[2];
+  LinearSum sum;
+  Epilogue epilogue;
+  Arena *arena;
+  Bytes weights, bias; // packed on first use
+} Depthwise;
+
+// The knobs of a Configuration. The kernel's file explains them.
+typedef struct Blocking {
+  int width, tile[2], band, early;
+} Blocking;
+
+static int64_t all_columns(const Depthwise *d) { return d->filter.groups * d->filter.columns; }
+
+static Size tiles_along(const Depthwise *d, int which, int tile) {
+  const Size extent = image_extent(&d->sum.root->shape, which);
+  return size_times(size_ceil_div(extent, size_of((int64_t)d->dilation[which] * tile)), d->dilation[which]);
+}
+
+static Size thread_count(const Depthwise *d, const Blocking *b) {
+  const Size tiles = size_mul(tiles_along(d, 0, b->tile[0]), tiles_along(d, 1, b->tile[1]));
+  return size_times(size_mul(d->sum.root->shape.dims[0], tiles), ceil_div(all_columns(d), b->width));
+}
+
+static bool threads_fit(const Depthwise *d, const Blocking *b) {
+  return size_upper_bound(thread_count(d, b)) < INT32_MAX;
+}
+
+// A thread's columns are whole groups or part of one, and their inputs are one aligned vector.
+static int inputs_for_width(const Depthwise *d, int width) {
+  if (width % d->filter.columns && d->filter.columns % width) return INT32_MAX / 16;
+  return (int)(max_i64(width / d->filter.columns, 1) * d->filter.channels);
+}
+
+static bool claim(Backend *backend, Node *anchor, Group *const *owners, Group *group) {
+  Depthwise d = {.taps = {1, 1}, .stride = {1, 1}, .dilation = {1, 1}, .arena = backend->arena};
+  const Window *window = &anchor->as.conv.window;
+  if (!filter_of(anchor, &d.filter) || d.filter.transposed || d.filter.groups == 1 || window->rank > 2 ||
+      MOST_GROUP_CHANNELS % d.filter.channels || d.filter.columns > 16 || !epilogue_fits(anchor->outputs[0], 1))
+    return false;
+  for (int axis = 0; axis < window->rank; ++axis) {
+    const int which = axis + 2 - window->rank;
+    d.taps[which] = (int)window->taps[axis];
+    d.stride[which] = (int)window->stride[axis];
+    d.dilation[which] = (int)window->dilation[axis];
+    d.tap_stride[which] = d.filter.strides[2 + axis];
+  }
+  d.sum.root = anchor->outputs[0];
+  if (d.taps[1] * d.filter.channels > MOST_ROW_WEIGHTS || shape_count(&anchor->inputs[1]->shape).constant > 1 << 27)
+    return false;
+  // Only a huge result can fail this, and the generic kernels have 64-bit indices.
+  if (!threads_fit(&d, &(Blocking){.width = inputs_for_width(&d, 4) <= 4 ? 4 : 1, .tile = {1, 1}})) return false;
+
+  Depthwise *kept = group->detail = arena_copy(backend->arena, &d, sizeof d);
+  kept->sum = linear_sum_claim(backend, group, owners, &(Product){.node = anchor, .column_axis = 1}, NULL);
+  const OperandFormat format = product_format(anchor);
+  Value *input = product_claim_input(backend, group, anchor, format);
+  vec_push(backend->arena, &group->inputs,
+           (Operand){.value = input, .demand = {format.storage ? format.storage : DTYPE_F32, true, 1, 0, false}});
+  epilogue_claim(backend, group, owners, kept->sum.root, 1, &kept->epilogue);
+  return true;
+}
+
+// ---- Configurations ----
+
+static int span(const Depthwise *d, const Blocking *b, int which) {
+  return (b->tile[which] - 1) * d->stride[which] + (which ? d->taps[1] : b->band);
+}
+
+static int input_bytes(const Group *group, int width) {
+  return inputs_for_width(group->detail, width) * dtype_bytes(group->inputs.items[0].at.type);
+}
+
+static int registers(const Group *group, const Blocking *b) {
+  const Depthwise *d = group->detail;
+  const int weights = b->band * d->taps[1] * (int)d->filter.channels * b->width;
+  const int line = span(d, b, 1) * (int)ceil_div(input_bytes(group, b->width), 4);
+  const int ending = b->tile[1] * epilogue_loaded_registers(group, &d->epilogue, b->width) + 3 * b->width +
+                     epilogue_shared_registers(group, &d->epilogue, b->width);
+  return b->tile[0] * b->tile[1] * b->width + (int)max_i64(weights + line * (b->band > 1 ? 2 : 1), ending) + 32;
+}
+
+static int occupancy(const Group *group, const Blocking *b) {
+  return (int)min_i64(65536 / THREADS / round_up(registers(group, b), 8), 8);
+}
+
+static double estimate(const Backend *backend, const Group *group, const Blocking *b, int64_t threads) {
+  const Depthwise *d = group->detail;
+  const double channels = (double)d->filter.channels, taps = d->taps[0] * d->taps[1];
+  const double outputs = b->tile[0] * b->tile[1] * b->width, bands = (double)d->taps[0] / b->band;
+  const double loads = bands * span(d, b, 0) * span(d, b, 1), bytes = input_bytes(group, b->width);
+  const double converted = group->inputs.items[0].at.type == DTYPE_F32 ? 0 : inputs_for_width(d, b->width);
+  const double instructions = 60 + outputs * (taps * channels + 1 + 2.0 * d->epilogue.nodes.count + 4.0 / b->width) +
+                              loads * (2 + bytes / 8 + converted) + taps * channels * ceil(b->width / 4.0);
+  const double cached = loads * fmax(bytes, 4) + taps * channels * 4 * b->width + outputs * 4;
+  // A processor issues four instructions of a warp, and reads about 100 bytes of L1, in a cycle.
+  const double blocks = (double)ceil_div(ceil_div(threads, THREADS), backend->target.processors);
+  const double busy = blocks * fmax(instructions, cached * THREADS / 100);
+  const double waiting = ceil(blocks / occupancy(group, b)) * (500 + 400 * bands + 2 * instructions);
+  return 2.0 - (b->early ? blocks > occupancy(group, b) ? -0.5 : 0.3 : 0) + hypot(busy, waiting) / 1750;
+}
+
+static void configure(Backend *backend, const Group *group, Bindings *shapes, Candidates *candidates) {
+  static const int tiles[][2] = {{1, 1}, {1, 2}, {1, 4}, {1, 7}, {1, 8}, {2, 2},
+                                 {2, 4}, {2, 7}, {4, 2}, {4, 4}, {7, 2}};
+  const Depthwise *d = group->detail;
+  for (int width = 1; width <= WIDEST; width *= 2)
+    for (int i = 0; input_bytes(group, width) <= 16 && i < 4 * COUNT_OF(tiles); ++i) {
+      const bool by_rows = i % 2;
+      const Blocking b = {width, {tiles[i / 4][0], tiles[i / 4][1]}, by_rows ? 1 : d->taps[0], i / 2 % 2};
+      const bool needlessly_narrow = width < WIDEST && input_bytes(group, width) < 4 &&
+                                     input_bytes(group, 2 * width) <= 16 &&
+                                     d->taps[1] * d->filter.channels * 2 * width <= MOST_ROW_WEIGHTS;
+      if ((by_rows ? b.tile[0] > 1 || d->taps[0] == 1 : b.tile[0] > 1 && d->taps[0] <= d->stride[0]) ||
+          (b.early && backend->target.arch < 90) || needlessly_narrow || !threads_fit(d, &b) ||
+          (registers(group, &b) > MOST_REGISTERS && (b.band > 1 || b.tile[0] * b.tile[1] > 1)))
+        continue;
+      int64_t threads;
+      if (!size_try_eval(thread_count(d, &b), shapes, &threads))
+        threads = backend_typical(backend, thread_count(d, &b));
+      Candidate candidate = {.microseconds = estimate(backend, group, &b, max_i64(threads, 1))};
+      memcpy(candidate.configuration.knobs, &b, sizeof b);
+      vec_push(backend->arena, &candidates->list, candidate);
+    }
+}
+
+// ---- Emitting ----
+
+// The weights stay float32: [tap][channel of the group][column].
+static void pack(Depthwise *d) {
+  const Filter *f = &d->filter;
+  const int64_t padded = round_up(all_columns(d), WIDEST), rows = d->taps[0] * f->channels * d->taps[1];
+  float *weights = arena_new(d->arena, float, rows *padded), *bias = arena_new(d->arena, float, padded);
+  for (int64_t column = 0; column < all_columns(d); ++column) {
+    bias[column] = linear_sum_bias(&d->sum, column);
+    for (int64_t row = 0; row < rows; ++row) {
+      const int64_t tap = row / f->channels;
+      weights[row * padded + column] =
+          filter_weight(f, column / f->columns, column % f->columns, row % f->channels,
+                        tap / d->taps[1] * d->tap_stride[0] + tap % d->taps[1] * d->tap_stride[1]);
+    }
+  }
+  d->weights = (Bytes){(const uint8_t *)weights, (size_t)(rows * padded) * sizeof *weights};
+  d->bias = (Bytes){(const uint8_t *)bias, (size_t)padded * sizeof *bias};
+}
+
+static void emit(Backend *backend, Block *block, const Group *group, const Configuration *configuration) {
+  Depthwise *d = group->detail;
+  const Placement *input = &group->inputs.items[0].at;
+  Blocking b;
+  memcpy(&b, configuration->knobs, sizeof b);
+  if (!d->weights.size) pack(d);
+
+  KernelWriter *k = kernel_begin(backend, "depthwise_conv");
+  const KernelConstant constants[] = {{"THREADS", THREADS},
+                                      {"OCCUPANCY", max_i64(occupancy(group, &b), 1)},
+                                      {"WIDTH", b.width},
+                                      {"TILE_Y", b.tile[0]},
+                                      {"TILE_X", b.tile[1]},
+                                      {"BAND", b.band},
+                                      {"EARLY", b.early},
+                                      {"TAPS_Y", d->taps[0]},
+                                      {"TAPS_X", d->taps[1]},
+                                      {"STRIDE_Y", d->stride[0]},
+                                      {"STRIDE_X", d->stride[1]},
+                                      {"GROUP_CHANNELS", d->filter.channels},
+                                      {"GROUP_COLUMNS", d->filter.columns},
+                                      {"COLUMNS", all_columns(d)},
+                                      {"PADDED_COLUMNS", round_up(all_columns(d), WIDEST)},
+                                      {"HAS_BIAS", d->sum.bias_count > 0}};
+  kernel_define_all(k, constants, COUNT_OF(constants));
+  kernel_pointer(k, "input", input, ACCESS_READ);
+  kernel_weights(k, "weights", DTYPE_F32, d->weights);
+  kernel_weights(k, "bias", DTYPE_F32, d->bias);
+  kernel_int(k, "images", d->sum.root->shape.dims[0]);
+  kernel_size(k, "image_step", input->walk.strides[0]);
+  conv_write_axes(k, group->anchor, input, 2, 1);
+  epilogue_write(k, group, &d->epilogue, b.width);
+  text_printf(&k->code, "typedef %s Element;\n#define DECODE(loaded, i) %s\n#include \"depthwise.cuh\"\n",
+              device_type(input->type),
+              dtype_is_integer(input->type) ? "byte_as_float(loaded, i)"
+                                            : kernel_cast(k, input->type, DTYPE_F32, "column_at(loaded, i)"));
+
+  k->launch.grid[0] = size_ceil_div(thread_count(d, &b), size_of(THREADS));
+  k->launch.threads = THREADS;
+  kernel_finish(k, block,
+                group_label(backend, group,
+                            kernel_text(k, "%dx%d outputs of %d channels a thread%s%s", b.tile[0], b.tile[1], b.width,
+                                        b.band < d->taps[0] ? ", by rows" : "", b.early ? ", early release" : "")));
+}
+
+const Tactic depthwise_tactic = {
+    .name = "depthwise", .tier = TIER_PORTABLE, .claim = claim, .configure = configure, .emit = emit};

@@ -1,0 +1,150 @@
+// The kernels that rank elements: sorting, the position of the best, and suppression of overlapping boxes.
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "eval/kernels/kernels.h"
+
+typedef struct Ranking {
+  Tensor x; // of a 64-bit type
+  const Tensor *y;
+  int axis;
+  bool descending, last;
+  bool nan_is_first; // else it is the largest value
+} Ranking;
+
+typedef struct Ranked {
+  uint64_t key;
+  int64_t position;
+} Ranked;
+
+// A number that is smaller for the element that comes first.
+static uint64_t key_of(const Ranking *r, int64_t offset) {
+  const uint64_t top = UINT64_C(1) << 63;
+  uint64_t key;
+  memcpy(&key, r->x.data + offset * (int64_t)sizeof key, sizeof key);
+  if (r->x.type == DTYPE_I64) key ^= top;
+  if (r->x.type == DTYPE_F64) {
+    const double value = ((const double *)r->x.data)[offset];
+    if (isnan(value) && r->nan_is_first) return 0;
+    key = isnan(value) ? UINT64_MAX : value == 0 ? top : key & top ? ~key : key | top;
+  }
+  return r->descending ? ~key : key;
+}
+
+static void find_best(void *argument, int64_t first, int64_t end) {
+  const Ranking *r = argument;
+  for (int64_t line = first; line < end; ++line) {
+    const int64_t start = tensor_line_offset(&r->x, r->axis, line);
+    Ranked best = {UINT64_MAX, 0};
+    for (int64_t i = 0; i < r->x.dims[r->axis]; ++i) {
+      const uint64_t key = key_of(r, start + i * r->x.strides[r->axis]);
+      if (key < best.key || (r->last && key == best.key)) best = (Ranked){key, i};
+    }
+    ((int64_t *)r->y->data)[line] = best.position;
+  }
+}
+
+void kernel_arg_reduce(Memory *memory, const Tensor *x, ReduceAttributes reduce, const Tensor *y) {
+  Ranking r = {.x = tensor_cast(memory, x, widest_alike(x->type)),
+               .y = y,
+               .axis = __builtin_ctz(reduce.axes),
+               .descending = reduce.kind == REDUCE_ARGMAX,
+               .last = reduce.last,
+               .nan_is_first = true};
+  share_out(tensor_count(y), x->dims[r.axis], find_best, &r);
+}
+
+static int compare_ranked(const void *left, const void *right) {
+  const Ranked *a = left, *b = right;
+  return a->key != b->key ? (a->key > b->key) - (a->key < b->key)
+                          : (a->position > b->position) - (a->position < b->position);
+}
+
+static void sort_lines(void *argument, int64_t first, int64_t end) {
+  const Ranking *r = argument;
+  const int64_t length = r->x.dims[r->axis];
+  Arena *arena = arena_open();
+  Ranked *ranked = arena_new(arena, Ranked, length);
+  for (int64_t line = first; line < end; ++line) {
+    const int64_t start = tensor_line_offset(&r->x, r->axis, line);
+    for (int64_t i = 0; i < length; ++i) ranked[i] = (Ranked){key_of(r, start + i * r->x.strides[r->axis]), i};
+    qsort(ranked, (size_t)length, sizeof *ranked, compare_ranked);
+    int64_t *positions = (int64_t *)r->y->data + tensor_line_offset(r->y, r->axis, line);
+    for (int64_t i = 0; i < length; ++i) positions[i * r->y->strides[r->axis]] = ranked[i].position;
+  }
+  arena_close(arena);
+}
+
+void kernel_sort(Memory *memory, const Tensor *x, SortAttributes sort, const Tensor *y) {
+  enum { COST_PER_KEY = 32 };
+  Ranking r = {
+      .x = tensor_cast(memory, x, widest_alike(x->type)), .y = y, .axis = sort.axis, .descending = sort.descending};
+  share_out(tensor_count(y) / y->dims[sort.axis], y->dims[sort.axis] * COST_PER_KEY, sort_lines, &r);
+}
+
+typedef struct Box {
+  float low[2], high[2];
+} Box;
+
+typedef struct Suppressing {
+  const Tensor *boxes, *eligible, *y;
+  float threshold;
+  int64_t limit;
+} Suppressing;
+
+static float lesser(float a, float b) { return a < b ? a : b; }
+static float greater(float a, float b) { return a > b ? a : b; }
+
+static float area_of(Box box) {
+  const float height = box.high[0] - box.low[0], width = box.high[1] - box.low[1];
+  return height > 0 && width > 0 ? height * width : 0;
+}
+
+// The boxes kept so far, by field, so that a block of them is compared at once. The rest of a block has no area.
+enum { BOX_BLOCK = 64 };
+typedef struct BoxBlock {
+  float low[2][BOX_BLOCK], high[2][BOX_BLOCK], area[BOX_BLOCK];
+} BoxBlock;
+
+static bool overlaps_any(const BoxBlock *kept, Box box, float area, float threshold) {
+  int any = 0;
+#pragma omp simd reduction(| : any)
+  for (int j = 0; j < BOX_BLOCK; ++j) {
+    const float height = lesser(kept->high[0][j], box.high[0]) - greater(kept->low[0][j], box.low[0]),
+                width = lesser(kept->high[1][j], box.high[1]) - greater(kept->low[1][j], box.low[1]);
+    const float shared = ((height > 0) & (width > 0)) ? height * width : 0;
+    any |= (kept->area[j] > 0) & (shared / (kept->area[j] + area - shared) > threshold);
+  }
+  return any;
+}
+
+static void suppress_rows(void *argument, int64_t first, int64_t end) {
+  const Suppressing *s = argument;
+  const int64_t length = s->y->dims[1], *strides = s->boxes->strides;
+  Arena *arena = arena_open();
+  BoxBlock *kept = arena_new(arena, BoxBlock, length / BOX_BLOCK + 1);
+  for (int64_t row = first; row < end; ++row)
+    for (int64_t i = 0, count = 0; i < length; ++i) {
+      const float *at = (const float *)s->boxes->data + row * strides[0] + i * strides[1];
+      const Box box = {{at[0], at[strides[2]]}, {at[2 * strides[2]], at[3 * strides[2]]}};
+      bool keep = count < s->limit && s->eligible->data[row * s->eligible->strides[0] + i * s->eligible->strides[1]];
+      const float area = area_of(box);
+      for (int64_t j = 0; keep && area > 0 && j < count; j += BOX_BLOCK)
+        keep = !overlaps_any(&kept[j / BOX_BLOCK], box, area, s->threshold);
+      s->y->data[row * length + i] = (char)keep;
+      if (!keep) continue;
+      BoxBlock *block = &kept[count / BOX_BLOCK];
+      const int64_t j = count++ % BOX_BLOCK;
+      if (!j) memset(block->area, 0, sizeof block->area);
+      for (int axis = 0; axis < 2; ++axis) block->low[axis][j] = box.low[axis], block->high[axis][j] = box.high[axis];
+      block->area[j] = area;
+    }
+  arena_close(arena);
+}
+
+void kernel_suppress(const Tensor *boxes, const Tensor *eligible, float threshold, int64_t limit, const Tensor *y) {
+  enum { COST_PER_BOX = 64 };
+  Suppressing s = {boxes, eligible, y, threshold, limit};
+  share_out(y->dims[0], y->dims[1] * COST_PER_BOX, suppress_rows, &s);
+}

@@ -1,0 +1,166 @@
+// Finds what made a candidate miss, by building it again without some passes or tactics, or with some nodes in a wider
+// precision, and bisecting.
+#include "guard/guard.h"
+#include "guard/judge.h"
+
+// A repaired precision should not pass by a hair, since the GPU rounds a little differently from its simulation.
+#define PRECISION_HEADROOM 0.7
+
+typedef struct Inquiry {
+  Job *job;
+  Case *c;
+  Place place;
+  Limits limits;
+  Choices base;
+} Inquiry;
+
+typedef struct Trial {
+  const Inquiry *inquiry;
+  const Choices *choices;
+  bool agrees;
+} Trial;
+
+static void run_trial(void *argument) {
+  Trial *trial = argument;
+  const Inquiry *inquiry = trial->inquiry;
+  Arena *scratch = arena_open();
+  Candidate candidate = {.subject = inquiry->c->subject, .choices = *trial->choices, .place = inquiry->place};
+  candidate_build(scratch, inquiry->job, &candidate);
+  trial->agrees = judge(scratch, inquiry->job, &candidate, inquiry->c, inquiry->limits).miss < 0;
+  arena_close(scratch);
+}
+
+static bool agrees(const Inquiry *inquiry, Choices choices) {
+  Trial trial = {inquiry, &choices, false};
+  Error error;
+  report_progress(inquiry->job->options->reporter, "checking", 0, 1);
+  return job_try(run_trial, &trial, &error) && trial.agrees;
+}
+
+// Things that can be left out of a build, in the order in which to leave them out.
+typedef struct Suspects {
+  Vec(const char *) names;
+  void (*leave_out)(Arena *arena, const struct Suspects *suspects, const char *name, Choices *choices);
+  Precision wider; // for nodes
+} Suspects;
+
+static void leave_out_pass(Arena *arena, const Suspects *suspects, const char *name, Choices *choices) {
+  (void)suspects;
+  choices->disabled_passes = name_list_add(arena, choices->disabled_passes, name);
+}
+
+static void leave_out_tactic(Arena *arena, const Suspects *suspects, const char *name, Choices *choices) {
+  (void)suspects;
+  choices->disabled_tactics = name_list_add(arena, choices->disabled_tactics, name);
+}
+
+static void widen_node(Arena *arena, const Suspects *suspects, const char *name, Choices *choices) {
+  vec_push(arena, &choices->pins, (PrecisionPin){.pattern = name, .precision = suspects->wider});
+}
+
+static Choices without(const Inquiry *inquiry, const Suspects *suspects, int first, int end) {
+  Choices choices = choices_copy(&inquiry->base);
+  for (int i = first; i < end; ++i)
+    suspects->leave_out(inquiry->job->arena, suspects, suspects->names.items[i], &choices);
+  return choices;
+}
+
+// The least n for which leaving out the first n suspects cures the miss, or 0 if leaving out all of them does not.
+static int least_cure(const Inquiry *inquiry, const Suspects *suspects) {
+  int misses = 0, cures = suspects->names.count;
+  if (!cures || !agrees(inquiry, without(inquiry, suspects, 0, cures))) return 0;
+  while (cures - misses > 1) {
+    const int middle = (misses + cures) / 2;
+    *(agrees(inquiry, without(inquiry, suspects, 0, middle)) ? &cures : &misses) = middle;
+  }
+  return cures;
+}
+
+static void convict(Job *job, const char *kind, const char *name) {
+  vec_push(job->arena, &job->verdict.culprits, (Culprit){kind, arena_string(job->arena, name)});
+}
+
+static bool blame_one(const Inquiry *inquiry, const Suspects *suspects, const char *kind, Choices *choices) {
+  const int end = least_cure(inquiry, suspects);
+  if (!end) return false;
+  *choices = without(inquiry, suspects, end - 1, end);
+  convict(inquiry->job, kind, suspects->names.items[end - 1]);
+  return true;
+}
+
+// Passes are left out from the last one back, so the culprit is the first after which the graph is wrong.
+static bool blame_pass(const Inquiry *inquiry, Choices *choices) {
+  Suspects suspects = {.leave_out = leave_out_pass};
+  const char *listed = inquiry->base.disabled_passes;
+  for (int i = passes_count() - 1; i >= 0; --i) {
+    if (name_list_has(listed, passes_name(i))) continue;
+    listed = name_list_add(inquiry->job->arena, listed, passes_name(i));
+    vec_push(inquiry->job->arena, &suspects.names, passes_name(i));
+  }
+  return blame_one(inquiry, &suspects, "pass", choices);
+}
+
+static bool blame_tactic(const Inquiry *inquiry, const CudaOutcome *outcome, Choices *choices) {
+  Suspects suspects = {.leave_out = leave_out_tactic};
+  vec_each (name, &outcome->tactics) vec_push(inquiry->job->arena, &suspects.names, *name);
+  return blame_one(inquiry, &suspects, "tactic", choices);
+}
+
+static void list_nodes(Arena *arena, const Graph *graph, Table *seen, Suspects *suspects) {
+  for_each_node (node, graph) {
+    for (int b = 0; b < 2; ++b)
+      if (node->bodies[b]) list_nodes(arena, node->bodies[b], seen, suspects);
+    if (!node->input_count || !node->output_count) continue;
+    for (int i = 0; i < node->origin.count; ++i) {
+      const char *name = node->origin.sources[i]->name;
+      if (table_get_string(seen, name)) continue;
+      table_put_string(seen, name, name);
+      vec_push(arena, &suspects->names, name);
+    }
+  }
+}
+
+// Widens the shortest run of consecutive nodes that cures the miss.
+static bool widen_nodes(const Inquiry *inquiry, Precision wider, Choices *choices) {
+  Arena *arena = inquiry->job->arena;
+  Suspects suspects = {.leave_out = widen_node, .wider = wider};
+  list_nodes(arena, inquiry->c->subject->reference->graph, &(Table){.arena = arena}, &suspects);
+  const int end = least_cure(inquiry, &suspects);
+  if (!end) return false;
+  int cures = 0, misses = end;
+  while (misses - cures > 1) {
+    const int middle = (misses + cures) / 2;
+    *(agrees(inquiry, without(inquiry, &suspects, middle, end)) ? &cures : &misses) = middle;
+  }
+  *choices = without(inquiry, &suspects, cures, end);
+  const char *precision = precision_name(inquiry->base.precision), *first = suspects.names.items[cures];
+  convict(inquiry->job, "precision",
+          end - cures == 1 ? arena_printf(arena, "%s in %s", precision, first)
+                           : arena_printf(arena, "%s in the %d nodes from %s to %s", precision, end - cures, first,
+                                          suspects.names.items[end - 1]));
+  return true;
+}
+
+static bool blame_precision(const Inquiry *inquiry, Choices *choices) {
+  if (inquiry->base.precision > PRECISION_TF32 && widen_nodes(inquiry, PRECISION_TF32, choices)) return true;
+  return widen_nodes(inquiry, PRECISION_FP32, choices);
+}
+
+bool guard_blame(Job *job, const Candidate *candidate, Miss miss, Choices *choices) {
+  const Inquiry real = {job, miss.c, candidate->place, job->verdict.limits, candidate->choices};
+  if (candidate->place == ON_CPU) return blame_pass(&real, choices);
+
+  // The host tells the three kinds apart: it runs the same graph with none of the kernels, with or without rounding.
+  Inquiry exact = real, rounded;
+  exact.c = miss.c->rows ? miss.c->rows : miss.c;
+  exact.place = ON_EXACT_SIMULATION;
+  rounded = exact;
+  rounded.place = ON_SIMULATION;
+  rounded.limits.relative *= PRECISION_HEADROOM;
+  rounded.limits.worst *= PRECISION_HEADROOM;
+  if (!agrees(&rounded, real.base) &&
+      (agrees(&exact, real.base) ? blame_precision(&rounded, choices) : blame_pass(&exact, choices)))
+    return true;
+  return blame_tactic(&real, &candidate->outcome, choices) || blame_pass(&real, choices) ||
+         (candidate->rounding != PRECISION_FP32 && blame_precision(&real, choices));
+}

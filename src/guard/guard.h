@@ -1,0 +1,20 @@
+// Compares engines with their model, and finds what is at fault when they differ. docs/guard.md tells the whole story.
+#pragma once
+
+#include "guard/reference.h"
+
+// Where a candidate went wrong.
+typedef struct Miss {
+  Case *c; // NULL if it did not
+  int output;
+} Miss;
+
+// Runs the job's cases, up to the first miss, and puts the result in its verdict.
+Miss guard_check(Job *job, const Candidate *candidate);
+
+// Puts the first tensor that departs in the verdict, unless one is there. (departure.c)
+void guard_find_departure(Job *job, const Candidate *candidate, Miss miss);
+
+// Looks for the pass, tactic or precision at fault. If it finds one, adds it to the verdict and changes `choices` to
+// avoid it. (blame.c)
+bool guard_blame(Job *job, const Candidate *candidate, Miss miss, Choices *choices);

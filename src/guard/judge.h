@@ -1,0 +1,49 @@
+// Deciding whether a candidate agrees with the reference on one case.
+#pragma once
+
+#include "guard/reference.h"
+
+typedef struct Judgement {
+  Difference *outputs;
+  // For each output that is over the limits but has no `problem`, why that is the model's doing; NULL for the others.
+  const char **excuses;
+  int miss; // the first output with a problem, or -1
+} Judgement;
+
+// A candidate with no subject cannot be built again, and so is not probed.
+Judgement judge(Arena *arena, Job *job, const Candidate *candidate, Case *c, Limits limits);
+
+// ---- Probes (probe.c) ----
+
+typedef struct ProbeResult {
+  const HostTensor *outputs; // of the candidate, as built with the probes
+  const Expected *expected;  // of the reference
+  Difference *differences;   // of each probe
+  double *deviations;        // the root mean square of each probe's error
+} ProbeResult;
+
+// Builds the candidate again with `probes` as extra outputs, and compares them with the reference's values. With
+// `substitute`, the reference carries on from the candidate's values. Returns false if that cannot be built or run.
+bool probe_run(Arena *arena, const Job *job, const Candidate *candidate, const Case *c, Probes probes, bool substitute,
+               Limits limits, ProbeResult *result);
+
+// By value id: whether it depends on the elements of an input.
+bool *values_from_inputs(Arena *arena, const Module *module);
+
+// The computed float values that feed an operation whose result can jump when they move a little. An OP_QUANTIZE gives
+// its result instead.
+Probes probes_before_jumps(Arena *arena, const Module *module);
+
+// ---- Noise (noise.c) ----
+
+// How far each value may move, by value id. A value with neither is left alone.
+typedef struct Noise {
+  double *relative, *absolute;
+  bool spare_whole_numbers;
+} Noise;
+
+// A few units in the last place of each rounded result, in the type that the model declares for it.
+Noise noise_of_rounding(Arena *arena, const Module *module);
+
+// For each output, the furthest that it moves in a few runs of the reference with that noise.
+Difference *noise_response(Arena *arena, const Job *job, const Case *c, Noise noise, Limits limits);

@@ -1,0 +1,146 @@
+// Looking inside a candidate, by building it again with some of the model's inner values as outputs.
+#include <math.h>
+
+#include "guard/judge.h"
+#include "runner/tensors.h"
+
+typedef struct Probing {
+  Arena *arena;
+  const Job *job;
+  Candidate candidate;
+  const Case *c;
+  bool substitute;
+  Limits limits;
+  int *slots; // by value id: 1 more than the index of its probe, or 0
+  const HostTensor *probed;
+  bool same_shape; // as the value that was observed last
+  ProbeResult *result;
+} Probing;
+
+static bool is_probed(void *user, const Value *value) { return ((const Probing *)user)->slots[value->id] > 0; }
+
+static double deviation(const HostTensor *a, const HostTensor *b) {
+  double squares = 0;
+  const int64_t count = dtype_is_float(a->type) ? host_tensor_count(a) : 0;
+  for (int64_t i = 0; i < count; ++i) {
+    const double x = element_get_double(a->type, a->data, i), error = x - element_get_double(b->type, b->data, i);
+    if (fabs(x) < 1e30 && isfinite(error)) squares += error * error;
+  }
+  return sqrt(squares / (double)max_i64(count, 1));
+}
+
+static void observe(void *user, const Value *value, const HostTensor *tensor) {
+  Probing *p = user;
+  const int index = p->slots[value->id] - 1;
+  p->same_shape = tensor_same_shape(tensor, &p->probed[index]);
+  p->result->differences[index] = value_is(value, OP_QUANTIZE)
+                                      ? compare_codes(p->arena, tensor, &p->probed[index], p->limits)
+                                      : compare(p->arena, &(Expected){*tensor, NULL}, &p->probed[index], p->limits);
+  if (p->same_shape && !value_is(value, OP_QUANTIZE))
+    p->result->deviations[index] = deviation(tensor, &p->probed[index]);
+}
+
+static const HostTensor *substitute(void *user, const Value *value) {
+  const Probing *p = user;
+  return p->substitute && p->slots[value->id] && p->same_shape ? &p->probed[p->slots[value->id] - 1] : NULL;
+}
+
+static void probe(void *argument) {
+  Probing *p = argument;
+  Arena *scratch = arena_open();
+  candidate_build(scratch, p->job, &p->candidate);
+  p->result->outputs = candidate_run(p->arena, p->job, &p->candidate, p->c->profile, p->c->inputs);
+  arena_close(scratch);
+  p->probed = p->result->outputs + p->c->subject->reference->signature.outputs.count;
+  p->result->expected =
+      reference_run(p->arena, p->job, p->c,
+                    (EvalOptions){.observe = observe, .wants = is_probed, .substitute = substitute, .user = p});
+}
+
+bool probe_run(Arena *arena, const Job *job, const Candidate *candidate, const Case *c, Probes probes,
+               bool substitute_values, Limits limits, ProbeResult *result) {
+  *result = (ProbeResult){.differences = arena_new(arena, Difference, probes.count),
+                          .deviations = arena_new(arena, double, probes.count)};
+  Probing p = {.arena = arena, .job = job, .c = c, .substitute = substitute_values, .limits = limits, .result = result};
+  p.candidate =
+      (Candidate){.subject = c->subject, .choices = candidate->choices, .place = candidate->place, .probes = probes};
+  p.slots = arena_new(arena, int, c->subject->reference->value_count);
+  for (int i = 0; i < probes.count; ++i) p.slots[probes.items[i]->id] = i + 1;
+  Error error;
+  if (job_try(probe, &p, &error)) return true;
+  report_log(job->options->reporter, FERRULE_LOG_VERBOSE, "a build with extra outputs failed: %s", error.message);
+  return false;
+}
+
+bool *values_from_inputs(Arena *arena, const Module *module) {
+  bool *derived = arena_new(arena, bool, module->value_count);
+  for_each_node (node, module->graph) {
+    bool from_input = node->op == OP_INPUT;
+    for (int i = 0; i < node->input_count; ++i) from_input |= derived[node->inputs[i]->id];
+    for (int i = 0; i < node->output_count; ++i) derived[node->outputs[i]->id] = from_input;
+  }
+  return derived;
+}
+
+static bool map_jumps(const Node *node) {
+  const DType result = node->outputs[0]->type;
+  switch (node->as.scalar) {
+  case SCALAR_SIGN:
+  case SCALAR_FLOOR:
+  case SCALAR_CEIL:
+  case SCALAR_ROUND:
+  case SCALAR_REM:
+  case SCALAR_BITCAST: return true;
+  case SCALAR_CAST: return !dtype_is_float(result) || dtype_bytes(result) == 1;
+  default: return result == DTYPE_BOOL;
+  }
+}
+
+static bool jumps(const Node *node) {
+  for (int b = 0; b < 2 && node->bodies[b]; ++b)
+    for_each_node (inner, node->bodies[b]) {
+      bool reads_floats = false;
+      for (int i = 0; i < inner->input_count; ++i) reads_floats |= dtype_is_float(inner->inputs[i]->type);
+      if (reads_floats && jumps(inner)) return true;
+    }
+  switch (node->op) {
+  case OP_MAP: return map_jumps(node);
+  case OP_REDUCE: return node->as.reduce.kind == REDUCE_ARGMIN || node->as.reduce.kind == REDUCE_ARGMAX;
+  default: return node->op == OP_PLUGIN || node->op == OP_SORT || node->op == OP_SUPPRESS || node->op == OP_QUANTIZE;
+  }
+}
+
+// By node id: whether its result reaches an output through nothing but views, casts and concatenations.
+static bool *final_nodes(Arena *arena, const Module *module) {
+  bool *final = arena_new(arena, bool, module->node_count);
+  for_each_node_backwards (node, module->graph) {
+    const bool moves = node->op == OP_VIEW || node->op == OP_CONCAT || node_is_map(node, SCALAR_CAST);
+    if (node->op != OP_OUTPUT && !(moves && final[node->id])) continue;
+    for (int i = 0; i < node->input_count; ++i) final[node->inputs[i]->node->id] = true;
+  }
+  return final;
+}
+
+Probes probes_before_jumps(Arena *arena, const Module *module) {
+  bool *open = values_from_inputs(arena, module);
+  const bool *final = final_nodes(arena, module);
+  Probes probes = {0};
+  for_each_node (node, module->graph) {
+    // Probabilities turn their logits' absolute error into a relative one, so the logits are judged instead.
+    const bool magnifies = final[node->id] && (node->op == OP_SOFTMAX || node_is_map(node, SCALAR_SIGMOID));
+    if (!magnifies && !jumps(node)) continue;
+    // Codes are in memory anyway, so showing them changes no arithmetic.
+    if (node->op == OP_QUANTIZE) {
+      if (open[node->outputs[0]->id]) vec_push(arena, &probes, node->outputs[0]);
+      continue;
+    }
+    for (int i = 0; i < node->input_count; ++i) {
+      const Value *value = node->inputs[i];
+      while (value_is(value, OP_VIEW)) value = value->node->inputs[0];
+      if (!open[value->id] || value_is(value, OP_INPUT) || !dtype_is_float(value->type)) continue;
+      open[value->id] = false;
+      vec_push(arena, &probes, value);
+    }
+  }
+  return probes;
+}

@@ -1,0 +1,75 @@
+// The state of one build or verification, and the making of candidates: the graphs and plans that it considers.
+#pragma once
+
+#include "engine/engine.h"
+#include "job/options.h"
+#include "job/verdict.h"
+
+// One way to import the model. Every import of it numbers its values alike.
+typedef struct Subject {
+  ImportOptions import;
+  Module *reference; // as imported, and never optimised
+} Subject;
+
+typedef struct Case Case;
+
+typedef struct Job {
+  Arena *arena;
+  Model model;
+  const Options *options;
+  Place place; // ON_GPU only while that GPU's context is current
+  int arch;
+  const char *cache_folder; // may be NULL
+  bool verifying;           // the engine exists already
+  Subject subject;
+  const Scheme *scheme;           // applied to every import; may be NULL
+  const Calibration *calibration; // NULL unless this job made the scheme
+  TensorSet fixed;                // the inputs whose values are built in
+  Vec(Case *) cases;
+  Table magnitudes;   // see PassOptions
+  int seed_variation; // the one that the model accepted
+  Verdict verdict;
+} Job;
+
+// Imports the reference. `arch` is 0 for the CPU.
+Job *job_create(Arena *arena, Model model, const Options *options, Place place, int arch);
+
+// The model as the engine should compute it.
+Module *job_import(Arena *arena, const Job *job, const ImportOptions *import);
+
+// Whether the engine's tier and GPU have such kernels. The CPU stands in for any.
+static inline bool job_has_int8(const Job *job) { return !job->arch || job->options->tier != TIER_GENERIC; }
+static inline bool job_has_fp8(const Job *job) { return job_has_int8(job) && (!job->arch || job->arch >= 89); }
+
+// Returns false if `body` fails in a way that says something about the model, its inputs or a candidate. Failures of
+// the machine, and cancellation, are raised again.
+bool job_try(void (*body)(void *), void *argument, Error *error);
+
+// Values of a subject's reference.
+typedef Vec(const Value *) Probes;
+
+typedef struct Candidate {
+  const Subject *subject;
+  Choices choices;
+  Place place;
+  Probes probes; // extra outputs, after the model's
+  bool checks_nans;
+  bool is_final; // it may become the engine, so its passes and kernels are reported
+
+  const Module *module; // optimised; NULL once compiled
+  const Plan *plan;     // NULL until then
+  Precision rounding;
+  ProductOutcomes products;
+  CudaOutcome outcome;
+} Candidate;
+
+// Completes a candidate whose first fields are set: compiles it too if it is to run on the GPU.
+void candidate_build(Arena *arena, const Job *job, Candidate *candidate);
+void candidate_compile(const Job *job, Candidate *candidate);
+
+// The outputs and the probes, in `arena`.
+HostTensor *candidate_run(Arena *arena, const Job *job, const Candidate *candidate, int profile,
+                          const HostTensor *inputs);
+
+// Of all loops together, in one run of the guard.
+enum { GUARD_MOST_ITERATIONS = 1000000 };

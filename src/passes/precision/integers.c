@@ -1,0 +1,332 @@
+// Turns the products of dequantised operands into products of their codes, followed by scales. Quantised constants that
+// are left over become plain floats.
+#include <math.h>
+
+#include "eval/eval.h"
+#include "passes/precision/quantised.h"
+#include "passes/precision/source_facts.h"
+
+// ---- Keeping tensors narrow ----
+
+static bool is_8_bit_integer(DType type) { return type == DTYPE_I8 || type == DTYPE_U8; }
+
+static Value *with_coding(Graph *g, Value *codes, const Coding *coding) {
+  return op_dequantize(g, codes, op_number(g, DTYPE_F32, coding->scale), op_number(g, codes->type, coding->zero_point));
+}
+
+// An int8 whose zero point is -128 is a uint8 whose zero point is 0, and the other way round with 128. Kernels pad
+// with 0.
+static void move_zero_point(Pass *pass, Node *node) {
+  Value *codes = node->outputs[0];
+  Coding coding, read;
+  if (!coding_of(node, &coding) || coding.zero_point != (codes->type == DTYPE_I8 ? -128 : 128)) return;
+  for_each_use (use, codes) {
+    if (use->node->op == OP_OUTPUT) continue;
+    if (use->node->op != OP_DEQUANTIZE || !coding_of(use->node, &read) || read.zero_point != coding.zero_point) return;
+  }
+  Graph *g = rewrite_at(node);
+  Value *zero = op_number(g, codes->type == DTYPE_I8 ? DTYPE_U8 : DTYPE_I8, 0);
+  Value *moved = op_quantize(g, node->inputs[0], node->inputs[1], zero, true);
+  zero = moved->node->inputs[2];
+  for (Use *use = codes->uses, *next; use; use = next) {
+    next = use->next;
+    Node *reader = use->node;
+    if (reader->op == OP_OUTPUT) continue;
+    node_set_input(reader, 0, moved);
+    node_set_input(reader, 2, zero);
+  }
+  Value *shifted = op_binary_number(g, SCALAR_ADD, op_cast(g, moved, DTYPE_F32), coding.zero_point);
+  replace_node(pass, node, op_cast(g, shifted, codes->type));
+}
+
+// Views and maxima commute with dequantising, so they can work on the codes.
+static void sink_dequantize(Pass *pass, Node *node) {
+  Node *dequantize = node->inputs[0]->node;
+  Coding coding;
+  if (dequantize->op != OP_DEQUANTIZE || !coding_of(dequantize, &coding)) return;
+  Value *codes = dequantize->inputs[0];
+  if (dtype_bytes(codes->type) != 1 || (node->op == OP_WINDOW && !is_8_bit_integer(codes->type))) return;
+  Graph *g = rewrite_at(node);
+  Value *moved;
+  if (node->op == OP_VIEW) {
+    moved = op_view(g, codes, &node->outputs[0]->shape, &node->as.view);
+  } else if (value_is(codes, OP_QUANTIZE) && codes->use_count == 1 && node->inputs[0]->use_count == 1 &&
+             coding_of(codes->node, &(Coding){0})) {
+    // Quantising comes after the pool, which a float convolution can then fuse.
+    Value *pooled = node_clone(g, node, codes->node->inputs)->outputs[0];
+    moved =
+        op_quantize(g, pooled, first_along(g, operand(codes, 1), ~0u), first_along(g, operand(codes, 2), ~0u), true);
+  } else {
+    moved = op_window(g, codes, &node->as.pool, node->outputs[0]->shape.dims + 2);
+  }
+  replace_node(pass, node, with_coding(g, moved, &coding));
+}
+
+static bool undoes_dequantize(const Node *node) {
+  const Node *before = node->inputs[0]->node;
+  Coding ours, theirs;
+  return before->op == OP_DEQUANTIZE && before->inputs[0]->type == node->outputs[0]->type &&
+         is_8_bit_integer(node->outputs[0]->type) && coding_of(node, &ours) && coding_of(before, &theirs) &&
+         ours.scale == theirs.scale && ours.zero_point == theirs.zero_point;
+}
+
+static void keep_narrow(Pass *pass, Graph *graph, const bool *constant, int known) {
+  for_each_node (node, graph) {
+    if (node->op == OP_QUANTIZE && !constant[node->id] && is_8_bit_integer(node->outputs[0]->type))
+      move_zero_point(pass, node);
+  }
+  for_each_node (node, graph) {
+    if (node->id < known && constant[node->id]) continue;
+    if (node->op == OP_VIEW || is_max_pool(node))
+      sink_dequantize(pass, node);
+    else if (node->op == OP_QUANTIZE && undoes_dequantize(node))
+      replace_node(pass, node, operand(node->inputs[0], 0));
+  }
+}
+
+// ---- Matching a product ----
+
+typedef struct Match {
+  Node *product;
+  Value *codes;
+  Coding coding;
+  Value *scale, *zero_point; // of rank 0, where they are only known at run time and `coding` has 1 in their place
+  int64_t columns, depth, column_stride, depth_stride; // of the weights, seen as a matrix
+  Shape shape;                                         // of the weights, without a matmul's repeats
+  float *weights;                                      // their codes
+  const float *scales;                                 // one for each weight
+  float *excess; // what each column's codes lack, where they would not fit an int8; or NULL
+} Match;
+
+static const float *evaluate(Arena *arena, Value *value) {
+  HostTensor tensor;
+  return eval_constant(arena, value, INT64_MAX, &tensor) ? tensor.data : NULL;
+}
+
+static Value *without_batch(Graph *g, const Node *product, Value *w) {
+  return product->op == OP_MATMUL ? first_along(g, w, repeated_axes(w) & ((1u << (w->shape.rank - 2)) - 1)) : w;
+}
+
+// What the weights' views would show of another operand of the dequantising.
+static Value *viewed_alike(Graph *g, Value *w, int index) {
+  if (!value_is(w, OP_VIEW)) return operand(w, index);
+  return op_view(g, viewed_alike(g, operand(w, 0), index), &w->shape, &w->node->as.view);
+}
+
+static const char *fit_columns(Arena *arena, Match *m, bool integers) {
+  for (int64_t column = 0; column < m->columns; ++column) {
+    float *codes = m->weights + column * m->column_stride, low = 0, high = 0;
+    const float *scales = m->scales + column * m->column_stride;
+    for (int64_t i = 0; i < m->depth * m->depth_stride; i += m->depth_stride) {
+      if (scales[i] != scales[0]) return "its weights have several scales within one sum";
+      low = codes[i] < low ? codes[i] : low;
+      high = codes[i] > high ? codes[i] : high;
+    }
+    if (!integers || (low >= INT8_MIN && high <= INT8_MAX)) continue;
+    if (high - low > UINT8_MAX) return "its weights span more than 8 bits within one sum";
+    if (m->product->op == OP_CONV && m->product->as.conv.groups != 1) return "its grouped weights do not fit an int8";
+    if (!m->excess) m->excess = arena_new(arena, float, m->columns);
+    m->excess[column] = high > INT8_MAX ? high - INT8_MAX : low - INT8_MIN;
+    for (int64_t i = 0; i < m->depth * m->depth_stride; i += m->depth_stride) codes[i] -= m->excess[column];
+  }
+  return NULL;
+}
+
+static const char *match_weights(Arena *arena, Match *m) {
+  Graph *g = rewrite_at(m->product);
+  Value *w = without_batch(g, m->product, m->product->inputs[1]), *dequantized = beneath_views(w);
+  if (!value_is(dequantized, OP_DEQUANTIZE)) return "its weights are not quantised";
+  const DType type = operand(dequantized, 0)->type;
+  const bool integers = m->codes->type != DTYPE_F8_E4M3FN;
+  if (integers ? !dtype_is_integer(type) : type != DTYPE_F8_E4M3FN || !value_is_uniform(operand(dequantized, 2), 0))
+    return "no tensor core multiplies the types of its two operands";
+  m->shape = w->shape;
+  const int rank = w->shape.rank;
+  const bool conv = m->product->op == OP_CONV;
+  if (!shape_is_constant(&m->shape) || size_is(shape_count(&m->shape), 0) ||
+      (!conv && !size_is(shape_product(&m->shape, 0, rank - 2), 1)))
+    return "its second operand is not a constant matrix";
+  Value *codes = op_sub(g, op_cast(g, viewed_alike(g, w, 0), DTYPE_F32), op_cast(g, viewed_alike(g, w, 2), DTYPE_F32));
+  m->weights = (float *)evaluate(arena, codes);
+  m->scales = evaluate(arena, viewed_alike(g, w, 1));
+  if (!m->weights || !m->scales) return "its second operand is not a constant matrix";
+  m->columns = m->shape.dims[conv ? 0 : rank - 1].constant;
+  m->depth = shape_count(&m->shape).constant / m->columns;
+  m->column_stride = conv ? m->depth : 1;
+  m->depth_stride = conv ? 1 : m->columns;
+  if (integers && m->depth > MOST_INTEGER_DEPTH) return "its sums could overflow 32 bits";
+  return fit_columns(arena, m, integers);
+}
+
+static bool match_parameter(const Match *m, Value *parameter, double *number, Value **unknown) {
+  if (uniform_number(parameter, number)) return true;
+  Graph *g = rewrite_at(m->product);
+  Value *distinct = first_along(g, parameter, repeated_axes(parameter));
+  if (!size_is(shape_count(&distinct->shape), 1)) return false;
+  *number = 1;
+  *unknown = op_reshape(g, distinct, &(Shape){0});
+  return true;
+}
+
+// Returns why the product must run in floats, or NULL.
+static const char *match(Arena *arena, Match *m) {
+  const Node *dequantize = m->product->inputs[0]->node;
+  if (dequantize->op != OP_DEQUANTIZE) return "its input is not quantised";
+  const char *unfit = product_unfit_for_8_bits(m->product, true);
+  if (unfit) return unfit;
+  m->codes = dequantize->inputs[0];
+  if (!is_8_bit_integer(m->codes->type) && m->codes->type != DTYPE_F8_E4M3FN)
+    return "no tensor core multiplies its input's type";
+  if (!match_parameter(m, dequantize->inputs[1], &m->coding.scale, &m->scale) ||
+      !match_parameter(m, dequantize->inputs[2], &m->coding.zero_point, &m->zero_point))
+    return "its input has several scales or zero points";
+  if (m->codes->type == DTYPE_F8_E4M3FN && m->coding.zero_point != 0) return "its FP8 input has a zero point";
+  return match_weights(arena, m);
+}
+
+// ---- Rewriting it ----
+
+// Padding stands for the real number 0, whose code is the zero point.
+static Value *padded_codes(Graph *g, const Match *m, ConvAttributes *conv) {
+  const Shape *x = &m->codes->shape, *y = &m->product->outputs[0]->shape;
+  Window *window = &conv->window;
+  Size before[MAX_RANK] = {0}, after[MAX_RANK] = {0};
+  bool pads = false;
+  for (int i = 0; i < window->rank; ++i) {
+    const Size reach = size_plus(size_times(size_plus(y->dims[i + 2], -1), window->stride[i]),
+                                 (window->taps[i] - 1) * window->dilation[i] + 1);
+    before[i + 2] = window->before[i];
+    after[i + 2] = size_max(size_sub(size_sub(reach, window->before[i]), x->dims[i + 2]), size_of(0));
+    pads |= !size_is(before[i + 2], 0) || !size_is(after[i + 2], 0);
+    window->before[i] = size_of(0);
+  }
+  if (!pads) return m->codes;
+  return op_pad(g, m->codes, before, after,
+                m->zero_point ? m->zero_point : op_number(g, m->codes->type, m->coding.zero_point));
+}
+
+static Value *multiply(Graph *g, const Match *m, Value *codes, const ConvAttributes *conv, Value *weights) {
+  Value *x = op_cast(g, codes, DTYPE_F32);
+  Value *y = conv ? op_conv(g, x, weights, conv, m->product->outputs[0]->shape.dims + 2) : op_matmul(g, x, weights);
+  y->node->arithmetic = codes->type == DTYPE_F8_E4M3FN ? ARITHMETIC_F8 : ARITHMETIC_I8;
+  return y;
+}
+
+static void rewrite(Pass *pass, const Match *m) {
+  Graph *g = rewrite_at(m->product);
+  Arena *arena = g->module->arena;
+  const int rank = m->product->outputs[0]->shape.rank, axis = product_column_axis(m->product);
+  ConvAttributes *conv =
+      m->product->op == OP_CONV ? arena_copy(pass->scratch, &m->product->as.conv, sizeof *conv) : NULL;
+  Value *codes = conv && m->coding.zero_point != 0 ? padded_codes(g, m, conv) : m->codes;
+
+  float *scale = arena_new(arena, float, m->columns), *shift = arena_new(arena, float, m->columns);
+  float *excess = arena_new(arena, float, m->columns);
+  for (int64_t column = 0; column < m->columns; ++column) {
+    const double both = m->coding.scale * m->scales[column * m->column_stride],
+                 lack = m->excess ? m->excess[column] : 0;
+    double sum = lack * (double)m->depth;
+    for (int64_t i = 0; m->coding.zero_point != 0 && i < m->depth; ++i)
+      sum += m->weights[column * m->column_stride + i * m->depth_stride];
+    scale[column] = (float)both;
+    excess[column] = (float)(both * lack);
+    shift[column] = (float)(-both * sum * m->coding.zero_point);
+  }
+  const void *weights = arena_copy(arena, m->weights, (size_t)(m->columns * m->depth) * sizeof(float));
+  Value *y = multiply(g, m, codes, conv, op_constant(g, DTYPE_F32, &m->shape, weights));
+  y = op_mul(g, y, op_along(g, scale, m->columns, axis, rank));
+  if (m->coding.zero_point != 0) {
+    Value *shifts = op_along(g, shift, m->columns, axis, rank);
+    y = op_add(g, y, m->zero_point ? op_mul(g, shifts, op_cast(g, m->zero_point, DTYPE_F32)) : shifts);
+  }
+  if (m->excess) {
+    Shape one_column = m->shape;
+    one_column.dims[conv ? 0 : one_column.rank - 1] = size_of(1);
+    Value *sums = multiply(g, m, codes, conv, op_broadcast(g, op_number(g, DTYPE_F32, 1), &one_column));
+    y = op_add(g, y, op_mul(g, sums, op_along(g, excess, m->columns, axis, rank)));
+  }
+  replace_node(pass, m->product, m->scale ? op_mul(g, y, m->scale) : y);
+}
+
+static void visit_product(Pass *pass, Node *product) {
+  const PassOptions *options = pass->options;
+  const PrecisionPin *pin = source_facts_of_node(pass->survey, product).pin;
+  Arena *arena = arena_open();
+  Match m = {.product = product};
+  const char *reason =
+      dtype_is_float(product->outputs[0]->type) ? match(arena, &m) : "its integer sums must stay exact";
+  if (!reason && options->for_gpu && (pin || options->precision == PRECISION_FP32))
+    reason = pin ? "its precision is pinned" : "the precision is fp32";
+  if (!reason && options->for_gpu && !(dtype_is_float(m.codes->type) ? options->has_fp8 : options->has_int8))
+    reason = options->has_int8 ? "FP8 kernels need sm_89 or later" : "the generic tier has no 8-bit kernels";
+  if (options->products) {
+    const Value *w = product->inputs[1];
+    const Size depth =
+        product->op == OP_CONV ? shape_product(&w->shape, 1, w->shape.rank) : w->shape.dims[w->shape.rank - 2];
+    const Value *each =
+        product->op == OP_CONV && product->as.conv.transposed ? product->inputs[0] : product->outputs[0];
+    vec_push(pass->module->arena, options->products,
+             (ProductOutcome){product->origin, reason ? DTYPE_NONE : m.codes->type, reason,
+                              size_mul(shape_count(&each->shape), depth), false});
+  }
+  if (!reason && options->for_gpu) rewrite(pass, &m);
+  arena_close(arena);
+}
+
+// ---- The rest ----
+
+static void note_attention(Pass *pass, const Node *node) {
+  const Shape *q = &node->inputs[0]->shape, *v = &node->inputs[2]->shape;
+  const Size scores = size_mul(shape_product(q, 0, 3), v->dims[2]);
+  if (pass->options->products)
+    vec_push(pass->module->arena, pass->options->products,
+             (ProductOutcome){node->origin, DTYPE_NONE, "attention has no 8-bit kernel",
+                              size_mul(scores, size_add(q->dims[3], v->dims[3])), true});
+}
+
+// By node id.
+static bool *find_constants(Pass *pass, const Graph *graph) {
+  bool *constant = arena_new(pass->scratch, bool, pass->module->node_count);
+  for_each_node (node, graph) {
+    constant[node->id] = node->op == OP_CONSTANT || (node->input_count && node->output_count == 1 && !node->bodies[0]);
+    for (int i = 0; i < node->input_count; ++i) constant[node->id] &= constant[node->inputs[i]->node->id];
+  }
+  return constant;
+}
+
+// Constant folding leaves quantisation alone, so that it is still there to be matched above.
+static void expand_constants(Pass *pass, Graph *graph) {
+  const bool *constant = find_constants(pass, graph);
+  for_each_node (node, graph) {
+    if (is_coding(node) && constant[node->id]) composite_expand(node);
+  }
+}
+
+// A scale that is the same along its axis is one number.
+static void unify_parameters(Node *node) {
+  for (int i = 1; i < 3; ++i) {
+    Channels numbers;
+    if (value_uniform_element(node->inputs[i]) || !channels_of(node->graph->module->arena, node->inputs[i], &numbers) ||
+        numbers.count != 1)
+      continue;
+    Graph *g = rewrite_at(node);
+    node_set_input(node, i,
+                   op_broadcast(g, op_number(g, node->inputs[i]->type, numbers.at[0]), &node->inputs[i]->shape));
+  }
+}
+
+void multiply_codes(Pass *pass, Graph *graph) {
+  bool any = pass->options->calibrated;
+  if (pass->options->for_gpu && pass->options->precision != PRECISION_FP32) dequantize_integer_products(pass, graph);
+  for_each_node (node, graph) {
+    if (is_coding(node)) unify_parameters(node);
+    any |= is_coding(node);
+  }
+  if (!any) return;
+  if (pass->options->for_gpu) keep_narrow(pass, graph, find_constants(pass, graph), pass->module->node_count);
+  for_each_node (node, graph) {
+    if (is_product(node)) visit_product(pass, node);
+    if (node->op == OP_ATTENTION) note_attention(pass, node);
+  }
+  expand_constants(pass, graph);
+}

@@ -1,0 +1,94 @@
+// Puts a scheme's OP_QUANTIZE and OP_DEQUANTIZE nodes into an imported graph.
+#include "passes/precision/quantised.h"
+#include "quant/scheme.h"
+
+const Layer *scheme_find_layer(const Layers *layers, const SchemeTensor *tensor, const SchemeLayer *wanted) {
+  const Layer *layer = table_get_string(&layers->by_key, wanted->key);
+  if (!layer || layer->unfit || layer->channels != tensor->channels || layer->columns != wanted->columns)
+    fail(FERRULE_INVALID_ARGUMENT, "the engine was calibrated for another model: this one has no layer like its '%s'",
+         wanted->key);
+  return layer;
+}
+
+static Value *spread_of(Graph *g, const SchemeTensor *tensor, const Layer *layer, bool inverse) {
+  float *factors = arena_new(g->module->arena, float, tensor->channels);
+  for (int64_t c = 0; c < tensor->channels; ++c) factors[c] = inverse ? 1 / tensor->spread[c] : tensor->spread[c];
+  return op_along(g, factors, tensor->channels, layer->axis, layer->node->inputs[0]->shape.rank);
+}
+
+static void redirect_residuals(Graph *g, const SchemeTensor *tensor, const Layer *layer, Value *x, Value *decoded) {
+  if (tensor->spread) decoded = op_mul(g, decoded, spread_of(g, tensor, layer, false));
+  for (Use *use = x->uses, *next; use; use = next) {
+    next = use->next;
+    if (is_residual_use(use)) node_set_input(use->node, use->index, decoded);
+  }
+}
+
+// Returns what the layers read in place of the tensor.
+static Value *quantise_tensor(const SchemeTensor *tensor, const Layer *layer) {
+  Value *x = layer->node->inputs[0];
+  Node *place = x->node->next;
+  while (place->op == OP_INPUT) place = place->next;
+  Graph *g = rewrite_at(place);
+  g->module->origin = value_is(x, OP_INPUT) ? layer->node->origin : x->node->origin;
+  Value *scale = op_number(g, DTYPE_F32, tensor->scale), *zero = op_number(g, tensor->type, 0);
+  Value *evened = tensor->spread ? op_mul(g, x, spread_of(g, tensor, layer, true)) : x;
+  Value *codes = op_quantize(g, evened, scale, zero, true);
+  g->module->origin = (Origin){0}; // each reader decodes for itself
+  Value *decoded = op_dequantize(g, codes, scale, zero);
+  if (x->name) codes->name = arena_printf(g->module->arena, "%s (quantised)", x->name);
+  if (tensor->residual) redirect_residuals(g, tensor, layer, x, decoded);
+  return decoded;
+}
+
+static void add_bias(Node *product, const Layer *layer, const float *bias) {
+  Value *y = product->outputs[0];
+  Graph *g = rewrite_at(product->next);
+  g->module->origin = product->origin;
+  Value *corrected = op_add(g, y, op_along(g, bias, layer->columns, layer->axis, y->shape.rank));
+  corrected->storage = y->storage;
+  value_replace(y, corrected);
+  node_set_input(corrected->node, 0, y);
+}
+
+static void quantise_layer(const Layer *layer, const SchemeTensor *tensor, const SchemeLayer *entry, Value *decoded) {
+  Node *product = layer->node;
+  Graph *g = rewrite_at(product);
+  Arena *arena = g->module->arena;
+  const RoundedWeights rounded = weights_round(arena, layer, tensor, entry);
+  const bool conv = product->op == OP_CONV;
+  const Shape shape = conv ? product->inputs[1]->shape : SHAPE(size_of(layer->channels), size_of(layer->columns));
+  const float *scales = arena_copy(arena, entry->scales, (size_t)layer->columns * sizeof(float));
+  const DType type = weight_type(tensor->type);
+  Value *w = op_dequantize(g, op_constant(g, type, &shape, rounded.codes),
+                           op_along(g, scales, layer->columns, !conv, shape.rank), op_number(g, type, 0));
+  node_set_input(product, 0, decoded);
+  node_set_input(product, 1, op_broadcast(g, w, &product->inputs[1]->shape));
+  if (rounded.bias) add_bias(product, layer, rounded.bias);
+}
+
+// The evaluator would compute the views of weights that nothing reads any more.
+static void remove_unread(Graph *graph) {
+  for_each_node_backwards (node, graph) {
+    if ((node->op == OP_VIEW || node->op == OP_CONSTANT) && !node->outputs[0]->uses) node_remove(node);
+  }
+}
+
+void scheme_apply(const Scheme *scheme, Module *module) {
+  if (!scheme) return;
+  Arena *scratch = arena_open();
+  const Layers layers = layers_find(scratch, module);
+  vec_each (tensor, &scheme->tensors) {
+    Table decodings = {.arena = scratch};
+    vec_each (entry, &tensor->layers) {
+      const Layer *layer = scheme_find_layer(&layers, tensor, entry);
+      const Value *x = layer->node->inputs[0];
+      if (!table_get_pointer(&decodings, x)) table_put_pointer(&decodings, x, quantise_tensor(tensor, layer));
+      quantise_layer(layer, tensor, entry, table_get_pointer(&decodings, x));
+    }
+  }
+  remove_unread(module->graph);
+  module->graph->cursor = NULL;
+  module->origin = (Origin){0};
+  arena_close(scratch);
+}

@@ -1,0 +1,115 @@
+// Finds the fastest mix of formats whose error is within a budget. The errors of separate layers are nearly
+// independent, so their squares add: the sites that do most harm for their gain are widened first, as far as that sum
+// says, and a run of the whole mix then confirms it.
+#include <math.h>
+#include <stdlib.h>
+
+#include "base/parallel.h"
+#include "quant/calibrator.h"
+#include "runner/shapes.h"
+
+// Spent on measuring the harm of all sites together: some seconds on a many-core host.
+#define HARM_OPERATIONS 2e12
+enum { MOST_HARM_UNITS = 8 };
+
+typedef struct Harming {
+  Calibrator *c;
+  int units, lanes;
+} Harming;
+
+static void measure_lane(void *argument, int64_t lane) {
+  const Harming *h = argument;
+  for (int64_t i = lane; i < h->c->sites.count; i += h->lanes) {
+    Site *site = &h->c->sites.items[i];
+    if (!lane) report_progress(h->c->request->reporter, "measuring layers", i, h->c->sites.count);
+    if (site->format == FORMAT_WIDE) continue;
+    Arena *scratch = arena_open();
+    site->harm = measure_error(h->c, assemble(scratch, h->c, site), h->units, NULL);
+    arena_close(scratch);
+  }
+}
+
+static int most_blamed_first(const void *left, const void *right) {
+  const HeldOut *a = left, *b = right;
+  return (a->blame < b->blame) - (a->blame > b->blame);
+}
+
+// There is time for a few units only, so it takes those that went furthest wrong.
+static void measure_harm(Calibrator *c) {
+  qsort(c->held_out.items, (size_t)c->held_out.count, sizeof(HeldOut), most_blamed_first);
+  Bindings *bindings = bindings_create(c->arena);
+  signature_bind_point(&c->module->signature, 0, POINT_OPT, bindings);
+  const double affordable = HARM_OPERATIONS / (cost_of(c->module, bindings).operations * c->sites.count + 1);
+  Harming h = {c, (int)fmin(fmax(affordable, 1), (double)min_i64(c->held_out.count, MOST_HARM_UNITS)),
+               units_width(c->units)};
+  parallel_for(h.lanes, measure_lane, &h);
+  report_progress(c->request->reporter, "measuring layers", c->sites.count, c->sites.count);
+}
+
+static double power_of(const Site *site) { return pow(fmin(site->harm, 1e3), 2) + 1e-20; }
+
+static Site *worst_bargain(const Calibrator *c) {
+  Site *worst = NULL;
+  vec_each (site, &c->sites) {
+    if (site->format != FORMAT_WIDE && (!worst || power_of(site) * worst->gain_us > power_of(worst) * site->gain_us))
+      worst = site;
+  }
+  return worst;
+}
+
+// The addition of two computed tensors that a layer's result goes to, by way of its bias and scale alone; or NULL.
+static const Node *sum_after(const Layer *layer) {
+  for (const Value *value = layer->node->outputs[0]; value->use_count == 1;) {
+    const Node *next = value->uses->node;
+    if (is_residual_use(value->uses)) return next;
+    if (next->op != OP_MAP || next->as.scalar < SCALAR_ADD || next->as.scalar > SCALAR_DIV) break;
+    value = next->outputs[0];
+  }
+  return NULL;
+}
+
+// Two layers that are added share an accumulator only if their formats agree. Run apart, they write and read a whole
+// tensor more, which costs more than widening the second.
+static void widen_partners(Calibrator *c, const Site *widened) {
+  vec_each (layer, &widened->layers) {
+    const Node *sum = sum_after(*layer);
+    vec_each (site, &c->sites) {
+      if (!sum || site->format == FORMAT_WIDE || site->layers.count != 1 || sum_after(site->layers.items[0]) != sum)
+        continue;
+      site->format = FORMAT_WIDE;
+      site->reason = "it shares an accumulator with a layer that is over the accuracy budget";
+    }
+  }
+}
+
+static double narrow_power(const Calibrator *c) {
+  double power = 0;
+  vec_each (site, &c->sites) power += site->format == FORMAT_WIDE ? 0 : power_of(site);
+  return power;
+}
+
+static double error_now(const Calibrator *c) {
+  Arena *scratch = arena_open();
+  const double error = measure_error(c, assemble(scratch, c, NULL), c->held_out.count, c->request->reporter);
+  arena_close(scratch);
+  report_log(c->request->reporter, FERRULE_LOG_VERBOSE, "this mix of precisions has an error of %.3g", error);
+  return error;
+}
+
+double meet_budget(Calibrator *c, double budget) {
+  double error = error_now(c);
+  if (error > budget) measure_harm(c);
+  // Each miss aims a little lower, which bounds the number of runs.
+  for (int misses = 1; error > budget; ++misses) {
+    const double allowed = narrow_power(c) * fmax(pow(budget / error, 2), 0.25) * pow(0.98, misses * misses);
+    for (Site *site; (site = worst_bargain(c)) && narrow_power(c) > allowed;) {
+      site->format = FORMAT_WIDE;
+      site->reason =
+          arena_printf(c->arena, "over the accuracy budget: alone it makes an error of %.2g, to save about %.2g us",
+                       site->harm, site->gain_us);
+      widen_partners(c, site);
+    }
+    error = error_now(c);
+  }
+  return error;
+}

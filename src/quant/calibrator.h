@@ -1,0 +1,61 @@
+// What the steps of calibration share.
+#pragma once
+
+#include "quant/rows.h"
+
+typedef enum Format { FORMAT_INT8, FORMAT_FP8, FORMAT_WIDE } Format;
+
+// A tensor's scales in one format, and those of its layers.
+typedef struct Proposal {
+  SchemeTensor tensor;
+  double noise; // the predicted power of the error in the layers' results, as a share of theirs
+} Proposal;
+
+// A tensor that layers multiply. They are quantised together or not at all.
+typedef struct Site {
+  Value *value;
+  Vec(const Layer *) layers;
+  bool residual;          // see SchemeTensor
+  Statistics *statistics; // NULL without samples
+  double limit;           // a magnitude that was given, not measured; or 0
+  Proposal proposals[FORMAT_WIDE];
+  Format format;      // as things stand
+  const char *reason; // why that is FORMAT_WIDE
+  double harm, gain_us;
+} Site;
+
+typedef struct HeldOut {
+  HostTensor *inputs, *outputs;
+  double blame; // its share of the squared error, when all units were last measured
+} HeldOut;
+
+typedef struct Calibrator {
+  Arena *arena;
+  const QuantRequest *request;
+  Units *units;         // NULL without samples
+  const Module *module; // that the layers and sites belong to
+  Layers layers;
+  Vec(Site) sites;
+  Statistics **statistics; // by value id; NULL where none are kept
+  Vec(HeldOut) held_out;
+} Calibrator;
+
+// Runs the units: most for the statistics, and some to be held out. (observe.c)
+void observe_units(Calibrator *c);
+
+// Fills in the site's proposal. Different sites may be done at once, in different arenas. (propose.c)
+void propose(Arena *arena, Site *site, Format format, Method method);
+
+// The scheme that gives each site its format, or that quantises `only` alone. (assemble.c)
+Scheme *assemble(Arena *arena, const Calibrator *c, const Site *only);
+
+// The error of the outputs on the first `count` units that were held out. With a reporter it also sets their blame.
+// (measure.c)
+double measure_error(const Calibrator *c, const Scheme *scheme, int count, Reporter *reporter);
+
+// Widens sites until the error is within the budget, and returns that error. (budget.c)
+double meet_budget(Calibrator *c, double budget);
+
+// TensorRT's calibration cache. Reading sets the sites' limits. (tensorrt_cache.c)
+void cache_read(Calibrator *c, const char *path);
+void cache_write(const Calibrator *c, const char *path);

@@ -1,0 +1,109 @@
+#include "quant/layers.h"
+
+#include <math.h>
+
+#include "eval/eval.h"
+#include "passes/precision/quantised.h"
+
+static bool describe_matrix(Layer *layer, const Shape *shape, const Strided *walk) {
+  const int last = shape->rank - 1;
+  for (int axis = 0; axis < last - 1; ++axis)
+    if (!size_is(shape->dims[axis], 1) && !size_is(walk->strides[axis], 0)) return false;
+  if (!size_is_constant(shape->dims[last]) || !size_is_constant(shape->dims[last - 1])) return false;
+  static const int64_t only_tap = 0;
+  layer->columns = shape->dims[last].constant;
+  layer->channels = shape->dims[last - 1].constant;
+  layer->column_stride = walk->strides[last].constant;
+  layer->channel_stride = walk->strides[last - 1].constant;
+  layer->taps = 1;
+  layer->tap_offsets = &only_tap;
+  return true;
+}
+
+static bool describe_filters(Arena *arena, Layer *layer, const Shape *shape, const Strided *walk) {
+  if (!shape_is_constant(shape)) return false;
+  layer->columns = shape->dims[0].constant;
+  layer->channels = shape->dims[1].constant;
+  layer->column_stride = walk->strides[0].constant;
+  layer->channel_stride = walk->strides[1].constant;
+  layer->taps = shape_product(shape, 2, shape->rank).constant;
+  int64_t *offsets = arena_new(arena, int64_t, layer->taps);
+  for (int64_t tap = 0; tap < layer->taps; ++tap) {
+    int64_t rest = tap;
+    for (int axis = shape->rank - 1; axis >= 2; rest /= shape->dims[axis--].constant)
+      offsets[tap] += rest % shape->dims[axis].constant * walk->strides[axis].constant;
+  }
+  layer->tap_offsets = offsets;
+  return true;
+}
+
+static const char *describe(Arena *arena, Layer *layer, const bool *varies) {
+  Node *node = layer->node;
+  const char *unfit = product_unfit_for_8_bits(node, false);
+  if (unfit) return unfit;
+  if (node->op == OP_CONV && node->as.conv.groups != 1) return "grouped convolutions are not calibrated";
+  const Shape *shape = &node->inputs[1]->shape;
+  Strided walk;
+  Value *source = value_view_source(node->inputs[1], &walk);
+  HostTensor tensor = {0};
+  if (varies[source->id]) return "its second operand is not a constant";
+  if (!varies[node->inputs[0]->id]) return "its input is a constant";
+  if (value_is(source, OP_CONSTANT))
+    tensor.data = (void *)source->node->as.constant.data;
+  else if (!eval_constant(arena, source, INT32_MAX, &tensor))
+    return "its second operand is not a constant";
+  if (!strided_is_constant(&walk, shape->rank) ||
+      !(node->op == OP_CONV ? describe_filters(arena, layer, shape, &walk) : describe_matrix(layer, shape, &walk)) ||
+      !layer->columns || !layer->channels ||
+      !size_is(node->inputs[0]->shape.dims[product_column_axis(node)], layer->channels))
+    return "its second operand is not a constant matrix";
+  layer->weights = (const float *)tensor.data + walk.offset.constant;
+  layer->axis = product_column_axis(node);
+  return layer->channels * layer->taps > MOST_INTEGER_DEPTH ? "its sums could overflow 32 bits" : NULL;
+}
+
+static const char *unique_key(Arena *arena, Table *taken, const Node *node) {
+  const char *name = node->origin.count ? node->origin.sources[0]->name : "", *key = name;
+  for (int n = 2; table_get_string(taken, key); ++n) key = arena_printf(arena, "%s#%d", name, n);
+  table_put_string(taken, key, key);
+  return key;
+}
+
+Layers layers_find(Arena *arena, const Module *module) {
+  Layers layers = {.by_key.arena = arena};
+  bool *varies = arena_new(arena, bool, module->value_count);
+  for_each_node (node, module->graph) {
+    bool from_input = node->op == OP_INPUT;
+    for (int i = 0; i < node->input_count; ++i) from_input |= varies[node->inputs[i]->id];
+    for (int i = 0; i < node->output_count; ++i) varies[node->outputs[i]->id] = from_input;
+    if (!is_product(node) || node->outputs[0]->type != DTYPE_F32) continue;
+    Layer layer = {.node = node, .key = unique_key(arena, &layers.by_key, node)};
+    layer.unfit = describe(arena, &layer, varies);
+    vec_push(arena, &layers.all, layer);
+  }
+  vec_each (layer, &layers.all) table_put_string(&layers.by_key, layer->key, layer);
+  return layers;
+}
+
+float layer_peak(const Layer *layer, int64_t column, int64_t channel) {
+  float peak = 0;
+  for (int64_t tap = 0; tap < layer->taps; ++tap) {
+    const float magnitude = fabsf(layer_weight(layer, column, channel, tap));
+    peak = magnitude > peak ? magnitude : peak;
+  }
+  return peak;
+}
+
+bool is_residual_use(const Use *use) {
+  if (!node_is_map(use->node, SCALAR_ADD)) return false;
+  Value *other = use->node->inputs[!use->index];
+  return !value_is(beneath_views(other), OP_CONSTANT) && !repeated_axes(other);
+}
+
+bool module_is_quantised(const Module *module) {
+  for_each_node (node, module->graph) {
+    if (node->op == OP_DEQUANTIZE && !value_is(beneath_views(node->inputs[0]), OP_CONSTANT)) return true;
+    if (is_product(node) && value_is(beneath_views(node->inputs[1]), OP_DEQUANTIZE)) return true;
+  }
+  return false;
+}

@@ -1,0 +1,207 @@
+// Chooses the scales of one tensor and of the layers that read it.
+//
+// One scale for all channels wastes most codes where a few channels are far larger than the rest. Dividing a channel by
+// some spread and multiplying its weights by the same changes nothing in exact arithmetic, and costs nothing in an
+// epilogue, but moves error between the tensor and the weights. Several spreads are tried against a model of both.
+#include <math.h>
+#include <stdlib.h>
+
+#include "passes/pass.h"
+#include "quant/calibrator.h"
+
+// A channel's spread is its range to the first power, over its largest weight to the second.
+static const struct {
+  double range, weight;
+} exponents[] = {{0, 0}, {0.35, 0.35}, {0.5, 0.5}, {0.65, 0.35}, {0.8, 0.2}, {0.5, 0}, {0.75, 0}, {1, 0}};
+enum { SPREADS = COUNT_OF(exponents) };
+
+#define QUIETEST 0.125
+// The tensor's one scale is fitted to the samples too.
+#define LEAST_SURPRISE 0.25
+
+// What rounding to three bits of mantissa does to both operands.
+#define FP8_NOISE 1.4e-3
+// FP8 loses nothing by leaving an octave for what the samples did not show.
+#define FP8_HEADROOM 2
+
+// ---- What the channels are worth ----
+
+typedef struct Worth {
+  double *variance;   // of each channel
+  double *peak;       // its largest weight
+  double *importance; // what a unit of error power in it does to the results, as a share of their power
+  double *signals;    // the power of each layer's results
+} Worth;
+
+static Worth weigh(Arena *arena, const Site *site) {
+  const Statistics *statistics = site->statistics;
+  const int64_t channels = statistics->channel_count;
+  const double count = fmax(statistics->count, 1);
+  const Worth worth = {arena_new(arena, double, channels), arena_new(arena, double, channels),
+                       arena_new(arena, double, channels), arena_new(arena, double, site->layers.count)};
+  double total = 0x1p-100;
+  for (int64_t c = 0; c < channels; ++c) {
+    const double mean = statistics->channels[c].sum / count;
+    total += worth.variance[c] = fmax(statistics->channels[c].squares / count - mean * mean, 0);
+  }
+  for (int i = 0; i < site->layers.count; ++i) {
+    const Layer *layer = site->layers.items[i];
+    double *power = arena_new(arena, double, channels);
+    worth.signals[i] = 0x1p-100;
+    for (int64_t c = 0; c < channels; ++c) {
+      for (int64_t column = 0; column < layer->columns; ++column)
+        for (int64_t tap = 0; tap < layer->taps; ++tap) {
+          const double w = fabsf(layer_weight(layer, column, c, tap));
+          power[c] += w * w;
+          worth.peak[c] = w > worth.peak[c] ? w : worth.peak[c];
+        }
+      worth.signals[i] += power[c] * worth.variance[c];
+    }
+    for (int64_t c = 0; c < channels; ++c) worth.importance[c] += power[c] / worth.signals[i];
+  }
+  for (int64_t c = 0; site->residual && c < channels; ++c) worth.importance[c] += 1 / total;
+  return worth;
+}
+
+// ---- Spreads ----
+
+static int ascending(const void *a, const void *b) {
+  return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+// Of the numbers above zero; 1 if there are none.
+static double median(Arena *arena, const double *numbers, int64_t count) {
+  double *sorted = arena_copy(arena, numbers, (size_t)count * sizeof *numbers);
+  qsort(sorted, (size_t)count, sizeof *sorted, ascending);
+  int64_t first = 0;
+  while (first < count && !(sorted[first] > 0)) ++first;
+  return first < count ? sorted[(first + count) / 2] : 1;
+}
+
+// A channel that the samples left quiet may yet speak, so none counts as far smaller than the usual one. Had
+// its largest sample been left out, its spread would have been smaller and that sample further out: a new one may do
+// the same.
+static void make_spreads(Arena *arena, const Site *site, const Worth *worth, float **spreads, float **surprises) {
+  const int64_t channels = site->statistics->channel_count;
+  double *ranges = arena_new(arena, double, channels);
+  for (int64_t c = 0; c < channels; ++c) ranges[c] = site->statistics->channels[c].largest;
+  const double usual_range = median(arena, ranges, channels), usual_peak = median(arena, worth->peak, channels);
+  for (int i = 0; i < SPREADS; ++i) {
+    spreads[i] = arena_new(arena, float, channels);
+    surprises[i] = site->statistics->additions > 1 ? arena_new(arena, float, channels) : NULL;
+    for (int64_t c = 0; c < channels; ++c) {
+      const double range = fmax(ranges[c] / usual_range, QUIETEST);
+      const double without = fmax(site->statistics->channels[c].runner_up / usual_range, QUIETEST);
+      spreads[i][c] =
+          (float)(pow(range, exponents[i].range) / pow(fmax(worth->peak[c] / usual_peak, 0x1p-8), exponents[i].weight));
+      if (surprises[i]) surprises[i][c] = (float)pow(range / without, exponents[i].range + LEAST_SURPRISE);
+    }
+  }
+}
+
+// Adds what rounding the layer's weights would do under each spread.
+static void add_weight_noise(const Layer *layer, const Worth *worth, double signal, float *const *spreads,
+                             double *noise) {
+  double steps[SPREADS] = {0}, power[SPREADS] = {0};
+  for (int64_t column = 0; column < layer->columns; ++column) {
+    float peaks[SPREADS] = {0};
+    for (int64_t c = 0; c < layer->channels; ++c) {
+      const float peak = layer_peak(layer, column, c);
+      for (int i = 0; i < SPREADS; ++i) peaks[i] = peak * spreads[i][c] > peaks[i] ? peak * spreads[i][c] : peaks[i];
+    }
+    for (int i = 0; i < SPREADS; ++i) steps[i] += pow((double)peaks[i] / INT8_MAX, 2);
+  }
+  for (int i = 0; i < SPREADS; ++i) {
+    for (int64_t c = 0; c < layer->channels; ++c) power[i] += worth->variance[c] / pow(spreads[i][c], 2);
+    noise[i] += steps[i] / 12 * (double)layer->taps * power[i] / signal;
+  }
+}
+
+static void propose_measured(Arena *arena, const Site *site, Method method, Proposal *proposal) {
+  SchemeTensor *tensor = &proposal->tensor;
+  tensor->type = site->statistics->has_negatives ? DTYPE_I8 : DTYPE_U8;
+  const int steps = (int)dtype_info(tensor->type)->highest;
+  Arena *scratch = arena_open();
+  const Worth worth = weigh(scratch, site);
+  float *spreads[SPREADS], *surprises[SPREADS];
+  double noise[SPREADS] = {0};
+  make_spreads(scratch, site, &worth, spreads, surprises);
+  for (int i = 0; i < site->layers.count; ++i)
+    add_weight_noise(site->layers.items[i], &worth, worth.signals[i], spreads, noise);
+  // Through a view, a spread would keep the quantising out of the epilogue that makes the tensor.
+  const bool may_spread = !value_is(site->value, OP_VIEW) || site->value->shape.rank == 2;
+  int best = 0;
+  for (int i = 0; i < (may_spread ? SPREADS : 1); ++i) {
+    const Range range =
+        range_choose(site->statistics, method, steps, (Weighting){spreads[i], surprises[i], worth.importance});
+    noise[i] += range.noise;
+    if (i && !(noise[i] < noise[best] && noise[i] < 0.9 * noise[0])) continue;
+    best = i;
+    tensor->scale = (float)(range.limit / steps);
+  }
+  if (best) tensor->spread = arena_copy(arena, spreads[best], (size_t)tensor->channels * sizeof(float));
+  proposal->noise = noise[best];
+  arena_close(scratch);
+}
+
+// ---- Without statistics ----
+
+static bool is_never_negative(Value *value, int depth) {
+  double bound;
+  const Node *node = value->node;
+  if (depth > 8) return false;
+  if (is_map(value, SCALAR_SIGMOID) || (match_with_number(value, SCALAR_MAX, &bound) && bound >= 0)) return true;
+  const bool keeps_sign =
+      node->op == OP_VIEW || node->op == OP_WINDOW || (node->op == OP_REDUCE && node->as.reduce.kind <= REDUCE_MAX) ||
+      ((match_with_number(value, SCALAR_MIN, &bound) || match_with_number(value, SCALAR_DIV, &bound)) && bound > 0);
+  if (keeps_sign) return is_never_negative(node->inputs[0], depth + 1);
+  bool all = node->op == OP_CONCAT;
+  for (int i = 0; all && i < node->input_count; ++i) all = is_never_negative(node->inputs[i], depth + 1);
+  return all;
+}
+
+static double largest_magnitude(const Site *site) {
+  double largest = site->limit;
+  for (int64_t c = 0; !site->limit && c < site->statistics->channel_count; ++c)
+    largest = fmax(largest, site->statistics->channels[c].largest);
+  return largest > 0x1p-60 ? largest : 1;
+}
+
+// ---- The layers ----
+
+static SchemeLayer scale_weights(Arena *arena, const Layer *layer, const SchemeTensor *tensor) {
+  const SchemeLayer entry = {layer->key, layer->columns, arena_new(arena, float, layer->columns)};
+  const float most = (float)dtype_info(weight_type(tensor->type))->highest;
+  for (int64_t column = 0; column < layer->columns; ++column) {
+    float peak = 0x1p-40F;
+    for (int64_t c = 0; c < layer->channels; ++c) {
+      const float found = layer_peak(layer, column, c) * (tensor->spread ? tensor->spread[c] : 1);
+      peak = found > peak ? found : peak;
+    }
+    entry.scales[column] = peak / most;
+  }
+  return entry;
+}
+
+void propose(Arena *arena, Site *site, Format format, Method method) {
+  Proposal *proposal = &site->proposals[format];
+  SchemeTensor *tensor = &proposal->tensor;
+  *proposal = (Proposal){
+      .tensor = {.channels = site->layers.items[0]->channels, .residual = site->residual && format == FORMAT_INT8}};
+  if (format == FORMAT_FP8) {
+    tensor->type = DTYPE_F8_E4M3FN;
+    tensor->scale = (float)(FP8_HEADROOM * largest_magnitude(site) / dtype_info(tensor->type)->highest);
+    proposal->noise = FP8_NOISE * site->layers.count;
+  } else if (site->limit) {
+    tensor->type = is_never_negative(site->value, 0) ? DTYPE_U8 : DTYPE_I8;
+    tensor->scale = (float)(site->limit / dtype_info(tensor->type)->highest);
+  } else {
+    propose_measured(arena, site, method, proposal);
+  }
+  if (site->statistics && site->statistics->count > 0) {
+    tensor->means = arena_new(arena, float, tensor->channels);
+    for (int64_t c = 0; c < tensor->channels; ++c)
+      tensor->means[c] = (float)(site->statistics->channels[c].sum / site->statistics->count);
+  }
+  vec_each (layer, &site->layers) vec_push(arena, &tensor->layers, scale_weights(arena, *layer, tensor));
+}
