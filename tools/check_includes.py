@@ -34,7 +34,7 @@ MAY_INCLUDE = {
     "guard": ["job"],
     "builder": ["guard"],
     "api": ["builder"],
-    "cli": [],
+    "cli": ["base"],
 }
 
 # A plan names no operator, so these two know the IR's sizes and types, and not its graph.

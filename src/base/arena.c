@@ -65,13 +65,17 @@ Arena *arena_child(Arena *parent) {
   return child;
 }
 
-void arena_free(Arena *arena) {
-  if (!arena) return;
+void arena_clear(Arena *arena) {
   for (const Deferred *d = arena->deferred; d; d = d->next) d->release(d->argument);
   for (Chunk *chunk = arena->chunks, *next; chunk; chunk = next) {
     next = chunk->next;
     free(chunk);
   }
+  *arena = (Arena){.on_failure = arena->on_failure};
+}
+
+void arena_free(Arena *arena) {
+  if (arena) arena_clear(arena);
   free(arena);
 }
 

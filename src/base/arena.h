@@ -17,6 +17,9 @@ void arena_close(Arena *arena);
 void arena_keep(Arena *arena);
 void arena_free(Arena *arena);
 
+// Frees all that the arena holds, and leaves it ready for more.
+void arena_clear(Arena *arena);
+
 // An arena that is freed with its parent, and needs neither closing nor keeping.
 Arena *arena_child(Arena *parent);
 

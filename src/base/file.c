@@ -127,8 +127,9 @@ void folder_create(const char *path) {
   char *prefix = arena_printf(scratch, "%s/", path);
   for (char *slash = strchr(prefix + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
     *slash = 0;
-    if (mkdir(prefix, 0777) && errno != EEXIST) fail_on("create", prefix);
+    if (mkdir(prefix, 0777) && errno != EEXIST) fail_on("create the folder", prefix);
     *slash = '/';
   }
+  if (access(prefix, F_OK)) fail_on("create the folder", path); // the closing slash tells a folder from a file
   arena_close(scratch);
 }

@@ -1,4 +1,5 @@
-# The command line is a user of the library like any other: it sees the public header alone.
+# The command line is a user of the library like any other: it sees the public headers alone. It has its own copy of
+# the arenas, failures and files of src/base.
 find_package(JPEG REQUIRED)
 find_package(PNG REQUIRED)
 find_package(ZLIB REQUIRED)
@@ -18,6 +19,9 @@ string(REGEX REPLACE "(..)" "0x\\1," page "${page}")
 file(CONFIGURE OUTPUT ${generated}/page.inc CONTENT "${page}\n")
 
 file(GLOB_RECURSE cli_sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/*.c)
+foreach(name arena error file report text)
+  list(APPEND cli_sources ${PROJECT_SOURCE_DIR}/src/base/${name}.c)
+endforeach()
 add_executable(ferrule_cli ${cli_sources})
 target_include_directories(ferrule_cli PRIVATE ${generated} ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(ferrule_cli PRIVATE ferrule PkgConfig::JANSSON JPEG::JPEG PNG::PNG ZLIB::ZLIB Threads::Threads m)

@@ -1,6 +1,7 @@
 #include "cli/flag.h"
 
 #include <ctype.h>
+#include <getopt.h>
 #include <limits.h>
 #include <math.h>
 #include <stdlib.h>
@@ -38,7 +39,7 @@ void clear_switch(Settings *settings, const Flag *flag, const char *value) {
 }
 void set_text(Settings *settings, const Flag *flag, const char *value) { member(const char *) = value; }
 void add_text(Settings *settings, const Flag *flag, const char *value) {
-  list_add(settings->pool, member(Texts), value);
+  vec_push(settings->arena, &member(Texts), value);
 }
 void set_count(Settings *settings, const Flag *flag, const char *value) { member(int) = parse_integer(flag, value, 1); }
 void set_index(Settings *settings, const Flag *flag, const char *value) { member(int) = parse_integer(flag, value, 0); }
@@ -49,14 +50,14 @@ void set_number(Settings *settings, const Flag *flag, const char *value) {
 }
 
 void set_numbers(Settings *settings, const Flag *flag, const char *value) {
-  Texts parts = split_list(settings->pool, value);
+  Texts parts = split_list(settings->arena, value);
   Numbers numbers = {0};
-  for (int i = 0; i < parts.count; i++) list_add(settings->pool, numbers, parse_number(flag, parts.items[i]));
+  for (int i = 0; i < parts.count; i++) vec_push(settings->arena, &numbers, parse_number(flag, parts.items[i]));
   member(Numbers) = numbers;
 }
 
 void add_option(Settings *settings, const Flag *flag, const char *name, const char *value) {
-  list_add(settings->pool, settings->options, (LibraryOption){flag->name, name, value});
+  vec_push(settings->arena, &settings->options, (LibraryOption){flag->name, name, value});
 }
 
 void set_option(Settings *settings, const Flag *flag, const char *value) {
@@ -67,30 +68,30 @@ void set_option(Settings *settings, const Flag *flag, const char *value) {
 void add_shapes(Settings *settings, const Flag *flag, const char *value) {
   ShapeRole role = (ShapeRole)flag->number;
   ShapeFlag common = {.flag = flag->name, .role = role, .profile = role == shape_in_use ? 0 : settings->shape_profile};
-  shapes_parse(settings->pool, value, common, &settings->shapes);
+  shapes_parse(settings->arena, value, common, &settings->shapes);
 }
 
-static const char *trimmed(Pool *pool, const char *text, size_t length) {
+static const char *trimmed(Arena *arena, const char *text, size_t length) {
   for (; length && isspace((unsigned char)*text); length--) text++;
   while (length && isspace((unsigned char)text[length - 1])) length--;
-  return pool_format(pool, "%.*s", (int)length, text);
+  return arena_printf(arena, "%.*s", (int)length, text);
 }
 
-const char *unquoted(Pool *pool, const char *text, size_t length) {
-  text = trimmed(pool, text, length);
+const char *unquoted(Arena *arena, const char *text, size_t length) {
+  text = trimmed(arena, text, length);
   length = strlen(text);
   bool quoted = length >= 2 && text[0] == '\'' && text[length - 1] == '\'';
-  return quoted ? pool_format(pool, "%.*s", (int)length - 2, text + 1) : text;
+  return quoted ? arena_printf(arena, "%.*s", (int)length - 2, text + 1) : text;
 }
 
-Texts split_list(Pool *pool, const char *text) {
+Texts split_list(Arena *arena, const char *text) {
   Texts parts = {0};
   bool in_quotes = false;
   for (const char *at = text;; at++) {
     in_quotes ^= *at == '\'';
     if (*at && (*at != ',' || in_quotes)) continue;
-    const char *part = trimmed(pool, text, (size_t)(at - text));
-    if (*part) list_add(pool, parts, part);
+    const char *part = trimmed(arena, text, (size_t)(at - text));
+    if (*part) vec_push(arena, &parts, part);
     if (!*at) return parts;
     text = at + 1;
   }
@@ -131,7 +132,7 @@ static const char *nearest_flag(const char *name, CommandBit command) {
   const FlagTable tables[] = {trtexec_flags, own_flags};
   const char *nearest = "--help";
   int least = INT_MAX;
-  for (int t = 0; t < length_of(tables); t++)
+  for (int t = 0; t < COUNT_OF(tables); t++)
     for (const Flag *flag = tables[t].rows; flag < tables[t].rows + tables[t].count; flag++) {
       if (!flag->name || !(flag->commands & command)) continue;
       bool abbreviates = strlen(name) > 4 && !strncmp(flag->name, name, strlen(name));
@@ -143,15 +144,7 @@ static const char *nearest_flag(const char *name, CommandBit command) {
   return nearest;
 }
 
-static const Flag *find_flag(const char *name, CommandBit command) {
-  static const char *const letters[][2] = {
-      {"-o", "--output"}, {"-i", "--input"}, {"-j", "--jobs"}, {"-v", "--verbose"}, {"-q", "--quiet"}, {"-h", "--help"},
-  };
-  for (int i = 0; i < length_of(letters); i++)
-    if (!strcmp(name, letters[i][0])) name = command == for_run && i == 0 ? "--output-dir" : letters[i][1];
-  const Flag *flag = find_in(trtexec_flags, name, command);
-  if (!flag) flag = find_in(own_flags, name, command);
-  if (flag) return flag;
+static _Noreturn void refuse_flag(const char *name, CommandBit command) {
   if (find_in(own_flags, name, for_all))
     refuse_usage("%s belongs to another command; the nearest flag here is %s", name, nearest_flag(name, command));
   const Flag *borrowed = find_in(trtexec_flags, name, for_all);
@@ -161,27 +154,64 @@ static const Flag *find_flag(const char *name, CommandBit command) {
   refuse_usage("unknown flag %s; did you mean %s?", name, nearest_flag(name, command));
 }
 
-void parse_arguments(Settings *settings, int count, char **arguments) {
-  bool only_operands = false, takes_inputs = settings->command & (for_run | for_bench);
-  for (int i = 0; i < count; i++) {
-    const char *argument = arguments[i];
-    if (only_operands || argument[0] != '-') {
-      Texts *list = takes_inputs && settings->operands.count ? &settings->inputs : &settings->operands;
-      list_add(settings->pool, *list, argument);
-      continue;
-    }
-    only_operands = !strcmp(argument, "--");
-    if (only_operands) continue;
-    size_t length = strcspn(argument, "=");
-    const Flag *flag = find_flag(pool_format(settings->pool, "%.*s", (int)length, argument), settings->command);
-    const char *value = argument[length] ? argument + length + 1 : NULL;
-    if (flag->value && !value && i + 1 < count && strncmp(arguments[i + 1], "--", 2) != 0) value = arguments[++i];
-    if (flag->value && (!value || !*value)) refuse_usage("%s needs a value: %s", flag->name, flag->value);
-    flag->action(settings, flag, value);
-  }
+// Where both tables have a name, trtexec's row counts.
+static const Flag *find_flag(const char *name, CommandBit command) {
+  const Flag *flag = find_in(trtexec_flags, name, command);
+  if (!flag) flag = find_in(own_flags, name, command);
+  if (!flag) refuse_flag(name, command);
+  return flag;
 }
 
-void print_flags(Pool *pool, FlagTable table, CommandBit command) {
+static const char *name_of_letter(int letter, CommandBit command) {
+  static const char *const names[] = {"--output", "--input", "--jobs", "--verbose", "--quiet", "--help"};
+  for (int i = 0; i < COUNT_OF(names); i++)
+    if (names[i][2] == letter) return command == for_run && letter == 'o' ? "--output-dir" : names[i];
+  return NULL;
+}
+
+static const struct option *long_options(Arena *arena, CommandBit command) {
+  const FlagTable tables[] = {trtexec_flags, own_flags};
+  struct option *options = arena_new(arena, struct option, trtexec_flags.count + own_flags.count + 1), *next = options;
+  for (int t = 0; t < COUNT_OF(tables); t++)
+    for (const Flag *flag = tables[t].rows; flag < tables[t].rows + tables[t].count; flag++)
+      if (flag->name && flag->commands & command)
+        *next++ =
+            (struct option){.name = flag->name + 2, .has_arg = flag->value ? required_argument : optional_argument};
+  return options;
+}
+
+// The flag is looked up as `word` spells it. That refuses what getopt would guess at: an abbreviation, which a new flag
+// could make ambiguous, and a long flag with one hyphen, as in -output.
+static void apply_flag(Settings *settings, const char *word, const char *value) {
+  const char *name = arena_printf(settings->arena, "%.*s", (int)strcspn(word, "="), word);
+  const char *for_letter = isalpha((unsigned char)word[2]) ? NULL : name_of_letter(word[1], settings->command);
+  const Flag *flag = find_flag(for_letter ? for_letter : name, settings->command);
+  if (for_letter && word[2] == '=') value = word + 3;
+  bool took_next_flag = value && !strchr(word, '=') && !strncmp(value, "--", 2);
+  if (flag->value && (!value || !*value || took_next_flag))
+    refuse_usage("%s needs a value: %s", flag->name, flag->value);
+  flag->action(settings, flag, value);
+}
+
+static void add_operand(Settings *settings, const char *word) {
+  bool is_input = settings->command & (for_run | for_bench) && settings->operands.count;
+  Texts *list = is_input ? &settings->inputs : &settings->operands;
+  vec_push(settings->arena, list, word);
+}
+
+void parse_arguments(Settings *settings, int count, char **words) {
+  enum { OPERAND = 1 }; // what getopt returns for one, since the letters start with a hyphen
+  const struct option *options = long_options(settings->arena, settings->command);
+  for (int at = optind, found; (found = getopt_long(count, words, "-:o:i:j:v::q::h::", options, NULL)) != -1;
+       at = optind)
+    if (found == OPERAND)
+      add_operand(settings, optarg);
+    else
+      apply_flag(settings, words[at], optarg);
+  while (optind < count) add_operand(settings, words[optind++]);
+}
+
+void print_flags(Arena *arena, FlagTable table, CommandBit command) {
   const char *heading = NULL;
   for (const Flag *flag = table.rows; flag < table.rows + table.count; flag++) {
     if (!flag->name) heading = flag->help;
@@ -192,7 +222,7 @@ void print_flags(Pool *pool, FlagTable table, CommandBit command) {
       heading = NULL;
     }
     const char *separator = command == for_trtexec ? "=" : " ";
-    const char *spelling = flag->value ? pool_format(pool, "%s%s%s", flag->name, separator, flag->value) : flag->name;
+    const char *spelling = flag->value ? arena_printf(arena, "%s%s%s", flag->name, separator, flag->value) : flag->name;
     print_line("  %-34s %s", spelling, flag->help);
   }
 }

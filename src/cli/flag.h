@@ -36,13 +36,14 @@ FlagAction set_switch, clear_switch, set_text, add_text, set_count, set_index, s
 void add_option(Settings *settings, const Flag *flag, const char *name, const char *value);
 
 // Splits at commas outside single quotes.
-Texts split_list(Pool *pool, const char *text);
+Texts split_list(Arena *arena, const char *text);
 
 // Trims blanks, and then a pair of single quotes.
-const char *unquoted(Pool *pool, const char *text, size_t length);
+const char *unquoted(Arena *arena, const char *text, size_t length);
 
-void parse_arguments(Settings *settings, int count, char **arguments);
-void print_flags(Pool *pool, FlagTable table, CommandBit command);
+// The first word is skipped: it names the program or the command.
+void parse_arguments(Settings *settings, int count, char **words);
+void print_flags(Arena *arena, FlagTable table, CommandBit command);
 
 // The edits that turn one spelling into the other, ignoring case, hyphens and underscores.
 int spelling_distance(const char *a, const char *b);

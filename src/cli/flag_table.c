@@ -11,7 +11,7 @@ enum {
 
 static void set_resize(Settings *settings, const Flag *flag, const char *value) {
   static const char *const modes[] = {"crop", "stretch", "letterbox", "none"};
-  for (int mode = 0; mode < length_of(modes); mode++)
+  for (int mode = 0; mode < COUNT_OF(modes); mode++)
     if (!strcmp(value, modes[mode])) {
       settings->resize = (ResizeMode)mode;
       return;
@@ -115,4 +115,4 @@ static const Flag rows[] = {
     {"--help", NULL, for_all, "show this; also -h", FIELD(set_switch, help)},
 };
 
-const FlagTable own_flags = {rows, length_of(rows)};
+const FlagTable own_flags = {rows, COUNT_OF(rows)};

@@ -8,26 +8,26 @@
 
 enum { STYLE = JSON_ENSURE_ASCII | JSON_REAL_PRECISION(9) };
 
-static _Noreturn void out_of_memory(void) { refuse_as(FERRULE_OUT_OF_MEMORY, "out of host memory"); }
+static _Noreturn void out_of_memory(void) { fail(FERRULE_OUT_OF_MEMORY, "out of host memory"); }
 static void release(void *value) { json_decref(value); }
 
-json_t *json_owned(Pool *pool, json_t *value) {
+json_t *json_owned(Arena *arena, json_t *value) {
   if (!value) out_of_memory();
-  pool_own(pool, value, release);
+  arena_defer(arena, release, value);
   return value;
 }
 
-json_t *json_from_library(Pool *pool, char *text) {
+json_t *json_from_library(Arena *arena, char *text) {
   json_t *value = json_loads(text, 0, NULL);
   ferrule_free(text);
-  return json_owned(pool, value);
+  return json_owned(arena, value);
 }
 
-json_t *json_from_file(Pool *pool, const char *path) {
+json_t *json_from_file(Arena *arena, const char *path) {
   json_error_t error;
-  json_t *value = json_loads(file_text(pool, path), 0, &error);
+  json_t *value = json_loads(file_text(arena, path), 0, &error);
   if (!value) refuse("%s is not valid JSON: line %d: %s", path, error.line, error.text);
-  return json_owned(pool, value);
+  return json_owned(arena, value);
 }
 
 json_t *json_put(json_t *object, const char *key, json_t *value) {
@@ -70,7 +70,7 @@ const char *text_of(const json_t *object, const char *key) {
 
 double number_of(const json_t *object, const char *key) { return json_number_value(json_object_get(object, key)); }
 
-const char *json_joined(Pool *pool, const json_t *array, const char *separator) {
+const char *json_joined(Arena *arena, const json_t *array, const char *separator) {
   char *text = NULL;
   size_t size;
   FILE *stream = open_memstream(&text, &size);
@@ -84,15 +84,15 @@ const char *json_joined(Pool *pool, const json_t *array, const char *separator) 
   }
   bool failed = ferror(stream);
   failed |= fclose(stream) != 0;
-  pool_own(pool, text, free);
+  arena_defer(arena, free, text);
   if (failed || !text) out_of_memory();
   return text;
 }
 
-const char *json_shape_text(Pool *pool, const json_t *shape) {
+const char *json_shape_text(Arena *arena, const json_t *shape) {
   bool named = false;
   for_each_json (extent, shape) named |= json_is_string(extent);
-  return json_array_size(shape) ? json_joined(pool, shape, named ? " x " : "x") : "scalar";
+  return json_array_size(shape) ? json_joined(arena, shape, named ? " x " : "x") : "scalar";
 }
 
 void json_print(const json_t *value) {
@@ -100,10 +100,10 @@ void json_print(const json_t *value) {
   putchar('\n');
 }
 
-void json_save(Pool *pool, const char *path, const json_t *value) {
+void json_save(Arena *arena, const char *path, const json_t *value) {
   char *text = json_dumps(value, STYLE | JSON_INDENT(1));
   if (!text) out_of_memory();
-  pool_own(pool, text, free);
+  arena_defer(arena, free, text);
   Bytes parts[] = {{(const uint8_t *)text, strlen(text)}, {(const uint8_t *)"\n", 1}};
-  file_write(pool, path, parts, length_of(parts));
+  file_write(path, parts, COUNT_OF(parts));
 }

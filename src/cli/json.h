@@ -1,16 +1,16 @@
-// jansson, with refusals for its failures and pools for its references.
+// jansson, with refusals for its failures and arenas for its references.
 #pragma once
 
 #include <jansson.h>
 
-#include "cli/pool.h"
+#include "cli/refusal.h"
 
 // Takes over a new reference. Refuses NULL, which is what a failed constructor returns.
-json_t *json_owned(Pool *pool, json_t *value);
+json_t *json_owned(Arena *arena, json_t *value);
 
 // Parses and frees text that the library handed over.
-json_t *json_from_library(Pool *pool, char *text);
-json_t *json_from_file(Pool *pool, const char *path);
+json_t *json_from_library(Arena *arena, char *text);
+json_t *json_from_file(Arena *arena, const char *path);
 
 // These two take over the reference to `value`, and return it.
 json_t *json_put(json_t *object, const char *key, json_t *value);
@@ -26,11 +26,11 @@ const char *text_of(const json_t *object, const char *key);
 double number_of(const json_t *object, const char *key);
 
 // The strings and numbers of an array, joined.
-const char *json_joined(Pool *pool, const json_t *array, const char *separator);
-const char *json_shape_text(Pool *pool, const json_t *shape);
+const char *json_joined(Arena *arena, const json_t *array, const char *separator);
+const char *json_shape_text(Arena *arena, const json_t *shape);
 
 void json_print(const json_t *value);
-void json_save(Pool *pool, const char *path, const json_t *value);
+void json_save(Arena *arena, const char *path, const json_t *value);
 
 #define for_each_json(item, array)                                                                                     \
   for (size_t item##_index = 0, item##_once = 1; item##_once; item##_once = 0)                                         \

@@ -38,23 +38,23 @@ typedef struct Invocation {
   bool passed;
 } Invocation;
 
-static void print_summary(Pool *pool, const Command *command) {
-  print_line("  ferrule %-42s %s", pool_format(pool, "%s %s", command->name, command->operands), command->help);
+static void print_summary(Arena *arena, const Command *command) {
+  print_line("  ferrule %-42s %s", arena_printf(arena, "%s %s", command->name, command->operands), command->help);
 }
 
-static void print_overview(Pool *pool) {
+static void print_overview(Arena *arena) {
   print_line("Ferrule compiles ONNX models into engines for NVIDIA GPUs, and runs them.");
   print_line("%s", "");
-  for (int i = 0; i < length_of(commands); i++) print_summary(pool, &commands[i]);
-  print_summary(pool, &trtexec);
+  for (int i = 0; i < COUNT_OF(commands); i++) print_summary(arena, &commands[i]);
+  print_summary(arena, &trtexec);
   print_line("%s", "");
   print_line("ferrule help COMMAND lists a command's flags; ferrule help trtexec lists trtexec's.");
 }
 
-static void print_help(Pool *pool, const Command *command) {
+static void print_help(Arena *arena, const Command *command) {
   print_line("usage: ferrule %s %s [FLAGS]", command->name, command->operands);
   print_line("  %s", command->help);
-  print_flags(pool, command == &trtexec ? trtexec_flags : own_flags, command->bit);
+  print_flags(arena, command == &trtexec ? trtexec_flags : own_flags, command->bit);
   if (command != &trtexec) return;
   print_line("%s", "");
   print_line("The flags of ferrule build, such as --strict and --samples, work here too.");
@@ -63,7 +63,7 @@ static void print_help(Pool *pool, const Command *command) {
 static const Command *find_command(const char *name) {
   if (!strcmp(name, "trtexec")) return &trtexec;
   const Command *nearest = commands;
-  for (const Command *command = commands; command < commands + length_of(commands); command++) {
+  for (const Command *command = commands; command < commands + COUNT_OF(commands); command++) {
     if (!strcmp(name, command->name)) return command;
     if (spelling_distance(name, command->name) < spelling_distance(name, nearest->name)) nearest = command;
   }
@@ -72,7 +72,7 @@ static const Command *find_command(const char *name) {
 }
 
 // Answers a first argument that asks for help or the version.
-static bool answer_question(Pool *pool, int count, char **arguments) {
+static bool answer_question(Arena *arena, int count, char **arguments) {
   const char *first = arguments[0];
   if (!strcmp(first, "--version") || !strcmp(first, "version")) {
     print_line("ferrule %s", ferrule_version());
@@ -80,9 +80,9 @@ static bool answer_question(Pool *pool, int count, char **arguments) {
   }
   if (strcmp(first, "help") != 0 && strcmp(first, "--help") != 0 && strcmp(first, "-h") != 0) return false;
   if (count > 1)
-    print_help(pool, find_command(arguments[1]));
+    print_help(arena, find_command(arguments[1]));
   else
-    print_overview(pool);
+    print_overview(arena);
   return true;
 }
 
@@ -99,16 +99,17 @@ static void perform(void *argument) {
   Invocation *invocation = argument;
   Settings *settings = &invocation->settings;
   char **arguments = invocation->arguments;
+  arena_keep(settings->arena = arena_open());
   if (invocation->count < 1) refuse_usage("no command; ferrule --help lists them");
-  if ((invocation->passed = answer_question(settings->pool, invocation->count, arguments))) return;
+  if ((invocation->passed = answer_question(settings->arena, invocation->count, arguments))) return;
   int words = arguments[0][0] != '-';
   const Command *command = invocation->command = words ? find_command(arguments[0]) : &trtexec;
   settings->command = command->bit;
   terminal_set_stamps(command == &trtexec);
-  parse_arguments(settings, invocation->count - words, arguments + words);
+  parse_arguments(settings, invocation->count - words + 1, arguments + words - 1);
   if (settings->help) {
     terminal_set_stamps(false);
-    print_help(settings->pool, command);
+    print_help(settings->arena, command);
     invocation->passed = true;
     return;
   }
@@ -117,7 +118,7 @@ static void perform(void *argument) {
   terminal_set_level(settings->verbose ? FERRULE_LOG_VERBOSE : terse ? FERRULE_LOG_WARNING : FERRULE_LOG_INFO);
   for (int i = 0; i < settings->plugins.count; i++) check(ferrule_plugin_load(settings->plugins.items[i]));
   bool passed = command->perform(settings);
-  if (fflush(stdout) || ferror(stdout)) refuse_as(FERRULE_IO_ERROR, "cannot write the results: %s", strerror(errno));
+  if (fflush(stdout) || ferror(stdout)) fail(FERRULE_IO_ERROR, "cannot write the results: %s", strerror(errno));
   invocation->passed = passed;
 }
 
@@ -126,26 +127,32 @@ static void print_trtexec_outcome(void *argument) {
   const Invocation *invocation = argument;
   const char *line = "ferrule";
   for (int i = 0; i < invocation->count; i++)
-    line = pool_format(invocation->settings.pool, "%s %s", line, invocation->arguments[i]);
+    line = arena_printf(invocation->settings.arena, "%s %s", line, invocation->arguments[i]);
   terminal_set_stamps(false);
   print_line("&&&& %s Ferrule.trtexec [Ferrule v%s] # %s", invocation->passed ? "PASSED" : "FAILED", ferrule_version(),
              line);
 }
 
 int main(int count, char **arguments) {
-  Pool pool = {0};
   Invocation invocation = {
       .count = count - 1,
       .arguments = arguments + 1,
-      .settings = {&pool, .profile_in_use = -1, .top = -1, .iterations = -1, .duration_s = -1, .warm_up_ms = -1,
-                   .rtol = -1, .atol = -1, .jobs = 1, .trtexec.streams = 1},
+      .settings = {.profile_in_use = -1,
+                   .top = -1,
+                   .iterations = -1,
+                   .duration_s = -1,
+                   .warm_up_ms = -1,
+                   .rtol = -1,
+                   .atol = -1,
+                   .jobs = 1,
+                   .trtexec.streams = 1},
   };
-  static Problem problem;
-  if (!survive(perform, &invocation, &problem)) print_error(problem.message);
-  int status = invocation.passed ? 0 : problem.bad_usage ? EXIT_BAD_USAGE : EXIT_REFUSED;
+  Error problem = {0};
+  if (!attempt(perform, &invocation, &problem)) print_error(problem.message);
+  int status = invocation.passed ? 0 : problem.status == BAD_USAGE ? EXIT_BAD_USAGE : EXIT_REFUSED;
   if (invocation.command == &trtexec && !invocation.settings.help)
-    survive(print_trtexec_outcome, &invocation, &problem);
-  pool_empty(&pool);
+    attempt(print_trtexec_outcome, &invocation, &problem);
+  arena_free(invocation.settings.arena);
   // Ending by the signal itself lets a calling script stop too.
   if (terminal_interruption()) raise(terminal_interruption());
   return status;

@@ -27,23 +27,23 @@ typedef struct ShapeFlag {
   int profile, rank;
   int64_t dims[MAX_RANK];
 } ShapeFlag;
-typedef List(ShapeFlag) ShapeFlags;
+typedef Vec(ShapeFlag) ShapeFlags;
 
 // For ferrule_options_set.
 typedef struct LibraryOption {
   const char *flag, *name, *value;
 } LibraryOption;
 
-typedef List(double) Numbers;
+typedef Vec(double) Numbers;
 
 // A number that was not given is negative.
 typedef struct Settings {
-  Pool *pool;
+  Arena *arena;
   CommandBit command;
   Texts operands;
   bool help, json, verbose, quiet;
 
-  List(LibraryOption) options;
+  Vec(LibraryOption) options;
   ShapeFlags shapes;
   int shape_profile; // the one that the next shape flags belong to
   int profile_in_use;
@@ -69,7 +69,7 @@ typedef struct Settings {
     const char *load_engine, *export_output, *export_times, *export_profile, *export_layers;
     Texts raw_inputs, raw_references;
     Texts formats[2]; // by side
-    List(LibraryOption) pins;
+    Vec(LibraryOption) pins;
     const char *lowering_flag; // one that allows a narrower type than the model's
     bool strongly_typed, unconstrained;
     Numbers percentiles;

@@ -31,16 +31,16 @@ static void append_extents(ShapeFlag *shape, const char *extents, const char *wh
     refuse_usage("%s: \"%s\" is not a shape; write whole numbers, as in data=1x3x224x224", shape->flag, whole);
 }
 
-void shapes_parse(Pool *pool, const char *text, ShapeFlag common, ShapeFlags *shapes) {
-  Texts parts = split_list(pool, text);
+void shapes_parse(Arena *arena, const char *text, ShapeFlag common, ShapeFlags *shapes) {
+  Texts parts = split_list(arena, text);
   if (!parts.count) refuse_usage("%s: \"%s\" is not a shape", common.flag, text);
   for (int i = 0; i < parts.count; i++) {
     const char *part = parts.items[i], *extents = part + strlen(part);
     while (extents > part && extents[-1] != ':' && extents[-1] != '=') extents--;
     // A later part without a name goes on from the one before, as in data=1,3,224,224.
     if (extents > part || i == 0) {
-      common.pattern = extents > part ? unquoted(pool, part, (size_t)(extents - part - 1)) : NULL;
-      list_add(pool, *shapes, common);
+      common.pattern = extents > part ? unquoted(arena, part, (size_t)(extents - part - 1)) : NULL;
+      vec_push(arena, shapes, common);
     }
     append_extents(&shapes->items[shapes->count - 1], extents, text);
   }
@@ -52,10 +52,10 @@ int infos_find(TensorInfos infos, const char *name) {
   return -1;
 }
 
-const char *infos_names(Pool *pool, TensorInfos infos) {
+const char *infos_names(Arena *arena, TensorInfos infos) {
   const char *names = infos.count ? "" : "none";
   for (int i = 0; i < infos.count; i++)
-    names = pool_format(pool, "%s%s'%s'", names, i ? ", " : "", infos.items[i].name);
+    names = arena_printf(arena, "%s%s'%s'", names, i ? ", " : "", infos.items[i].name);
   return names;
 }
 
@@ -83,7 +83,7 @@ const ShapeFlag *shapes_find(const Settings *settings, TensorInfos inputs, int i
 }
 
 void shapes_check(const Settings *settings, TensorInfos inputs) {
-  Pool *pool = settings->pool;
+  Arena *arena = settings->arena;
   for (int i = 0; i < settings->shapes.count; i++) {
     const ShapeFlag *shape = &settings->shapes.items[i];
     if (shape->profile >= MAX_PROFILES) refuse_usage("an engine has at most %d profiles", MAX_PROFILES);
@@ -94,11 +94,11 @@ void shapes_check(const Settings *settings, TensorInfos inputs) {
       if (shapes_find(settings, inputs, input, shape->role, shape->profile) != shape) continue;
       if (info->kind == FERRULE_TENSOR && info->rank >= 0 && info->rank != shape->rank)
         refuse("%s gives input '%s' the shape %s, but its shape is %s", shape->flag, info->name,
-               shape_text(pool, shape->rank, shape->dims), shape_text(pool, info->rank, info->dims));
+               shape_text(arena, shape->rank, shape->dims), shape_text(arena, info->rank, info->dims));
     }
     if (!matched)
       refuse("%s: there is no input '%s'; the inputs are %s", shape->flag, shape->pattern ? shape->pattern : "",
-             infos_names(pool, inputs));
+             infos_names(arena, inputs));
   }
 }
 
@@ -118,11 +118,11 @@ static void raise_to(int64_t *dims, const int64_t *other, int rank) {
     if (other[axis] > dims[axis]) dims[axis] = other[axis];
 }
 
-void spans_cover(Pool *pool, Spans *spans, const ferrule_tensor *tensor) {
+void spans_cover(Arena *arena, Spans *spans, const ferrule_tensor *tensor) {
   if (tensor->rank > MAX_RANK) refuse("input '%s' has more than %d axes", tensor->name, MAX_RANK);
   Span *span = spans_find(*spans, tensor->name);
   if (!span) {
-    list_add(pool, *spans, (Span){.name = pool_format(pool, "%s", tensor->name), .rank = tensor->rank});
+    vec_push(arena, spans, (Span){.name = arena_string(arena, tensor->name), .rank = tensor->rank});
     span = &spans->items[spans->count - 1];
     for (int role = shape_min; role <= shape_max; role++) raise_to(span->dims[role], tensor->dims, tensor->rank);
   }

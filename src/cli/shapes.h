@@ -3,10 +3,10 @@
 
 #include "cli/settings.h"
 
-typedef List(ferrule_tensor_info) TensorInfos;
+typedef Vec(ferrule_tensor_info) TensorInfos;
 
 // Appends the shapes in "a:1x3,b=4" to `shapes`, each as a copy of `common` with its name and extents.
-void shapes_parse(Pool *pool, const char *text, ShapeFlag common, ShapeFlags *shapes);
+void shapes_parse(Arena *arena, const char *text, ShapeFlag common, ShapeFlags *shapes);
 
 // Refuses a shape that names no input, or has the wrong rank.
 void shapes_check(const Settings *settings, TensorInfos inputs);
@@ -20,9 +20,9 @@ typedef struct Span {
   int rank;
   int64_t dims[3][MAX_RANK]; // by role; the first shape seen is the one to tune for
 } Span;
-typedef List(Span) Spans;
+typedef Vec(Span) Spans;
 
-void spans_cover(Pool *pool, Spans *spans, const ferrule_tensor *tensor);
+void spans_cover(Arena *arena, Spans *spans, const ferrule_tensor *tensor);
 
 // Sets every range that the flags give. What they leave open stretches to cover `spans`.
 void shapes_set_ranges(const Settings *settings, TensorInfos inputs, Spans spans, ferrule_options *options);
@@ -31,4 +31,4 @@ void shapes_set_ranges(const Settings *settings, TensorInfos inputs, Spans spans
 int infos_find(TensorInfos infos, const char *name);
 
 // "'a', 'b'"
-const char *infos_names(Pool *pool, TensorInfos infos);
+const char *infos_names(Arena *arena, TensorInfos infos);

@@ -12,43 +12,43 @@ static void destroy_context(void *context) { ferrule_context_destroy(context); }
 // `test` builds on several threads, and has a line for each case in place of progress.
 static bool shows_progress(const Settings *settings) { return settings->command != for_test; }
 
-ferrule_options *options_from_settings(Pool *pool, const Settings *settings) {
+ferrule_options *options_from_settings(Arena *arena, const Settings *settings) {
   ferrule_options *options;
   check(ferrule_options_create(&options));
-  pool_own(pool, options, destroy_options);
+  arena_defer(arena, destroy_options, options);
   if (settings->command == for_test) check(ferrule_options_set(options, "precision", "fp32"));
   if (settings->command == for_verify) check(ferrule_options_set(options, "guard", "full"));
   for (int i = 0; i < settings->options.count; i++) {
     const LibraryOption *option = &settings->options.items[i];
     ferrule_status status = ferrule_options_set(options, option->name, option->value);
     if (status == FERRULE_INVALID_ARGUMENT) refuse_usage("%s: %s", option->flag, ferrule_last_error());
-    if (status != FERRULE_OK) refuse_as(status, "%s: %s", option->flag, ferrule_last_error());
+    if (status != FERRULE_OK) fail(status, "%s: %s", option->flag, ferrule_last_error());
   }
   ferrule_options_set_log(options, terminal_log, NULL);
   if (shows_progress(settings)) ferrule_options_set_progress(options, terminal_progress, NULL);
   return options;
 }
 
-ferrule_model *model_open(Pool *pool, const char *path) {
+ferrule_model *model_open(Arena *arena, const char *path) {
   ferrule_model *model;
   check_file(ferrule_model_open(path, &model), path);
-  pool_own(pool, model, destroy_model);
+  arena_defer(arena, destroy_model, model);
   return model;
 }
 
-TensorInfos model_tensors(Pool *pool, const ferrule_model *model, ferrule_side side) {
+TensorInfos model_tensors(Arena *arena, const ferrule_model *model, ferrule_side side) {
   TensorInfos infos = {0};
   for (int i = 0; i < ferrule_model_tensor_count(model, side); i++) {
-    list_add(pool, infos, (ferrule_tensor_info){.struct_size = sizeof(ferrule_tensor_info)});
+    vec_push(arena, &infos, (ferrule_tensor_info){.struct_size = sizeof(ferrule_tensor_info)});
     check(ferrule_model_tensor_info(model, side, i, &infos.items[i]));
   }
   return infos;
 }
 
-TensorInfos engine_tensors(Pool *pool, const ferrule_engine *engine, ferrule_side side) {
+TensorInfos engine_tensors(Arena *arena, const ferrule_engine *engine, ferrule_side side) {
   TensorInfos infos = {0};
   for (int i = 0; i < ferrule_engine_tensor_count(engine, side); i++) {
-    list_add(pool, infos, (ferrule_tensor_info){.struct_size = sizeof(ferrule_tensor_info)});
+    vec_push(arena, &infos, (ferrule_tensor_info){.struct_size = sizeof(ferrule_tensor_info)});
     check(ferrule_engine_tensor_info(engine, side, i, &infos.items[i]));
   }
   return infos;
@@ -72,7 +72,7 @@ static bool named_like_engine(const char *path) {
 static void warn_of_unused_flags(const Settings *settings, const char *path) {
   static const char *const for_builds[] = {"arch", "precision", "pin", "portable", "tier", "level"};
   for (int i = 0; i < settings->options.count; i++)
-    for (int j = 0; j < length_of(for_builds); j++)
+    for (int j = 0; j < COUNT_OF(for_builds); j++)
       if (!strcmp(settings->options.items[i].name, for_builds[j]))
         warn("%s has no effect: %s is already built", settings->options.items[i].flag, path);
   for (int i = 0; i < settings->shapes.count; i++)
@@ -84,31 +84,31 @@ static void load_engine(Subject *subject) {
   double start = seconds_now();
   terminal_begin_work();
   ferrule_status status = ferrule_engine_load(subject->path, subject->options, &subject->engine);
-  if (status == FERRULE_OK) pool_own(subject->pool, subject->engine, destroy_engine);
+  if (status == FERRULE_OK) arena_defer(subject->arena, destroy_engine, subject->engine);
   terminal_end_work();
   check_file(status, subject->path);
   subject->load_s = seconds_now() - start;
-  subject->inputs = engine_tensors(subject->pool, subject->engine, FERRULE_INPUT);
+  subject->inputs = engine_tensors(subject->arena, subject->engine, FERRULE_INPUT);
   warn_of_unused_flags(subject->settings, subject->path);
 }
 
-Subject *subject_open(Pool *pool, const Settings *settings, const char *path, FileKind kind) {
-  Subject *subject = pool_array(pool, Subject, 1);
-  *subject = (Subject){pool, settings, path, .options = options_from_settings(pool, settings)};
+Subject *subject_open(Arena *arena, const Settings *settings, const char *path, FileKind kind) {
+  Subject *subject = arena_new(arena, Subject, 1);
+  *subject = (Subject){arena, settings, path, .options = options_from_settings(arena, settings)};
   bool is_engine = starts_like_engine(path);
   if (kind == model_file && is_engine) refuse("%s is an engine, not an ONNX model", path);
   if (kind == engine_file || (kind == either_file && (is_engine || named_like_engine(path)))) {
     load_engine(subject);
   } else {
-    subject->model = model_open(pool, path);
-    subject->inputs = model_tensors(pool, subject->model, FERRULE_INPUT);
+    subject->model = model_open(arena, path);
+    subject->inputs = model_tensors(arena, subject->model, FERRULE_INPUT);
   }
   shapes_check(settings, subject->inputs);
   return subject;
 }
 
 void subject_cover(Subject *subject, Tensors inputs) {
-  for (int i = 0; i < inputs.count; i++) spans_cover(subject->pool, &subject->spans, &inputs.items[i]);
+  for (int i = 0; i < inputs.count; i++) spans_cover(subject->arena, &subject->spans, &inputs.items[i]);
 }
 
 void subject_add_sample(Subject *subject, Tensors inputs) {
@@ -116,8 +116,8 @@ void subject_add_sample(Subject *subject, Tensors inputs) {
 }
 
 void subject_check_samples(const Subject *subject) {
-  const Problem *problem = subject->sample_problem;
-  if (problem && problem->status != FERRULE_OK) refuse_as(problem->status, "%s", problem->message);
+  const Error *problem = subject->sample_problem;
+  if (problem && problem->status != FERRULE_OK) fail(problem->status, "%s", problem->message);
 }
 
 // The shapes that --shape gives, as tensors without data.
@@ -126,7 +126,7 @@ static Tensors shapes_in_use(const Subject *subject) {
   for (int input = 0; input < subject->inputs.count; input++) {
     const ShapeFlag *shape = shapes_find(subject->settings, subject->inputs, input, shape_in_use, 0);
     if (shape)
-      list_add(subject->pool, tensors,
+      vec_push(subject->arena, &tensors,
                (ferrule_tensor){.name = subject->inputs.items[input].name, .rank = shape->rank, .dims = shape->dims});
   }
   return tensors;
@@ -139,7 +139,7 @@ void subject_build(Subject *subject) {
   double start = seconds_now();
   if (shows_progress(subject->settings)) terminal_begin_work();
   ferrule_status status = ferrule_build(subject->model, subject->options, &subject->engine);
-  if (status == FERRULE_OK) pool_own(subject->pool, subject->engine, destroy_engine);
+  if (status == FERRULE_OK) arena_defer(subject->arena, destroy_engine, subject->engine);
   subject_check_samples(subject);
   if (!shows_progress(subject->settings)) {
     check(status);
@@ -160,7 +160,7 @@ void subject_save(const Subject *subject, const char *path) {
 json_t *subject_describe(const Subject *subject) {
   char *text;
   check(ferrule_engine_describe(subject->engine, &text));
-  return json_from_library(subject->pool, text);
+  return json_from_library(subject->arena, text);
 }
 
 static bool profile_takes(const ferrule_engine *engine, int profile, const ferrule_tensor *input) {
@@ -186,7 +186,7 @@ void subject_choose_profile(const Subject *subject, ferrule_context *context, Te
 ferrule_context *subject_context(const Subject *subject) {
   ferrule_context *context;
   check(ferrule_context_create(subject->engine, &context));
-  pool_own(subject->pool, context, destroy_context);
+  arena_defer(subject->arena, destroy_context, context);
   int profile = subject->settings->profile_in_use;
   if (profile >= 0) check(ferrule_context_set_profile(context, profile));
   Tensors shapes = shapes_in_use(subject);
@@ -200,5 +200,6 @@ Tensors subject_run(const Subject *subject, ferrule_context *context, Tensors in
   subject_choose_profile(subject, context, inputs);
   const ferrule_tensor *outputs;
   check(ferrule_context_run(context, inputs.items, inputs.count, &outputs));
-  return (Tensors){(ferrule_tensor *)outputs, ferrule_engine_tensor_count(subject->engine, FERRULE_OUTPUT)};
+  return (Tensors){.items = (ferrule_tensor *)outputs,
+                   .count = ferrule_engine_tensor_count(subject->engine, FERRULE_OUTPUT)};
 }

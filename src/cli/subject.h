@@ -1,25 +1,25 @@
-// The model or engine that a command works on. Its handles belong to its pool.
+// The model or engine that a command works on. Its handles belong to its arena.
 #pragma once
 
 #include "cli/json.h"
 #include "cli/shapes.h"
 
 typedef struct Subject {
-  Pool *pool;
+  Arena *arena;
   const Settings *settings;
   const char *path;
   ferrule_options *options;
-  ferrule_model *model;    // NULL if the file is an engine
-  ferrule_engine *engine;  // NULL until a model is built
-  TensorInfos inputs;      // the model's if there is one, else the engine's
-  Spans spans;             // shapes that the engine must take
-  Problem *sample_problem; // why a sample could not be read during the build; NULL if none are read then
+  ferrule_model *model;   // NULL if the file is an engine
+  ferrule_engine *engine; // NULL until a model is built
+  TensorInfos inputs;     // the model's if there is one, else the engine's
+  Spans spans;            // shapes that the engine must take
+  Error *sample_problem;  // why a sample could not be read during the build; NULL if none are read then
   double build_s, load_s;
 } Subject;
 
 typedef enum FileKind { model_file, engine_file, either_file } FileKind;
 
-Subject *subject_open(Pool *pool, const Settings *settings, const char *path, FileKind kind);
+Subject *subject_open(Arena *arena, const Settings *settings, const char *path, FileKind kind);
 
 // Has a build take these inputs' shapes, and check itself on their values.
 void subject_cover(Subject *subject, Tensors inputs);
@@ -45,8 +45,8 @@ void subject_choose_profile(const Subject *subject, ferrule_context *context, Te
 Tensors subject_run(const Subject *subject, ferrule_context *context, Tensors inputs);
 
 // Ferrule's options as the flags set them. Refuses a bad value as bad usage.
-ferrule_options *options_from_settings(Pool *pool, const Settings *settings);
+ferrule_options *options_from_settings(Arena *arena, const Settings *settings);
 
-ferrule_model *model_open(Pool *pool, const char *path);
-TensorInfos model_tensors(Pool *pool, const ferrule_model *model, ferrule_side side);
-TensorInfos engine_tensors(Pool *pool, const ferrule_engine *engine, ferrule_side side);
+ferrule_model *model_open(Arena *arena, const char *path);
+TensorInfos model_tensors(Arena *arena, const ferrule_model *model, ferrule_side side);
+TensorInfos engine_tensors(Arena *arena, const ferrule_engine *engine, ferrule_side side);

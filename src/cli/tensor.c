@@ -15,7 +15,7 @@ size_t element_count(int rank, const int64_t *dims) {
   size_t count = 1;
   for (int axis = 0; axis < rank; axis++)
     if (dims[axis] < 0 || __builtin_mul_overflow(count, dims[axis], &count) || count > SIZE_MAX / 16)
-      refuse_as(FERRULE_LIMIT_EXCEEDED, "a tensor has more elements than any memory holds");
+      fail(FERRULE_LIMIT_EXCEEDED, "a tensor has more elements than any memory holds");
   return count;
 }
 
@@ -84,8 +84,8 @@ long double tensor_get(const ferrule_tensor *tensor, size_t index) {
   return bits << spare >> spare;
 }
 
-const char *tensor_element_text(Pool *pool, const ferrule_tensor *tensor, size_t index) {
-  return pool_format(pool, "%.*Lg", dtype_is_float(tensor->dtype) ? 7 : 20, tensor_get(tensor, index));
+const char *tensor_element_text(Arena *arena, const ferrule_tensor *tensor, size_t index) {
+  return arena_printf(arena, "%.*Lg", dtype_is_float(tensor->dtype) ? 7 : 20, tensor_get(tensor, index));
 }
 
 static bool store_integer(ferrule_dtype dtype, long double value, void *element) {
@@ -110,33 +110,33 @@ static bool store_float(ferrule_dtype dtype, double value, void *element) {
   return !isinf(stored) || isinf(value);
 }
 
-ferrule_tensor tensor_convert(Pool *pool, const ferrule_tensor *tensor, ferrule_dtype dtype, const char *source) {
+ferrule_tensor tensor_convert(Arena *arena, const ferrule_tensor *tensor, ferrule_dtype dtype, const char *source) {
   if (tensor->dtype == dtype) return *tensor;
   size_t count = tensor_count(tensor), size = ferrule_dtype_size(dtype);
-  char *data = pool_allocate(pool, count, size);
+  char *data = arena_alloc(arena, count, size);
   bool to_float = dtype_is_float(dtype);
   for (size_t i = 0; i < count; i++) {
     long double value = tensor_get(tensor, i);
     if (!(to_float ? store_float(dtype, (double)value, data + i * size) : store_integer(dtype, value, data + i * size)))
-      refuse("%s: element %zu is %s, which does not fit %s", source, i, tensor_element_text(pool, tensor, i),
+      refuse("%s: element %zu is %s, which does not fit %s", source, i, tensor_element_text(arena, tensor, i),
              ferrule_dtype_name(dtype));
   }
   return (ferrule_tensor){tensor->name, dtype, tensor->rank, tensor->dims, data};
 }
 
-const char *shape_text(Pool *pool, int rank, const int64_t *dims) {
+const char *shape_text(Arena *arena, int rank, const int64_t *dims) {
   if (rank <= 0) return rank ? "any shape" : "scalar";
   const char *text = "";
   for (int axis = 0; axis < rank; axis++) {
-    const char *extent = dims[axis] < 0 ? "?" : pool_format(pool, "%lld", (long long)dims[axis]);
-    text = pool_format(pool, "%s%s%s", text, axis ? "x" : "", extent);
+    const char *extent = dims[axis] < 0 ? "?" : arena_printf(arena, "%lld", (long long)dims[axis]);
+    text = arena_printf(arena, "%s%s%s", text, axis ? "x" : "", extent);
   }
   return text;
 }
 
-const char *quantity_text(Pool *pool, double amount, const char *unit) {
+const char *quantity_text(Arena *arena, double amount, const char *unit) {
   static const char *const prefixes[] = {"", "k", "M", "G", "T", "P"};
   int power = 0;
-  for (; amount >= 999.5 && power + 1 < length_of(prefixes); power++) amount /= 1000;
-  return pool_format(pool, "%.3g %s%s", amount, prefixes[power], unit);
+  for (; amount >= 999.5 && power + 1 < COUNT_OF(prefixes); power++) amount /= 1000;
+  return arena_printf(arena, "%.3g %s%s", amount, prefixes[power], unit);
 }

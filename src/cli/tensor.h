@@ -3,11 +3,11 @@
 
 #include <stdint.h>
 
-#include "cli/pool.h"
+#include "cli/refusal.h"
 
 enum { MAX_RANK = 32 };
 
-typedef List(ferrule_tensor) Tensors;
+typedef Vec(ferrule_tensor) Tensors;
 
 const ferrule_tensor *tensors_find(Tensors tensors, const char *name);
 
@@ -20,14 +20,14 @@ bool dtype_is_float(ferrule_dtype dtype);
 
 // Any element of any type, exactly: a long double holds every 64-bit integer.
 long double tensor_get(const ferrule_tensor *tensor, size_t index);
-const char *tensor_element_text(Pool *pool, const ferrule_tensor *tensor, size_t index);
+const char *tensor_element_text(Arena *arena, const ferrule_tensor *tensor, size_t index);
 
 // The tensor in another type: a float type of 16 bits or more from any numbers, or an integer type from integers.
 // Refuses, naming `source`, a value that does not fit.
-ferrule_tensor tensor_convert(Pool *pool, const ferrule_tensor *tensor, ferrule_dtype dtype, const char *source);
+ferrule_tensor tensor_convert(Arena *arena, const ferrule_tensor *tensor, ferrule_dtype dtype, const char *source);
 
 // "1x3x?x?", where ? is a negative extent, or "scalar".
-const char *shape_text(Pool *pool, int rank, const int64_t *dims);
+const char *shape_text(Arena *arena, int rank, const int64_t *dims);
 
 // "1.5 MB" and the like, in powers of 1000.
-const char *quantity_text(Pool *pool, double amount, const char *unit);
+const char *quantity_text(Arena *arena, double amount, const char *unit);

@@ -17,12 +17,6 @@ void terminal_set_level(ferrule_log_level level) { shown_level = level; }
 void terminal_set_stamps(bool stamps) { stamped = stamps; }
 int terminal_interruption(void) { return interruption; }
 
-double seconds_now(void) {
-  struct timespec now;
-  clock_gettime(CLOCK_MONOTONIC, &now);
-  return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
-}
-
 // The bytes of the character at `text`, or 0 if it is a control, reorders its line or is not UTF-8.
 static int printable_length(const unsigned char *text) {
   if (text[0] < 0x80) return text[0] >= ' ' && text[0] != 0x7f;
@@ -76,7 +70,7 @@ static void write_line(FILE *stream, char severity, const char *text) {
 
 static void write_formatted(FILE *stream, char severity, const char *format, va_list arguments) {
   char *text;
-  if (vasprintf(&text, format, arguments) < 0) refuse_as(FERRULE_OUT_OF_MEMORY, "out of host memory");
+  if (vasprintf(&text, format, arguments) < 0) fail(FERRULE_OUT_OF_MEMORY, "out of host memory");
   write_line(stream, severity, text);
   free(text);
 }
@@ -155,5 +149,5 @@ void terminal_begin_work(void) {
 void terminal_end_work(void) {
   handle_signals(SIG_DFL);
   erase_progress();
-  if (interruption) refuse_as(FERRULE_CANCELLED, "interrupted");
+  if (interruption) fail(FERRULE_CANCELLED, "interrupted");
 }

@@ -4,7 +4,8 @@
 #include <stdint.h>
 #include <stdio.h>
 
-#include "cli/problem.h"
+#include "base/report.h"
+#include "cli/refusal.h"
 
 // One line of results, on stdout.
 void print_line(const char *format, ...) PRINTF_LIKE(1);
@@ -30,5 +31,3 @@ void terminal_end_work(void);
 
 // The signal that asked for cancellation, or 0.
 int terminal_interruption(void);
-
-double seconds_now(void);

@@ -2,33 +2,29 @@
 #include "cli/files/npy.h"
 #include "fuzz.h"
 
-typedef struct Trial {
-  Pool pool;
-  Bytes bytes;
-} Trial;
-
 // Reading every element shows whether the tensor lies within its memory.
-static void decode(Pool *pool, Bytes bytes) {
-  const ferrule_tensor tensor = npy_decode(pool, bytes, "array", FERRULE_BFLOAT16);
+static void decode(Arena *arena, Bytes bytes) {
+  const ferrule_tensor tensor = npy_decode(arena, bytes, "array", FERRULE_BFLOAT16);
   for (size_t i = 0; i < tensor_count(&tensor); ++i) tensor_get(&tensor, i);
 }
 
-static void read_array(void *argument) {
-  Trial *trial = argument;
-  decode(&trial->pool, trial->bytes);
+static void read_array(void *bytes) {
+  Arena *arena = arena_open();
+  decode(arena, *(const Bytes *)bytes);
+  arena_close(arena);
 }
 
-static void read_archive(void *argument) {
-  Trial *trial = argument;
-  const NpzMembers members = npz_unpack(&trial->pool, trial->bytes, "archive");
-  for (int i = 0; i < members.count; ++i) decode(&trial->pool, members.items[i].bytes);
+static void read_archive(void *bytes) {
+  Arena *arena = arena_open();
+  const NpzMembers members = npz_unpack(arena, *(const Bytes *)bytes, "archive");
+  for (int i = 0; i < members.count; ++i) decode(arena, members.items[i].bytes);
+  arena_close(arena);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
-  Trial trial = {.bytes = {data, size}};
-  Problem problem;
-  if (!survive(read_array, &trial, &problem)) accepted(problem.status, problem.message);
-  if (!survive(read_archive, &trial, &problem)) accepted(problem.status, problem.message);
-  pool_empty(&trial.pool);
+  Bytes bytes = {data, size};
+  Error problem;
+  if (!attempt(read_array, &bytes, &problem)) accepted(problem.status, problem.message);
+  if (!attempt(read_archive, &bytes, &problem)) accepted(problem.status, problem.message);
   return 0;
 }

@@ -231,7 +231,7 @@ def test_labels(ferrule: Ferrule, tmp_path: Path, colours: Path) -> None:
     assert "short.txt has 2 labels" in refusal(ferrule, colour_classifier(), colours, "--labels", "short.txt")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize(
     ("name", "text"), [("l.txt", "red\rgrün\r\n\t\nblé’s"), ("l.JSON", '["red", "grün",\r\n"blé’s"]')]
 )
@@ -244,7 +244,10 @@ def test_label_encodings(ferrule: Ferrule, tmp_path: Path, colours: Path, encodi
 @pytest.mark.parametrize(
     ("name", "contents", "words"),
     [
-        ("l.txt", b"a\0b", "zero byte"),
+        ("l.txt", b"a\0b", "not UTF-8 text, from byte 2"),
+        ("l.txt", "red\ngrün\nblue".encode("cp1252"), "not UTF-8 text, from byte 7 on. Save it as UTF-8"),
+        ("l.txt", "赤\n緑\n青".encode("shift_jis"), "iconv -f"),
+        ("l.json", '["r", "g", "b"]'.encode("utf-16"), "iconv -f UTF-16 -t UTF-8"),
         ("l.txt", b"\r\n", "no labels"),
         ("l.txt", b"<!doctype html>", "HTML"),
         ("l.json", b'["a",\n]', "not valid JSON: line 2"),

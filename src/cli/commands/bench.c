@@ -21,7 +21,7 @@ static json_t *upper_percentile(const json_t *report, Numbers times, double perc
 }
 
 static void complete_report(const Subject *subject, json_t *report) {
-  Numbers times = run_intervals(subject->pool, json_object_get(report, "runs"), "compute_start_ms", "compute_end_ms");
+  Numbers times = run_intervals(subject->arena, json_object_get(report, "runs"), "compute_start_ms", "compute_end_ms");
   json_object_del(report, "runs");
   json_put(report, "p90_ms", upper_percentile(report, times, 90));
   json_put(report, "p99_ms", upper_percentile(report, times, 99));
@@ -38,12 +38,12 @@ static void complete_report(const Subject *subject, json_t *report) {
 }
 
 static void print_report(const Subject *subject, const json_t *report) {
-  Pool *pool = subject->pool;
-  if (subject->settings->per_kernel) print_kernel_times(pool, report);
+  Arena *arena = subject->arena;
+  if (subject->settings->per_kernel) print_kernel_times(arena, report);
   print_line("Device      %s, %s", text_of(report, "device"), text_of(report, "precision"));
   for_each_json (input, json_object_get(report, "inputs"))
     print_line("Input       %s: %s %s", text_of(input, "name"), text_of(input, "dtype"),
-               json_shape_text(pool, json_object_get(input, "shape")));
+               json_shape_text(arena, json_object_get(input, "shape")));
   print_line("Median      %.4g ms over %.0f runs (min %.4g, mean %.4g, 90%% %.4g, 99%% %.4g, max %.4g)",
              number_of(report, "median_ms"), number_of(report, "iterations"), number_of(report, "min_ms"),
              number_of(report, "mean_ms"), number_of(report, "p90_ms"), number_of(report, "p99_ms"),
@@ -51,19 +51,19 @@ static void print_report(const Subject *subject, const json_t *report) {
   print_line("Throughput  %.1f inferences/s", 1000 * number_of(report, "iterations") / number_of(report, "wall_ms"));
   if (ferrule_engine_uses_gpu(subject->engine))
     print_line("Memory      %s (weights %s, activations %s, inputs and outputs %s)",
-               quantity_text(pool, number_of(report, "device_bytes"), "B"),
-               quantity_text(pool, number_of(report, "weight_bytes"), "B"),
-               quantity_text(pool, number_of(report, "activation_bytes"), "B"),
-               quantity_text(pool, number_of(report, "io_bytes"), "B"));
+               quantity_text(arena, number_of(report, "device_bytes"), "B"),
+               quantity_text(arena, number_of(report, "weight_bytes"), "B"),
+               quantity_text(arena, number_of(report, "activation_bytes"), "B"),
+               quantity_text(arena, number_of(report, "io_bytes"), "B"));
   print_line("%s      %.2f s", subject->model ? "Built " : "Loaded", subject->build_s + subject->load_s);
 }
 
 bool command_bench(const Settings *settings) {
-  Pool *pool = settings->pool;
-  Subject *subject = subject_open(pool, settings, settings->operands.items[0], either_file);
-  if (settings->html) check_result_path(pool, settings->html, subject->path);
+  Arena *arena = settings->arena;
+  Subject *subject = subject_open(arena, settings, settings->operands.items[0], either_file);
+  if (settings->html) check_result_path(arena, settings->html, subject->path);
   Feed *feed = feed_open(subject, settings->inputs);
-  Tensors inputs = feed_read(feed, pool, 0).inputs;
+  Tensors inputs = feed_read(feed, arena, 0).inputs;
   feed_prepare(feed, true);
   subject_build(subject);
   ferrule_context *context = subject_context(subject);
@@ -71,10 +71,10 @@ bool command_bench(const Settings *settings) {
   ferrule_timing_options defaults = {.iterations = ferrule_engine_uses_gpu(subject->engine) ? GPU_RUNS : CPU_RUNS,
                                      .warm_up_ms = WARM_UP_MS,
                                      .per_kernel = settings->per_kernel || settings->html};
-  json_t *report = time_context(pool, settings, context, inputs, defaults);
+  json_t *report = time_context(arena, settings, context, inputs, defaults);
   complete_report(subject, report);
   if (settings->html)
-    write_description_page(pool, settings->html, path_name(pool, subject->path), subject_describe(subject), report);
+    write_description_page(arena, settings->html, path_name(arena, subject->path), subject_describe(subject), report);
   if (settings->json)
     json_print(report);
   else

@@ -3,11 +3,11 @@
 #include "cli/terminal.h"
 
 bool command_build(const Settings *settings) {
-  Pool *pool = settings->pool;
+  Arena *arena = settings->arena;
   const char *path = settings->operands.items[0];
   if (!settings->output) refuse_usage("build needs -o ENGINE, the file to write");
-  Subject *subject = subject_open(pool, settings, path, model_file);
-  check_result_path(pool, settings->output, path);
+  Subject *subject = subject_open(arena, settings, path, model_file);
+  check_result_path(arena, settings->output, path);
   feed_prepare(feed_open(subject, settings->inputs), false);
   subject_build(subject);
   subject_save(subject, settings->output);
@@ -22,6 +22,6 @@ bool command_build(const Settings *settings) {
   print_line("Built %s in %.1f s: %s for %s, %zu %s, %s of weights", settings->output, subject->build_s,
              text_of(report, "precision"), on_gpu ? text_of(report, "arch") : "the CPU",
              json_array_size(json_object_get(report, "kernels")), on_gpu ? "kernels" : "operations",
-             quantity_text(pool, number_of(report, "weight_bytes"), "B"));
+             quantity_text(arena, number_of(report, "weight_bytes"), "B"));
   return true;
 }

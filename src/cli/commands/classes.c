@@ -3,23 +3,21 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "cli/files/files.h"
-
-Texts labels_read(Pool *pool, const char *path) {
+Texts labels_read(Arena *arena, const char *path) {
   Texts labels = {0};
   if (path_has_extension(path, ".json")) {
-    const json_t *root = json_from_file(pool, path), *config = json_object_get(root, "id2label");
+    const json_t *root = json_from_file(arena, path), *config = json_object_get(root, "id2label");
     const json_t *names = config ? config : root;
     for (size_t i = 0; i < json_array_size(names) + json_object_size(names); i++) {
       const json_t *name =
-          json_is_array(names) ? json_array_get(names, i) : json_object_get(names, pool_format(pool, "%zu", i));
+          json_is_array(names) ? json_array_get(names, i) : json_object_get(names, arena_printf(arena, "%zu", i));
       if (json_is_array(name)) name = json_array_get(name, json_array_size(name) - 1); // [synset, name]
       if (!json_is_string(name))
         refuse("%s has no name for class %zu; it must name each class from 0 up, and hold nothing else", path, i);
-      list_add(pool, labels, json_string_value(name));
+      vec_push(arena, &labels, json_string_value(name));
     }
   } else {
-    labels = file_lines(pool, path);
+    labels = file_lines(arena, path);
   }
   if (!labels.count) refuse("%s holds no labels", path);
   return labels;
@@ -45,9 +43,9 @@ static int best_first(const void *left, const void *right) {
   return a->index < b->index ? -1 : 1;
 }
 
-json_t *top_classes(Pool *pool, const ferrule_tensor *scores, size_t row, int top, Texts labels) {
+json_t *top_classes(Arena *arena, const ferrule_tensor *scores, size_t row, int top, Texts labels) {
   size_t count = class_count(scores);
-  Class *classes = pool_array(pool, Class, count);
+  Class *classes = arena_new(arena, Class, count);
   for (size_t i = 0; i < count; i++) classes[i] = (Class){i, (double)tensor_get(scores, row * count + i)};
   qsort(classes, count, sizeof *classes, best_first);
   double sum = 0, exponentials = 0;
@@ -56,7 +54,7 @@ json_t *top_classes(Pool *pool, const ferrule_tensor *scores, size_t row, int to
     exponentials += exp(classes[i].score - classes[0].score);
   }
   bool are_probabilities = classes[count - 1].score >= 0 && fabs(sum - 1) < 0.01;
-  json_t *best = json_owned(pool, json_array());
+  json_t *best = json_owned(arena, json_array());
   for (size_t i = 0; i < count && i < (size_t)top; i++) {
     json_t *entry = json_push(best, json_object());
     double score = classes[i].score;

@@ -3,11 +3,11 @@
 #include <math.h>
 #include <string.h>
 
-static const char *position_text(Pool *pool, const ferrule_tensor *tensor, size_t index) {
+static const char *position_text(Arena *arena, const ferrule_tensor *tensor, size_t index) {
   const char *text = "]";
   for (int axis = tensor->rank; axis-- > 0; index /= (size_t)tensor->dims[axis])
-    text = pool_format(pool, "%s%zu%s", axis ? ", " : "", index % (size_t)tensor->dims[axis], text);
-  return pool_format(pool, "[%s", text);
+    text = arena_printf(arena, "%s%zu%s", axis ? ", " : "", index % (size_t)tensor->dims[axis], text);
+  return arena_printf(arena, "[%s", text);
 }
 
 // How far past the tolerance the element is: positive for a mismatch.
@@ -17,13 +17,13 @@ static long double excess(long double actual, long double expected, Tolerance to
   return fabsl(actual - expected) - (tolerance.absolute + tolerance.relative * fabsl(expected));
 }
 
-const char *compare_tensors(Pool *pool, const ferrule_tensor *actual, const ferrule_tensor *expected,
+const char *compare_tensors(Arena *arena, const ferrule_tensor *actual, const ferrule_tensor *expected,
                             Tolerance tolerance) {
-  const char *shape = shape_text(pool, actual->rank, actual->dims);
-  const char *expected_shape = shape_text(pool, expected->rank, expected->dims);
+  const char *shape = shape_text(arena, actual->rank, actual->dims);
+  const char *expected_shape = shape_text(arena, expected->rank, expected->dims);
   if (actual->dtype != expected->dtype || strcmp(shape, expected_shape) != 0)
-    return pool_format(pool, "output '%s' is %s %s, not %s %s", actual->name, ferrule_dtype_name(actual->dtype), shape,
-                       ferrule_dtype_name(expected->dtype), expected_shape);
+    return arena_printf(arena, "output '%s' is %s %s, not %s %s", actual->name, ferrule_dtype_name(actual->dtype),
+                        shape, ferrule_dtype_name(expected->dtype), expected_shape);
   if (!dtype_is_float(actual->dtype)) tolerance = (Tolerance){0, 0};
   size_t count = tensor_count(actual), wrong = 0, worst = 0;
   long double largest = 0;
@@ -35,7 +35,7 @@ const char *compare_tensors(Pool *pool, const ferrule_tensor *actual, const ferr
     worst = i;
   }
   if (!wrong) return NULL;
-  return pool_format(pool, "output '%s' differs in %zu of %zu elements; at %s it is %s, not %s", actual->name, wrong,
-                     count, position_text(pool, actual, worst), tensor_element_text(pool, actual, worst),
-                     tensor_element_text(pool, expected, worst));
+  return arena_printf(arena, "output '%s' differs in %zu of %zu elements; at %s it is %s, not %s", actual->name, wrong,
+                      count, position_text(arena, actual, worst), tensor_element_text(arena, actual, worst),
+                      tensor_element_text(arena, expected, worst));
 }

@@ -27,8 +27,8 @@ typedef struct Evaluation {
 } Evaluation;
 
 // A file's name starts with its class: the number, or one of the labels, and then _ or a dot. -1 if it does not.
-static long class_of(const Evaluation *e, Pool *pool, const char *path) {
-  const char *name = path_name(pool, path);
+static long class_of(const Evaluation *e, Arena *arena, const char *path) {
+  const char *name = path_name(arena, path);
   long found = -1;
   for (int i = 0; i < e->labels.count; i++) {
     size_t length = strlen(e->labels.items[i]);
@@ -90,7 +90,7 @@ static void add_errors(Evaluation *e, Tensors ours, Tensors theirs, const Batch 
   }
 }
 
-static void score_batch(Evaluation *e, Pool *pool, const Batch *batch, int item) {
+static void score_batch(Evaluation *e, Arena *arena, const Batch *batch, int item) {
   Tensors ours = subject_run(e->engine.subject, e->engine.context, batch->inputs), theirs = {0};
   if (e->source.subject) theirs = subject_run(e->source.subject, e->source.context, batch->inputs);
   add_errors(e, ours, theirs, batch);
@@ -103,7 +103,7 @@ static void score_batch(Evaluation *e, Pool *pool, const Batch *batch, int item)
   if (batch->picture_rows && rows > (size_t)batch->item_count) rows = (size_t)batch->item_count;
   for (size_t row = 0; row < rows; row++, e->count++) {
     const char *path = e->feed->items.items[item + (batch->picture_rows ? (int)row : 0)];
-    long label = batch->picture_rows || rows == 1 ? class_of(e, pool, path) : -1;
+    long label = batch->picture_rows || rows == 1 ? class_of(e, arena, path) : -1;
     if (label >= (long)class_count(scores))
       refuse("%s is named for class %ld, but output '%s' has %zu classes", path, label, scores->name,
              class_count(scores));
@@ -117,28 +117,28 @@ static void score_batch(Evaluation *e, Pool *pool, const Batch *batch, int item)
 
 // The model in exact FP32, on the engine's device and for the samples' shapes.
 static Subject *open_source(const Settings *given, const Subject *engine) {
-  Pool *pool = given->pool;
-  Settings *settings = pool_array(pool, Settings, 1);
+  Arena *arena = given->arena;
+  Settings *settings = arena_new(arena, Settings, 1);
   *settings = *given;
   memset(&settings->options, 0, sizeof settings->options);
   settings->samples = NULL;
   for (int i = 0; i < given->options.count; i++)
     if (!strcmp(given->options.items[i].name, "cache") || !strcmp(given->options.items[i].name, "device"))
-      list_add(pool, settings->options, given->options.items[i]);
+      vec_push(arena, &settings->options, given->options.items[i]);
   if (!ferrule_engine_uses_gpu(engine->engine))
-    list_add(pool, settings->options, (LibraryOption){"--device", "device", "cpu"});
-  list_add(pool, settings->options, (LibraryOption){"--precision", "precision", "fp32"});
-  list_add(pool, settings->options, (LibraryOption){"--level", "level", "0"});
-  return subject_open(pool, settings, given->model, model_file);
+    vec_push(arena, &settings->options, (LibraryOption){"--device", "device", "cpu"});
+  vec_push(arena, &settings->options, (LibraryOption){"--precision", "precision", "fp32"});
+  vec_push(arena, &settings->options, (LibraryOption){"--level", "level", "0"});
+  return subject_open(arena, settings, given->model, model_file);
 }
 
 static void prepare_source(Evaluation *e, const Settings *settings) {
   Subject *source = e->source.subject = open_source(settings, e->engine.subject);
   Feed borrowed = *e->feed;
   borrowed.subject = source;
-  Pool *scratch = pool_child(settings->pool);
+  Arena *scratch = arena_child(settings->arena);
   feed_read(e->feed, scratch, 0); // settles how pictures are read, by the engine's shapes
-  pool_empty(scratch);
+  arena_clear(scratch);
   feed_prepare(&borrowed, true);
   subject_build(source);
   e->source.context = subject_context(source);
@@ -146,9 +146,9 @@ static void prepare_source(Evaluation *e, const Settings *settings) {
 
 static json_t *share_of(int count, int of) { return of ? json_finite((double)count / of) : json_null(); }
 
-static void print_json(const Evaluation *e, Pool *pool, double error) {
+static void print_json(const Evaluation *e, Arena *arena, double error) {
   bool compared = e->source.subject;
-  json_t *report = json_owned(pool, json_object());
+  json_t *report = json_owned(arena, json_object());
   json_put(report, "files", json_integer(e->feed->items.count));
   json_put(report, "classified", json_integer(e->count));
   json_put(report, "labelled", json_integer(e->labelled));
@@ -162,8 +162,8 @@ static void print_json(const Evaluation *e, Pool *pool, double error) {
 }
 
 static void print_accuracy(const Evaluation *e, const char *title, int ours, int theirs) {
-  const char *beside = e->source.subject ? pool_format(e->feed->subject->pool, "; the model in FP32 has %.1f%%",
-                                                       100.0 * theirs / e->labelled)
+  const char *beside = e->source.subject ? arena_printf(e->feed->subject->arena, "; the model in FP32 has %.1f%%",
+                                                        100.0 * theirs / e->labelled)
                                          : "";
   print_line("%-10s %.1f%% (%d of %d)%s", title, 100.0 * ours / e->labelled, ours, e->labelled, beside);
 }
@@ -181,11 +181,11 @@ static void print_report(const Evaluation *e, double error) {
 }
 
 bool command_eval(const Settings *settings) {
-  Pool *pool = settings->pool, *scratch = pool_child(pool);
+  Arena *arena = settings->arena, *scratch = arena_child(arena);
   if (!settings->samples) refuse_usage("eval needs --samples DIR, the inputs to score");
-  Evaluation e = {.engine.subject = subject_open(pool, settings, settings->operands.items[0], engine_file)};
-  e.feed = feed_open(e.engine.subject, (Texts){(const char **)&settings->samples, 1});
-  if (settings->labels) e.labels = labels_read(pool, settings->labels);
+  Evaluation e = {.engine.subject = subject_open(arena, settings, settings->operands.items[0], engine_file)};
+  e.feed = feed_open(e.engine.subject, (Texts){.items = (const char **)&settings->samples, .count = 1});
+  if (settings->labels) e.labels = labels_read(arena, settings->labels);
   bool any_label = false;
   for (int i = 0; i < e.feed->items.count; i++) any_label |= class_of(&e, scratch, e.feed->items.items[i]) >= 0;
   if (!any_label && !settings->model)
@@ -197,7 +197,7 @@ bool command_eval(const Settings *settings) {
   else
     note("add --model FILE for the agreement with the source model");
   for (int item = 0; item < e.feed->items.count;) {
-    pool_empty(scratch);
+    arena_clear(scratch);
     Batch batch = feed_read(e.feed, scratch, item);
     score_batch(&e, scratch, &batch, item);
     item += batch.item_count;
@@ -206,7 +206,7 @@ bool command_eval(const Settings *settings) {
     refuse("no output of %s is a row of class scores for each file", e.engine.subject->path);
   double error = e.error_squares == 0 ? 0 : sqrt(e.error_squares / e.squares);
   if (settings->json)
-    print_json(&e, pool, error);
+    print_json(&e, arena, error);
   else
     print_report(&e, error);
   return true;

@@ -5,26 +5,26 @@
 #include "cli/files/npy.h"
 #include "cli/terminal.h"
 
-static void add_weight(Pool *pool, Tensors *weights, const char *name, Bytes bytes, const char *path) {
-  ferrule_tensor tensor = npy_decode(pool, bytes, path, FERRULE_BFLOAT16);
+static void add_weight(Arena *arena, Tensors *weights, const char *name, Bytes bytes, const char *path) {
+  ferrule_tensor tensor = npy_decode(arena, bytes, path, FERRULE_BFLOAT16);
   tensor.name = name;
-  list_add(pool, *weights, tensor);
+  vec_push(arena, weights, tensor);
 }
 
 // Each argument is NAME=FILE.npy, or a .npz file whose arrays are named as the weights are.
-static Tensors read_weights(Pool *pool, Texts arguments) {
+static Tensors read_weights(Arena *arena, Texts arguments) {
   Tensors weights = {0};
   for (int i = 0; i < arguments.count; i++) {
     const char *argument = arguments.items[i], *equals = strchr(argument, '=');
     if (equals && !file_exists(argument)) {
-      add_weight(pool, &weights, pool_format(pool, "%.*s", (int)(equals - argument), argument),
-                 file_read(pool, equals + 1), equals + 1);
+      add_weight(arena, &weights, arena_printf(arena, "%.*s", (int)(equals - argument), argument),
+                 file_read(arena, equals + 1), equals + 1);
       continue;
     }
     if (path_has_extension(argument, ".npy")) refuse_usage("--weights %s needs a name: NAME=%s", argument, argument);
-    NpzMembers members = npz_unpack(pool, file_read(pool, argument), argument);
+    NpzMembers members = npz_unpack(arena, file_read(arena, argument), argument);
     for (int m = 0; m < members.count; m++)
-      add_weight(pool, &weights, members.items[m].name, members.items[m].bytes, argument);
+      add_weight(arena, &weights, members.items[m].name, members.items[m].bytes, argument);
   }
   return weights;
 }
@@ -32,20 +32,20 @@ static Tensors read_weights(Pool *pool, Texts arguments) {
 static void destroy_engine(void *engine) { ferrule_engine_destroy(engine); }
 
 bool command_refit(const Settings *settings) {
-  Pool *pool = settings->pool;
+  Arena *arena = settings->arena;
   if (!settings->output) refuse_usage("refit needs -o ENGINE, the file to write");
   if (!settings->model && !settings->weights.count) refuse_usage("refit needs --weights, or --model with new weights");
-  Subject *subject = subject_open(pool, settings, settings->operands.items[0], engine_file);
-  check_result_path(pool, settings->output, settings->model ? settings->model : "");
-  const ferrule_model *model = settings->model ? model_open(pool, settings->model) : NULL;
-  Tensors weights = read_weights(pool, settings->weights);
+  Subject *subject = subject_open(arena, settings, settings->operands.items[0], engine_file);
+  check_result_path(arena, settings->output, settings->model ? settings->model : "");
+  const ferrule_model *model = settings->model ? model_open(arena, settings->model) : NULL;
+  Tensors weights = read_weights(arena, settings->weights);
   feed_prepare(feed_open(subject, settings->inputs), true);
 
   double start = seconds_now();
   terminal_begin_work();
   ferrule_status status =
       ferrule_engine_refit(subject->engine, model, weights.items, weights.count, subject->options, &subject->engine);
-  if (status == FERRULE_OK) pool_own(pool, subject->engine, destroy_engine);
+  if (status == FERRULE_OK) arena_defer(arena, destroy_engine, subject->engine);
   terminal_end_work();
   check_file(status, subject->path);
   double seconds = seconds_now() - start;

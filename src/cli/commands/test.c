@@ -17,68 +17,72 @@ static const struct {
 typedef struct Case {
   const Settings *settings;
   const char *folder;
-  Pool pool;
   Outcome outcome;
   char *message; // from malloc; NULL for a pass
   double seconds;
 } Case;
 
 typedef struct Suite {
-  List(Case) cases;
+  Vec(Case) cases;
   atomic_int next;
 } Suite;
 
-static bool is_case(Pool *pool, const char *folder) { return file_exists(pool_format(pool, "%s/model.onnx", folder)); }
+static bool is_case(Arena *arena, const char *folder) {
+  return file_exists(arena_printf(arena, "%s/model.onnx", folder));
+}
 
 // A folder of cases stands for them all.
 static void add_cases(Suite *suite, const Settings *settings, const char *folder) {
-  Pool *pool = settings->pool;
+  Arena *arena = settings->arena;
   int before = suite->cases.count;
-  Texts entries = is_folder(folder) && !is_case(pool, folder) ? folder_list(pool, folder) : (Texts){0};
+  Texts entries = is_folder(folder) && !is_case(arena, folder) ? folder_list(arena, folder) : (Texts){0};
   for (int i = 0; i < entries.count; i++)
-    if (is_case(pool, entries.items[i])) list_add(pool, suite->cases, (Case){settings, .folder = entries.items[i]});
+    if (is_case(arena, entries.items[i])) vec_push(arena, &suite->cases, (Case){settings, .folder = entries.items[i]});
   if (suite->cases.count > before) return;
   if (file_exists(folder) && !is_folder(folder) && settings->operands.count > 1)
     warn("skipped %s, which is not a folder", folder);
   else
-    list_add(pool, suite->cases, (Case){settings, .folder = folder});
+    vec_push(arena, &suite->cases, (Case){settings, .folder = folder});
 }
 
 static void run_case(void *argument) {
   Case *test = argument;
-  test_case_run(&test->pool, test->settings, test->folder);
+  Arena *arena = arena_open();
+  test_case_run(arena, test->settings, test->folder);
+  arena_close(arena);
 }
 
 static void print_case(void *argument) {
   Case *test = argument;
-  char *message = pool_format(&test->pool, "%s%s", test->message ? ": " : "", test->message ? test->message : "");
+  Arena *arena = arena_open();
+  char *message = arena_printf(arena, "%s%s", test->message ? ": " : "", test->message ? test->message : "");
   for (char *at = message; (at = strchr(at, '\n'));) *at = ' ';
   print_line("%-11s %s%s", outcomes[test->outcome].word, test->folder, message);
+  arena_close(arena);
 }
 
 static void *work(void *argument) {
   Suite *suite = argument;
-  Problem problem;
+  Error problem;
   for (int index; (index = suite->next++) < suite->cases.count;) {
     Case *test = &suite->cases.items[index];
     double start = seconds_now();
-    if (!survive(run_case, test, &problem)) {
+    if (!attempt(run_case, test, &problem)) {
       test->outcome = problem.status == FERRULE_CHECK_FAILED  ? outcome_wrong
                       : problem.status == FERRULE_UNSUPPORTED ? outcome_unsupported
                                                               : outcome_error;
       test->message = strdup(problem.message);
     }
     test->seconds = seconds_now() - start;
-    if (!test->settings->json && !survive(print_case, test, &problem)) print_error(problem.message);
-    pool_empty(&test->pool);
+    if (!test->settings->json && !attempt(print_case, test, &problem)) print_error(problem.message);
   }
   return NULL;
 }
 
 // A thread that cannot be started only makes the rest take longer.
-static void run_suite(Pool *pool, Suite *suite, int jobs) {
+static void run_suite(Arena *arena, Suite *suite, int jobs) {
   int wanted = (jobs < suite->cases.count ? jobs : suite->cases.count) - 1, started = 0;
-  pthread_t *threads = pool_array(pool, pthread_t, wanted);
+  pthread_t *threads = arena_new(arena, pthread_t, wanted);
   while (started < wanted && !pthread_create(&threads[started], NULL, work, suite)) started++;
   work(suite);
   while (started) pthread_join(threads[--started], NULL);
@@ -89,8 +93,8 @@ static void free_messages(void *argument) {
   for (int i = 0; i < suite->cases.count; i++) free(suite->cases.items[i].message);
 }
 
-static void print_json(Pool *pool, const Suite *suite, const int *counts) {
-  json_t *report = json_owned(pool, json_object());
+static void print_json(Arena *arena, const Suite *suite, const int *counts) {
+  json_t *report = json_owned(arena, json_object());
   json_put(report, "failed", json_integer(suite->cases.count - counts[outcome_passed]));
   for (int outcome = 0; outcome < OUTCOME_COUNT; outcome++)
     json_put(report, outcomes[outcome].status, json_integer(counts[outcome]));
@@ -98,7 +102,7 @@ static void print_json(Pool *pool, const Suite *suite, const int *counts) {
   for (int i = 0; i < suite->cases.count; i++) {
     const Case *test = &suite->cases.items[i];
     json_t *entry = json_push(entries, json_object());
-    json_put(entry, "name", json_text(path_name(pool, test->folder)));
+    json_put(entry, "name", json_text(path_name(arena, test->folder)));
     json_put(entry, "path", json_text(test->folder));
     json_put(entry, "status", json_text(outcomes[test->outcome].status));
     json_put(entry, "message", test->message ? json_text(test->message) : json_null());
@@ -108,19 +112,19 @@ static void print_json(Pool *pool, const Suite *suite, const int *counts) {
 }
 
 bool command_test(const Settings *settings) {
-  Pool *pool = settings->pool;
-  options_from_settings(pool, settings); // a bad flag is refused once, not by every case
-  Suite *suite = pool_array(pool, Suite, 1);
+  Arena *arena = settings->arena;
+  options_from_settings(arena, settings); // a bad flag is refused once, not by every case
+  Suite *suite = arena_new(arena, Suite, 1);
   for (int i = 0; i < settings->operands.count; i++) add_cases(suite, settings, settings->operands.items[i]);
   if (!suite->cases.count) refuse("none of these is a folder with a model.onnx");
-  pool_own(pool, suite, free_messages);
-  run_suite(pool, suite, settings->jobs);
+  arena_defer(arena, free_messages, suite);
+  run_suite(arena, suite, settings->jobs);
 
   int counts[OUTCOME_COUNT] = {0};
   for (int i = 0; i < suite->cases.count; i++) counts[suite->cases.items[i].outcome]++;
   int failed = suite->cases.count - counts[outcome_passed];
   if (settings->json) {
-    print_json(pool, suite, counts);
+    print_json(arena, suite, counts);
     return !failed;
   }
   if (failed)

@@ -4,4 +4,4 @@
 #include "cli/settings.h"
 
 // Refuses with FERRULE_CHECK_FAILED for a wrong answer, and with the library's status for what it refuses.
-void test_case_run(Pool *pool, const Settings *settings, const char *folder);
+void test_case_run(Arena *arena, const Settings *settings, const char *folder);

@@ -5,7 +5,7 @@
 
 typedef struct Supplier {
   Feed *feed;
-  Pool *pool;
+  Arena *arena;
   int item; // the one that `inputs` holds, or -1
   Tensors inputs;
   int wanted;
@@ -31,8 +31,8 @@ static void refuse_nan(const ferrule_tensor *tensor, const char *path) {
 static void read_wanted(void *argument) {
   Supplier *supplier = argument;
   supplier->item = -1;
-  pool_empty(supplier->pool);
-  supplier->inputs = feed_read(supplier->feed, supplier->pool, supplier->wanted).inputs;
+  arena_clear(supplier->arena);
+  supplier->inputs = feed_read(supplier->feed, supplier->arena, supplier->wanted).inputs;
   for (int i = 0; i < supplier->inputs.count; i++)
     refuse_nan(&supplier->inputs.items[i], supplier->feed->items.items[supplier->wanted]);
   supplier->item = supplier->wanted;
@@ -42,16 +42,16 @@ static void read_wanted(void *argument) {
 static int32_t supply(void *user, int64_t index, const ferrule_tensor **inputs) {
   Supplier *supplier = user;
   supplier->wanted = (int)index;
-  if (supplier->item != index && !survive(read_wanted, supplier, supplier->feed->subject->sample_problem)) return -1;
+  if (supplier->item != index && !attempt(read_wanted, supplier, supplier->feed->subject->sample_problem)) return -1;
   *inputs = supplier->inputs.items;
   return supplier->inputs.count;
 }
 
 void calibration_feed_attach(Feed *samples) {
   Subject *subject = samples->subject;
-  Supplier *supplier = pool_array(subject->pool, Supplier, 1);
-  *supplier = (Supplier){samples, pool_child(subject->pool), .item = -1};
+  Supplier *supplier = arena_new(subject->arena, Supplier, 1);
+  *supplier = (Supplier){samples, arena_child(subject->arena), .item = -1};
   samples->any_batch = true;
-  subject->sample_problem = pool_array(subject->pool, Problem, 1);
+  subject->sample_problem = arena_new(subject->arena, Error, 1);
   check(ferrule_options_set_sample_source(subject->options, samples->items.count, supply, supplier));
 }

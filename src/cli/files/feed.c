@@ -11,29 +11,29 @@ static bool is_picture(const char *path) {
 }
 
 // The file of a data set's folder for that input, or NULL.
-static const char *data_set_file(Pool *pool, const char *folder, int input) {
-  const char *protobuf = pool_format(pool, "%s/input_%d.pb", folder, input);
-  const char *numpy = pool_format(pool, "%s/input_%d.npy", folder, input);
+static const char *data_set_file(Arena *arena, const char *folder, int input) {
+  const char *protobuf = arena_printf(arena, "%s/input_%d.pb", folder, input);
+  const char *numpy = arena_printf(arena, "%s/input_%d.npy", folder, input);
   return file_exists(protobuf) ? protobuf : file_exists(numpy) ? numpy : NULL;
 }
 
-static bool is_data_set(Pool *pool, const char *path) { return is_folder(path) && data_set_file(pool, path, 0); }
+static bool is_data_set(Arena *arena, const char *path) { return is_folder(path) && data_set_file(arena, path, 0); }
 
-static bool holds_inputs(Pool *pool, const char *path) {
-  if (is_folder(path)) return is_data_set(pool, path);
+static bool holds_inputs(Arena *arena, const char *path) {
+  if (is_folder(path)) return is_data_set(arena, path);
   return is_picture(path) || path_has_extension(path, ".npy") || path_has_extension(path, ".npz") ||
          path_has_extension(path, ".pb");
 }
 
-static void add_paths(Pool *pool, Texts *paths, const char *path) {
-  if (!is_folder(path) || is_data_set(pool, path)) {
-    list_add(pool, *paths, path);
+static void add_paths(Arena *arena, Texts *paths, const char *path) {
+  if (!is_folder(path) || is_data_set(arena, path)) {
+    vec_push(arena, paths, path);
     return;
   }
-  Texts entries = folder_list(pool, path), strays = {0};
+  Texts entries = folder_list(arena, path), strays = {0};
   for (int i = 0; i < entries.count; i++) {
-    Texts *list = holds_inputs(pool, entries.items[i]) ? paths : &strays;
-    list_add(pool, *list, entries.items[i]);
+    Texts *list = holds_inputs(arena, entries.items[i]) ? paths : &strays;
+    vec_push(arena, list, entries.items[i]);
   }
   if (strays.count == entries.count) refuse("%s holds no .jpg, .png, .npy, .npz or .pb files", path);
   if (strays.count) note("skipped %d of the entries of %s, such as %s", strays.count, path, strays.items[0]);
@@ -42,35 +42,35 @@ static void add_paths(Pool *pool, Texts *paths, const char *path) {
 static Source *source_of(Feed *feed, int input) {
   for (int i = 0; i < feed->sources.count; i++)
     if (feed->sources.items[i].input == input) return &feed->sources.items[i];
-  list_add(feed->subject->pool, feed->sources, (Source){.input = input});
+  vec_push(feed->subject->arena, &feed->sources, (Source){.input = input});
   return &feed->sources.items[feed->sources.count - 1];
 }
 
 // Returns the path, and sets `*input` if the argument names one. Names and paths may both hold an equals sign.
 static const char *split_argument(const Subject *subject, const char *argument, int *input) {
   for (const char *equals = strchr(argument, '='); equals; equals = strchr(equals + 1, '=')) {
-    int named = infos_find(subject->inputs, pool_format(subject->pool, "%.*s", (int)(equals - argument), argument));
+    int named = infos_find(subject->inputs, arena_printf(subject->arena, "%.*s", (int)(equals - argument), argument));
     if (named < 0) continue;
     *input = named;
     return equals + 1;
   }
   if (strchr(argument, '=') && !file_exists(argument))
     refuse("%s has no input '%.*s'; its inputs are %s", subject->path, (int)strcspn(argument, "="), argument,
-           infos_names(subject->pool, subject->inputs));
+           infos_names(subject->arena, subject->inputs));
   return argument;
 }
 
 static Feed *feed_create(Subject *subject) {
-  Feed *feed = pool_array(subject->pool, Feed, 1);
+  Feed *feed = arena_new(subject->arena, Feed, 1);
   feed->subject = subject;
-  feed->pictures = pool_array(subject->pool, PictureInput *, subject->inputs.count);
-  feed->conversion_noted = pool_array(subject->pool, bool, subject->inputs.count);
+  feed->pictures = arena_new(subject->arena, PictureInput *, subject->inputs.count);
+  feed->conversion_noted = arena_new(subject->arena, bool, subject->inputs.count);
   return feed;
 }
 
 static void add_source(Feed *feed, int input, const char *path) {
   if (!feed->subject->inputs.count) refuse("%s has no inputs, so %s cannot be one", feed->subject->path, path);
-  add_paths(feed->subject->pool, &source_of(feed, input)->paths, path);
+  add_paths(feed->subject->arena, &source_of(feed, input)->paths, path);
 }
 
 static void choose_items(Feed *feed) {
@@ -100,35 +100,35 @@ static bool is_sequence(const ferrule_tensor_info *info) {
 }
 
 // An absent optional still has to pass tensors for its content, which are ignored.
-static void add_absent_content(Pool *pool, const ferrule_tensor_info *info, Tensors *tensors) {
+static void add_absent_content(Arena *arena, const ferrule_tensor_info *info, Tensors *tensors) {
   int rank = is_sequence(info) ? 1 : info->rank > 0 ? info->rank : 0;
-  int64_t *dims = pool_array(pool, int64_t, rank + 2);
+  int64_t *dims = arena_new(arena, int64_t, rank + 2);
   for (int axis = 0; axis < rank && !is_sequence(info); axis++)
     dims[axis] = info->dims[axis] < 0 ? 1 : info->dims[axis];
   ferrule_tensor content = {info->name, info->dtype, rank, dims, NULL};
-  content.data = pool_allocate(pool, tensor_bytes(&content), 1);
-  list_add(pool, *tensors, content);
+  content.data = arena_alloc(arena, tensor_bytes(&content), 1);
+  vec_push(arena, tensors, content);
   if (is_sequence(info))
-    list_add(pool, *tensors,
-             (ferrule_tensor){pool_format(pool, "%s.shapes", info->name), FERRULE_INT64, 2, dims, dims});
+    vec_push(arena, tensors,
+             (ferrule_tensor){arena_printf(arena, "%s.shapes", info->name), FERRULE_INT64, 2, dims, dims});
 }
 
-void read_onnx_value(Pool *pool, const char *path, const ferrule_tensor_info *info, Tensors *tensors) {
-  Pool *scratch = pool_child(pool);
+void read_onnx_value(Arena *arena, const char *path, const ferrule_tensor_info *info, Tensors *tensors) {
+  Arena *scratch = arena_child(arena);
   Bytes bytes = file_read(scratch, path);
   if (is_failed_download(bytes)) refuse_contents(path, bytes, "an ONNX tensor");
   ferrule_tensor *parts;
   int32_t count;
   check_file(ferrule_decode_onnx_value(bytes.data, bytes.size, info->kind, info->name, &parts, &count), path);
-  pool_own(pool, parts, ferrule_free);
-  pool_empty(scratch);
-  Tensors value = {parts, count};
+  arena_defer(arena, ferrule_free, parts);
+  arena_clear(scratch);
+  Tensors value = {.items = parts, .count = count};
   if (info->kind >= FERRULE_OPTIONAL_TENSOR && !tensors_find(value, info->name))
-    add_absent_content(pool, info, tensors);
+    add_absent_content(arena, info, tensors);
   for (int i = 0; i < count; i++) {
     bool untyped = i == 0 && is_sequence(info) && !tensor_count(parts) && ferrule_dtype_name(info->dtype);
     if (untyped) parts[i].dtype = info->dtype; // a file cannot state an empty sequence's type
-    list_add(pool, *tensors, parts[i]);
+    vec_push(arena, tensors, parts[i]);
   }
 }
 
@@ -138,25 +138,25 @@ static bool converts(ferrule_dtype from, ferrule_dtype to) {
   return ferrule_dtype_name(to) && !dtype_is_float(from);
 }
 
-static ferrule_tensor as_one_row(Pool *pool, ferrule_tensor array) {
-  int64_t *dims = pool_array(pool, int64_t, array.rank + 1);
+static ferrule_tensor as_one_row(Arena *arena, ferrule_tensor array) {
+  int64_t *dims = arena_new(arena, int64_t, array.rank + 1);
   dims[0] = 1;
   memcpy(dims + 1, array.dims, (size_t)array.rank++ * sizeof *dims);
   array.dims = dims;
   return array;
 }
 
-static void add_array(Feed *feed, Pool *pool, int input, ferrule_tensor array, const char *path, Tensors *tensors) {
+static void add_array(Feed *feed, Arena *arena, int input, ferrule_tensor array, const char *path, Tensors *tensors) {
   const ferrule_tensor_info *info = &feed->subject->inputs.items[input];
   array.name = info->name;
   if (tensors_find(*tensors, info->name)) refuse("%s: input '%s' is given twice", path, info->name);
-  if (feed->any_batch && array.rank && array.rank == info->rank - 1) array = as_one_row(pool, array);
+  if (feed->any_batch && array.rank && array.rank == info->rank - 1) array = as_one_row(arena, array);
   bool fits = info->rank < 0 || info->rank == array.rank;
   for (int axis = feed->any_batch && array.rank > 1; fits && axis < info->rank; axis++)
     fits = info->dims[axis] < 0 || info->dims[axis] == array.dims[axis];
   if (!fits && info->kind == FERRULE_TENSOR)
-    refuse("%s has the shape %s, but input '%s' takes %s", path, shape_text(pool, array.rank, array.dims), info->name,
-           shape_text(pool, info->rank, info->dims));
+    refuse("%s has the shape %s, but input '%s' takes %s", path, shape_text(arena, array.rank, array.dims), info->name,
+           shape_text(arena, info->rank, info->dims));
   if (array.dtype != info->dtype && ferrule_dtype_name(info->dtype)) {
     const char *held = ferrule_dtype_name(array.dtype), *taken = ferrule_dtype_name(info->dtype);
     if (!converts(array.dtype, info->dtype))
@@ -164,48 +164,48 @@ static void add_array(Feed *feed, Pool *pool, int input, ferrule_tensor array, c
     if (!feed->conversion_noted[input])
       note("converting %s from %s to %s for input '%s'", path, held, taken, info->name);
     feed->conversion_noted[input] = true;
-    array = tensor_convert(pool, &array, info->dtype, path);
+    array = tensor_convert(arena, &array, info->dtype, path);
   }
-  list_add(pool, *tensors, array);
+  vec_push(arena, tensors, array);
 }
 
-static void read_archive(Feed *feed, Pool *pool, int input, const char *path, Tensors *tensors) {
+static void read_archive(Feed *feed, Arena *arena, int input, const char *path, Tensors *tensors) {
   TensorInfos inputs = feed->subject->inputs;
-  NpzMembers members = npz_unpack(pool, file_read(pool, path), path);
+  NpzMembers members = npz_unpack(arena, file_read(arena, path), path);
   int found = 0;
   for (int i = 0; i < members.count; i++) {
     const NpzMember *member = &members.items[i];
     int named = infos_find(inputs, member->name);
     if (named < 0 && members.count == 1) named = input;
-    if (named < 0 && i < inputs.count && !strcmp(member->name, pool_format(pool, "arr_%d", i))) named = i;
+    if (named < 0 && i < inputs.count && !strcmp(member->name, arena_printf(arena, "arr_%d", i))) named = i;
     if (named < 0) continue;
-    const char *source = pool_format(pool, "%s (%s)", path, member->name);
-    add_array(feed, pool, named, npy_decode(pool, member->bytes, source, inputs.items[named].dtype), source, tensors);
+    const char *source = arena_printf(arena, "%s (%s)", path, member->name);
+    add_array(feed, arena, named, npy_decode(arena, member->bytes, source, inputs.items[named].dtype), source, tensors);
     found++;
   }
   if (!found)
     refuse("%s holds arrays such as '%s', but the inputs are %s", path, members.items[0].name,
-           infos_names(pool, inputs));
+           infos_names(arena, inputs));
 }
 
-static void read_path(Feed *feed, Pool *pool, int input, const char *path, Tensors *tensors) {
+static void read_path(Feed *feed, Arena *arena, int input, const char *path, Tensors *tensors) {
   const ferrule_tensor_info *info = &feed->subject->inputs.items[input];
   if (is_folder(path)) {
     for (int i = 0; i < feed->subject->inputs.count; i++) {
-      const char *file = data_set_file(pool, path, i);
-      if (file && !is_folder(file)) read_path(feed, pool, i, file, tensors);
+      const char *file = data_set_file(arena, path, i);
+      if (file && !is_folder(file)) read_path(feed, arena, i, file, tensors);
     }
   } else if (path_has_extension(path, ".npz")) {
-    read_archive(feed, pool, input, path, tensors);
+    read_archive(feed, arena, input, path, tensors);
   } else if (path_has_extension(path, ".pb")) {
     Tensors parts = {0};
-    read_onnx_value(pool, path, info, info->kind == FERRULE_TENSOR ? &parts : tensors);
-    if (parts.count) add_array(feed, pool, input, parts.items[0], path, tensors);
+    read_onnx_value(arena, path, info, info->kind == FERRULE_TENSOR ? &parts : tensors);
+    if (parts.count) add_array(feed, arena, input, parts.items[0], path, tensors);
   } else {
-    Bytes bytes = file_read(pool, path);
+    Bytes bytes = file_read(arena, path);
     if (!path_has_extension(path, ".npy") && !bytes_start_with(bytes, "\x93NUMPY"))
       refuse_contents(path, bytes, "named as a .npy, .npz, .pb, .jpg or .png file");
-    add_array(feed, pool, input, npy_decode(pool, bytes, path, info->dtype), path, tensors);
+    add_array(feed, arena, input, npy_decode(arena, bytes, path, info->dtype), path, tensors);
   }
 }
 
@@ -223,7 +223,7 @@ static int batch_room(Feed *feed, const Source *source, int item) {
   return room;
 }
 
-Batch feed_read(Feed *feed, Pool *pool, int item) {
+Batch feed_read(Feed *feed, Arena *arena, int item) {
   Batch batch = {.item_count = feed->items.count ? feed->items.count - item : 1};
   for (int i = 0; i < feed->sources.count; i++) {
     const Source *source = &feed->sources.items[i];
@@ -235,12 +235,12 @@ Batch feed_read(Feed *feed, Pool *pool, int item) {
     bool shared = source->paths.count == 1;
     const char *const *paths = source->paths.items + (shared ? 0 : item);
     if (!is_picture(paths[0])) {
-      read_path(feed, pool, source->input, paths[0], &batch.inputs);
+      read_path(feed, arena, source->input, paths[0], &batch.inputs);
       continue;
     }
     PictureInput *plan = picture_plan(feed, source->input, paths[0]);
     int count = shared ? 1 : batch.item_count;
-    list_add(pool, batch.inputs, picture_input_read(pool, plan, paths, count, feed->any_batch ? 1 : plan->batch));
+    vec_push(arena, &batch.inputs, picture_input_read(arena, plan, paths, count, feed->any_batch ? 1 : plan->batch));
     if (source->paths.items == feed->items.items && plan->info->rank == 4) batch.picture_rows = plan->batch;
   }
   return batch;
@@ -273,14 +273,14 @@ static Feed *open_samples(const Feed *inputs) {
 
 // Makes samples of the first `sample_count` items.
 static void take_in(Feed *feed, int sample_count, bool cover) {
-  Pool *scratch = pool_child(feed->subject->pool);
+  Arena *scratch = arena_child(feed->subject->arena);
   int end = cover && shapes_may_vary(feed) ? feed->items.count : sample_count ? sample_count : 1;
   for (int item = 0; item < end && item < feed->items.count;) {
     Batch batch = feed_read(feed, scratch, item);
     if (cover) subject_cover(feed->subject, batch.inputs);
     if (item < sample_count) subject_add_sample(feed->subject, batch.inputs);
     item += batch.item_count;
-    pool_empty(scratch);
+    arena_clear(scratch);
   }
 }
 

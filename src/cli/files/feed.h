@@ -12,7 +12,7 @@ typedef struct Source {
 // Item N is the Nth file of each source. A source with one file gives it to every item.
 typedef struct Feed {
   Subject *subject;
-  List(Source) sources;
+  Vec(Source) sources;
   Texts items;             // the paths of the longest source
   PictureInput **pictures; // by input; NULL until it is given a picture
   bool *conversion_noted;  // by input
@@ -29,11 +29,11 @@ typedef struct Batch {
 Feed *feed_open(Subject *subject, Texts arguments);
 
 // Reads the inference that starts with that item. A feed without files has one, with no inputs.
-Batch feed_read(Feed *feed, Pool *pool, int item);
+Batch feed_read(Feed *feed, Arena *arena, int item);
 
 // Gives the subject the samples that --samples names, and then `inputs` if there are none. If `cover`, the engine
 // will take the shapes of both.
 void feed_prepare(Feed *inputs, bool cover);
 
 // Appends the tensors of a .pb file that holds the value `info`.
-void read_onnx_value(Pool *pool, const char *path, const ferrule_tensor_info *info, Tensors *tensors);
+void read_onnx_value(Arena *arena, const char *path, const ferrule_tensor_info *info, Tensors *tensors);

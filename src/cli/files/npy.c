@@ -20,10 +20,10 @@ static const char *header_field(const char *header, const char *key, const char 
   return at + 1 + strspn(at + 1, " ");
 }
 
-static ferrule_dtype parse_type(Pool *pool, const char *field, ferrule_dtype opaque, const char *path) {
+static ferrule_dtype parse_type(Arena *arena, const char *field, ferrule_dtype opaque, const char *path) {
   if ((field[0] != '\'' && field[0] != '"') || !field[1]) refuse("%s holds records, not an array of numbers", path);
-  const char *code = pool_format(pool, "%.*s", (int)strcspn(field + 2, "'\""), field + 2);
-  for (int i = 0; i < length_of(types); i++)
+  const char *code = arena_printf(arena, "%.*s", (int)strcspn(field + 2, "'\""), field + 2);
+  for (int i = 0; i < COUNT_OF(types); i++)
     if (!strcmp(code, types[i].code)) return types[i].dtype;
   bool numpy_lacks = opaque >= FERRULE_BFLOAT16 && (code[0] == 'V' || code[0] == 'f');
   if (numpy_lacks && strtoul(code + 1, NULL, 10) == ferrule_dtype_size(opaque)) return opaque;
@@ -69,28 +69,28 @@ static void reverse_elements(uint8_t *data, size_t bytes, size_t size) {
     }
 }
 
-ferrule_tensor npy_decode(Pool *pool, Bytes bytes, const char *path, ferrule_dtype opaque) {
+ferrule_tensor npy_decode(Arena *arena, Bytes bytes, const char *path, ferrule_dtype opaque) {
   if (!bytes_start_with(bytes, "\x93NUMPY")) refuse_contents(path, bytes, "a .npy file");
   if (bytes.size < 12) refuse("%s is cut short, inside its header", path);
   size_t start = bytes.data[6] == 1 ? 10 : 12;
   uint32_t length = 0;
   memcpy(&length, bytes.data + 8, start - 8);
   if (length > bytes.size - start) refuse("%s is cut short, inside its header", path);
-  const char *header = memcpy(pool_array(pool, char, (size_t)length + 1), bytes.data + start, length);
+  const char *header = memcpy(arena_new(arena, char, (size_t)length + 1), bytes.data + start, length);
   start += length;
 
   const char *type = header_field(header, "descr", path);
-  int64_t *dims = pool_array(pool, int64_t, MAX_RANK);
-  ferrule_tensor tensor = {.dtype = parse_type(pool, type, opaque, path), .dims = dims};
+  int64_t *dims = arena_new(arena, int64_t, MAX_RANK);
+  ferrule_tensor tensor = {.dtype = parse_type(arena, type, opaque, path), .dims = dims};
   tensor.rank = parse_shape(header_field(header, "shape", path), dims, path);
   long double needed = ferrule_dtype_size(tensor.dtype);
   for (int axis = 0; axis < tensor.rank; axis++) needed *= dims[axis];
   if (needed > bytes.size - start)
     refuse("%s is cut short: its shape, %s, needs %.0Lf bytes and it has %zu", path,
-           shape_text(pool, tensor.rank, dims), needed, bytes.size - start);
+           shape_text(arena, tensor.rank, dims), needed, bytes.size - start);
 
   size_t size = tensor_bytes(&tensor);
-  uint8_t *data = pool_array(pool, uint8_t, size);
+  uint8_t *data = arena_new(arena, uint8_t, size);
   if (header_field(header, "fortran_order", path)[0] == 'T')
     copy_from_fortran_order(data, bytes.data + start, &tensor);
   else
@@ -103,26 +103,26 @@ ferrule_tensor npy_decode(Pool *pool, Bytes bytes, const char *path, ferrule_dty
 }
 
 static const char *type_code(ferrule_dtype dtype) {
-  for (int i = 0; i < length_of(types); i++)
+  for (int i = 0; i < COUNT_OF(types); i++)
     if (types[i].dtype == dtype) return types[i].code;
   return NULL;
 }
 
-void npy_write(Pool *pool, const char *path, const ferrule_tensor *tensor) {
+void npy_write(Arena *arena, const char *path, const ferrule_tensor *tensor) {
   ferrule_dtype dtype = type_code(tensor->dtype)         ? tensor->dtype
                         : tensor->dtype == FERRULE_INT4  ? FERRULE_INT8
                         : tensor->dtype == FERRULE_UINT4 ? FERRULE_UINT8
                                                          : FERRULE_FLOAT32;
-  ferrule_tensor array = tensor_convert(pool, tensor, dtype, path);
+  ferrule_tensor array = tensor_convert(arena, tensor, dtype, path);
   const char *shape = "";
   for (int axis = 0; axis < array.rank; axis++)
-    shape = pool_format(pool, "%s%lld, ", shape, (long long)array.dims[axis]);
-  const char *fields = pool_format(pool, "{'descr': '%c%s', 'fortran_order': False, 'shape': (%s), }",
-                                   ferrule_dtype_size(dtype) == 1 ? '|' : '<', type_code(dtype), shape);
+    shape = arena_printf(arena, "%s%lld, ", shape, (long long)array.dims[axis]);
+  const char *fields = arena_printf(arena, "{'descr': '%c%s', 'fortran_order': False, 'shape': (%s), }",
+                                    ferrule_dtype_size(dtype) == 1 ? '|' : '<', type_code(dtype), shape);
   uint8_t magic[10] = {0x93, 'N', 'U', 'M', 'P', 'Y', 1, 0};
   size_t length = (sizeof magic + strlen(fields) + 64) / 64 * 64 - sizeof magic;
   memcpy(magic + 8, &(uint16_t){(uint16_t)length}, 2);
-  const char *header = pool_format(pool, "%-*s\n", (int)length - 1, fields);
+  const char *header = arena_printf(arena, "%-*s\n", (int)length - 1, fields);
   Bytes parts[] = {{magic, sizeof magic}, {(const uint8_t *)header, length}, {array.data, tensor_bytes(&array)}};
-  file_write(pool, path, parts, length_of(parts));
+  file_write(path, parts, COUNT_OF(parts));
 }

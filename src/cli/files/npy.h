@@ -6,16 +6,16 @@
 
 // Reads either byte order and either memory order into a nameless row-major tensor. Elements of a type that NumPy
 // lacks (it saves bfloat16 as "V2") are taken as `opaque`, if their size is its size.
-ferrule_tensor npy_decode(Pool *pool, Bytes bytes, const char *path, ferrule_dtype opaque);
+ferrule_tensor npy_decode(Arena *arena, Bytes bytes, const char *path, ferrule_dtype opaque);
 
 // A type that NumPy lacks is widened to float32 or to a byte.
-void npy_write(Pool *pool, const char *path, const ferrule_tensor *tensor);
+void npy_write(Arena *arena, const char *path, const ferrule_tensor *tensor);
 
 typedef struct NpzMember {
   const char *name; // without ".npy"
   Bytes bytes;
 } NpzMember;
-typedef List(NpzMember) NpzMembers;
+typedef Vec(NpzMember) NpzMembers;
 
 // The .npy files in an archive from numpy.savez or numpy.savez_compressed.
-NpzMembers npz_unpack(Pool *pool, Bytes archive, const char *path);
+NpzMembers npz_unpack(Arena *arena, Bytes archive, const char *path);

@@ -45,7 +45,7 @@ static void read_wide_sizes(const Archive *archive, uint64_t at, uint64_t end, E
   if (at + 4 > end) return;
   uint64_t *numbers[] = {&entry->size, &entry->packed_size, &entry->offset};
   at += 4;
-  for (int i = 0; i < length_of(numbers); i++)
+  for (int i = 0; i < COUNT_OF(numbers); i++)
     if (*numbers[i] == UINT32_MAX) {
       *numbers[i] = field(archive, at, 8);
       at += 8;
@@ -54,9 +54,9 @@ static void read_wide_sizes(const Archive *archive, uint64_t at, uint64_t end, E
 
 static uInt chunk(uint64_t bytes) { return bytes < UINT_MAX ? (uInt)bytes : UINT_MAX; }
 
-static const uint8_t *expand(Pool *pool, const Archive *archive, const uint8_t *packed, const Entry *entry) {
+static const uint8_t *expand(Arena *arena, const Archive *archive, const uint8_t *packed, const Entry *entry) {
   if (entry->size / BEST_DEFLATE_RATIO > entry->packed_size) refuse_damaged(archive);
-  uint8_t *data = pool_array(pool, uint8_t, entry->size);
+  uint8_t *data = arena_new(arena, uint8_t, entry->size);
   z_stream stream = {.next_in = packed, .next_out = data};
   int status = inflateInit2(&stream, -MAX_WBITS);
   while (status == Z_OK) {
@@ -65,24 +65,24 @@ static const uint8_t *expand(Pool *pool, const Archive *archive, const uint8_t *
     status = inflate(&stream, Z_NO_FLUSH);
   }
   inflateEnd(&stream);
-  if (status == Z_MEM_ERROR) refuse_as(FERRULE_OUT_OF_MEMORY, "out of host memory");
+  if (status == Z_MEM_ERROR) fail(FERRULE_OUT_OF_MEMORY, "out of host memory");
   if (status != Z_STREAM_END || stream.total_out != entry->size) refuse_damaged(archive);
   return data;
 }
 
-static Bytes extract(Pool *pool, const Archive *archive, const Entry *entry) {
+static Bytes extract(Arena *arena, const Archive *archive, const Entry *entry) {
   uint64_t at = entry->offset;
   if (field(archive, at, 4) != LOCAL_HEADER) refuse_damaged(archive);
   at += 30 + field(archive, at + 26, 2) + field(archive, at + 28, 2);
   if (entry->method != STORED && entry->method != DEFLATED)
     refuse("%s is compressed in a way that NumPy does not write (method %d)", archive->path, (int)entry->method);
   const uint8_t *data = entry->method == STORED ? span(archive, at, entry->size)
-                                                : expand(pool, archive, span(archive, at, entry->packed_size), entry);
+                                                : expand(arena, archive, span(archive, at, entry->packed_size), entry);
   if (crc32_z(0, data, entry->size) != entry->checksum) refuse_damaged(archive);
   return (Bytes){data, entry->size};
 }
 
-NpzMembers npz_unpack(Pool *pool, Bytes bytes, const char *path) {
+NpzMembers npz_unpack(Arena *arena, Bytes bytes, const char *path) {
   if (!bytes_start_with(bytes, "PK")) refuse_contents(path, bytes, "a .npz file");
   const Archive *archive = &(Archive){bytes, path};
   NpzMembers members = {0};
@@ -94,12 +94,12 @@ NpzMembers npz_unpack(Pool *pool, Bytes bytes, const char *path) {
                    .offset = field(archive, at + 42, 4)};
     uint64_t length = field(archive, at + 28, 2), extras = at + 46 + length, end = extras + field(archive, at + 30, 2);
     const uint8_t *spelling = span(archive, at + 46, length);
-    char *name = memcpy(pool_array(pool, char, length + 1), spelling, length);
+    char *name = memcpy(arena_new(arena, char, length + 1), spelling, length);
     read_wide_sizes(archive, extras, end, &entry);
     at = end + field(archive, at + 32, 2);
     if (!path_has_extension(name, ".npy")) continue;
     name[strlen(name) - 4] = 0;
-    list_add(pool, members, (NpzMember){name, extract(pool, archive, &entry)});
+    vec_push(arena, &members, (NpzMember){name, extract(arena, archive, &entry)});
   }
   if (!members.count) refuse("%s holds no arrays", path);
   return members;

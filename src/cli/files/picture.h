@@ -10,13 +10,13 @@ typedef struct Picture {
 } Picture;
 
 // Refuses, naming `path`, a size too large to be meant.
-Picture picture_create(Pool *pool, int64_t width, int64_t height, const char *path);
+Picture picture_create(Arena *arena, int64_t width, int64_t height, const char *path);
 
 // A JPEG or PNG file, whatever its name says, turned upright as its EXIF data asks. What is transparent lies on white.
 
-Picture picture_decode(Pool *pool, Bytes bytes, const char *path);
+Picture picture_decode(Arena *arena, Bytes bytes, const char *path);
 
 typedef enum ResizeMode { resize_crop, resize_stretch, resize_letterbox, resize_none } ResizeMode;
 
 // Resampling is bilinear and antialiased, with Pillow's arithmetic: rows first, then columns.
-Picture picture_fit(Pool *pool, Picture picture, int width, int height, ResizeMode mode, const char *path);
+Picture picture_fit(Arena *arena, Picture picture, int width, int height, ResizeMode mode, const char *path);

@@ -10,11 +10,11 @@
 
 enum { MAX_PIXELS = 1 << 28, EXIF_ORIENTATION = 0x112 };
 
-Picture picture_create(Pool *pool, int64_t width, int64_t height, const char *path) {
+Picture picture_create(Arena *arena, int64_t width, int64_t height, const char *path) {
   if (width < 1 || height < 1 || width > MAX_PIXELS / height)
     refuse("%s: a picture of %lldx%lld pixels is outside the limit of 1 to %d pixels", path, (long long)width,
            (long long)height, MAX_PIXELS);
-  return (Picture){(int)width, (int)height, pool_allocate(pool, (size_t)(width * height), 3)};
+  return (Picture){(int)width, (int)height, arena_alloc(arena, (size_t)(width * height), 3)};
 }
 
 // 0 past the end, which suits every use here.
@@ -34,13 +34,13 @@ static size_t exif_orientation(Bytes tiff) {
   return 1;
 }
 
-static Picture turn_upright(Pool *pool, Picture stored, size_t orientation, const char *path) {
+static Picture turn_upright(Arena *arena, Picture stored, size_t orientation, const char *path) {
   if (orientation < 2 || orientation > 8) return stored;
   bool transposed = orientation >= 5;
   bool from_right = orientation == 2 || orientation == 3 || orientation == 7 || orientation == 8;
   bool from_bottom = orientation == 3 || orientation == 4 || orientation == 6 || orientation == 7;
   Picture upright =
-      picture_create(pool, transposed ? stored.height : stored.width, transposed ? stored.width : stored.height, path);
+      picture_create(arena, transposed ? stored.height : stored.width, transposed ? stored.width : stored.height, path);
   uint8_t *to = upright.pixels;
   for (int y = 0; y < upright.height; y++)
     for (int x = 0; x < upright.width; x++, to += 3) {
@@ -74,22 +74,22 @@ static size_t jpeg_orientation(const struct jpeg_decompress_struct *decoder) {
   return 1;
 }
 
-static Picture decode_jpeg(Pool *pool, Bytes bytes, const char *path) {
-  struct jpeg_error_mgr *errors = jpeg_std_error(pool_array(pool, struct jpeg_error_mgr, 1));
+static Picture decode_jpeg(Arena *arena, Bytes bytes, const char *path) {
+  struct jpeg_error_mgr *errors = jpeg_std_error(arena_new(arena, struct jpeg_error_mgr, 1));
   errors->error_exit = jpeg_failed;
   errors->emit_message = jpeg_warned;
-  struct jpeg_decompress_struct *decoder = pool_array(pool, struct jpeg_decompress_struct, 1);
+  struct jpeg_decompress_struct *decoder = arena_new(arena, struct jpeg_decompress_struct, 1);
   decoder->err = errors;
   decoder->client_data = (void *)path;
-  pool_own(pool, decoder, destroy_jpeg);
+  arena_defer(arena, destroy_jpeg, decoder);
   jpeg_create_decompress(decoder);
   jpeg_mem_src(decoder, bytes.data, bytes.size);
   jpeg_save_markers(decoder, JPEG_APP0 + 1, 0xffff);
   jpeg_read_header(decoder, TRUE);
   bool inks = decoder->num_components == 4;
   decoder->out_color_space = inks ? JCS_CMYK : JCS_RGB;
-  Picture picture = picture_create(pool, decoder->image_width, decoder->image_height, path);
-  uint8_t *cmyk = pool_allocate(pool, (size_t)picture.width, 4);
+  Picture picture = picture_create(arena, decoder->image_width, decoder->image_height, path);
+  uint8_t *cmyk = arena_alloc(arena, (size_t)picture.width, 4);
   jpeg_start_decompress(decoder);
   for (int y = 0; y < picture.height; y++) {
     uint8_t *rgb = picture.pixels + (size_t)y * picture.width * 3;
@@ -98,7 +98,7 @@ static Picture decode_jpeg(Pool *pool, Bytes bytes, const char *path) {
     for (int x = 0; inks && x < picture.width; x++)
       for (int c = 0; c < 3; c++) rgb[3 * x + c] = (uint8_t)((cmyk[4 * x + c] * cmyk[4 * x + 3] + 127) / 255);
   }
-  return turn_upright(pool, picture, jpeg_orientation(decoder), path);
+  return turn_upright(arena, picture, jpeg_orientation(decoder), path);
 }
 
 typedef struct PngReader {
@@ -126,16 +126,16 @@ static void destroy_png(void *object) {
   png_destroy_read_struct(&reader->png, &reader->info, NULL);
 }
 
-static Picture decode_png(Pool *pool, Bytes bytes, const char *path) {
-  PngReader *reader = pool_array(pool, PngReader, 1);
-  pool_own(pool, reader, destroy_png);
+static Picture decode_png(Arena *arena, Bytes bytes, const char *path) {
+  PngReader *reader = arena_new(arena, PngReader, 1);
+  arena_defer(arena, destroy_png, reader);
   png_structp png = reader->png = png_create_read_struct(PNG_LIBPNG_VER_STRING, (void *)path, png_failed, png_warned);
   png_infop info = reader->info = png ? png_create_info_struct(png) : NULL;
-  if (!info) refuse_as(FERRULE_OUT_OF_MEMORY, "out of host memory");
+  if (!info) fail(FERRULE_OUT_OF_MEMORY, "out of host memory");
   reader->rest = bytes;
   png_set_read_fn(png, &reader->rest, png_supply);
   png_read_info(png, info);
-  Picture picture = picture_create(pool, png_get_image_width(png, info), png_get_image_height(png, info), path);
+  Picture picture = picture_create(arena, png_get_image_width(png, info), png_get_image_height(png, info), path);
   png_set_expand(png);
   png_set_scale_16(png);
   png_set_gray_to_rgb(png);
@@ -143,7 +143,7 @@ static Picture decode_png(Pool *pool, Bytes bytes, const char *path) {
   int passes = png_set_interlace_handling(png);
   png_read_update_info(png, info);
   size_t count = (size_t)picture.width * picture.height;
-  uint8_t *rgba = pool_allocate(pool, count, 4);
+  uint8_t *rgba = arena_alloc(arena, count, 4);
   for (int pass = 0; pass < passes; pass++)
     for (int y = 0; y < picture.height; y++) png_read_row(png, rgba + (size_t)y * picture.width * 4, NULL);
   png_read_end(png, info);
@@ -153,11 +153,11 @@ static Picture decode_png(Pool *pool, Bytes bytes, const char *path) {
   png_uint_32 exif_size = 0;
   png_bytep exif = NULL;
   png_get_eXIf_1(png, info, &exif_size, &exif);
-  return exif ? turn_upright(pool, picture, exif_orientation((Bytes){exif, exif_size}), path) : picture;
+  return exif ? turn_upright(arena, picture, exif_orientation((Bytes){exif, exif_size}), path) : picture;
 }
 
-Picture picture_decode(Pool *pool, Bytes bytes, const char *path) {
-  if (bytes_start_with(bytes, "\xff\xd8")) return decode_jpeg(pool, bytes, path);
-  if (bytes_start_with(bytes, "\x89PNG")) return decode_png(pool, bytes, path);
+Picture picture_decode(Arena *arena, Bytes bytes, const char *path) {
+  if (bytes_start_with(bytes, "\xff\xd8")) return decode_jpeg(arena, bytes, path);
+  if (bytes_start_with(bytes, "\x89PNG")) return decode_png(arena, bytes, path);
   refuse_contents(path, bytes, "a JPEG or PNG picture");
 }

@@ -19,7 +19,7 @@ static void choose_extents(const Subject *subject, int input, int64_t *dims) {
   size_t size = (size_t)info->rank * sizeof *dims;
   if (!subject->model) check(ferrule_engine_shape_range(subject->engine, profile, info->name, min, opt, NULL));
   static const ShapeRole rising_preference[] = {shape_min, shape_max, shape_opt};
-  for (int i = 0; subject->model && i < length_of(rising_preference); i++) {
+  for (int i = 0; subject->model && i < COUNT_OF(rising_preference); i++) {
     const ShapeFlag *shape = shapes_find(settings, subject->inputs, input, rising_preference[i], profile);
     if (shape) memcpy(shape->role == shape_min ? min : opt, shape->dims, size);
     if (shape && opt[0] < 0) memcpy(opt, shape->dims, size);
@@ -49,24 +49,24 @@ static void choose_normalisation(PictureInput *plan) {
     }
 }
 
-static const char *channels_text(Pool *pool, const PictureInput *plan, const double *values) {
-  const char *first = pool_format(pool, "%.4g", values[0] / 255);
-  return plan->channels == 1 ? first : pool_format(pool, "%s,%.4g,%.4g", first, values[1] / 255, values[2] / 255);
+static const char *channels_text(Arena *arena, const PictureInput *plan, const double *values) {
+  const char *first = arena_printf(arena, "%.4g", values[0] / 255);
+  return plan->channels == 1 ? first : arena_printf(arena, "%s,%.4g,%.4g", first, values[1] / 255, values[2] / 255);
 }
 
-static void announce(Pool *pool, const PictureInput *plan) {
+static void announce(Arena *arena, const PictureInput *plan) {
   const char *colours = plan->channels == 1 ? "grey" : plan->settings->bgr ? "BGR" : "RGB";
   const char *values = takes_bytes(plan) ? "from 0 to 255"
-                                         : pool_format(pool, "from 0 to 1, less mean %s, over std %s",
-                                                       channels_text(pool, plan, plan->mean),
-                                                       channels_text(pool, plan, plan->deviation));
+                                         : arena_printf(arena, "from 0 to 1, less mean %s, over std %s",
+                                                        channels_text(arena, plan, plan->mean),
+                                                        channels_text(arena, plan, plan->deviation));
   note("pictures for '%s': %s, channels %s, %s", plan->info->name, colours, plan->channels_last ? "last" : "first",
        values);
 }
 
 PictureInput *picture_input_plan(const Subject *subject, int input, const char *path) {
   const ferrule_tensor_info *info = &subject->inputs.items[input];
-  PictureInput *plan = pool_array(subject->pool, PictureInput, 1);
+  PictureInput *plan = arena_new(subject->arena, PictureInput, 1);
   *plan = (PictureInput){info, subject->settings, .batch = 1};
   bool takes_pixels = takes_bytes(plan) || (dtype_is_float(info->dtype) && ferrule_dtype_size(info->dtype) > 1);
   bool fits = takes_pixels && info->kind == FERRULE_TENSOR && (info->rank == 3 || info->rank == 4);
@@ -78,14 +78,14 @@ PictureInput *picture_input_plan(const Subject *subject, int input, const char *
   if (!fits || (channels >= 0 && !is_channel_count(channels)))
     refuse("%s is a picture, which input '%s' (%s %s) cannot take", path, info->name,
            ferrule_dtype_name(info->dtype) ? ferrule_dtype_name(info->dtype) : "not numbers",
-           shape_text(subject->pool, info->rank, info->dims));
+           shape_text(subject->arena, info->rank, info->dims));
   int open_side = subject->settings->resize == resize_none ? 0 : DEFAULT_SIDE;
   plan->batch = (int)dims[0];
   plan->channels = channels < 0 ? 3 : (int)channels;
   plan->height = sides[0] < 0 ? open_side : (int)sides[0];
   plan->width = sides[1] < 0 ? open_side : (int)sides[1];
   choose_normalisation(plan);
-  announce(subject->pool, plan);
+  announce(subject->arena, plan);
   return plan;
 }
 
@@ -112,26 +112,26 @@ static void store_pixels(const PictureInput *plan, Picture picture, void *data, 
     }
 }
 
-ferrule_tensor picture_input_read(Pool *pool, PictureInput *plan, const char *const *paths, int count, int batch) {
-  Pool *scratch = pool_child(pool);
+ferrule_tensor picture_input_read(Arena *arena, PictureInput *plan, const char *const *paths, int count, int batch) {
+  Arena *scratch = arena_child(arena);
   Picture picture = picture_decode(scratch, file_read(scratch, paths[0]), paths[0]);
   int height = plan->height ? plan->height : picture.height, width = plan->width ? plan->width : picture.width;
   const int64_t layouts[2][4] = {{batch, plan->channels, height, width}, {batch, height, width, plan->channels}};
-  const int64_t *dims = memcpy(pool_array(pool, int64_t, 4), layouts[plan->channels_last], sizeof layouts[0]);
+  const int64_t *dims = memcpy(arena_new(arena, int64_t, 4), layouts[plan->channels_last], sizeof layouts[0]);
   ferrule_tensor tensor = {plan->info->name, takes_bytes(plan) ? FERRULE_UINT8 : FERRULE_FLOAT32, plan->info->rank,
                            dims + 4 - plan->info->rank, NULL};
-  void *data = pool_allocate(pool, tensor_bytes(&tensor), 1);
+  void *data = arena_alloc(arena, tensor_bytes(&tensor), 1);
   tensor.data = data;
   for (int i = 0; i < batch; i++) {
     const char *path = paths[i < count ? i : count - 1];
     if (i > 0 && i < count) {
-      pool_empty(scratch);
+      arena_clear(scratch);
       picture = picture_decode(scratch, file_read(scratch, path), path);
     }
     if (picture.width != width || picture.height != height) announce_resizing(plan, height, width);
     picture = picture_fit(scratch, picture, width, height, plan->settings->resize, path);
     store_pixels(plan, picture, data, (size_t)i * element_count(3, dims + 1));
   }
-  pool_empty(scratch);
-  return tensor_convert(pool, &tensor, plan->info->dtype, paths[0]);
+  arena_clear(scratch);
+  return tensor_convert(arena, &tensor, plan->info->dtype, paths[0]);
 }

@@ -17,4 +17,4 @@ typedef struct PictureInput {
 PictureInput *picture_input_plan(const Subject *subject, int input, const char *path);
 
 // Reads up to a batch of pictures. The last one fills any places left.
-ferrule_tensor picture_input_read(Pool *pool, PictureInput *plan, const char *const *paths, int count, int batch);
+ferrule_tensor picture_input_read(Arena *arena, PictureInput *plan, const char *const *paths, int count, int batch);

@@ -27,10 +27,10 @@ static void compute_taps(Taps *taps, int position, int source_extent, double sca
 }
 
 // Scales rows to `width` pixels, keeps `kept` of them from `first`, and transposes: twice over, it scales both axes.
-static Picture scale_rows(Pool *pool, Picture source, int width, int first, int kept, const char *path) {
-  Picture target = picture_create(pool, source.height, kept, path);
+static Picture scale_rows(Arena *arena, Picture source, int width, int first, int kept, const char *path) {
+  Picture target = picture_create(arena, source.height, kept, path);
   double scale = (double)source.width / width;
-  Taps taps = {.weights = pool_array(pool, int32_t, 2 * ceil(scale) + 2)};
+  Taps taps = {.weights = arena_new(arena, int32_t, 2 * ceil(scale) + 2)};
   uint8_t *to = target.pixels;
   for (int x = first; x < first + kept; x++) {
     compute_taps(&taps, x, source.width, scale);
@@ -47,28 +47,28 @@ static Picture scale_rows(Pool *pool, Picture source, int width, int first, int 
 }
 
 // Scales to `scaled_width` by `scaled_height`, and keeps the middle `width` by `height`.
-static Picture scale_and_crop(Pool *pool, Picture source, double scaled_width, double scaled_height, int width,
+static Picture scale_and_crop(Arena *arena, Picture source, double scaled_width, double scaled_height, int width,
                               int height, const char *path) {
   if (fmax(scaled_width, scaled_height) > INT32_MAX) refuse("%s is too long and narrow to be cropped", path);
   int left = (int)rint((scaled_width - width) / 2), top = (int)rint((scaled_height - height) / 2);
-  Picture turned = scale_rows(pool, source, (int)scaled_width, left, width, path);
-  return scale_rows(pool, turned, (int)scaled_height, top, height, path);
+  Picture turned = scale_rows(arena, source, (int)scaled_width, left, width, path);
+  return scale_rows(arena, turned, (int)scaled_height, top, height, path);
 }
 
-static Picture crop(Pool *pool, Picture source, int width, int height, const char *path) {
+static Picture crop(Arena *arena, Picture source, int width, int height, const char *path) {
   double scaled_width = floor(width / crop_fraction), scaled_height = floor(height / crop_fraction);
   if (scaled_width * source.height > scaled_height * source.width)
     scaled_height = floor(scaled_width * source.height / source.width);
   else
     scaled_width = floor(scaled_height * source.width / source.height);
-  return scale_and_crop(pool, source, scaled_width, scaled_height, width, height, path);
+  return scale_and_crop(arena, source, scaled_width, scaled_height, width, height, path);
 }
 
-static Picture letterbox(Pool *pool, Picture source, int width, int height, const char *path) {
+static Picture letterbox(Arena *arena, Picture source, int width, int height, const char *path) {
   double scale = fmin((double)width / source.width, (double)height / source.height);
   int inner_width = (int)fmax(1, rint(source.width * scale)), inner_height = (int)fmax(1, rint(source.height * scale));
-  Picture inner = scale_and_crop(pool, source, inner_width, inner_height, inner_width, inner_height, path);
-  Picture target = picture_create(pool, width, height, path);
+  Picture inner = scale_and_crop(arena, source, inner_width, inner_height, inner_width, inner_height, path);
+  Picture target = picture_create(arena, width, height, path);
   memset(target.pixels, LETTERBOX_GREY, (size_t)width * height * 3);
   int left = (width - inner_width) / 2, top = (height - inner_height) / 2;
   for (int y = 0; y < inner_height; y++)
@@ -77,12 +77,12 @@ static Picture letterbox(Pool *pool, Picture source, int width, int height, cons
   return target;
 }
 
-Picture picture_fit(Pool *pool, Picture picture, int width, int height, ResizeMode mode, const char *path) {
+Picture picture_fit(Arena *arena, Picture picture, int width, int height, ResizeMode mode, const char *path) {
   if (picture.width == width && picture.height == height) return picture;
   switch (mode) {
-  case resize_crop: return crop(pool, picture, width, height, path);
-  case resize_letterbox: return letterbox(pool, picture, width, height, path);
-  case resize_stretch: return scale_and_crop(pool, picture, width, height, width, height, path);
+  case resize_crop: return crop(arena, picture, width, height, path);
+  case resize_letterbox: return letterbox(arena, picture, width, height, path);
+  case resize_stretch: return scale_and_crop(arena, picture, width, height, width, height, path);
   default:
     refuse("%s is %d pixels wide and %d high, but with --resize none it must be %d and %d", path, picture.width,
            picture.height, width, height);

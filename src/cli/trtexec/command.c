@@ -19,57 +19,59 @@ static const ferrule_timing_options default_timing = {.iterations = 10, .duratio
 static const double default_tolerance = 1e-5;
 
 // Reads "NAME:FILE", the raw bytes of one of `tensors`. Names and paths may both hold colons.
-static ferrule_tensor read_raw(Pool *pool, const char *flag, const char *argument, Tensors tensors) {
+static ferrule_tensor read_raw(Arena *arena, const char *flag, const char *argument, Tensors tensors) {
   for (const char *colon = argument + strlen(argument); colon-- > argument;) {
     const ferrule_tensor *like =
-        *colon == ':' ? tensors_find(tensors, unquoted(pool, argument, (size_t)(colon - argument))) : NULL;
+        *colon == ':' ? tensors_find(tensors, unquoted(arena, argument, (size_t)(colon - argument))) : NULL;
     if (!like) continue;
-    Bytes bytes = file_read(pool, colon + 1);
+    Bytes bytes = file_read(arena, colon + 1);
     if (bytes.size != tensor_bytes(like))
       refuse("%s: %s has %zu bytes, but '%s' (%s %s) needs %zu", flag, colon + 1, bytes.size, like->name,
-             ferrule_dtype_name(like->dtype), shape_text(pool, like->rank, like->dims), tensor_bytes(like));
+             ferrule_dtype_name(like->dtype), shape_text(arena, like->rank, like->dims), tensor_bytes(like));
     return (ferrule_tensor){like->name, like->dtype, like->rank, like->dims, bytes.data};
   }
   const char *names = "";
   for (int i = 0; i < tensors.count; i++)
-    names = pool_format(pool, "%s%s'%s'", names, i ? ", " : "", tensors.items[i].name);
+    names = arena_printf(arena, "%s%s'%s'", names, i ? ", " : "", tensors.items[i].name);
   refuse("%s: \"%s\" is not NAME:FILE with one of the names %s", flag, argument, names);
 }
 
 // Seeded values stand in for the inputs that no file gives.
 static Tensors gather_inputs(const Subject *subject, ferrule_context *context, Tensors given) {
-  Pool *pool = subject->pool;
+  Arena *arena = subject->arena;
   subject_choose_profile(subject, context, given);
   for (int i = 0; i < given.count; i++)
     check(ferrule_context_set_shape(context, given.items[i].name, given.items[i].rank, given.items[i].dims));
   const ferrule_tensor *seeded;
   check(ferrule_context_seed_inputs(context, &seeded));
-  Tensors all = {(ferrule_tensor *)seeded, ferrule_engine_tensor_count(subject->engine, FERRULE_INPUT)}, inputs = {0};
+  Tensors all = {.items = (ferrule_tensor *)seeded,
+                 .count = ferrule_engine_tensor_count(subject->engine, FERRULE_INPUT)};
+  Tensors inputs = {0};
   Texts raw = subject->settings->trtexec.raw_inputs;
-  for (int i = 0; i < raw.count; i++) list_add(pool, given, read_raw(pool, "--loadInputs", raw.items[i], all));
+  for (int i = 0; i < raw.count; i++) vec_push(arena, &given, read_raw(arena, "--loadInputs", raw.items[i], all));
   for (int i = 0; i < all.count; i++) {
     const ferrule_tensor *loaded = tensors_find(given, seeded[i].name), *input = loaded ? loaded : &seeded[i];
     print_line("Input %s: %s %s, %s", input->name, ferrule_dtype_name(input->dtype),
-               shape_text(pool, input->rank, input->dims), loaded ? "from a file" : "seeded values");
-    list_add(pool, inputs, *input);
+               shape_text(arena, input->rank, input->dims), loaded ? "from a file" : "seeded values");
+    vec_push(arena, &inputs, *input);
   }
   return inputs;
 }
 
 static bool report_outputs(const Subject *subject, ferrule_context *context, Tensors inputs) {
-  Pool *pool = subject->pool;
+  Arena *arena = subject->arena;
   const Settings *settings = subject->settings;
   Texts references = settings->trtexec.raw_references;
   if (!settings->trtexec.dump_output && !settings->trtexec.export_output && !references.count) return true;
   Tensors outputs = subject_run(subject, context, inputs);
-  if (settings->trtexec.dump_output) trtexec_print_outputs(pool, outputs);
-  if (settings->trtexec.export_output) trtexec_export_outputs(pool, settings->trtexec.export_output, outputs);
+  if (settings->trtexec.dump_output) trtexec_print_outputs(arena, outputs);
+  if (settings->trtexec.export_output) trtexec_export_outputs(arena, settings->trtexec.export_output, outputs);
   Tolerance tolerance = {settings->rtol >= 0 ? settings->rtol : default_tolerance,
                          settings->atol >= 0 ? settings->atol : default_tolerance};
   bool passed = true;
   for (int i = 0; i < references.count; i++) {
-    ferrule_tensor expected = read_raw(pool, "--loadRefOutputs", references.items[i], outputs);
-    const char *difference = compare_tensors(pool, tensors_find(outputs, expected.name), &expected, tolerance);
+    ferrule_tensor expected = read_raw(arena, "--loadRefOutputs", references.items[i], outputs);
+    const char *difference = compare_tensors(arena, tensors_find(outputs, expected.name), &expected, tolerance);
     if (difference)
       print_error(difference);
     else
@@ -81,31 +83,31 @@ static bool report_outputs(const Subject *subject, ferrule_context *context, Ten
 
 typedef struct Stream {
   const Settings *settings;
-  Pool *pool;
+  Arena *arena;
   ferrule_context *context;
   Tensors inputs;
   pthread_t thread;
   json_t *timing; // NULL after a problem
-  Problem problem;
+  Error problem;
 } Stream;
 
 static void time_stream(void *argument) {
   Stream *stream = argument;
-  stream->timing = time_context(stream->pool, stream->settings, stream->context, stream->inputs, default_timing);
+  stream->timing = time_context(stream->arena, stream->settings, stream->context, stream->inputs, default_timing);
 }
 
 static void *stream_thread(void *stream) {
-  survive(time_stream, stream, &((Stream *)stream)->problem);
+  attempt(time_stream, stream, &((Stream *)stream)->problem);
   return NULL;
 }
 
 static void time_streams(const Subject *subject, ferrule_context *first, Tensors inputs) {
-  Pool *pool = subject->pool;
+  Arena *arena = subject->arena;
   const Settings *settings = subject->settings;
   int count = settings->trtexec.streams, started = 1;
-  Stream *streams = pool_array(pool, Stream, count);
+  Stream *streams = arena_new(arena, Stream, count);
   for (int i = 0; i < count; i++) {
-    streams[i] = (Stream){settings, pool_child(pool), i ? subject_context(subject) : first, .inputs = inputs};
+    streams[i] = (Stream){settings, arena_child(arena), i ? subject_context(subject) : first, .inputs = inputs};
     subject_choose_profile(subject, streams[i].context, inputs);
   }
   while (started < count && !pthread_create(&streams[started].thread, NULL, stream_thread, &streams[started]))
@@ -114,17 +116,17 @@ static void time_streams(const Subject *subject, ferrule_context *first, Tensors
   for (int i = 1; i < started; i++) pthread_join(streams[i].thread, NULL);
   if (started < count) refuse("cannot start a thread for each of %d streams", count);
 
-  json_t *runs = json_owned(pool, json_array());
+  json_t *runs = json_owned(arena, json_array());
   double wall_ms = 0;
   for (int i = 0; i < count; i++) {
-    if (!streams[i].timing) refuse_as(streams[i].problem.status, "%s", streams[i].problem.message);
+    if (!streams[i].timing) fail(streams[i].problem.status, "%s", streams[i].problem.message);
     for_each_json (run, json_object_get(streams[i].timing, "runs")) json_push(runs, json_incref(run));
     wall_ms = fmax(wall_ms, number_of(streams[i].timing, "wall_ms"));
   }
   print_line("Timed %zu runs on %s, %s data transfers.", json_array_size(runs), text_of(streams[0].timing, "device"),
              settings->transfers ? "with" : "without");
   trtexec_print_summary(settings, runs, wall_ms);
-  if (settings->trtexec.export_times) trtexec_export_times(pool, settings->trtexec.export_times, runs);
+  if (settings->trtexec.export_times) trtexec_export_times(arena, settings->trtexec.export_times, runs);
 }
 
 static void profile_kernels(const Settings *settings, ferrule_context *context, Tensors inputs) {
@@ -132,27 +134,27 @@ static void profile_kernels(const Settings *settings, ferrule_context *context, 
   Settings brief = *settings;
   brief.duration_s = brief.warm_up_ms = 0;
   ferrule_timing_options options = {.iterations = default_timing.iterations, .per_kernel = 1};
-  const json_t *timing = time_context(settings->pool, &brief, context, inputs, options);
+  const json_t *timing = time_context(settings->arena, &brief, context, inputs, options);
   if (settings->per_kernel) {
     print_line("=== Profile (%.0f iterations) ===", number_of(timing, "profile_runs"));
-    print_kernel_times(settings->pool, timing);
+    print_kernel_times(settings->arena, timing);
   }
   if (settings->trtexec.export_profile)
-    trtexec_export_profile(settings->pool, settings->trtexec.export_profile, timing);
+    trtexec_export_profile(settings->arena, settings->trtexec.export_profile, timing);
 }
 
 static void check_files(const Settings *settings, const char *source) {
   const char *written[] = {settings->output, settings->trtexec.export_output, settings->trtexec.export_times,
                            settings->trtexec.export_profile, settings->trtexec.export_layers};
-  for (int i = 0; i < length_of(written); i++) {
+  for (int i = 0; i < COUNT_OF(written); i++) {
     if (!written[i]) continue;
-    check_result_path(settings->pool, written[i], source);
+    check_result_path(settings->arena, written[i], source);
   }
 }
 
 // What depends on several flags, in whatever order they came.
 static const Settings *settle_types(const Settings *given) {
-  Settings *settings = pool_array(given->pool, Settings, 1);
+  Settings *settings = arena_new(given->arena, Settings, 1);
   *settings = *given;
   const char *lowering = given->trtexec.pins.count ? given->trtexec.pins.items[0].flag : given->trtexec.lowering_flag;
   if (given->trtexec.strongly_typed && lowering) refuse_usage("%s cannot go with --stronglyTyped", lowering);
@@ -162,7 +164,7 @@ static const Settings *settle_types(const Settings *given) {
   for (int named = 0; named < 2 && !given->trtexec.unconstrained; named++)
     for (int i = 0; i < given->trtexec.pins.count; i++) {
       const LibraryOption pin = given->trtexec.pins.items[i];
-      if (named == !strchr(pin.value, '*')) list_add(given->pool, settings->options, pin);
+      if (named == !strchr(pin.value, '*')) vec_push(given->arena, &settings->options, pin);
     }
   return settings;
 }
@@ -182,28 +184,28 @@ static void relax_precision(const Settings *settings) {
 
 bool command_trtexec(const Settings *settings) {
   settings = settle_types(settings);
-  Pool *pool = settings->pool;
+  Arena *arena = settings->arena;
   const char *engine = settings->trtexec.load_engine, *source = engine ? engine : settings->model;
   if (!source) refuse_usage("give --onnx=MODEL or --loadEngine=ENGINE");
   if (settings->trtexec.streams > MAX_STREAMS) refuse_usage("at most %d streams can be timed", MAX_STREAMS);
   if (engine && settings->model) warn("--onnx has no effect beside --loadEngine");
   check_files(settings, source);
   relax_precision(settings);
-  Subject *subject = subject_open(pool, settings, source, engine ? engine_file : model_file);
+  Subject *subject = subject_open(arena, settings, source, engine ? engine_file : model_file);
   trtexec_apply_formats(subject, FERRULE_INPUT);
   trtexec_apply_formats(subject, FERRULE_OUTPUT);
   Feed *feed = feed_open(subject, settings->inputs);
-  Tensors given = feed_read(feed, pool, 0).inputs;
+  Tensors given = feed_read(feed, arena, 0).inputs;
   feed_prepare(feed, true);
   subject_build(subject);
   print_line("Engine %s in %f sec.", engine ? "loaded" : "built", subject->build_s + subject->load_s);
   if (settings->output) subject_save(subject, settings->output);
   if (settings->trtexec.dump_layers) {
     print_line("Layer Information:");
-    print_kernels(pool, subject_describe(subject));
+    print_kernels(arena, subject_describe(subject));
   }
   if (settings->trtexec.export_layers)
-    trtexec_export_layers(pool, settings->trtexec.export_layers, subject_describe(subject));
+    trtexec_export_layers(arena, settings->trtexec.export_layers, subject_describe(subject));
   if (settings->trtexec.skip_inference) return true;
 
   ferrule_context *context = subject_context(subject);

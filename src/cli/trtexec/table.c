@@ -19,40 +19,41 @@ static void allow_precision(Settings *settings, const Flag *flag, const char *va
 
 // A node has one precision for its arithmetic and its outputs, so FP32 wins wherever it is one of those given.
 static void pin_layers(Settings *settings, const Flag *flag, const char *value) {
-  Pool *pool = settings->pool;
-  Texts pins = split_list(pool, value);
+  Arena *arena = settings->arena;
+  Texts pins = split_list(arena, value);
   for (int i = 0; i < pins.count; i++) {
     const char *pin = pins.items[i], *colon = strrchr(pin, ':');
     if (!colon) refuse_usage("%s takes NAME:PRECISION, not \"%s\"", flag->name, pin);
-    const char *name = unquoted(pool, pin, (size_t)(colon - pin)), *wide = pool_format(pool, "%s=fp32", name);
+    const char *name = unquoted(arena, pin, (size_t)(colon - pin)), *wide = arena_printf(arena, "%s=fp32", name);
     bool is_wide = strstr(colon, "fp32");
     for (int j = 0; j < settings->trtexec.pins.count; j++)
       is_wide |= !strcmp(settings->trtexec.pins.items[j].value, wide);
-    const char *setting = is_wide ? wide : pool_format(pool, "%s=%.*s", name, (int)strcspn(colon + 1, "+"), colon + 1);
-    list_add(pool, settings->trtexec.pins, (LibraryOption){flag->name, "pin", setting});
+    const char *setting =
+        is_wide ? wide : arena_printf(arena, "%s=%.*s", name, (int)strcspn(colon + 1, "+"), colon + 1);
+    vec_push(arena, &settings->trtexec.pins, (LibraryOption){flag->name, "pin", setting});
   }
 }
 
 static void set_device(Settings *settings, const Flag *flag, const char *value) {
   bool numbered = isdigit((unsigned char)value[0]);
-  add_option(settings, flag, "device", numbered ? pool_format(settings->pool, "cuda:%s", value) : value);
+  add_option(settings, flag, "device", numbered ? arena_printf(settings->arena, "cuda:%s", value) : value);
 }
 
 static void add_list(Settings *settings, const Flag *flag, const char *value) {
-  Texts parts = split_list(settings->pool, value);
+  Texts parts = split_list(settings->arena, value);
   for (int i = 0; i < parts.count; i++) add_text(settings, flag, parts.items[i]);
 }
 
 // Scripts name TensorRT's standard library for its NMS operators, which are built in.
 static void add_plugins(Settings *settings, const Flag *flag, const char *value) {
   static const char standard[] = "libnvinfer_plugin.so";
-  Texts paths = split_list(settings->pool, value);
+  Texts paths = split_list(settings->arena, value);
   for (int i = 0; i < paths.count; i++) {
     const char *path = paths.items[i], *slash = strrchr(path, '/');
     if (!strncmp(slash ? slash + 1 : path, standard, strlen(standard)))
       note("%s: %s is TensorRT's, and is not loaded; its NMS operators are built in", flag->name, path);
     else
-      list_add(settings->pool, settings->plugins, path);
+      vec_push(settings->arena, &settings->plugins, path);
   }
 }
 
@@ -97,7 +98,7 @@ static bool is_memory_size(const char *text) {
 }
 
 static void ignore_pools(Settings *settings, const Flag *flag, const char *value) {
-  Texts pools = split_list(settings->pool, value);
+  Texts pools = split_list(settings->arena, value);
   for (int i = 0; i < pools.count; i++) {
     const char *colon = strchr(pools.items[i], ':');
     if (!colon != !strchr(flag->value, ':') || !is_memory_size(colon ? colon + 1 : pools.items[i]))
@@ -245,4 +246,4 @@ static const Flag rows[] = {
     {"--maxBatch", "N", for_trtexec, "give the batch in --maxShapes", DECLINED},
 };
 
-const FlagTable trtexec_flags = {rows, length_of(rows)};
+const FlagTable trtexec_flags = {rows, COUNT_OF(rows)};
