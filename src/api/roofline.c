@@ -2,26 +2,16 @@
 #include <math.h>
 
 #include "api/timing.h"
-
-// Dense FP16 operations of one multiprocessor in one clock, with FP32 sums. Consumer cards of sm_86, sm_89 and sm_120
-// reach half. An architecture that is not listed counts as the one before it.
-static const struct {
-  int arch, half_operations, float_operations;
-} units[] = {{75, 1024, 128}, {80, 2048, 128}, {86, 1024, 256},  {87, 2048, 256},
-             {89, 1024, 256}, {90, 4096, 256}, {100, 8192, 256}, {120, 1024, 256}};
+#include "target/target.h"
 
 Roofline roofline_of_device(const char *precision) {
   const DeviceProperties device = device_properties(DEFAULT_DEVICE);
   const DeviceRates rates = device_rates(DEFAULT_DEVICE);
-  int row = 0;
-  while (row + 1 < COUNT_OF(units) && units[row + 1].arch <= device.arch) ++row;
-  const double clocks = rates.clock_hertz * device.processors, half = units[row].half_operations * clocks;
-  const bool tf32 = !strcmp(precision, "tf32");
-  const bool plain = !strcmp(precision, "fp32") || (tf32 && device.arch < 80);
-  return (Roofline){plain  ? units[row].float_operations * clocks
-                    : tf32 ? half / 2
-                           : half,
-                    2 * half, rates.bytes_per_second};
+  Target target = target_typical(device.arch);
+  target.processors = device.processors;
+  target.clock_hertz = rates.clock_hertz;
+  return (Roofline){target_peak_operations(&target, target_type_of_precision(precision)),
+                    target_peak_operations(&target, DTYPE_I8), rates.bytes_per_second};
 }
 
 static bool reads_bytes(const json_t *kernel) {

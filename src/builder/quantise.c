@@ -42,8 +42,9 @@ static bool should_calibrate(const Job *job, const SampleSource *samples) {
                "precision 'best' chose FP16, since scales are never made up. For INT8, " HOW_TO_CALIBRATE);
     return false;
   }
-  if (quant->goal == GOAL_BEST && !job_has_int8(job)) {
-    report_log(reporter, FERRULE_LOG_INFO, "precision 'best' chose FP16, since the generic tier has no 8-bit kernels");
+  if (quant->goal == GOAL_BEST && !(job_abilities(job, &job->options->choices) & ABILITY_INT8)) {
+    report_log(reporter, FERRULE_LOG_INFO,
+               "precision 'best' chose FP16, since no tactic that it may use has 8-bit kernels");
     return false;
   }
   if (quant->goal == GOAL_BEST && sample_count(samples) == 1 && sample_rows(sample_get(job->arena, samples, 0)) < 2 &&
@@ -61,7 +62,7 @@ void quantise_job(Job *job, const SampleSource *samples) {
     job->calibration =
         calibrate(job->arena, &(QuantRequest){job->model.onnx, job->subject.reference, &options->quant, samples,
                                               options->choices.pins.items, options->choices.pins.count,
-                                              job_has_fp8(job), options->reporter});
+                                              job_abilities(job, &options->choices) & ABILITY_FP8, options->reporter});
     job->scheme = job->calibration->scheme;
     if (options->quant.export_path)
       scheme_export(job->scheme, job->model.onnx, job->subject.reference, options->quant.export_path);

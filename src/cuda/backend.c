@@ -2,22 +2,6 @@
 #include "cuda/tune/record.h"
 #include "runtime/device.h"
 
-// A common card of each architecture, for builds without a GPU. Any newer one gets the last row.
-static const Target typical_cards[] = {
-    {75, 40, 64 << 10, 64 << 10, 4 << 20, "T4"},          {80, 108, 163 << 10, 164 << 10, 40 << 20, "A100"},
-    {86, 68, 99 << 10, 100 << 10, 5 << 20, "RTX 3080"},   {87, 16, 163 << 10, 164 << 10, 4 << 20, "Orin"},
-    {89, 128, 99 << 10, 100 << 10, 72 << 20, "RTX 4090"}, {90, 132, 227 << 10, 228 << 10, 50 << 20, "H100"},
-    {100, 148, 227 << 10, 228 << 10, 126 << 20, "B200"},  {120, 188, 99 << 10, 100 << 10, 128 << 20, "RTX PRO 6000"}};
-
-static Target typical_target(int arch) {
-  if (arch < typical_cards[0].arch) fail(FERRULE_UNSUPPORTED, "sm_%d is too old: Ferrule needs sm_75 or newer", arch);
-  int row = 0;
-  while (row < COUNT_OF(typical_cards) - 1 && typical_cards[row].arch != arch) ++row;
-  Target target = typical_cards[row];
-  target.arch = arch;
-  return target;
-}
-
 Backend *backend_fork(const Backend *parent, Arena *arena) {
   Backend *backend = arena_new(arena, Backend, 1);
   *backend = (Backend){.arena = arena,
@@ -117,15 +101,19 @@ static void list_tactics(Arena *arena, const Block *block, Table *seen, CudaOutc
 }
 
 Plan *cuda_compile(Module *module, const CudaOptions *options, CudaOutcome *outcome) {
+  if (options->arch < OLDEST_ARCH)
+    fail(FERRULE_UNSUPPORTED, "sm_%d is too old: Ferrule needs sm_%d or newer", options->arch, OLDEST_ARCH);
   Arena *arena = module->arena;
   Backend root = {
-      .module = module, .options = options, .target = typical_target(options->arch), .typical = bindings_create(arena)};
+      .module = module, .options = options, .target = target_typical(options->arch), .typical = bindings_create(arena)};
   int driver_version = 0;
   if (options->use_gpu) {
     const DeviceProperties card = device_properties(DEFAULT_DEVICE);
-    root.target = (Target){options->arch,           card.processors,
-                           card.block_shared_bytes, card.processor_shared_bytes,
-                           card.l2_bytes,           arena_string(arena, card.name)};
+    root.target.name = arena_string(arena, card.name);
+    root.target.processors = card.processors;
+    root.target.block_shared_bytes = card.block_shared_bytes;
+    root.target.processor_shared_bytes = card.processor_shared_bytes;
+    root.target.l2_bytes = card.l2_bytes;
     driver_version = card.driver_version;
   }
   root.compiler = compiler_create(arena, options, driver_version);

@@ -4,15 +4,6 @@
 #include "base/table.h"
 #include "cuda/cuda.h"
 
-// The card that the plan is for. Without a GPU, a typical one of its architecture.
-typedef struct Target {
-  int arch;
-  int processors;
-  int block_shared_bytes, processor_shared_bytes;
-  int64_t l2_bytes;
-  const char *name;
-} Target;
-
 typedef struct Group Group;
 
 typedef struct PendingGroup {
@@ -38,7 +29,7 @@ typedef struct Backend {
   Arena *arena;
   Module *module;
   const CudaOptions *options;
-  Target target;
+  Target target; // the card that the plan is for; without a GPU, a typical one of its architecture
   Plan *plan;
   Bindings *typical;           // the first profile's tuned shapes
   Vec(KernelSource *) sources; // for each of the plan's kernels

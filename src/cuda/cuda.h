@@ -4,6 +4,7 @@
 #include "base/report.h"
 #include "ir/graph.h"
 #include "plan/plan.h"
+#include "target/target.h"
 
 // The fastest kinds of kernel to consider.
 typedef enum Tier { TIER_HOPPER, TIER_PORTABLE, TIER_GENERIC } Tier;
@@ -29,6 +30,9 @@ typedef struct CudaOutcome {
   Vec(const char *) tactics; // the names of the tactics in the plan that could be disabled
   Bytes record;              // see cuda/tune/record.h
 } CudaOutcome;
+
+// The Ability bits of the tactics that `arch`, `tier` and `disabled` allow. (tactics.c)
+unsigned cuda_abilities(const CudaOptions *options);
 
 // The plan is in the module's arena and shares its sizes. The graph is changed on the way.
 Plan *cuda_compile(Module *module, const CudaOptions *options, CudaOutcome *outcome);

@@ -67,7 +67,8 @@ typedef struct Candidates {
 
 struct Tactic {
   const char *name;
-  Tier tier;
+  Tier tier;          // the Hopper tier needs a target with wgmma
+  unsigned abilities; // the Ability bits that it brings, where the target has tensor cores for them
 
   // Offered each node that is not yet in a group, last to first, with the graph's nodes numbered and
   // owners[node->id] the group that has a node, or NULL. Fills in the group and returns true, or returns false. It

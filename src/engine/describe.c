@@ -2,6 +2,7 @@
 #include "engine/engine.h"
 #include "plan/walk.h"
 #include "runner/tensors.h"
+#include "target/target.h"
 
 static json_t *size_value(Size size, Bindings *bindings) {
   int64_t value;
@@ -200,12 +201,22 @@ static void describe_weights(Arena *arena, json_t *list, const Engine *engine) {
   }
 }
 
+// A common card of the engine's architecture, for reports that are made without one.
+static void describe_nominal_card(json_t *object, const Engine *engine) {
+  const Target card = target_typical(engine->plan->arch);
+  const DType type = target_type_of_precision(json_text_field(engine->about, "precision"));
+  json_put(object, "name", json_text(card.name));
+  json_put(object, "peak_flop_per_s", json_finite(target_peak_operations(&card, type)));
+  json_put(object, "peak_bytes_per_s", json_finite(card.bytes_per_second));
+}
+
 void engine_describe(json_t *object, const Engine *engine) {
   const Signature *signature = engine->signature;
   Arena *scratch = arena_open();
   json_put(object, "version", json_text(json_text_field(engine->about, "version")));
   json_put(object, "device", json_text(engine->plan ? "cuda" : "cpu"));
   json_put(object, "arch", json_text(engine->plan ? arena_printf(scratch, "sm_%d", engine->plan->arch) : NULL));
+  if (engine->plan) describe_nominal_card(json_put(object, "nominal_card", json_object()), engine);
   json_put(object, "precision", json_text(json_text_field(engine->about, "precision")));
   json_put(object, "portable", json_boolean(engine->bundle.data));
   describe_ports(scratch, json_put(object, "inputs", json_array()), signature->inputs.items, signature->inputs.count);

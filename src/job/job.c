@@ -34,6 +34,12 @@ Job *job_create(Arena *arena, Model model, const Options *options, Place place, 
   return job;
 }
 
+unsigned job_abilities(const Job *job, const Choices *choices) {
+  if (!job->arch) return ABILITY_INT8 | ABILITY_FP8;
+  return cuda_abilities(
+      &(CudaOptions){.arch = job->arch, .tier = job->options->tier, .disabled = choices->disabled_tactics});
+}
+
 bool job_try(void (*body)(void *), void *argument, Error *error) {
   if (attempt(body, argument, error)) return true;
   if (error->status == FERRULE_CANCELLED || error->status == FERRULE_OUT_OF_MEMORY ||
@@ -88,9 +94,7 @@ void candidate_build(Arena *arena, const Job *job, Candidate *candidate) {
   candidate->products = (ProductOutcomes){0};
   if (candidate->probes.count) add_probes(module, &candidate->probes);
   passes_run(module, &(PassOptions){.for_gpu = for_gpu,
-                                    .has_stem = job->arch == 90 && job->options->tier == TIER_HOPPER,
-                                    .has_int8 = job_has_int8(job),
-                                    .has_fp8 = job_has_fp8(job),
+                                    .abilities = job_abilities(job, choices),
                                     .products = &candidate->products,
                                     .calibrated = job->scheme != NULL,
                                     .precision = for_gpu ? choices->precision : PRECISION_FP32,

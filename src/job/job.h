@@ -37,9 +37,8 @@ Job *job_create(Arena *arena, Model model, const Options *options, Place place, 
 // The model as the engine should compute it.
 Module *job_import(Arena *arena, const Job *job, const ImportOptions *import);
 
-// Whether the engine's tier and GPU have such kernels. The CPU stands in for any.
-static inline bool job_has_int8(const Job *job) { return !job->arch || job->options->tier != TIER_GENERIC; }
-static inline bool job_has_fp8(const Job *job) { return job_has_int8(job) && (!job->arch || job->arch >= 89); }
+// The Ability bits of the kernels that the engine may use with these choices. The CPU stands in for any GPU.
+unsigned job_abilities(const Job *job, const Choices *choices);
 
 // Returns false if `body` fails in a way that says something about the model, its inputs or a candidate. Failures of
 // the machine, and cancellation, are raised again.

@@ -8,7 +8,7 @@
 #include "cuda/tactic.h"
 #include "runner/tensors.h"
 
-enum { OLDEST_ARCH = 75, MOST_PROFILES = 256 };
+enum { MOST_PROFILES = 256 };
 
 static const char *const precisions[] = {"fp32", "tf32", "fp16", "bf16", NULL};
 static const char *const tiers[] = {"hopper", "portable", "generic", NULL};

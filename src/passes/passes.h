@@ -4,6 +4,7 @@
 #include "base/report.h"
 #include "base/table.h"
 #include "ir/graph.h"
+#include "target/target.h"
 
 typedef enum Precision { PRECISION_FP32, PRECISION_TF32, PRECISION_FP16, PRECISION_BF16 } Precision;
 
@@ -26,8 +27,7 @@ typedef Vec(ProductOutcome) ProductOutcomes;
 
 typedef struct PassOptions {
   bool for_gpu;
-  bool has_stem;          // a kernel for convolutions of a few channels
-  bool has_int8, has_fp8; // kernels that multiply them
+  unsigned abilities; // the Ability bits of the kernels that the back end may use
   // Filled, in the module's arena, if the graph quantises anything or is `calibrated`. May be NULL.
   ProductOutcomes *products;
   bool calibrated;

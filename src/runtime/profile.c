@@ -2,6 +2,7 @@
 // CUDA graph, as the tuner does.
 #include "plan/walk.h"
 #include "runtime/run.h"
+#include "target/target.h"
 
 enum { GRAPH_MICROSECONDS = 200, MOST_REPEATS = 24, REPLAYS = 3 };
 // Beyond this, the launch's share is not worth the repeats.
@@ -60,7 +61,7 @@ double run_time_command(const Enqueue *run, const Command *command) {
 
   Arena *scratch = arena_open();
   Repetition repetition = {*command, (int)min_i64(MOST_REPEATS, 2 + (int64_t)(GRAPH_MICROSECONDS / (once + 1))),
-                           executor->program->plan->arch >= 90};
+                           target_typical(executor->program->plan->arch).dependent_launch};
   const CudaGraphExec graph = device_capture(scratch, executor->private_stream, issue_repeatedly, &repetition);
   const double total = device_time_graph(graph, run->stream, REPLAYS, NULL);
   arena_close(scratch);

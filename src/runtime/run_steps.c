@@ -4,6 +4,7 @@
 
 #include "plan/walk.h"
 #include "runtime/run.h"
+#include "target/target.h"
 
 // A recording unrolls loops, by up to this many steps.
 enum { MOST_UNROLLED = 20000, MOST_GRID_YZ = 65535 };
@@ -79,7 +80,8 @@ static bool resolve_launch(Walker *walker, Command *command) {
          walker->plan->kernels.items[launch->kernel].name, grid[0], grid[1], grid[2]);
   for (int axis = 0; axis < 3; ++axis) command->grid[axis] = (unsigned)grid[axis];
   command->function = executor->program->functions[launch->kernel];
-  command->overlaps = launch->overlaps && walker->plan->arch >= 90 && !walker->after_transfer && !walker->run->observe;
+  command->overlaps = launch->overlaps && target_typical(walker->plan->arch).dependent_launch &&
+                      !walker->after_transfer && !walker->run->observe;
   command->arguments = walker->recording ? command_arguments(walker->recording->arena, launch->argument_bytes)
                                          : memset(executor->arguments, 0, (size_t)launch->argument_bytes);
   vec_each (argument, &launch->arguments) fill_argument(walker, command, argument);

@@ -24,7 +24,8 @@ static void import(void *bytes) {
   Module *module = onnx_import(arena, onnx_parse(arena, *(Bytes *)bytes, "model", NULL), &(ImportOptions){0});
   module_verify(module);
   if (is_small(module->graph, bindings_create(arena)))
-    passes_run(module, &(PassOptions){.for_gpu = true, .has_int8 = true, .has_fp8 = true, .precision = PRECISION_FP16});
+    passes_run(module,
+               &(PassOptions){.for_gpu = true, .abilities = ABILITY_INT8 | ABILITY_FP8, .precision = PRECISION_FP16});
   module_verify(module);
   arena_close(arena);
 }

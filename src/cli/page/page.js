@@ -55,22 +55,12 @@ const shapeText = (/** @type {Array} */ shape) => (shape.length ? shape.join("×
 
 // ---- What is known of each kernel ----
 
-// Nominal figures of one card of each architecture: dense TFLOP/s by precision, and TB/s.
-const CARDS = {
-  sm_75: { name: "T4", fp32: 8.1, tf32: 8.1, fp16: 65, bf16: 8.1, int8: 130, memory: 0.32 },
-  sm_80: { name: "A100 SXM", fp32: 19.5, tf32: 156, fp16: 312, bf16: 312, int8: 624, memory: 2.04 },
-  sm_86: { name: "A10", fp32: 31.2, tf32: 62.5, fp16: 125, bf16: 125, int8: 250, memory: 0.6 },
-  sm_89: { name: "L40S", fp32: 91.6, tf32: 183, fp16: 362, bf16: 362, int8: 733, fp8: 733, memory: 0.864 },
-  sm_90: { name: "H100 SXM", fp32: 67, tf32: 495, fp16: 989, bf16: 989, int8: 1979, fp8: 1979, memory: 3.35 },
-};
-
 function findRoof() {
   if (report.peak_flop_per_s && report.peak_bytes_per_s)
     return { source: `the limits of the ${report.measured_on}`, flops: report.peak_flop_per_s, bandwidth: report.peak_bytes_per_s };
-  const card = CARDS[report.arch];
+  const card = report.nominal_card;
   if (!card) return null;
-  const flops = 1e12 * (card[report.precision] ?? card.fp16);
-  return { source: `the nominal limits of the ${card.name}`, flops, bandwidth: 1e12 * card.memory };
+  return { source: `the nominal limits of the ${card.name}`, flops: card.peak_flop_per_s, bandwidth: card.peak_bytes_per_s };
 }
 
 const roof = findRoof();

@@ -11,7 +11,7 @@ KernelWriter *kernel_begin(Backend *backend, const char *name) {
   k->name = name;
   k->defines.arena = k->fields.arena = k->functions.arena = k->code.arena = k->known.arena = arena;
   for (int i = 0; i < 3; ++i) k->launch.grid[i] = size_of(1);
-  k->launch.overlaps = backend->target.arch >= 90;
+  k->launch.overlaps = backend->target.dependent_launch;
   return k;
 }
 

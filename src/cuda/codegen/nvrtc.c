@@ -14,6 +14,7 @@
 #include "base/integer.h"
 #include "base/parallel.h"
 #include "cuda/codegen/embedded.h"
+#include "target/target.h"
 
 #define NVRTC_FUNCTIONS(X)                                                                                             \
   X(int, Version, int *major, int *minor)                                                                              \
@@ -151,7 +152,7 @@ Compilation nvrtc_compile(const Nvrtc *nvrtc, Arena *arena, const char *name, co
   Cleanup created;
   cleanup_push(&created, destroy_program, &program);
   // The driver's own cache, from 12.9 on, would hide the assembler's report.
-  const char *options[] = {arena_printf(arena, "-arch=sm_%d%s", arch, arch == 90 ? "a" : ""),
+  const char *options[] = {arena_printf(arena, "-arch=sm_%d%s", arch, target_typical(arch).wgmma ? "a" : ""),
                            "--ptxas-options=-v",
                            "-std=c++17",
                            "--disable-warnings",

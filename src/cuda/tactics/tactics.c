@@ -31,9 +31,23 @@ static bool list_has(const char *list, const char *name) {
   return false;
 }
 
+static bool is_allowed(const CudaOptions *options, const Target *target, const Tactic *tactic) {
+  return tactic->tier >= options->tier && (tactic->tier != TIER_HOPPER || target->wgmma) &&
+         !list_has(options->disabled, tactic->name);
+}
+
 bool tactic_is_allowed(const Backend *backend, const Tactic *tactic) {
-  return tactic->tier >= backend->options->tier && (tactic->tier != TIER_HOPPER || backend->target.arch == 90) &&
-         !list_has(backend->options->disabled, tactic->name);
+  return is_allowed(backend->options, &backend->target, tactic);
+}
+
+unsigned cuda_abilities(const CudaOptions *options) {
+  const Target target = target_typical(options->arch);
+  unsigned abilities = 0;
+  for (int i = 0; i < COUNT_OF(tactics); ++i)
+    if (is_allowed(options, &target, tactics[i])) abilities |= tactics[i]->abilities;
+  if (!target_multiplies(&target, DTYPE_I8)) abilities &= ~(unsigned)ABILITY_INT8;
+  if (!target_multiplies(&target, DTYPE_F8_E4M3FN)) abilities &= ~(unsigned)ABILITY_FP8;
+  return abilities;
 }
 
 Group *tactics_claim(Backend *backend, Node *anchor, Group *const *owners) {

@@ -59,7 +59,8 @@ Record *record_read(Arena *arena, const CudaOptions *options, Compiler *compiler
     fail(FERRULE_UNSUPPORTED, "the engine is from a later release, which is needed to refit it");
   Record *record = arena_new(arena, Record, 1);
   Target *target = &record->target;
-  *target = (Target){.arch = options->arch, .name = "the card that the engine was built for"};
+  *target = target_typical(options->arch);
+  target->name = "the card that the engine was built for";
   target->processors = get_bounded(&in, 1, 1 << 16, "number of multiprocessors");
   target->block_shared_bytes = get_bounded(&in, 48 << 10, 1 << 20, "amount of shared memory");
   target->processor_shared_bytes = get_bounded(&in, 48 << 10, 1 << 20, "amount of shared memory");

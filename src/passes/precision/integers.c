@@ -257,8 +257,10 @@ static void visit_product(Pass *pass, Node *product) {
       dtype_is_float(product->outputs[0]->type) ? match(arena, &m) : "its integer sums must stay exact";
   if (!reason && options->for_gpu && (pin || options->precision == PRECISION_FP32))
     reason = pin ? "its precision is pinned" : "the precision is fp32";
-  if (!reason && options->for_gpu && !(dtype_is_float(m.codes->type) ? options->has_fp8 : options->has_int8))
-    reason = options->has_int8 ? "FP8 kernels need sm_89 or later" : "the generic tier has no 8-bit kernels";
+  if (!reason && options->for_gpu &&
+      !(options->abilities & (dtype_is_float(m.codes->type) ? ABILITY_FP8 : ABILITY_INT8)))
+    reason = options->abilities & ABILITY_INT8 ? "FP8 kernels need sm_89 or later"
+                                               : "no tactic that the build may use has 8-bit kernels";
   if (options->products) {
     const Value *w = product->inputs[1];
     const Size depth =

@@ -207,37 +207,37 @@ static Value *write_sum(Graph *g, Linear *sum) {
 // ---- Quantising ----
 
 // The codes are x * factor + zero_point, clamped to [low, high] before the zero point is added.
-typedef struct Target {
+typedef struct Quantiser {
   DType type;
   Channels factor, zero_point;
   double low, high;
-} Target;
+} Quantiser;
 
-// Moves the target above a map that keeps order. Returns that map's operand, or NULL.
-static Value *peel(Linear *sum, Target *target, const Value *value) {
+// Moves the quantiser above a map that keeps order. Returns that map's operand, or NULL.
+static Value *peel(Linear *sum, Quantiser *quantiser, const Value *value) {
   Channels numbers;
   Value *x = with_constant(sum, value, SCALAR_MUL, &numbers);
   if (x && is_positive(numbers)) {
-    target->factor = combine(sum->arena, target->factor, SCALAR_MUL, numbers);
+    quantiser->factor = combine(sum->arena, quantiser->factor, SCALAR_MUL, numbers);
     return x;
   }
   const bool floors = is_map(value, SCALAR_MAX);
   x = with_constant(sum, value, floors ? SCALAR_MAX : SCALAR_MIN, &numbers);
-  if (!x || numbers.count > 1 || (numbers.at[0] != 0 && target->factor.count > 1) || target->zero_point.count > 1)
+  if (!x || numbers.count > 1 || (numbers.at[0] != 0 && quantiser->factor.count > 1) || quantiser->zero_point.count > 1)
     return NULL;
-  const double bound = fmin(fmax(numbers.at[0] * target->factor.at[0], target->low), target->high);
-  *(floors ? &target->low : &target->high) = bound;
+  const double bound = fmin(fmax(numbers.at[0] * quantiser->factor.at[0], quantiser->low), quantiser->high);
+  *(floors ? &quantiser->low : &quantiser->high) = bound;
   return x;
 }
 
-static Value *saturate(Graph *g, Value *x, const Target *target) {
-  const DTypeInfo *info = dtype_info(target->type);
-  const double low = target->low + target->zero_point.at[0], high = target->high + target->zero_point.at[0];
+static Value *saturate(Graph *g, Value *x, const Quantiser *quantiser) {
+  const DTypeInfo *info = dtype_info(quantiser->type);
+  const double low = quantiser->low + quantiser->zero_point.at[0], high = quantiser->high + quantiser->zero_point.at[0];
   if (low > info->lowest) x = op_binary_number(g, SCALAR_MAX, x, low);
   if (high < info->highest) x = op_binary_number(g, SCALAR_MIN, x, high);
-  if (!dtype_is_float(target->type)) x = op_unary(g, SCALAR_ROUND, x);
+  if (!dtype_is_float(quantiser->type)) x = op_unary(g, SCALAR_ROUND, x);
   x = op_binary_number(g, SCALAR_MIN, op_binary_number(g, SCALAR_MAX, x, info->lowest), info->highest);
-  return op_cast(g, x, target->type);
+  return op_cast(g, x, quantiser->type);
 }
 
 static bool only_rearranges(const Value *view) {
@@ -252,34 +252,34 @@ static bool follows_picture(const Value *value) {
   return reads_few_channels(value->node);
 }
 
-static Value *write_codes(Graph *g, Linear *sum, Value *value, Target target) {
-  for (Value *x; value->use_count == 1 && (x = peel(sum, &target, value)); value = x) absorb(sum, value);
+static Value *write_codes(Graph *g, Linear *sum, Value *value, Quantiser quantiser) {
+  for (Value *x; value->use_count == 1 && (x = peel(sum, &quantiser, value)); value = x) absorb(sum, value);
   if (value->use_count == 1 && value_is(value, OP_VIEW) && sum->axis < 0 && only_rearranges(value))
-    return op_view(g, write_codes(g, sum, operand(value, 0), target), &value->shape, &value->node->as.view);
-  if (value->use_count == 1 && is_max_pool(value->node) && sum->axis <= 1 && !dtype_is_float(target.type) &&
+    return op_view(g, write_codes(g, sum, operand(value, 0), quantiser), &value->shape, &value->node->as.view);
+  if (value->use_count == 1 && is_max_pool(value->node) && sum->axis <= 1 && !dtype_is_float(quantiser.type) &&
       leads_to_codes(operand(value, 0), false, 0) && !follows_picture(operand(value, 0))) {
-    Value *codes = write_codes(g, sum, operand(value, 0), target);
+    Value *codes = write_codes(g, sum, operand(value, 0), quantiser);
     g->module->origin = value->node->origin;
     return op_window(g, codes, &value->node->as.pool, value->shape.dims + 2);
   }
-  sum->shift = target.zero_point;
-  collect(sum, value, target.factor, 0);
+  sum->shift = quantiser.zero_point;
+  collect(sum, value, quantiser.factor, 0);
   g->module->origin = sum->origin;
-  return saturate(g, write_sum(g, sum), &target);
+  return saturate(g, write_sum(g, sum), &quantiser);
 }
 
 static void requantise(Pass *pass, Node *node) {
   Linear sum = {
       .arena = pass->scratch, .axis = -1, .promised = 1, .origin = node->origin, .storage = node->inputs[0]->storage};
-  Target target = {.type = node->outputs[0]->type, .low = -INFINITY, .high = INFINITY};
+  Quantiser quantiser = {.type = node->outputs[0]->type, .low = -INFINITY, .high = INFINITY};
   Channels scale;
-  const bool integers = target.type == DTYPE_I8 || target.type == DTYPE_U8;
-  if ((!integers && (target.type != DTYPE_F8_E4M3FN || !node->as.saturate)) ||
+  const bool integers = quantiser.type == DTYPE_I8 || quantiser.type == DTYPE_U8;
+  if ((!integers && (quantiser.type != DTYPE_F8_E4M3FN || !node->as.saturate)) ||
       !take_constant(&sum, node->inputs[1], &scale) || !is_positive(scale) ||
-      !take_constant(&sum, node->inputs[2], &target.zero_point))
+      !take_constant(&sum, node->inputs[2], &quantiser.zero_point))
     return;
-  target.factor = combine(sum.arena, uniform(sum.arena, 1), SCALAR_DIV, scale);
-  replace_node(pass, node, write_codes(rewrite_at(node), &sum, node->inputs[0], target));
+  quantiser.factor = combine(sum.arena, uniform(sum.arena, 1), SCALAR_DIV, scale);
+  replace_node(pass, node, write_codes(rewrite_at(node), &sum, node->inputs[0], quantiser));
 }
 
 // Lets two products share their sums where the result is not quantised, or is also needed as it is.

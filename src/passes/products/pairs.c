@@ -38,7 +38,7 @@ static Value *paired_picture(Graph *g, Value *x) {
 }
 
 void pair_pixels(Pass *pass, Graph *graph) {
-  if (pass->options->has_stem) return;
+  if (pass->options->abilities & ABILITY_STEM) return;
   for_each_node (node, graph) {
     if (!can_pair(node)) continue;
     Graph *g = rewrite_at(node);

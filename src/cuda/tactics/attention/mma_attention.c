@@ -16,8 +16,7 @@ typedef struct Needs {
 
 static bool wants(Backend *backend, Node *node) {
   const DType storage = operand_format(node->arithmetic).storage;
-  return storage && (backend->target.arch >= 80 || storage == DTYPE_F16) &&
-         attention_fits(node, WIDEST_HEAD_BYTES / dtype_bytes(storage));
+  return target_multiplies(&backend->target, storage) && attention_fits(node, WIDEST_HEAD_BYTES / dtype_bytes(storage));
 }
 
 static bool claim(Backend *backend, Node *anchor, Group *const *owners, Group *group) {
@@ -64,7 +63,7 @@ static void configure(Backend *backend, const Group *group, Bindings *shapes, Ca
     for (int i = 0; i < 2 * COUNT_OF(key_counts); ++i) {
       const Blocking b = {rows[r][0], rows[r][1], key_counts[i / 2], 1 + i % 2};
       const Needs n = needs_of(backend, group, b);
-      if (!n.occupancy || (b.stages > 1 && (backend->target.arch < 80 || most_keys <= b.keys)) ||
+      if (!n.occupancy || (b.stages > 1 && (!backend->target.async_copies || most_keys <= b.keys)) ||
           (i >= 2 && most_keys <= key_counts[i / 2 - 1]))
         continue;
       vec_push(backend->arena, &candidates->list,

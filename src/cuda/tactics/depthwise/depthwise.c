@@ -126,7 +126,7 @@ static void configure(Backend *backend, const Group *group, Bindings *shapes, Ca
                                      input_bytes(group, 2 * width) <= 16 &&
                                      d->taps[1] * d->filter.channels * 2 * width <= MOST_ROW_WEIGHTS;
       if ((by_rows ? b.tile[0] > 1 || d->taps[0] == 1 : b.tile[0] > 1 && d->taps[0] <= d->stride[0]) ||
-          (b.early && backend->target.arch < 90) || needlessly_narrow || !threads_fit(d, &b) ||
+          (b.early && !backend->target.dependent_launch) || needlessly_narrow || !threads_fit(d, &b) ||
           (registers(group, &b) > MOST_REGISTERS && (b.band > 1 || b.tile[0] * b.tile[1] > 1)))
         continue;
       int64_t threads;

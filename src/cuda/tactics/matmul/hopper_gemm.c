@@ -337,5 +337,9 @@ static void emit(Backend *backend, Block *block, const Group *group, const Confi
   kernel_finish(k, block, label);
 }
 
-const Tactic hopper_gemm_tactic = {
-    .name = "hopper_gemm", .tier = TIER_HOPPER, .claim = claim, .configure = gemm_configure, .emit = emit};
+const Tactic hopper_gemm_tactic = {.name = "hopper_gemm",
+                                   .tier = TIER_HOPPER,
+                                   .abilities = ABILITY_INT8 | ABILITY_FP8,
+                                   .claim = claim,
+                                   .configure = gemm_configure,
+                                   .emit = emit};

@@ -3,7 +3,7 @@
 
 #include "cuda/tactics/matmul/hopper_gemm.h"
 
-enum { RESERVED_BYTES = 1024, WORKING_REGISTERS = 36 };
+enum { WORKING_REGISTERS = 36 };
 
 // groups, blocks, columns, occupancy, turns.
 static const int tiles_on_offer[][5] = {
@@ -28,14 +28,14 @@ int gemm_share_registers(const Tiling *t, int sums, Resources *r) {
     return t->occupancy == 1 ? 232 : t->occupancy == 2 ? 168 : 128;
   }
   r->threads = 128 * (t->groups + 1);
-  r->entry_registers = 65536 / (r->threads * t->occupancy) / 8 * 8;
+  r->entry_registers = PROCESSOR_REGISTERS / (r->threads * t->occupancy) / 8 * 8;
   r->producer_registers = t->groups == 2 && t->occupancy == 1 && sums < 192 ? 40 : t->groups == 3 ? 32 : 24;
   return r->consumer_registers = (r->entry_registers * (t->groups + 1) - r->producer_registers) / t->groups / 8 * 8;
 }
 
 int gemm_shared_room(const Backend *backend, const Tiling *t) {
   return (int)min_i64(backend->target.block_shared_bytes,
-                      backend->target.processor_shared_bytes / t->occupancy - RESERVED_BYTES) -
+                      backend->target.processor_shared_bytes / t->occupancy - backend->target.reserved_shared_bytes) -
          GEMM_FIXED_BYTES;
 }
 

@@ -138,8 +138,7 @@ static bool claim(Backend *backend, Node *anchor, Group *const *owners, Group *g
 // ---- Configurations ----
 
 static int occupancy(const Backend *backend, const Stem *stem, Band band) {
-  return (int)min_i64(backend->target.processor_shared_bytes / (shared_bytes(stem, band) + 1024),
-                      band.pixels > 64 ? 3 : 4);
+  return (int)min_i64(target_blocks_that_fit(&backend->target, shared_bytes(stem, band)), band.pixels > 64 ? 3 : 4);
 }
 
 static void configure(Backend *backend, const Group *group, Bindings *shapes, Candidates *candidates) {
@@ -285,5 +284,9 @@ static void emit(Backend *backend, Block *block, const Group *group, const Confi
                   kernel_text(k, "%s bands of %dx%d", stem->format.name, band.rows, strip_width(stem, band))));
 }
 
-const Tactic hopper_stem_tactic = {
-    .name = "hopper_stem", .tier = TIER_HOPPER, .claim = claim, .configure = configure, .emit = emit};
+const Tactic hopper_stem_tactic = {.name = "hopper_stem",
+                                   .tier = TIER_HOPPER,
+                                   .abilities = ABILITY_STEM,
+                                   .claim = claim,
+                                   .configure = configure,
+                                   .emit = emit};

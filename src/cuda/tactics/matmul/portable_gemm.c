@@ -173,16 +173,16 @@ static void write_constants(KernelWriter *k, const PortableGemm *gemm, const Blo
   if (gemm->format.name) text_printf(&k->defines, "#define MMA mma_%s\n", gemm->format.name);
 }
 
-// From sm_90 on, blocks start while the kernel before is ending, and would crowd onto the first processors to come
-// free. A few long ones therefore ask for so much shared memory that each processor takes only its share.
+// With dependent launch, blocks start while the kernel before is ending, and would crowd onto the first processors to
+// come free. A few long ones therefore ask for so much shared memory that each processor takes only its share.
 static int64_t bytes_that_spread(const Backend *backend, const PortableGemm *gemm, const BlockTiling *t, Size blocks) {
-  enum { LONG_STEPS = 16, MOST_SHARE = 3, RESERVED_BYTES = 1024 };
+  enum { LONG_STEPS = 16, MOST_SHARE = 3 };
   const Target *target = &backend->target;
-  if (target->arch < 90 || size_upper_bound(blocks) > MOST_SHARE * (int64_t)target->processors ||
+  if (!target->dependent_launch || size_upper_bound(blocks) > MOST_SHARE * (int64_t)target->processors ||
       size_lower_bound(tiled_chunks(gemm)) < LONG_STEPS * t->step_bytes / CHUNK_BYTES)
     return 0;
   return target->processor_shared_bytes / (max_i64(ceil_div(size_upper_bound(blocks), target->processors), 1) + 1) -
-         RESERVED_BYTES + 128;
+         target->reserved_shared_bytes + 128;
 }
 
 static void emit(Backend *backend, Block *block, const Group *group, const Configuration *configuration) {
@@ -212,6 +212,7 @@ static void emit(Backend *backend, Block *block, const Group *group, const Confi
 
 const Tactic mma_gemm_tactic = {.name = "mma_gemm",
                                 .tier = TIER_PORTABLE,
+                                .abilities = ABILITY_INT8 | ABILITY_FP8,
                                 .claim = tiled_claim_with_mma,
                                 .configure = tiled_configure,
                                 .emit = emit};

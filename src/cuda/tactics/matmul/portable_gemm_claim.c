@@ -148,10 +148,7 @@ static bool claim(Backend *backend, Node *anchor, Group *const *owners, Group *g
 bool tiled_claim_with_mma(Backend *backend, Node *anchor, Group *const *owners, Group *group) {
   if (anchor->op != OP_CONV && anchor->op != OP_MATMUL) return false;
   const OperandFormat format = product_format(anchor);
-  const int first_arch = format.storage == DTYPE_F8_E4M3FN                             ? 89
-                         : format.storage == DTYPE_BF16 || format.storage == DTYPE_F32 ? 80
-                                                                                       : 75;
-  return format.storage && backend->target.arch >= first_arch && claim(backend, anchor, owners, group, format);
+  return target_multiplies(&backend->target, format.storage) && claim(backend, anchor, owners, group, format);
 }
 
 bool tiled_claim_exactly(Backend *backend, Node *anchor, Group *const *owners, Group *group) {

@@ -3,7 +3,7 @@
 
 #include "cuda/tactics/matmul/portable_gemm.h"
 
-enum { RESERVED_BYTES = 1024, MOST_REGISTERS = 255, MOST_EXACT_SUMS = 64 };
+enum { MOST_EXACT_SUMS = 64 };
 
 // Warps down and across, and the rows and columns of each.
 static const int shapes[][4] = {{1, 4, 16, 16}, {2, 2, 16, 16}, {4, 1, 16, 16}, {2, 2, 16, 32}, {2, 2, 32, 16},
@@ -25,7 +25,7 @@ static int count_registers(const Backend *backend, const Group *group, const Blo
   const int b_chunks = (int)ceil_div(n->columns * t->step_bytes / CHUNK_BYTES, n->threads);
   const int operands = gemm->format.name ? (t->warp_rows + t->warp_columns) * 3 / 8 : t->warp_rows / 2 + 40;
   const int copying = a_chunks * (2 + gemm->spatial) + (gemm->batched ? 2 * b_chunks : 0) +
-                      (backend->target.arch < 80 ? 4 * (a_chunks + b_chunks) : 0);
+                      (backend->target.async_copies ? 0 : 4 * (a_chunks + b_chunks));
   const int ending = n->ahead * (3 + epilogue_loaded_registers(group, &gemm->epilogue, n->width)) + 4 * n->width +
                      epilogue_shared_registers(group, &gemm->epilogue, n->width);
   return t->warp_rows * t->warp_columns / 32 + (int)max_i64(operands + copying, ending) + 24 +
@@ -46,9 +46,8 @@ BlockNeeds tiled_needs(const Backend *backend, const Group *group, const BlockTi
   const int slabs = n.threads / 32 * 16 * (t->warp_columns + 8) * (int)sizeof(float);
   n.shared_bytes = (int)max_i64(min_i64(t->stages, steps) * stage, slabs);
   n.registers = count_registers(backend, group, t, &n);
-  const int reserved = backend->target.arch >= 80 ? RESERVED_BYTES : 0;
-  n.occupancy = (int)min_i64(min_i64(65536 / (n.threads * round_up(n.registers, 8)), 1024 / n.threads),
-                             backend->target.processor_shared_bytes / (n.shared_bytes + reserved));
+  n.occupancy = (int)min_i64(min_i64(PROCESSOR_REGISTERS / (n.threads * round_up(n.registers, 8)), 1024 / n.threads),
+                             target_blocks_that_fit(&backend->target, n.shared_bytes));
   return n;
 }
 
@@ -60,10 +59,7 @@ Size tiled_blocks(const PortableGemm *gemm, const BlockNeeds *needs) {
 
 // What a processor multiplies and adds in a cycle.
 static double products_per_cycle(const Target *target, const PortableGemm *gemm) {
-  const int arch = target->arch;
-  if (!gemm->format.name) return arch <= 80 ? 56 : 100;
-  const double halves = arch == 90 || arch / 10 == 10 ? 2400 : arch == 80 || arch == 87 ? 1024 : 512;
-  return halves * 2 / tiled_element_bytes(gemm);
+  return gemm->format.name ? 2.0 * target->mma_rate / tiled_element_bytes(gemm) : target->simt_rate;
 }
 
 static double size_at(const Backend *backend, Size size, Bindings *bindings) {
@@ -104,16 +100,16 @@ void tiled_configure(Backend *backend, const Group *group, Bindings *bindings, C
   const PortableGemm *gemm = group->detail;
   const int64_t depth = size_upper_bound(tiled_chunks(gemm)) * CHUNK_BYTES;
   for (int i = 0; i < COUNT_OF(shapes); ++i)
-    for (int ring = 0; ring < (backend->target.arch < 80 ? 2 : COUNT_OF(rings)); ++ring) {
+    for (int ring = 0; ring < (backend->target.async_copies ? COUNT_OF(rings) : 2); ++ring) {
       const int *s = shapes[i], sums = s[2] * s[3] / 32;
       const BlockTiling t = {s[0], s[1], s[2], s[3], rings[ring][0], rings[ring][1]};
       const BlockNeeds n = tiled_needs(backend, group, &t);
       const bool needless = (t.step_bytes > 64 && depth <= 64) ||
                             (t.stages > 2 && depth <= (t.stages - 2) * t.step_bytes) || (t.stages == 5 && sums > 32) ||
-                            (ring == 0 && backend->target.arch >= 80 && depth > 256) ||
+                            (ring == 0 && backend->target.async_copies && depth > 256) ||
                             is_oversized(n.rows, 32, gemm->rows) || is_oversized(n.columns, 32, gemm->columns);
       if (needless || t.warp_columns > 32 * n.width || (!gemm->format.name && sums > MOST_EXACT_SUMS) ||
-          n.registers > MOST_REGISTERS || n.shared_bytes > backend->target.block_shared_bytes || !n.occupancy)
+          n.registers > MOST_THREAD_REGISTERS || !n.occupancy)
         continue;
       Candidate candidate = {.microseconds = estimate(backend, group, &t, &n, bindings)};
       memcpy(candidate.configuration.knobs, &t, sizeof t);
