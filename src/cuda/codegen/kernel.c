@@ -23,6 +23,16 @@ void kernel_define_all(KernelWriter *k, const KernelConstant *constants, int cou
   for (int i = 0; i < count; ++i) kernel_define(k, constants[i].name, constants[i].value);
 }
 
+void kernel_write_parameters(KernelWriter *k, const char *header, const char *type, const char *name, const void *ints,
+                             size_t bytes) {
+  text_printf(&k->functions,
+              "#define HOST_AND_KERNEL static __device__ constexpr\n#include \"%s\"\nconstexpr %s %s = {", header, type,
+              name);
+  for (size_t i = 0; i < bytes / sizeof(int); ++i)
+    text_printf(&k->functions, i ? ", %d" : "%d", ((const int *)ints)[i]);
+  text_printf(&k->functions, "};\nstatic_assert(sizeof %s == %zu, \"parameters are ints\");\n\n", name, bytes);
+}
+
 const char *kernel_text(KernelWriter *k, const char *format, ...) {
   Text text = {.arena = k->backend->arena};
   va_list arguments;

@@ -30,6 +30,16 @@ typedef struct KernelConstant {
 
 void kernel_define_all(KernelWriter *k, const KernelConstant *constants, int count);
 
+// A hand-written kernel declares its compile-time parameters once, as a struct of ints (or of arrays and structs of
+// them) in a header NAME_parameters.cuh that both the tactic and the kernel read. Functions there that are marked
+// HOST_AND_KERNEL, such as the one that lays out shared memory, serve the launch and, as constants, the kernel. This
+// includes the header, by its bare name, and defines `constexpr Type name` with the value of `*parameters`.
+#define kernel_parameters(k, header, Type, name, parameters)                                                           \
+  kernel_write_parameters(k, header, #Type, name, _Generic(*(parameters), Type : (parameters)), sizeof(Type))
+void kernel_write_parameters(KernelWriter *k, const char *header, const char *type, const char *name, const void *ints,
+                             size_t bytes);
+#define HOST_AND_KERNEL static inline
+
 // Text that stays valid until the plan is done.
 const char *kernel_text(KernelWriter *k, const char *format, ...) PRINTF_LIKE(2);
 
