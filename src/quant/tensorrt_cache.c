@@ -11,6 +11,7 @@
 typedef struct Entry {
   const char *name;
   float scale;
+  int line;
 } Entry;
 typedef Vec(Entry) Entries;
 
@@ -21,11 +22,14 @@ static Entry parse_line(char *line, const char *path, int number) {
     fail(FERRULE_INVALID_ARGUMENT, "%s, line %d: expected a tensor's name, a colon and a scale in hexadecimal", path,
          number);
   *colon = 0;
-  const Entry entry = {line, float_of_bits((uint32_t)strtoul(digits, NULL, 16))};
-  if (!(entry.scale > 0) || !isfinite(entry.scale * INT8_MAX))
+  return (Entry){line, float_of_bits((uint32_t)strtoul(digits, NULL, 16)), number};
+}
+
+// TensorRT writes 0 for a tensor of zeros and infinity for a mask, so only the scales that are used must make sense.
+static void require_usable(const Entry *entry, const char *path) {
+  if (!(entry->scale > 0) || !isfinite(entry->scale * INT8_MAX))
     fail(FERRULE_INVALID_ARGUMENT, "%s, line %d: the scale of tensor '%s' is %g, and must be above 0 and finite", path,
-         number, line, entry.scale);
-  return entry;
+         entry->line, entry->name, entry->scale);
 }
 
 static Entries parse(Arena *arena, const char *path) {
@@ -47,8 +51,10 @@ static Entries parse(Arena *arena, const char *path) {
   return entries;
 }
 
-// TensorRT also lists tensors of its own making.
+// TensorRT also lists tensors of its own making. Its parser names most of them after their layer, as LAYER_output.
 static bool is_invented(const char *name) {
+  const size_t length = strlen(name), ending = strlen("_output");
+  if (length > ending && !strcmp(name + length - ending, "_output")) return true;
   return strstr(name, "Unnamed") || strstr(name, "ONNXTRT") || strchr(name, ' ');
 }
 
@@ -69,14 +75,17 @@ void cache_read(Calibrator *c, const char *path) {
   const Entries entries = parse(c->arena, path);
   require_same_model(c, &entries, path);
   Table scales = {.arena = c->arena};
-  vec_each (entry, &entries) table_put_string(&scales, entry->name, &entry->scale);
+  vec_each (entry, &entries) table_put_string(&scales, entry->name, entry);
   const char *missing = NULL;
   int misses = 0;
   vec_each (site, &c->sites) {
     const char *name = site->value->name ? site->value->name : "?";
-    const float *scale = table_get_string(&scales, name);
-    if (scale) site->limit = (double)*scale * INT8_MAX;
-    if (scale) continue;
+    const Entry *entry = table_get_string(&scales, name);
+    if (entry) {
+      require_usable(entry, path);
+      site->limit = (double)entry->scale * INT8_MAX;
+      continue;
+    }
     site->reason = arena_printf(c->arena, "the calibration cache has no scale for its input '%s'", name);
     if (!misses++) missing = name;
   }

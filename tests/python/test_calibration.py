@@ -185,6 +185,9 @@ def test_cache_is_written_and_read(cpu: Ferrule, rng: Random, samples: Path, tmp
     rows = np.concatenate([np.load(samples / f"{index}.npy") for index in range(4)])
     assert scales["x"] == pytest.approx(np.abs(rows[np.arange(60) % 5 != 4]).max() / 127, rel=1e-6)
 
+    # TensorRT 10 also lists masks, tensors of zeros, and the outputs of the layers that its parser adds.
+    own = [f"/layer{index}/Constant_output_0_output: {'0' if index % 2 else '7f800000'}" for index in range(20)]
+    cache.write_text("\n".join(["TRT-100300-MinMaxCalibration", *lines, *own, ""]))
     engine = tmp_path / "cached.engine"
     cpu(
         f"--onnx={cpu.save(model)}",
