@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import onnx
 import onnx.parser
+import pytest
 from harness import Array, onnxruntime_outputs
 from onnx import numpy_helper
 
@@ -245,6 +246,15 @@ def failures_reach_the_logger() -> None:
     assert builder.build_serialized_network(network, config) is None and "DLA" in logger.errors[-1]
 
 
+def nothing_is_dropped() -> None:
+    builder, network, config = parsed(model_of())
+    with pytest.raises(RuntimeError, match="'x'"):
+        builder.create_optimization_profile().set_shape("x", (4, 8, 6, 6), (2, 8, 6, 6), (8, 8, 6, 6))
+    for owner in (builder, network, config, network.get_input(0), network.get_layer(0), trt.Runtime(logger)):
+        with pytest.raises(AttributeError, match="nonsense"):
+            owner.nonsense = True
+
+
 def ultralytics_export() -> None:
     """Its exporter, as it is. The rest of ultralytics needs PyTorch on a real GPU."""
     from ultralytics.utils.export.engine import onnx2engine
@@ -279,6 +289,7 @@ SCRIPTS = (
     output_allocators,
     calibrators_and_caches,
     failures_reach_the_logger,
+    nothing_is_dropped,
     refitting,
 )
 

@@ -38,7 +38,7 @@ def small_model(gpu: Ferrule) -> Path:
 
 
 def test_ordinary_scripts(gpu: Ferrule) -> None:
-    assert python(gpu, Path(__file__).with_name("tensorrt_scripts.py")).count("passed") == 6
+    assert python(gpu, Path(__file__).with_name("tensorrt_scripts.py")).count("passed") == 7
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("polygraphy"), reason="needs polygraphy")

@@ -1,11 +1,12 @@
 """Shapes, buffers, and the way that failures reach a logger."""
 
+import functools
 import logging
 import math
 import sys
 import time
 from collections.abc import Callable, Iterable
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -58,6 +59,28 @@ class Scoped:
 
     def __exit__(self, *_: object) -> None:
         pass
+
+
+class Sealed(Scoped):
+    """Once it is made, only its properties and the attributes in `_settable` can be set. Any other would be dropped."""
+
+    _settable: ClassVar[tuple[str, ...]] = ()
+
+    def __init_subclass__(cls) -> None:
+        construct = cls.__init__
+
+        @functools.wraps(construct)
+        def construct_and_seal(self: Sealed, *arguments: Any, **keywords: Any) -> None:
+            construct(self, *arguments, **keywords)
+            vars(self)["_sealed"] = type(self) is cls and cls.__module__.startswith(__package__)
+
+        cls.__init__ = construct_and_seal  # type: ignore[method-assign]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        known = name.startswith("_") or name in self._settable or hasattr(getattr(type(self), name, None), "__set__")
+        if not known and vars(self).get("_sealed"):
+            raise AttributeError(f"setting '{name}' on {type(self).__name__} is not supported")
+        super().__setattr__(name, value)
 
 
 class IHostMemory(bytes, Scoped):

@@ -8,7 +8,7 @@ import numpy as np
 from .._engine import build
 from .._model import Model, Options
 from ..errors import InvalidArgumentError, UnsupportedError
-from ._basics import IHostMemory, ILogger, Scoped, log_to, logged
+from ._basics import IHostMemory, ILogger, Sealed, log_to, logged
 from ._config import IBuilderConfig, IInt8Calibrator, IOptimizationProfile, IProgressMonitor
 from ._cuda import download
 from ._enums import (
@@ -115,7 +115,8 @@ def set_calibration(options: Options, model: Model, config: IBuilderConfig, cach
     return calibrator
 
 
-class Builder(Scoped):
+class Builder(Sealed):
+    _settable = ("logger",)
     platform_has_tf32 = platform_has_fast_fp16 = platform_has_fast_int8 = True
     num_DLA_cores = 0
 

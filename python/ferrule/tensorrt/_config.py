@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._model import Buffer
-from ._basics import Dims, IHostMemory, Scoped
+from ._basics import Dims, IHostMemory, Scoped, Sealed
 from ._enums import (
     BuilderFlag,
     CalibrationAlgoType,
@@ -18,7 +18,16 @@ from ._enums import (
 )
 
 
-class IOptimizationProfile:
+def ordered(what: str, least: Sequence[int], tuned: Sequence[int], most: Sequence[int], floor: int) -> list[list[int]]:
+    """TensorRT, too, raises a RuntimeError for an invalid profile."""
+    points = [[int(number) for number in point] for point in (least, tuned, most)]
+    if len(set(map(len, points))) > 1 or not all(floor <= a <= b <= c for a, b, c in zip(*points, strict=True)):
+        raise RuntimeError(f"{what} must have one length and grow from min to opt to max, but are {points}")
+    return points
+
+
+class IOptimizationProfile(Sealed):
+    _settable = ("extra_memory_target",)
     extra_memory_target = 1.0
 
     def __init__(self) -> None:
@@ -26,23 +35,16 @@ class IOptimizationProfile:
         self.values: dict[str, list[list[int]]] = {}
 
     def set_shape(self, input: str, min: Sequence[int], opt: Sequence[int], max: Sequence[int]) -> None:
-        self.shapes[input] = [Dims(min), Dims(opt), Dims(max)]
+        self.shapes[input] = [Dims(point) for point in ordered(f"the shapes of '{input}'", min, opt, max, 0)]
 
     def get_shape(self, input: str) -> list[Dims]:
         return self.shapes.get(input, [])
 
     def set_shape_input(self, input: str, min: Sequence[int], opt: Sequence[int], max: Sequence[int]) -> None:
-        self.values[input] = [list(min), list(opt), list(max)]
+        self.values[input] = ordered(f"the values of '{input}'", min, opt, max, -(2**63))
 
     def get_shape_input(self, input: str) -> list[list[int]]:
         return self.values.get(input, [])
-
-    def __bool__(self) -> bool:
-        return all(
-            len(least) == len(tuned) == len(most)
-            and all(0 <= a <= b <= c for a, b, c in zip(least, tuned, most, strict=True))
-            for least, tuned, most in self.shapes.values()
-        )
 
 
 class ITimingCache(Scoped):
@@ -154,8 +156,6 @@ class IBuilderConfig(Scoped):
         return bool(self.flags >> int(flag) & 1)
 
     def add_optimization_profile(self, profile: IOptimizationProfile) -> int:
-        if not profile:
-            return -1
         self.profiles.append(profile)
         return len(self.profiles) - 1
 
@@ -165,7 +165,7 @@ class IBuilderConfig(Scoped):
 
     def set_calibration_profile(self, profile: IOptimizationProfile) -> bool:
         self._calibration_profile = profile
-        return bool(profile)
+        return True
 
     def get_calibration_profile(self) -> IOptimizationProfile | None:
         return self._calibration_profile

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..errors import Error, InvalidArgumentError, OutOfMemoryError
-from ._basics import Dims, Scoped, logged, volume
+from ._basics import Dims, Sealed, logged, volume
 from ._cuda import wait_for_default_stream
 
 if TYPE_CHECKING:
@@ -45,7 +45,8 @@ class Allocations:
         return int(address)
 
 
-class IExecutionContext(Scoped):
+class IExecutionContext(Sealed):
+    _settable = ("name", "debug_sync")
     name, debug_sync, all_shape_inputs_specified = "", False, True
 
     def __init__(self, engine: "ICudaEngine") -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from .._engine import build
 from .._model import Buffer, Model, Path
 from ..errors import Error, InvalidArgumentError, UnsupportedError
-from ._basics import Dims, ILogger, Scoped
+from ._basics import Dims, ILogger, Sealed
 from ._enums import (
     DataType,
     ErrorCode,
@@ -58,9 +58,10 @@ OPERATORS = {
 LAYER_TYPES = {operator: kind for kind, operators in OPERATORS.items() for operator in operators.split()}
 
 
-class ITensor:
+class ITensor(Sealed):
     """An input's or output's `name` and `dtype` can be set, and so can an input's `shape`."""
 
+    _settable = ("name", "shape", "dtype", "allowed_formats")
     is_shape_tensor, is_execution_tensor, location = False, True, TensorLocation.DEVICE
 
     def __init__(self, network: "INetworkDefinition", name: str, onnx_type: int, shape: Any) -> None:
@@ -81,7 +82,9 @@ class ITensor:
         return self in self._network.outputs
 
 
-class ILayer:
+class ILayer(Sealed):
+    _settable = ("name", "metadata")
+
     def __init__(self, name: str, kind: LayerType, inputs: list[ITensor | None], outputs: list[ITensor]) -> None:
         self.name, self.type, self.metadata = name, kind, f"[ONNX Layer: {name}]"
         self.num_inputs, self.num_outputs = len(inputs), len(outputs)
@@ -128,7 +131,8 @@ class ILayer:
         return max(asked, key=lambda dtype: dtype.itemsize, default=None)
 
 
-class INetworkDefinition(Scoped):
+class INetworkDefinition(Sealed):
+    _settable = ("name",)
     has_implicit_batch_dimension = False
 
     def __init__(self, builder: Any, flags: int) -> None:
@@ -143,8 +147,8 @@ class INetworkDefinition(Scoped):
         if self.model:
             raise InvalidArgumentError("the network already holds a model")
         model = Model(source, folder)
-        self.model, self._source, self._folder = model, source, folder
-        self.inputs, self.outputs = (
+        vars(self)["model"], self._source, self._folder = model, source, folder
+        self.inputs[:], self.outputs[:] = (
             [ITensor(self, info.name, info.onnx_type, info.shape) for info in side]
             for side in (model.inputs, model.outputs)
         )
@@ -269,7 +273,9 @@ class ParserError:
         return f"{self._code.name}: {self._description}"
 
 
-class OnnxParser(Scoped):
+class OnnxParser(Sealed):
+    _settable = ("flags",)
+
     def __init__(self, network: INetworkDefinition, logger: ILogger) -> None:
         self._network, self._logger, self.flags = network, logger, 1
         self._errors: list[ParserError] = []

@@ -8,12 +8,13 @@ import numpy as np
 from .._model import Buffer, Model, Path
 from .._tensors import DTYPE_CODES, Array, numpy_dtype
 from ..errors import InvalidArgumentError
-from ._basics import ILogger, Scoped, Weights, log_to, logged
+from ._basics import ILogger, Sealed, Weights, log_to, logged
 from ._enums import TensorLocation
 from ._runtime import ICudaEngine
 
 
-class Refitter(Scoped):
+class Refitter(Sealed):
+    _settable = ("weights_validation",)
     weights_validation = True
 
     def __init__(self, engine: ICudaEngine, logger: ILogger) -> None:
@@ -55,7 +56,7 @@ class Refitter(Scoped):
         return self.refit_cuda_engine()
 
 
-class OnnxParserRefitter(Scoped):
+class OnnxParserRefitter(Sealed):
     """Sets a refitter's weights from the initializers of an ONNX model. It needs `onnx`."""
 
     def __init__(self, refitter: Refitter, logger: ILogger) -> None:

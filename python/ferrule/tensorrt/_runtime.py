@@ -10,7 +10,7 @@ from .._engine import Engine, load
 from .._model import Buffer
 from .._tensors import TensorInfo
 from ..errors import InvalidArgumentError
-from ._basics import Dims, IHostMemory, ILogger, Scoped, log_to, logged
+from ._basics import Dims, IHostMemory, ILogger, Sealed, log_to, logged
 from ._context import IExecutionContext
 from ._enums import (
     DataType,
@@ -25,7 +25,7 @@ from ._enums import (
 )
 
 
-class ICudaEngine(Scoped):
+class ICudaEngine(Sealed):
     """`native` is the `ferrule.Engine`."""
 
     name, has_implicit_batch_dimension, num_aux_streams, streamable_weights_size = "Unnamed Network 0", False, 0, 0
@@ -53,7 +53,7 @@ class ICudaEngine(Scoped):
 
     def become(self, native: Engine) -> None:
         """A refit makes a new engine here, where TensorRT changes the old one under its contexts."""
-        self.native = native
+        vars(self)["native"] = native
         for context in self.contexts:
             context.follow_engine()
 
@@ -136,9 +136,10 @@ class ICudaEngine(Scoped):
         return EngineInspector(self)
 
 
-class EngineInspector(Scoped):
+class EngineInspector(Sealed):
     """Each kernel is a layer."""
 
+    _settable = ("execution_context",)
     execution_context: IExecutionContext | None = None
 
     def __init__(self, engine: ICudaEngine) -> None:
@@ -181,7 +182,8 @@ def describe_tensor(name: str, text: str) -> dict[str, Any]:
     return {"Name": name, "Location": "Device", "Dimensions": shape, "Format/Datatype": f"{dtype}{layout}"}
 
 
-class Runtime(Scoped):
+class Runtime(Sealed):
+    _settable = ("logger", "engine_host_code_allowed")
     num_DLA_cores, DLA_core, engine_host_code_allowed = 0, -1, False
 
     def __init__(self, logger: ILogger) -> None:
