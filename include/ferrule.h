@@ -37,7 +37,8 @@ typedef enum ferrule_status {
   FERRULE_CHECK_FAILED = 8,  /* the engine disagrees with its model */
   FERRULE_CANCELLED = 9,
   FERRULE_LIMIT_EXCEEDED = 10,
-  FERRULE_INTERNAL_ERROR = 11 /* a bug in Ferrule */
+  FERRULE_INTERNAL_ERROR = 11, /* a bug in Ferrule */
+  FERRULE_VALUE_FAULT = 12     /* a run met an FP16 overflow, an index out of range or the like: its results are void */
 } ferrule_status;
 
 /* The version of the loaded library. */
@@ -272,8 +273,17 @@ FERRULE_API void ferrule_context_set_run_counter(ferrule_context *context, int64
 
 /* Queues one inference on `stream` (a CUstream or cudaStream_t; NULL is the default stream). It waits for the stream
  * only where data decides a shape or a branch. While the caller captures `stream` it neither allocates nor waits, and
- * fails if it would have to. A CPU engine ignores `stream` and returns when it is done. */
+ * fails if it would have to. A CPU engine ignores `stream` and returns when it is done. If an earlier run has ended
+ * in a fault that no call has reported, this reports it and queues nothing. */
 FERRULE_API ferrule_status ferrule_context_enqueue(ferrule_context *context, void *stream);
+
+/* FERRULE_VALUE_FAULT if a run that has ended met a fault that no call has reported yet. That run's float outputs hold
+ * NaN, and the context is ready for the next. It does not wait, so wait for the run's stream first. */
+FERRULE_API ferrule_status ferrule_context_status(ferrule_context *context);
+
+/* Each fault of a queued run is also logged, as a warning, when it is reported or else when the context is destroyed.
+ */
+FERRULE_API void ferrule_context_set_log(ferrule_context *context, ferrule_log_fn log, void *user);
 
 /* Runs one inference from host memory and waits for it, on either device. Sets the shapes and leaves the addresses
  * alone. `*outputs` has the engine's outputs in order, and is valid until the context's next run. */

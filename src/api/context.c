@@ -76,6 +76,7 @@ ferrule_status ferrule_context_create(ferrule_engine *engine, ferrule_context **
 
 void ferrule_context_destroy(ferrule_context *context) {
   if (!context) return;
+  context_take_fault(context);
   ferrule_engine *owner = context->owner;
   arena_free(context->seeded);
   arena_free(context->arena);

@@ -22,6 +22,7 @@ struct ferrule_context {
   int64_t run_counter;
   ferrule_allocate_fn allocate;
   void *allocate_user;
+  Reporter reporter;
 
   HostTensor *results; // of the latest run on the host's memory
   ferrule_tensor *public_results;
@@ -44,3 +45,10 @@ void context_adopt_shapes(ferrule_context *context, const HostTensor *inputs);
 
 // Within context_enter.
 HostIo *context_staging(ferrule_context *context);
+
+// ---- Faults of queued runs (context_faults.c) ----
+
+// Logs and returns the fault of a run that has ended, or NULL if there is none left to report.
+const char *context_take_fault(ferrule_context *context);
+// Fails if there is one.
+void context_require_no_earlier_fault(ferrule_context *context);

@@ -52,12 +52,14 @@ static void enqueue_on_gpu(ferrule_context *context, void *stream) {
   device_leave(&scope);
 }
 
-static const EvalOptions *options_for_cpu(const ferrule_context *context) {
-  return context->engine->checks_nans ? &nan_watch : NULL;
+static void evaluate(ferrule_context *context, const HostTensor *inputs) {
+  EvalOptions options = context->engine->checks_nans ? nan_watch : (EvalOptions){0};
+  options.unchecked = context->engine->unchecked;
+  evaluator_run(context->evaluator, context->bindings, inputs, context->results, &options);
 }
 
 static void run_on_cpu(ferrule_context *context) {
-  evaluator_run(context->evaluator, context->bindings, context->inputs, context->results, options_for_cpu(context));
+  evaluate(context, context->inputs);
   for (int i = 0; i < context->signature->outputs.count; ++i) {
     const size_t bytes = host_tensor_bytes(&context->results[i]);
     void *address = context->output_addresses[i];
@@ -75,6 +77,7 @@ static void enqueue(void *argument) {
   const Enqueueing *call = argument;
   ferrule_context *context = call->context;
   api_require(context, "context");
+  context_require_no_earlier_fault(context);
   context_bind(context);
   require_addresses(context);
   if (context->cuda)
@@ -152,6 +155,7 @@ static void run(void *argument) {
   ferrule_context *context = call->context;
   api_require(context, "context");
   api_require((void *)call->result, "outputs");
+  context_require_no_earlier_fault(context);
   Arena *scratch = arena_open();
   const HostTensor *inputs = context_gather(scratch, context, call->inputs, call->count), *outputs = context->results;
   inputs_require_all(context->signature, inputs);
@@ -161,7 +165,7 @@ static void run(void *argument) {
   if (context->cuda)
     outputs = host_io_run(context_staging(context), inputs);
   else
-    evaluator_run(context->evaluator, context->bindings, inputs, context->results, options_for_cpu(context));
+    evaluate(context, inputs);
   context_leave(context, &scope);
   count_run(context);
   for (int i = 0; i < context->signature->outputs.count; ++i)

@@ -17,6 +17,12 @@ bool timing_wants_profile(const Timing *timing, double start) {
                                         (timing->profile_runs < MOST_PROFILE_RUNS && seconds_now() - start < 1));
 }
 
+void timing_note_fault(Timing *timing, const char *fault) {
+  if (!fault) return;
+  if (!timing->seeded) fail(FERRULE_VALUE_FAULT, "%s", fault);
+  timing->fault = arena_string(timing->arena, fault);
+}
+
 void timing_add_kernel(Timing *timing, const Step *step, const Node *node, double time) {
   const void *key = step ? (const void *)step : node;
   TimedKernel *kernel = table_get_pointer(&timing->kernel_index, key);
@@ -103,6 +109,7 @@ static void put_kernels(json_t *list, const Timing *timing) {
 static char *report(const Timing *timing, const char *device) {
   json_t *object = json_own(timing->arena, json_object());
   json_put(object, "device", json_text(device));
+  if (timing->fault) json_put(object, "fault", json_text(timing->fault));
   json_put(object, "iterations", json_integer(timing->runs.count));
   double *times = arena_new(timing->arena, double, timing->runs.count);
   for (int i = 0; i < timing->runs.count; ++i)
@@ -147,10 +154,12 @@ static void time_context(void *argument) {
   ferrule_context *context = call->context;
   api_require(context, "context");
   api_require((void *)call->json, "json");
+  context_require_no_earlier_fault(context);
   Arena *arena = arena_open();
   Timing timing = {.arena = arena, .context = context, .kernel_index.arena = arena};
   timing.options = read_options(call->options, context->cuda);
   HostTensor *inputs = context_gather(arena, context, call->inputs, call->count);
+  timing.seeded = call->count < context->signature->inputs.count;
   context_seed(arena, context, inputs);
   context_adopt_shapes(context, inputs);
   timing.inputs = inputs;

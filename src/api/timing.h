@@ -31,6 +31,8 @@ typedef struct Timing {
   ferrule_context *context;
   ferrule_timing_options options;
   const HostTensor *inputs, *outputs;
+  bool seeded;       // some of the inputs are
+  const char *fault; // that those cause; may be NULL
   Vec(TimedRun) runs;
   double wall;
   Vec(TimedKernel *) kernels;
@@ -42,6 +44,8 @@ typedef struct Timing {
 // Whether to start another run, when `done` have been started since `start` on the clock of seconds_now().
 bool timing_wants_more(const Timing *timing, int done, double start);
 bool timing_wants_profile(const Timing *timing, double start);
+// Fails if the caller gave all the inputs. Seeds that a model cannot take still give a time. `fault` may be NULL.
+void timing_note_fault(Timing *timing, const char *fault);
 void timing_add_kernel(Timing *timing, const Step *step, const Node *node, double time);
 
 // Each fills in the outputs, the runs, the wall time and the kernels. The context is entered and bound.

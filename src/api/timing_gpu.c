@@ -86,13 +86,17 @@ static void warm_up(const Pipeline *p) {
 }
 
 static void observe_step(void *timing, const Step *step, double microseconds) {
-  timing_add_kernel(timing, step, NULL, microseconds / 1e3);
+  if (step_is_listed(step)) timing_add_kernel(timing, step, NULL, microseconds / 1e3);
 }
 
 void timing_measure_gpu(Timing *timing) {
   Pipeline p = {
       .timing = timing, .io = context_staging(timing->context), .events_per_run = timing->options.transfers ? 3 : 1};
-  timing->outputs = host_io_run(p.io, timing->inputs);
+  host_io_upload(p.io, timing->inputs);
+  enqueue(&p);
+  device_wait(p.io->stream);
+  timing_note_fault(timing, executor_take_fault(p.io->executor));
+  timing->outputs = host_io_download(p.io);
   p.event_count = p.events_per_run * RUNS_AHEAD + 1;
   for (int i = 0; i < p.event_count; ++i) p.events[i] = device_event(timing->arena);
   if (timing->options.transfers) {
@@ -115,4 +119,5 @@ void timing_measure_gpu(Timing *timing) {
     context_bind(timing->context);
     executor_profile(p.io->executor, p.io->stream, observe_step, timing);
   }
+  executor_take_fault(p.io->executor); // the first run has told of any
 }

@@ -103,6 +103,7 @@ static Engine *finish_for_cpu(Arena *arena, const Job *job, const Candidate *can
   Engine *engine = arena_new(arena, Engine, 1);
   *engine = (Engine){.signature = &candidate->module->signature, .module = candidate->module, .bundle = bundle};
   engine->checks_nans = job->options->check_nans;
+  engine->unchecked = job->options->unchecked;
   write_about(arena, job, candidate, engine);
   engine->seeds = seeds_read(arena, json_field(engine->about, "seeds", JSON_ARRAY), engine->signature);
   return engine;

@@ -22,6 +22,7 @@ static void restore_graph(Arena *arena, Engine *engine, const Options *recipe) {
   passes_run(module, &(PassOptions){.disabled = recipe->choices.disabled_passes, .reporter = recipe->reporter});
   engine->module = module;
   engine->checks_nans = recipe->check_nans;
+  engine->unchecked = recipe->unchecked;
   engine->signature = &module->signature;
   engine->seeds = seeds_read(arena, json_field(engine->about, "seeds", JSON_ARRAY), engine->signature);
 }

@@ -22,6 +22,7 @@ static void write_settings(json_t *object, const Job *job, const Choices *choice
                   arena_printf(job->arena, "%s=%s", port->name, dtype_name(port->type)));
   write_setting(list, "guard", guard_level_name(options->guard));
   write_setting(list, "strict", options->strict ? "true" : "false");
+  if (options->unchecked) write_setting(list, "run_checks", "false");
   if (options->check_nans) write_setting(list, "check_nans", "true");
   write_setting(list, "tier", tier_name(options->tier));
   write_setting(list, "level", arena_printf(job->arena, "%d", options->level));

@@ -98,6 +98,8 @@ static const Flag rows[] = {
     {"--output-type", "NAME=TYPE", for_all, "the type in which an output is returned", OPTION("output_type")},
     {"--input-range", "NAME=LOW:HIGH", for_all, "the range of an input's seeded values", OPTION("input_range")},
     {"--disable-passes", "A,B", for_all, "passes to skip", OPTION("disable_passes")},
+    {"--run-checks", "true|false", for_all, "whether runs look for overflows, bad indices and the like (true)",
+     OPTION("run_checks")},
     {"--check-nans", NULL, for_all, "make runs fail at the first kernel that gives a NaN; slow", OPTION("check_nans")},
     {"--disable-tactics", "A,B", for_all, "tactics not to use", OPTION("disable_tactics")},
     {"--dump", "DIR", for_all, "write the graph after each pass", OPTION("dump")},

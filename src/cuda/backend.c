@@ -13,6 +13,7 @@ Backend *backend_fork(const Backend *parent, Arena *arena) {
                        .compiler = parent->compiler};
   backend->kernels.arena = backend->weights.arena = backend->neighbour_slots.arena = backend->late_readers.arena =
       arena;
+  backend->fault_numbers.arena = arena;
   *backend->plan = (Plan){.arena = arena, .sizes = parent->module->sizes, .arch = parent->target.arch};
   return backend;
 }
@@ -128,6 +129,7 @@ Plan *cuda_compile(Module *module, const CudaOptions *options, CudaOutcome *outc
   *outcome = (CudaOutcome){0};
   lower_module(backend);
   tune_groups(backend, outcome);
+  emit_fault_report(backend);
   overwrite_dead_operands(backend);
   backend_finish(backend);
   outcome->record = record_write(backend);

@@ -36,6 +36,8 @@ typedef struct Backend {
   Table kernels, weights;      // by content, so that equal ones are shared
   Table neighbour_slots;       // by step
   Table late_readers;          // steps: see KernelWriter
+  Table fault_numbers;         // by message
+  int status_buffer;           // once the plan has a fault
   Vec(PendingGroup) pending;
   struct Compiler *compiler;
   struct Record *record;         // of this compilation; NULL in a fork
@@ -68,6 +70,9 @@ void lower_group_generically(Backend *backend, Block *block, const Group *group)
 
 // Fills the blocks of the pending groups. (tuner.c)
 void tune_groups(Backend *backend, CudaOutcome *outcome);
+
+// Ends the plan with the kernel that acts on a fault, if any can be recorded. (fault_report.c)
+void emit_fault_report(Backend *backend);
 
 // Runs after the tuner. (overwrite.c)
 void overwrite_dead_operands(Backend *backend);

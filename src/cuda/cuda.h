@@ -15,6 +15,7 @@ typedef struct CudaOptions {
   Tier tier;
   int level;                // how many candidates are checked and timed: none at 0, all at 5
   bool strict;              // a candidate that gives a wrong result fails the build, and is not just passed over
+  bool unchecked;           // kernels record no faults
   bool check_nans;          // a run fails at the first kernel that writes a NaN
   const char *disabled;     // names of tactics, separated by commas; may be NULL
   const char *cache_folder; // for compiled kernels and timings; may be NULL

@@ -20,8 +20,8 @@ typedef struct Engine {
   const json_t *about;  // the "about" section: see docs/formats.md
   Bytes about_text;
   const Seed *seeds;
-  bool checks_nans; // of a CPU engine; a plan has steps for that
-  Bytes file;       // the whole file, if it has been put together
+  bool checks_nans, unchecked; // of a CPU engine; a plan has steps for that
+  Bytes file;                  // the whole file, if it has been put together
 } Engine;
 
 // Checks the bytes, which must last as long as the arena. A CPU engine has no graph, signature or seeds yet.
@@ -46,9 +46,10 @@ Digest engine_model_identity(const Engine *engine);
 // Fails unless the engine's kernels are for that GPU.
 void engine_require_device(const Engine *engine, int ordinal);
 
-// The steps that a description lists as kernels.
+// The steps that a description lists as kernels. The launch that reports faults stands for no node, and has no label.
 static inline bool step_is_listed(const Step *step) {
-  return step->kind == STEP_LAUNCH || step->kind == STEP_COPY || step->kind == STEP_FILL || step->kind == STEP_EXTERNAL;
+  if (step->kind == STEP_LAUNCH) return step->label;
+  return step->kind == STEP_COPY || step->kind == STEP_FILL || step->kind == STEP_EXTERNAL;
 }
 // The buffers that a step, or else a node, reads and writes; and the list of them all.
 void describe_accesses(json_t *kernel, const Plan *plan, const Step *step, const Node *node);

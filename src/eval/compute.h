@@ -26,3 +26,6 @@ Tensor compute_chain(const Machine *machine, const Node *head, const Tensor *hea
 
 // The outputs of an OP_PLUGIN, which are held. (plugin.c)
 Tensor *compute_plugin(const Machine *machine, const Node *node, Tensor *inputs);
+
+// False if the inputs cause the node's fault. (faults.c)
+bool operands_are_valid(const Node *node, const Tensor *inputs);

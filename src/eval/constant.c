@@ -82,7 +82,8 @@ static bool can_compute(const Folding *f, const Value *value) {
          node_operations(value->node, f->machine.bindings) <= MOST_OPERATIONS;
 }
 
-static void compute(Folding *f, Needed *needed) {
+// False at a fault, which is left for a run to meet.
+static bool compute(Folding *f, Needed *needed) {
   Memory *memory = f->machine.memory;
   const Node *node = needed->value->node;
   Tensor few[4], *inputs = node->input_count <= COUNT_OF(few) ? few : memory_new(memory, Tensor, node->input_count);
@@ -92,9 +93,11 @@ static void compute(Folding *f, Needed *needed) {
     memory_hold(memory, input->tensor.storage);
     if (!--input->uses_left) storage_release(memory, input->tensor.storage);
   }
+  if (!operands_are_valid(node, inputs)) return false;
   needed->tensor = compute_node(&f->machine, node, inputs);
   storage_retain(needed->tensor.storage);
   memory_release_to(memory, 0);
+  return true;
 }
 
 // A large result keeps the block that it was computed in.
@@ -116,8 +119,7 @@ static bool fold(Folding *f, Arena *arena, const Value *value, HostTensor *resul
   if (!collect(f, value, 0)) return false;
   f->machine = (Machine){memory_create(f->arena), bindings_create(f->arena), false};
   vec_each (needed, &f->order) {
-    if (!can_compute(f, (*needed)->value)) return false;
-    compute(f, *needed);
+    if (!can_compute(f, (*needed)->value) || !compute(f, *needed)) return false;
   }
   *result = hand_over(arena, &((const Needed *)table_get_pointer(&f->by_value, value))->tensor);
   return true;

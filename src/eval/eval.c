@@ -126,7 +126,7 @@ static void run_chain(Evaluator *e, const Value *result) {
 
 static bool can_wait(const Evaluator *e, const Value *value) {
   const Node *user = value_sole_user(value);
-  return user && user->op == OP_MAP && !is_rounded(e, value) && !is_wanted(e, value);
+  return user && user->op == OP_MAP && !user->fault && !is_rounded(e, value) && !is_wanted(e, value);
 }
 
 static void visit_link(Evaluator *e, const Node *node) {
@@ -258,7 +258,16 @@ static void run_plugin(Evaluator *e, const Node *node) {
   for (int i = 0; i < node->output_count; ++i) define(e, node->outputs[i], outputs[i]);
 }
 
+static void check_operands(Evaluator *e, const Node *node) {
+  Tensor inputs[3];
+  for (int i = 0; i < node->input_count; ++i) inputs[i] = slot_of(e, node->inputs[i])->tensor;
+  if (operands_are_valid(node, inputs)) return;
+  e->current = NULL; // the message names the node
+  fail(FERRULE_VALUE_FAULT, "%s", node->fault);
+}
+
 static void run_node(Evaluator *e, const Node *node) {
+  if (node->fault && !e->options.unchecked) check_operands(e, node);
   switch (node->op) {
   case OP_INPUT:
   case OP_OUTPUT: break;

@@ -7,6 +7,7 @@
 typedef struct EvalOptions {
   // Rounds each value to its storage type, and the operands of each node to its arithmetic, as a GPU engine may.
   bool simulate_precision;
+  bool unchecked; // bad operands are no fault: see Node.fault
   // Sees each value of the main graph that `wants` (NULL: every one), once it is computed. The tensor does not last.
   void (*observe)(void *user, const Value *value, const HostTensor *tensor);
   bool (*wants)(void *user, const Value *value);

@@ -106,6 +106,7 @@ Node *node_clone(Graph *graph, const Node *node, Value *const *inputs) {
   clone->as = node->as;
   clone->arithmetic = node->arithmetic;
   clone->origin = node->origin;
+  clone->fault = node->fault;
   for (int i = 0; i < node->output_count; ++i)
     node_define_output(clone, i, node->outputs[i]->type, &node->outputs[i]->shape)->storage = node->outputs[i]->storage;
   return clone;

@@ -228,6 +228,9 @@ struct Node {
   Vec(const Symbol *) binds;
   Arithmetic arithmetic;
   Origin origin;
+  // Unless it is NULL, the message of the fault that bad operands cause. Those are an index out of range for OP_GATHER
+  // and OP_SCATTER, a divisor of 0 for a division of integers, and a finite value that a cast's type cannot hold.
+  const char *fault;
   Attributes as;
 };
 

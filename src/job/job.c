@@ -119,6 +119,7 @@ void candidate_compile(const Job *job, Candidate *candidate) {
                             .tier = options->tier,
                             .level = options->level,
                             .strict = options->strict && candidate->is_final,
+                            .unchecked = options->unchecked,
                             .check_nans = candidate->checks_nans,
                             .disabled = candidate->choices.disabled_tactics,
                             .cache_folder = job->cache_folder,

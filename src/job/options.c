@@ -198,6 +198,7 @@ static void set_guard(Options *o, const char *v) {
 }
 static void set_tier(Options *o, const char *v) { o->tier = (Tier)choose(v, tiers, "hopper, portable or generic"); }
 static void set_strict(Options *o, const char *v) { o->strict = choose(v, switches, "true or false"); }
+static void set_run_checks(Options *o, const char *v) { o->unchecked = !choose(v, switches, "true or false"); }
 static void set_check_nans(Options *o, const char *v) { o->check_nans = choose(v, switches, "true or false"); }
 static void set_portable(Options *o, const char *v) { o->portable = choose(v, switches, "true or false"); }
 static void set_cache(Options *o, const char *v) { o->cache = path(o, v); }
@@ -242,6 +243,7 @@ static const struct {
     {"input_range", add_input_range},
     {"portable", set_portable},
     {"check_nans", set_check_nans},
+    {"run_checks", set_run_checks},
     {"tier", set_tier},
     {"level", set_level},
     {"cache", set_cache},

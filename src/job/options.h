@@ -39,6 +39,7 @@ typedef struct Options {
   const json_t *scales_account;
   GuardLevel guard;
   bool strict, check_nans, portable;
+  bool unchecked; // the option run_checks is false
   Tier tier;
   int level;
   const char *cache, *timing_cache, *dump; // NULL if not set

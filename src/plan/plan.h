@@ -12,7 +12,10 @@ typedef enum BufferKind {
   BUFFER_WEIGHT,     // plan->weights[index], shared by all contexts
   BUFFER_ACTIVATION, // part of the context's arena; `bytes` is not late
   BUFFER_GROWING,    // memory of its own, sized by STEP_ALLOCATE
-  BUFFER_COUNTERS    // of constant size; zeroed when the context is made, and left zeroed by each kernel that uses it
+  BUFFER_COUNTERS,   // of constant size; zeroed when the context is made, and left zeroed by each kernel that uses it
+  // Each of these two is one 32-bit word of the context, however many buffers name it: 0, or a fault's number.
+  BUFFER_STATUS, // the first fault of the run in progress. The run's last kernel clears it, and moves it to
+  BUFFER_REPORT  // this word in the host's memory, which the host clears
 } BufferKind;
 
 // Every buffer starts on a multiple of 16 bytes, and the runtime's own on a multiple of 256.
@@ -141,6 +144,7 @@ typedef struct Plan {
   Vec(Buffer) buffers;
   Vec(int) arena_order;
   Block main;
+  Vec(const char *) faults; // the message of each fault, which are numbered from 1
 } Plan;
 
 static inline int plan_add_buffer(Plan *plan, BufferKind kind, int index, Size bytes) {

@@ -10,6 +10,7 @@ typedef struct Reader {
   Decoder in;
   SizeTable sizes;
   Vec(const Label *) labels;
+  int version;
 } Reader;
 
 static int read_int(Reader *reader) { return get_bounded(&reader->in, INT_MIN, INT_MAX, "number"); }
@@ -196,7 +197,7 @@ static void read_block(Reader *reader, Block *block, int depth) {
 }
 
 static Buffer read_buffer(Reader *reader) {
-  Buffer buffer = {.kind = get_bounded(&reader->in, BUFFER_INPUT, BUFFER_COUNTERS, "kind of buffer")};
+  Buffer buffer = {.kind = get_bounded(&reader->in, BUFFER_INPUT, BUFFER_REPORT, "kind of buffer")};
   buffer.index = read_int(reader);
   buffer.bytes = read_size(reader);
   read_list(reader, &buffer.above, read_int(reader));
@@ -223,11 +224,12 @@ static void read_plan(void *argument) {
   Plan *plan = reader->plan;
   Bytes kernels = engine_file_find(reader->file, "kernels"), weights = engine_file_find(reader->file, "weights");
   expect(kernels.data && weights.data, "set of sections");
-  const int version = read_int(reader);
-  if (version != PLAN_VERSION)
+  reader->version = read_int(reader);
+  if (reader->version < 1 || reader->version > PLAN_VERSION)
     fail(FERRULE_INVALID_ENGINE,
-         "the engine's plan has version %d, and Ferrule " FERRULE_VERSION " reads version %d: use a later release",
-         version, PLAN_VERSION);
+         "the engine's plan has version %d, and Ferrule " FERRULE_VERSION
+         " reads versions 1 to %d: use a later release",
+         reader->version, PLAN_VERSION);
   reader->sizes = get_size_table(&reader->in, plan->sizes);
   plan->arch = read_int(reader);
   read_signature(reader, &plan->signature);
@@ -236,6 +238,7 @@ static void read_plan(void *argument) {
   read_list(reader, &plan->buffers, read_buffer(reader));
   read_list(reader, &plan->arena_order, read_int(reader));
   read_block(reader, &plan->main, 0);
+  if (reader->version >= 2) read_list(reader, &plan->faults, get_string(&reader->in));
   expect(reader->in.cursor == reader->in.end && !kernels.size && !weights.size, "length");
   plan_validate(plan);
 }

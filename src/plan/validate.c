@@ -128,6 +128,7 @@ void plan_validate(const Plan *plan) {
   validate_signature(scratch, &plan->signature);
   vec_each (kernel, &plan->kernels) expect(kernel->name && kernel->cubin.size, "kernel");
   vec_each (buffer, &plan->buffers) validate_buffer(plan, buffer);
+  vec_each (fault, &plan->faults) expect(*fault, "message");
   validate_arena(&validator);
   validate_block(&validator, &plan->main, 0);
   arena_close(scratch);

@@ -213,6 +213,8 @@ void plan_to_sections(const Plan *plan, EngineFile *file) {
   vec_each (weight, &plan->weights) write_blob(&writer, file->arena, &weights, *weight);
   write_buffers(&writer, plan);
   write_block(&writer, &plan->main);
+  write_int(&writer, plan->faults.count);
+  vec_each (fault, &plan->faults) put_string(&writer.out, *fault);
 
   Text whole = {.arena = file->arena};
   put_int(&whole, PLAN_VERSION);

@@ -75,6 +75,8 @@ const HostTensor *host_io_download(HostIo *io) {
     device_download(output.data, io->outputs[i]->address, bytes, io->stream);
   }
   device_wait(io->stream);
+  const char *fault = executor_take_fault(io->executor);
+  if (fault) fail(FERRULE_VALUE_FAULT, "%s", fault);
   return io->results;
 }
 

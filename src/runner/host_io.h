@@ -19,7 +19,7 @@ HostIo *host_io_create(Arena *arena, const Signature *signature, Executor *execu
 // Queues the inputs' copies, and points the executor at that device memory. Its bindings must be the inputs'.
 void host_io_upload(HostIo *io, const HostTensor *inputs);
 
-// Waits for the stream. The outputs are valid until the next download.
+// Waits for the stream, and fails if the run met a fault. The outputs are valid until the next download.
 const HostTensor *host_io_download(HostIo *io);
 
 // Upload, one inference and download.

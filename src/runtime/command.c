@@ -3,6 +3,8 @@
 #include "runtime/range.h"
 
 enum { ARGUMENT_ALIGNMENT = 128 };
+// Earlier drivers cannot capture a programmatic dependent launch in a graph.
+enum { FIRST_VERSION_TO_CAPTURE_OVERLAP = 12030 };
 
 uint8_t *command_arguments(Arena *arena, int bytes) {
   uint8_t *room = arena_alloc(arena, (size_t)round_up(bytes + 1, ARGUMENT_ALIGNMENT) + ARGUMENT_ALIGNMENT - 16, 1);
@@ -29,7 +31,7 @@ static void launch_kernel(const Command *command, CudaStream stream) {
     for (int axis = 0; axis < 3; ++axis) attributes[count].value.cluster[axis] = axis ? 1 : (unsigned)launch->cluster;
     ++count;
   }
-  if (command->overlaps) {
+  if (command->overlaps && (driver()->version >= FIRST_VERSION_TO_CAPTURE_OVERLAP || !device_is_capturing(stream))) {
     attributes[count].id = LAUNCH_OVERLAP;
     attributes[count++].value.overlap = 1;
   }

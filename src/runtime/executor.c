@@ -1,16 +1,20 @@
 // An executor's life, and the choice of how each run is launched.
+#include <string.h>
+
 #include "runtime/range.h"
 #include "runtime/run.h"
 
 // A shape gets its graph on this run. Once shapes outnumber the cache, a graph is less likely to repay its capture.
 enum { GRAPH_RUN = 2, GRAPH_RUN_AFTER_OVERFLOW = 5, ALIGNMENT = 256 };
 
-// The counters share one allocation, whose start stands in for the addresses of empty tensors.
+// The status and the counters share one allocation, whose start stands in for the addresses of empty tensors.
 static void create_counters(Executor *executor) {
   const Plan *plan = executor->program->plan;
-  int64_t total = ALIGNMENT;
+  int64_t total = 2 * (int64_t)ALIGNMENT;
   for (int i = 0; i < plan->buffers.count; ++i) {
     const Buffer *buffer = &plan->buffers.items[i];
+    if (buffer->kind == BUFFER_REPORT && !executor->report)
+      executor->report = memset(device_alloc_pinned(executor->arena, 2 * sizeof(uint32_t)), 0, 2 * sizeof(uint32_t));
     if (buffer->kind != BUFFER_COUNTERS) continue;
     ensure(size_is_constant(buffer->bytes));
     executor->counters[i] = (uint64_t)total;
@@ -18,6 +22,7 @@ static void create_counters(Executor *executor) {
   }
   executor->nowhere = device_alloc(executor->arena, (size_t)total);
   for (int i = 0; i < plan->buffers.count; ++i) executor->counters[i] += executor->nowhere;
+  executor->status = executor->nowhere + ALIGNMENT;
   device_fill(executor->nowhere, 0, (size_t)total, executor->private_stream);
   device_wait(executor->private_stream);
 }
@@ -107,6 +112,16 @@ static void replay(const Enqueue *run, LaunchMode mode) {
   vec_each (result, &recording->results) bindings_set(executor->bindings, result->symbol, result->value);
 }
 
+static void follow_steps(void *run) { run_steps(run); }
+
+// A fault can derail a run that data steers, which then never reaches the kernel that reports it.
+static void steer(const Enqueue *run) {
+  Error error;
+  if (attempt(follow_steps, (void *)run, &error)) return;
+  if (!run->capturing && error.status != FERRULE_DEVICE_ERROR) run_raise_fault(run);
+  fail(error.status, "%s", error.message);
+}
+
 void executor_enqueue(Executor *executor, void *stream, LaunchMode mode) {
   Range range;
   range_open(&range, "ferrule_context_enqueue");
@@ -117,7 +132,7 @@ void executor_enqueue(Executor *executor, void *stream, LaunchMode mode) {
     schedule->steered = !schedule->recording;
   }
   if (schedule->steered)
-    run_steps(&run);
+    steer(&run);
   else
     replay(&run, mode);
   run_deliver(&run);
@@ -132,7 +147,7 @@ void executor_profile(Executor *executor, void *stream, StepObserver observe, vo
   Enqueue run = start_run(executor, stream);
   run.observe = observe;
   run.observer_user = user;
-  run_steps(&run);
+  steer(&run);
   run_deliver(&run);
   device_wait(stream);
 }

@@ -35,6 +35,9 @@ typedef enum LaunchMode {
 // `stream` is a CUstream, which the caller may be capturing.
 void executor_enqueue(Executor *executor, void *stream, LaunchMode mode);
 
+// The message of a fault that a finished run has met, or NULL. Each is returned once. It calls no driver function.
+const char *executor_take_fault(Executor *executor);
+
 // Reports the time of each step that works on the device. Steps are repeated to time them, so the outputs may be wrong.
 typedef void (*StepObserver)(void *user, const Step *step, double microseconds);
 void executor_profile(Executor *executor, void *stream, StepObserver observe, void *user);

@@ -22,7 +22,8 @@ static void find_read(void *argument, Address address, Access access) {
 
 static void find_write(void *argument, Address address, Access access) {
   Overlap *overlap = argument;
-  if (!(access & ACCESS_WRITE) || overlap->plan->buffers.items[address.buffer].kind == BUFFER_COUNTERS) return;
+  const BufferKind kind = overlap->plan->buffers.items[address.buffer].kind;
+  if (!(access & ACCESS_WRITE) || kind == BUFFER_COUNTERS || kind == BUFFER_STATUS) return;
   overlap->written = address.buffer;
   step_each_address(overlap->step, find_read, overlap);
 }

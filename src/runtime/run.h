@@ -32,13 +32,15 @@ struct Executor {
   DeviceAddress given_memory;
   size_t given_bytes;
   Store activations;
-  Store *growing;          // for each buffer
-  DeviceAddress *counters; // for each buffer
-  DeviceAddress nowhere;   // a valid address for empty tensors
-  uint8_t *arguments;      // for launches that are not recorded
-  int64_t *values;         // for STEP_BIND
-  int64_t *read_back;      // pinned; NULL until it is first needed
-  CudaEvent marks[2];      // NULL until they are first needed
+  Store *growing;            // for each buffer
+  DeviceAddress *counters;   // for each buffer
+  DeviceAddress status;      // see BUFFER_STATUS
+  volatile uint32_t *report; // pinned: the word of BUFFER_REPORT, and one to download the status into; may be NULL
+  DeviceAddress nowhere;     // a valid address for empty tensors
+  uint8_t *arguments;        // for launches that are not recorded
+  int64_t *values;           // for STEP_BIND
+  int64_t *read_back;        // pinned; NULL until it is first needed
+  CudaEvent marks[2];        // NULL until they are first needed
 };
 
 typedef struct Enqueue {
@@ -76,6 +78,9 @@ void run_steps(const Enqueue *run);
 
 // Follows the plan without queuing anything. Returns NULL if the steps depend on more than the shapes, or are too many.
 Recording *run_record(const Enqueue *run);
+
+// Waits, and fails with the fault that the unfinished run has met, if there is one. It is then cleared. (faults.c)
+void run_raise_fault(const Enqueue *run);
 
 // Queues the command, waits, and returns its time in microseconds. It may run many times. (profile.c)
 double run_time_command(const Enqueue *run, const Command *command);

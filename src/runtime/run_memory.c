@@ -179,6 +179,8 @@ Region run_region(const Enqueue *run, int buffer) {
   case BUFFER_WEIGHT:
     return (Region){-1, program->weights[declared->index], (int64_t)program->plan->weights.items[declared->index].size};
   case BUFFER_COUNTERS: return (Region){-1, executor->counters[buffer], declared->bytes.constant};
+  case BUFFER_STATUS: return (Region){-1, executor->status, sizeof(uint32_t)};
+  case BUFFER_REPORT: return (Region){-1, (uintptr_t)executor->report, sizeof(uint32_t)};
   case BUFFER_ACTIVATION: {
     const int64_t offset = run->schedule->offsets[buffer];
     return (Region){arena_slot(program), executor->slots[arena_slot(program)] + (uint64_t)offset,

@@ -7,7 +7,7 @@
 #include "target/target.h"
 
 // A recording unrolls loops, by up to this many steps.
-enum { MOST_UNROLLED = 20000, MOST_GRID_YZ = 65535 };
+enum { MOST_UNROLLED = 20000, MOST_GRID_YZ = 65535, READS_BETWEEN_CHECKS = 64 };
 
 typedef struct Walker {
   const Enqueue *run;
@@ -16,7 +16,8 @@ typedef struct Walker {
   Recording *recording; // NULL if steps are queued
   bool abandoned;       // the recording met something that it cannot hold
   int64_t steps_left;   // for the recording
-  bool after_transfer;  // the latest work was a copy, a fill or a plugin's, which no kernel can overlap
+  int64_t reads;
+  bool after_transfer; // the latest work was a copy, a fill or a plugin's, which no kernel can overlap
 } Walker;
 
 static int64_t evaluate(void *argument, Size size) {
@@ -162,6 +163,8 @@ static void follow_read(Walker *walker, const Step *step) {
   const size_t bytes = (size_t)step->symbols.count * sizeof(int64_t);
   device_download(executor->read_back, locate(walker, step->from, (int64_t)bytes, (Relocation){0}), bytes, run->stream);
   device_wait(run->stream);
+  // A loop whose condition a fault has spoiled might never end.
+  if (++walker->reads % READS_BETWEEN_CHECKS == 0) run_raise_fault(run);
   bind_all(walker, step, executor->read_back);
 }
 

@@ -45,12 +45,12 @@ def test_scatter_elements_into_a_corner(ferrule: Ferrule, rng: Generator, reduct
     )
 
 
-def test_tuples_out_of_range_touch_nothing(ferrule: Ferrule) -> None:
+def test_tuples_out_of_range_touch_nothing_in_an_unchecked_run(ferrule: Ferrule) -> None:
     x, tuples = floats([[1, 2, 3], [4, 5, 6]]), ints([[0, 3], [1, -4], [-1, -1], [2**62, 2**62]])
-    feed = {"x": x, "i": tuples}
-    ferrule.expect(node_model("GatherND", "x,i", feed), (feed, [floats([0, 0, 6, 0])]))
+    feed, flags = {"x": x, "i": tuples}, ["--run-checks=false", "--guard", "off"]
+    ferrule.expect(node_model("GatherND", "x,i", feed), (feed, [floats([0, 0, 6, 0])]), flags=flags)
     feed["u"] = floats([7, 8, 9, 10])
-    ferrule.expect(node_model("ScatterND", "x,i,u", feed), (feed, [floats([[1, 2, 3], [4, 5, 9]])]))
+    ferrule.expect(node_model("ScatterND", "x,i,u", feed), (feed, [floats([[1, 2, 3], [4, 5, 9]])]), flags=flags)
 
 
 def test_scatter_mean_of_integers_rounds_down_without_overflow(ferrule: Ferrule) -> None:

@@ -18,7 +18,10 @@ json_t *time_context(Arena *arena, const Settings *settings, ferrule_context *co
   };
   char *text;
   check(ferrule_context_time(context, inputs.items, inputs.count, &options, &text));
-  return json_from_library(arena, text);
+  json_t *report = json_from_library(arena, text);
+  if (json_object_get(report, "fault"))
+    warn("the seeded inputs cause a fault, so real ones may take another time: %s", text_of(report, "fault"));
+  return report;
 }
 
 static int ascending(const void *left, const void *right) {

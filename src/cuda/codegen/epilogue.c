@@ -2,6 +2,8 @@
 
 #include <math.h>
 
+#include "cuda/codegen/faults.h"
+
 enum { MOST_MAPS = 64, MOST_WIDENING = 4, MOST_INPUTS = 6 };
 
 static Size rows_of(const Shape *shape, int column_axis) {
@@ -58,6 +60,7 @@ static int widening_maps(Group *const *owners, Value *value) {
        count <= MOST_WIDENING && value_is(value, OP_MAP) && value->use_count == 1 && !owners[value->node->id];
        ++count) {
     const Node *map = value->node;
+    if (map->fault) break;
     if (map->as.scalar == SCALAR_CAST)
       return dtype_bytes(map->inputs[0]->storage) < dtype_bytes(value->type) ? count : 0;
     if (map->input_count != 2 || !value_constant_data(map->inputs[1], &walk)) break;
@@ -98,7 +101,7 @@ static Chain find_chain(Group *const *owners, Value *root) {
   Chain chain = {{root}, 1};
   int best_count = 1, fewest_outputs = 1, inputs = 0;
   for (Node *next; chain.count < MOST_MAPS - 3 * MOST_WIDENING && (next = first_outside_reader(&chain));) {
-    if (next->op != OP_MAP || owners[next->id] || feeds_8_bit_product(next)) break;
+    if (next->op != OP_MAP || next->fault || owners[next->id] || feeds_8_bit_product(next)) break;
     for (int i = 0; i < next->input_count; ++i) {
       const int count = widening_maps(owners, next->inputs[i]);
       if (count && !reaches_chain(&chain, next->inputs[i], count)) inputs += chain_add(&chain, next->inputs[i], count);
@@ -209,16 +212,20 @@ static bool takes_vectors(const Operand *operand, int column_axis, int width) {
   return aligned;
 }
 
+// The columns from a thread's first to the row's end, or `width` where there are never fewer.
+static const char *columns_left(KernelWriter *k, const Epilogue *epilogue, int width) {
+  const Size columns = epilogue->root->shape.dims[epilogue->column_axis];
+  if (size_divides(columns, size_of(width), NULL)) return kernel_text(k, "%d", width);
+  return kernel_text(k, "%s - column", kernel_size(k, NULL, columns));
+}
+
 // A call of one of the functions of epilogue.cuh that move columns.
 static const char *transfer(KernelWriter *k, const Operand *operand, const Epilogue *epilogue, int width, Access access,
                             const char *pack) {
   const int axis = epilogue->column_axis;
-  const Size columns = epilogue->root->shape.dims[axis];
   const char *stride = kernel_size(k, NULL, operand->at.walk.strides[axis]);
   const char *pointer = kernel_pointer(k, NULL, &operand->at, access), *offset = row_offset(k, operand, axis);
-  const char *left = size_divides(columns, size_of(width), NULL)
-                         ? kernel_text(k, "%d", width)
-                         : kernel_text(k, "%s - column", kernel_size(k, NULL, columns));
+  const char *left = columns_left(k, epilogue, width);
   return kernel_text(k, "  %s<%d%s>(%s, %s + (%s) + (i64)column * %s, %s, %s);\n",
                      access == ACCESS_READ ? "load_columns" : "store_columns", takes_vectors(operand, axis, width),
                      access != ACCESS_READ            ? ""
@@ -302,6 +309,10 @@ static void write_finish(KernelWriter *k, Text *finish, const Group *group, cons
     text_printf(&store, "  const auto packed%d = %s;\n%s", i, packed,
                 output->internal ? ""
                                  : transfer(k, output, epilogue, width, ACCESS_WRITE, kernel_text(k, "packed%d", i)));
+    const char *fault = kernel_overflow_fault(k, kept, output->at.type);
+    if (fault)
+      text_printf(&store, "  check_f16<%d>(out%d, packed%d.words.at, %s, %s);\n", width, i, i,
+                  columns_left(k, epilogue, width), fault);
   }
   text_printf(finish, "#pragma unroll\n  for (int i = 0; i < %d; ++i) {\n", width);
   for (int i = 0; i < epilogue->nodes.count; ++i) {

@@ -1,4 +1,5 @@
 // One element of a value: loaded, computed from its node's operands, or stored.
+#include "cuda/codegen/faults.h"
 #include "cuda/generic/emitter.h"
 
 const char *emit_zero(Emitter *e, DType type) { return emit_text(e, "(%s)0", device_type(type)); }
@@ -12,6 +13,10 @@ static Expression emit_choice(Emitter *e, DType type, Expression condition, Expr
   if (!condition.text) return yes;
   return emit_value(e, device_type(type), condition.varies || yes.varies || no.varies, "%s ? %s : %s", condition.text,
                     yes.text, no.text);
+}
+
+void emit_fault(Emitter *e, const char *fault, Expression condition, Expression guard) {
+  if (fault) emit_guarded(e, guard, condition.varies, "if (%s) record_fault(%s)", condition.text, fault);
 }
 
 // ---- Memory ----
@@ -61,8 +66,10 @@ void emit_store(Emitter *e, Value *value, const Placement *place, const Index *a
   const Index address = address_of(e, place, &value->shape, at);
   emitter_note_operand(e, value, place, ACCESS_WRITE);
   const char *pointer = kernel_pointer(e->k, NULL, place, ACCESS_WRITE);
+  const char *overflow = kernel_overflow_fault(e->k, value, place->type);
   Index first;
   if (!is_vector(e, place, address, guard, &first)) {
+    emit_fault(e, overflow, (Expression){emit_text(e, "overflows_f16(%s)", element.text), element.varies}, guard);
     const Expression index = index_text(e, address), raw = emit_cast(e, element, value->type, place->type);
     emit_guarded(e, guard, index.varies || raw.varies, "%s[(Offset)%s] = %s", pointer, index.text, raw.text);
     return;
@@ -72,7 +79,10 @@ void emit_store(Emitter *e, Value *value, const Placement *place, const Index *a
   const Expression lanes = emit_value(e, device_type(halves ? DTYPE_F32 : place->type), true, "%s", element.text);
   const char *store = halves ? emit_text(e, "store_halves<%d, %d>", e->lanes, place->type == DTYPE_BF16)
                              : emit_text(e, "store_pack<%d>", e->lanes);
-  emit_guarded(e, guard, false, "%s(%s, %s, %s)", store, pointer, index_text(e, first).text, emit_array_name(e, lanes));
+  const char *array = emit_array_name(e, lanes);
+  const char *call = emit_text(e, "%s(%s, %s, %s)", store, pointer, index_text(e, first).text, array);
+  if (overflow) call = emit_text(e, "check_f16<%d>(%s, %s.at, %d, %s)", e->lanes, array, call, e->lanes, overflow);
+  emit_guarded(e, guard, false, "%s", call);
 }
 
 // ---- Nodes ----
@@ -114,8 +124,12 @@ static Expression emit_map(Emitter *e, const Node *node, const Index *at, Expres
     varies |= operand.varies;
   }
   e->discontinuous |= is_discontinuous(node);
-  return emit_value(e, device_type(node->outputs[0]->type), varies, "%s",
-                    kernel_map(e->k, node, operands, e->approximate));
+  const Expression result = emit_value(e, device_type(node->outputs[0]->type), varies, "%s",
+                                       kernel_map(e->k, node, operands, e->approximate));
+  if (node->fault)
+    emit_fault(e, kernel_fault(e->k, node->fault),
+               (Expression){kernel_map_fails(e->k, node, operands, result.text), varies}, guard);
+  return result;
 }
 
 static Expression emit_view(Emitter *e, const Node *node, const Index *at, Expression guard) {
@@ -173,15 +187,25 @@ Index emit_lookup(Emitter *e, Expression index, Size extent, Index follows, Expr
   return index_named(e, emit_value(e, "Index", index.varies, "(Index)%s", wrapped.text), extent, follows);
 }
 
+static void emit_index_check(Emitter *e, const Node *node, Expression index, Size extent, Expression guard) {
+  const char *fault = kernel_fault(e->k, node->fault);
+  if (!fault) return;
+  Expression valid = ALWAYS;
+  emit_lookup(e, index, extent, (Index){0}, &valid);
+  emit_fault(e, fault, (Expression){emit_text(e, "!%s", valid.text), valid.varies}, guard);
+}
+
 static Expression emit_gather(Emitter *e, const Node *node, const Index *at, Expression guard) {
   Value *table = node->inputs[0];
   const int axis = node->as.axis;
   Index inner[MAX_RANK];
   memcpy(inner, at, (size_t)table->shape.rank * sizeof *at);
   const Expression index = emit_element(e, node->inputs[1], at, guard);
-  inner[axis] = emit_lookup(e, index, table->shape.dims[axis], at[axis], &guard);
-  const Expression element = emit_element(e, table, inner, guard);
-  return emit_choice(e, table->type, guard, element, (Expression){emit_zero(e, table->type), false});
+  Expression found = guard;
+  inner[axis] = emit_lookup(e, index, table->shape.dims[axis], at[axis], &found);
+  const Expression element = emit_element(e, table, inner, found);
+  emit_index_check(e, node, index, table->shape.dims[axis], guard);
+  return emit_choice(e, table->type, found, element, (Expression){emit_zero(e, table->type), false});
 }
 
 Expression emit_computation(Emitter *e, Value *value, const Index *at, Expression guard) {

@@ -155,6 +155,8 @@ void emit_store(Emitter *e, Value *value, const Placement *place, const Index *a
                 Expression guard);
 // Turns an element of an index tensor into a coordinate. `*guard` is narrowed to where that is within `extent`.
 Index emit_lookup(Emitter *e, Expression index, Size extent, Index follows, Expression *guard);
+// Records `fault`, from kernel_fault, where the condition and the guard hold. Does nothing if it is NULL.
+void emit_fault(Emitter *e, const char *fault, Expression condition, Expression guard);
 Expression emit_cast(Emitter *e, Expression element, DType from, DType to);
 const char *emit_zero(Emitter *e, DType type);
 

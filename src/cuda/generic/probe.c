@@ -5,6 +5,9 @@ Emitter *probe_begin(Context *context, const Shape *shape, Index *at) {
   // The writer's text goes to the context's arena, so that it does not outlive the lowering.
   Backend *scratch = arena_copy(context->arena, context->backend, sizeof *scratch);
   scratch->arena = context->arena;
+  CudaOptions *options = arena_copy(context->arena, scratch->options, sizeof *options);
+  options->unchecked = true; // or it would add faults to the plan
+  scratch->options = options;
   Emitter *e = emitter_begin(&(Context){scratch, context->arena, {0}}, "probe", 1);
   e->context = context;
   for (int axis = 0; axis < shape->rank; ++axis)

@@ -1,5 +1,6 @@
 // Scattering without atomics. The data is copied; then, of the updates to one place, the first one's thread combines
 // them all in order. It finds the others by looking at every index if they are few, and otherwise by sorting them.
+#include "cuda/codegen/faults.h"
 #include "cuda/generic/fusion.h"
 
 enum { THREADS = 256, MOST_UNSORTED = 64 };
@@ -65,7 +66,9 @@ static void emit_updates(Scatter *s, const Result *result) {
   const Reduction kind = s->node->as.scatter.kind;
   emit_line(e, "const Index rank = %s;", index_text(e, s->at[s->axis]).text);
   const Expression target = seek(s, "rank");
-  emit_line(e, "if (%s == %s) return;", target.text, emit_size(e, extent));
+  const Expression outside = {emit_text(e, "%s == %s", target.text, emit_size(e, extent)), false};
+  emit_fault(e, kernel_fault(e->k, s->node->fault), outside, ALWAYS);
+  emit_line(e, "if (%s) return;", outside.text);
   if (s->order) {
     emit_open(e, "if (rank)");
     emit_line(e, "if (%s == %s) return;", seek(s, "rank - 1").text, target.text);

@@ -173,3 +173,14 @@ typedef struct Sliding {
 Sliding read_sliding(Lowering *l, int rank, const Size *extents, const int64_t *taps, bool ceil_mode);
 // Conv without its bias. Reads all of Conv's attributes.
 Value *convolve(Lowering *l, Value *x, Value *w);
+
+// ---- Checks at run time (faults.c) ----
+
+// Each returns `result`, which is a gather or a scatter by the node's own indices, or a division of its own operands,
+// and makes bad values a fault. The numbers are those of the node's inputs.
+Value *checking_indices(Lowering *l, Value *result, int indices, int data);
+Value *checking_divisor(Lowering *l, Value *result, int divisor);
+// The same indices, as int64, with a fault unless each is at least 0 and below `limit`.
+Value *checked_below(Lowering *l, Value *x, Size limit, int indices, int data);
+// The cast for an input or output that callers exchange in another type. A value that does not fit is a fault.
+Value *exchange_as(Graph *g, Value *x, DType type, const char *side, const char *name);

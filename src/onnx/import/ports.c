@@ -296,7 +296,7 @@ static Datum enter_value(Entrances *entrances, const Entrance *first, const Onnx
   if (first->type != layout.declared) {
     require_exchangeable("input", first->name, &layout, first->type);
     Graph *g = entrances->importer->module->graph;
-    parts[0] = widen_half(g, op_cast(g, parts[0], layout.declared));
+    parts[0] = widen_half(g, exchange_as(g, parts[0], layout.declared, "input", first->name));
   }
   parts[0]->name = first->name; // calibration caches know the converted value by it
   return datum_from_parts(entrances->importer->scratch, &layout, parts);
@@ -356,9 +356,12 @@ void export_outputs(Importer *importer, const Datum *outputs) {
     datum_to_parts(module->graph, &outputs[i], &layout, parts);
     module->origin = parts[0]->node->origin;
     const DType exchanged = graph->outputs[i].exchanged;
-    if (exchanged && exchanged != layout.declared)
+    if (exchanged && exchanged != layout.declared) {
       require_exchangeable("output", graph->outputs[i].name, &layout, exchanged);
-    parts[0] = narrow_to(module->graph, parts[0], exchanged ? exchanged : layout.declared);
+      parts[0] = exchange_as(module->graph, parts[0], exchanged, "output", graph->outputs[i].name);
+    } else {
+      parts[0] = narrow_to(module->graph, parts[0], layout.declared);
+    }
     module->origin = (Origin){0};
     for (int part = 0; part < carrier_part_count(&layout); ++part) {
       const char *name = part_name(module->arena, graph->outputs[i].name, layout.kind, part);

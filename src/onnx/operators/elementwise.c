@@ -15,7 +15,7 @@ static Value *operand(Lowering *l, int index) {
 
 static void lower_binary(Lowering *l) {
   Value *a = input(l, 0);
-  set_output(l, 0, op_binary(l->g, (ScalarOp)l->variant, a, operand(l, 1)));
+  set_output(l, 0, checking_divisor(l, op_binary(l->g, (ScalarOp)l->variant, a, operand(l, 1)), 1));
 }
 
 static void lower_swapped(Lowering *l) {
@@ -85,7 +85,7 @@ static Value *is_negative(Graph *g, Value *x) { return op_binary_number(g, SCALA
 
 static void lower_mod(Lowering *l) {
   Graph *g = l->g;
-  Value *a = input(l, 0), *b = operand(l, 1), *rest = op_binary(g, SCALAR_REM, a, b);
+  Value *a = input(l, 0), *b = operand(l, 1), *rest = checking_divisor(l, op_binary(g, SCALAR_REM, a, b), 1);
   if (!attribute_int(l, "fmod", 0) && dtype_info(a->type)->kind != KIND_UNSIGNED) {
     Value *nonzero = op_binary_number(g, SCALAR_NE, rest, 0), *negative = is_negative(g, b);
     Value *wrong_sign = op_binary(g, SCALAR_AND, nonzero, op_binary(g, SCALAR_XOR, is_negative(g, rest), negative));
@@ -160,7 +160,7 @@ const Operator elementwise_operators[] = {
     {"Clip", 6, .lower = lower_clip},
     MAP("Cos", 7, lower_unary, COS),
     MAP("Cosh", 9, lower_unary, COSH),
-    {"Div", 7, .lower = lower_binary, .variant = SCALAR_DIV, .note = "An integer divided by 0 gives 0."},
+    {"Div", 7, .lower = lower_binary, .variant = SCALAR_DIV},
     MAP("Equal", 7, lower_binary, EQ),
     MAP("Erf", 9, lower_real_function, ERF),
     MAP("Exp", 6, lower_unary, EXP),
@@ -177,7 +177,7 @@ const Operator elementwise_operators[] = {
     MAP("Max", 6, lower_variadic, MAX),
     {"Mean", 6, .lower = lower_mean},
     MAP("Min", 6, lower_variadic, MIN),
-    {"Mod", 10, .lower = lower_mod, .note = "An integer modulo 0 gives 0."},
+    {"Mod", 10, .lower = lower_mod},
     MAP("Mul", 7, lower_binary, MUL),
     MAP("Neg", 6, lower_unary, NEG),
     {"Not", 1, .lower = lower_not},

@@ -26,7 +26,8 @@ static Value *divide_down(Graph *g, Value *x, Value *divisor, Value **rest) {
 }
 
 // Each term is divided before it is added, so that no sum overflows. The mean of integers is rounded down.
-static Value *scatter_mean(Graph *g, Value *x, Value *indices, Value *updates, int axis) {
+static Value *scatter_mean(Lowering *l, Value *x, Value *indices, Value *updates, int axis) {
+  Graph *g = l->g;
   const DType type = dtype_is_float(x->type) ? DTYPE_F64 : x->type == DTYPE_U64 ? DTYPE_U64 : DTYPE_I64;
   Value *counts =
       op_scatter(g, filled(g, type, &x->shape, 1), indices, filled(g, type, &updates->shape, 1), axis, REDUCE_SUM);
@@ -34,7 +35,7 @@ static Value *scatter_mean(Graph *g, Value *x, Value *indices, Value *updates, i
   Value *divisors[] = {counts, op_gather(g, counts, indices, axis)};
   for (int i = 0; i < 2; ++i)
     terms[i] = type == DTYPE_F64 ? op_div(g, terms[i], divisors[i]) : divide_down(g, terms[i], divisors[i], &rests[i]);
-  Value *mean = op_scatter(g, terms[0], indices, terms[1], axis, REDUCE_SUM);
+  Value *mean = checking_indices(l, op_scatter(g, terms[0], indices, terms[1], axis, REDUCE_SUM), 1, 0);
   if (rests[0]) mean = op_add(g, mean, op_div(g, op_scatter(g, rests[0], indices, rests[1], axis, REDUCE_SUM), counts));
   return op_cast(g, mean, x->type);
 }
@@ -45,9 +46,9 @@ static Value *scatter_with_reduction(Lowering *l, Value *x, Value *indices, Valu
   static const Reduction on_bools[] = {REDUCE_REPLACE, REDUCE_MAX, REDUCE_MIN, REDUCE_MAX, REDUCE_MIN};
   Graph *g = l->g;
   const int choice = attribute_choice(l, "reduction", "none|add|mul|max|min|mean");
-  if (choice != MEAN)
-    return op_scatter(g, x, indices, updates, axis, (x->type == DTYPE_BOOL ? on_bools : on_numbers)[choice]);
-  return scatter_mean(g, x, indices, updates, axis);
+  if (choice == MEAN) return scatter_mean(l, x, indices, updates, axis);
+  const Reduction kind = (x->type == DTYPE_BOOL ? on_bools : on_numbers)[choice];
+  return checking_indices(l, op_scatter(g, x, indices, updates, axis, kind), 1, 0);
 }
 
 static void lower_scatter_elements(Lowering *l) {
@@ -114,7 +115,7 @@ static void lower_gather_nd(Lowering *l) {
   Value *table = RESHAPED(g, x, batch, shape_count(&tuples.addressed), shape_count(&tuples.rest));
   Value *places = RESHAPED(g, tuples.places, batch, shape_product(&listed, (int)shared, listed.rank), ONE);
   const Shape shape = shape_join(listed, tuples.rest);
-  set_output(l, 0, op_reshape(g, op_gather(g, table, places, 1), &shape));
+  set_output(l, 0, op_reshape(g, checking_indices(l, op_gather(g, table, places, 1), 1, 0), &shape));
 }
 
 // Each element of the cache looks for its update, so that nothing has to be scattered.
@@ -127,11 +128,13 @@ static void lower_tensor_scatter(Lowering *l) {
   update = expect_shape(g, update, shape_with(cache->shape, axis, length), "the update");
   op_check(g, size_less(length, size_plus(capacity, 1)), "the update is longer than the cache");
   Value *source = op_iota_along(g, capacity, axis, rank);
+  const bool circular = attribute_choice(l, "mode", "linear|circular");
   if (has_input(l, 2)) {
     Value *starts = expect_shape(g, index_input(l, 2), SHAPE(extent(cache, 0)), "the write indices");
+    if (!circular) starts = checked_below(l, starts, size_plus(size_sub(capacity, length), 1), 2, 0);
     source = op_sub(g, source, along_axis(g, starts, 0, rank));
   }
-  if (attribute_choice(l, "mode", "linear|circular")) source = wrap_index(g, source, capacity);
+  if (circular) source = wrap_index(g, source, capacity);
   set_output(l, 0, op_select(g, is_within(g, source, length), op_gather(g, update, source, axis), cache));
 }
 
@@ -197,17 +200,17 @@ static void lower_center_crop_pad(Lowering *l) {
   set_output(l, 0, op_pad(l->g, x, before, after, op_number(l->g, x->type, 0)));
 }
 
-#define OUT_OF_RANGE "An index out of range writes nothing; updates to one place apply in order."
+#define IN_ORDER "Updates to one place apply in order."
 
 const Operator scatter_operators[] = {
     {"CenterCropPad", 18, .lower = lower_center_crop_pad},
     {"EyeLike", 9, .lower = lower_eye_like},
-    {"GatherND", 11, .lower = lower_gather_nd, .note = "An index out of range reads 0."},
+    {"GatherND", 11, .lower = lower_gather_nd},
     {"OneHot", 9, .lower = lower_one_hot},
     {"ReverseSequence", 10, .lower = lower_reverse_sequence},
-    {"Scatter", 9, .lower = lower_scatter_elements, .note = OUT_OF_RANGE},
-    {"ScatterElements", 11, .lower = lower_scatter_elements, .note = OUT_OF_RANGE},
-    {"ScatterND", 11, .lower = lower_scatter_nd, .note = OUT_OF_RANGE},
+    {"Scatter", 9, .lower = lower_scatter_elements, .note = IN_ORDER},
+    {"ScatterElements", 11, .lower = lower_scatter_elements, .note = IN_ORDER},
+    {"ScatterND", 11, .lower = lower_scatter_nd, .note = IN_ORDER},
     {"TensorScatter", 24, .lower = lower_tensor_scatter, .flags = TAKES_STORAGE_TYPES},
     {"Trilu", 14, .lower = lower_trilu},
     {"Trilu", 1, .lower = lower_trilu, .domain = "com.microsoft"},

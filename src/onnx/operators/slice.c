@@ -157,7 +157,7 @@ static void lower_gather(Lowering *l) {
   Value *x = input(l, 0), *indices = input(l, 1);
   const int axis = attribute_axis(l, "axis", 0, x->shape.rank);
   Value *view = gather_as_slice(l, x, indices, axis);
-  set_output(l, 0, view ? view : op_take(l->g, x, indices, axis));
+  set_output(l, 0, view ? view : checking_indices(l, op_take(l->g, x, indices, axis), 1, 0));
 }
 
 static void lower_gather_elements(Lowering *l) {
@@ -170,7 +170,7 @@ static void lower_gather_elements(Lowering *l) {
              "the indices are longer than the data on axis %d", other);
     x = op_slice(l->g, x, other, size_of(0), extent, size_of(1));
   }
-  set_output(l, 0, op_gather(l->g, x, indices, axis));
+  set_output(l, 0, checking_indices(l, op_gather(l->g, x, indices, axis), 1, 0));
 }
 
 // ---- Pad ----
@@ -235,12 +235,11 @@ static void lower_pad(Lowering *l) {
 
 #define MOVES(name, opset, lowering, remark)                                                                           \
   { name, opset, .lower = (lowering), .flags = TAKES_STORAGE_TYPES, .note = (remark) }
-#define READS_ZERO "An index out of range reads 0."
 
 const Operator slice_operators[] = {
     MOVES("Concat", 4, lower_concat, NULL),
-    MOVES("Gather", 1, lower_gather, READS_ZERO),
-    MOVES("GatherElements", 11, lower_gather_elements, READS_ZERO),
+    MOVES("Gather", 1, lower_gather, NULL),
+    MOVES("GatherElements", 11, lower_gather_elements, NULL),
     MOVES("Pad", 2, lower_pad, "The axes are fixed at build time."),
     MOVES("Slice", 1, lower_slice, "The axes are fixed at build time."),
     MOVES("Split", 2, lower_split, NULL),

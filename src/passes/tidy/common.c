@@ -104,6 +104,7 @@ void share_common_nodes(Pass *pass, Graph *graph) {
       if (kept->storage != node->outputs[0]->storage) kept->storage = kept->type;
       value_replace(node->outputs[0], kept);
     }
+    if (!first->fault) first->fault = node->fault;
     // A number that many layers use belongs to none of them.
     const bool number = node->output_count && value_is(beneath_views(node->outputs[0]), OP_CONSTANT);
     if (!number)

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "cuda/codegen/epilogue.h"
+#include "cuda/codegen/faults.h"
 #include "cuda/codegen/wgmma.h"
 #include "cuda/tactics/matmul/product.h"
 
@@ -252,6 +253,10 @@ static void write_image(KernelWriter *k, const Stem *stem, const Operand *image)
     text_printf(&k->code, "#define ENCODE_WORD(from, i) round_to_tf32(from[i])\n");
   else
     text_printf(&k->code, "#define ENCODE_WORD(from, i) pack_%s(from[2 * i], from[2 * i + 1])\n", stem->format.name);
+  Value *rounded = stem->map_count ? stem->maps[0]->outputs[0] : image->value;
+  const char *overflow = kernel_overflow_fault(k, rounded, stem->format.storage);
+  text_printf(&k->code, "#define CHECK_CELL(from, words) %s\n",
+              overflow ? kernel_text(k, "check_f16<8>(from, words.at, 8, %s)", overflow) : "");
   if (!stem->floor)
     text_printf(&k->code, "#define CLAMP(x) (x)\n");
   else

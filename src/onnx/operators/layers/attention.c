@@ -148,7 +148,7 @@ static void lower_rotary_embedding(Lowering *l) {
   for (int i = 0; i < 2; ++i) {
     Value *table = input_of_rank(l, 1 + i, has_input(l, 3) ? 2 : 3);
     table = expect_shape(g, table, shape_with(table->shape, table->shape.rank - 1, pairs), "a table of angles");
-    tables[i] = has_input(l, 3) ? op_take(g, table, input_of_rank(l, 3, 2), 0) : table;
+    tables[i] = has_input(l, 3) ? checking_indices(l, op_take(g, table, input_of_rank(l, 3, 2), 0), 3, 1 + i) : table;
   }
   Value *y = rotate_heads(g, x, tables[0], tables[1], attribute_int(l, "interleaved", 0));
   set_output(l, 0, input(l, 0)->shape.rank == 3 ? merge_heads(g, y) : y);

@@ -6,7 +6,12 @@ static Value *negative_likelihood(Lowering *l, Value *log_probabilities) {
   Graph *g = l->g;
   const Shape all = log_probabilities->shape;
   const Shape shape = shape_join(shape_part(&all, 0, 1), shape_part(&all, 2, all.rank));
-  Value *labels = expect_shape(g, index_input(l, 1), shape, "the labels");
+  Value *labels = expect_shape(g, index_input(l, 1), shape, "the labels"), *counted = NULL;
+  if (has_attribute(l, "ignore_index")) {
+    counted = op_binary(g, SCALAR_NE, labels, op_integer(g, DTYPE_I64, required_int(l, "ignore_index")));
+    labels = or_else(g, counted, labels, 0);
+  }
+  labels = checked_below(l, labels, all.dims[1], 1, 0);
   Value *losses =
       op_unary(g, SCALAR_NEG, op_squeeze(g, op_gather(g, log_probabilities, op_unsqueeze(g, labels, 1), 1), 1));
   Value *weights = filled(g, losses->type, &shape, 1);
@@ -14,8 +19,7 @@ static Value *negative_likelihood(Lowering *l, Value *log_probabilities) {
     weights = op_take(g, expect_shape(g, input(l, 2), SHAPE(all.dims[1]), "the weights"), labels, 0);
     losses = op_mul(g, losses, weights);
   }
-  if (has_attribute(l, "ignore_index")) {
-    Value *counted = op_binary(g, SCALAR_NE, labels, op_integer(g, DTYPE_I64, required_int(l, "ignore_index")));
+  if (counted) {
     losses = or_else(g, counted, losses, 0);
     weights = or_else(g, counted, weights, 0);
   }

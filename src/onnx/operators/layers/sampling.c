@@ -300,8 +300,8 @@ static void lower_max_unpool(Lowering *l) {
   if (has_input(l, 2)) shape = shape_input(l, 2, "an output extent", 0);
   if (shape.rank != x->shape.rank) INVALID("output_shape has %d extents for rank %d", shape.rank, x->shape.rank);
   Value *zeros = filled(g, x->type, &SHAPE(shape_count(&shape)), 0);
-  set_output(
-      l, 0, op_reshape(g, op_scatter(g, zeros, flatten_all(g, indices), flatten_all(g, x), 0, REDUCE_REPLACE), &shape));
+  Value *y = op_scatter(g, zeros, flatten_all(g, indices), flatten_all(g, x), 0, REDUCE_REPLACE);
+  set_output(l, 0, op_reshape(g, checking_indices(l, y, 1, 0), &shape));
 }
 
 const Operator sampling_operators[] = {
