@@ -32,6 +32,7 @@ static inline int64_t floor_div(int64_t a, int64_t b) {
 
 // For a >= 0 and b > 0.
 static inline int64_t ceil_div(int64_t a, int64_t b) { return a / b + (a % b != 0); }
+static inline int64_t gcd_i64(int64_t a, int64_t b) { return b ? gcd_i64(b, a % b) : a; }
 static inline int64_t round_up(int64_t a, int64_t b) { return checked_mul(ceil_div(a, b), b); }
 
 // The next of a seeded series of well-mixed numbers (SplitMix64).

@@ -53,16 +53,6 @@ int64_t backend_extent(const Backend *backend, Size size, Bindings *shapes) {
   return !size_is_late(size) && size_try_eval(size, shapes, &value) ? value : backend_typical(backend, size);
 }
 
-void backend_emit_group(Backend *backend, Block *block, const Group *group) {
-  if (!group->tactic->configure) {
-    group->tactic->emit(backend, block, group, NULL);
-    return;
-  }
-  Step *place = plan_add_step(backend->plan, block, STEP_IF);
-  place->size = size_of(1);
-  vec_push(backend->arena, &backend->pending, (PendingGroup){group, &place->bodies[0]});
-}
-
 // Replaces each branch whose condition is known with its steps.
 static void flatten(Plan *plan, Block *block) {
   const Block nested = *block;

@@ -6,9 +6,11 @@
 
 typedef struct Group Group;
 
+// A group of the schedule. The tuner may replace the group with a merged one, or with NULL where it merges into a
+// later.
 typedef struct PendingGroup {
   const Group *group;
-  Block *block; // empty, until the tuner fills it
+  Block *block; // empty until the tuner fills it, if the group has configurations to choose from
 } PendingGroup;
 
 // A kernel's text and, after compiler_run, what came of it.
@@ -39,6 +41,7 @@ typedef struct Backend {
   Table fault_numbers;         // by message
   int status_buffer;           // once the plan has a fault
   Vec(PendingGroup) pending;
+  Vec(const Group *) offers; // see cuda/fuser.h
   struct Compiler *compiler;
   struct Record *record;         // of this compilation; NULL in a fork
   const struct Record *replayed; // NULL unless it is a refit
@@ -56,9 +59,6 @@ int64_t backend_typical(const Backend *backend, Size size);
 
 // Likewise at other shapes, where those decide it.
 int64_t backend_extent(const Backend *backend, Size size, Bindings *shapes);
-
-// Puts the group's steps in the block, at once or, if its tactic has configurations to choose from, when it is tuned.
-void backend_emit_group(Backend *backend, Block *block, const Group *group);
 
 // ---- Stages ----
 

@@ -28,13 +28,26 @@ typedef struct Operand {
   Value *value;
   Demand demand;
   Placement at;  // set after the claim, and before the other calls
-  bool internal; // an output that is only stored if the group is divided
+  bool internal; // an output of a merged group that only its own parts read, and so need not be stored
 } Operand;
 
 typedef struct Tactic Tactic;
+typedef struct Fuser Fuser;
+
+// The parts of a merged group lie within this many groups of the schedule.
+enum { LONGEST_OFFER = 64 };
+
+// One of the groups that a merged group stands for: see cuda/fuser.h.
+typedef struct Part {
+  const Group *group;
+  int pending;      // its index in backend->pending
+  int *sources;     // for each of its inputs, the index of the merged group's input, or the complement of its output's
+  int first_output; // among the merged group's
+} Part;
 
 // A group runs at the place of its last node, so whatever else reads one of its values comes after that node. Views
-// are never among its nodes: an input may be a view, and is then placed within what it views where that is possible.
+// are never among the nodes that a tactic claims: an input may be a view, and is then placed within what it views where
+// that is possible.
 struct Group {
   const Tactic *tactic;
   Node *anchor;
@@ -47,6 +60,9 @@ struct Group {
   // The inputs in this range may share the first output's place: each element is read by the thread that then writes
   // its counterpart, and by no other.
   int first_overwritable, end_overwritable;
+  Vec(Part) parts; // of a merged group
+  // The part whose configurations a merged group shares, if any. The one that did best there is then tried first.
+  const Group *model;
   void *detail; // the tactic's own
 };
 
@@ -72,7 +88,7 @@ struct Tactic {
 
   // Offered each node that is not yet in a group, last to first, with the graph's nodes numbered and
   // owners[node->id] the group that has a node, or NULL. Fills in the group and returns true, or returns false. It
-  // does not change the graph.
+  // does not change the graph. NULL for a tactic that only makes offers.
   bool (*claim)(Backend *backend, Node *anchor, Group *const *owners, Group *group);
 
   // Lists the configurations, always the same ones in the same order, each of which works for every shape in range,
@@ -85,13 +101,22 @@ struct Tactic {
   // True if `claim` will take this composite. May be NULL.
   bool (*wants_composite)(Backend *backend, Node *node);
 
-  // For a tactic that fuses two groups of other tactics: gives those, in order and placed. The tuner runs them instead
-  // at the shapes where that is faster, or if the fusion has no configuration. May be NULL.
-  void (*divide)(Backend *backend, const Group *group, Group parts[2]);
+  // Shown each group of a graph's schedule, once all are placed. May offer to do its work and that of earlier groups as
+  // one: see cuda/fuser.h. An offer for which `configure` lists nothing is dropped. May be NULL.
+  void (*offer)(Backend *backend, Fuser *fuser, const Group *last);
+
+  // If it is not 0, the tuner times only one in this many of its usual number of configurations.
+  int thrift;
 };
+
+// Stands for the generic kernel, or pair of kernels, that computes a group. It is not in the table. (lower/lower.c)
+extern const Tactic generic_tactic;
 
 // Offers the node to each tactic that the options and the target allow, best first. Returns the group, or NULL.
 Group *tactics_claim(Backend *backend, Node *anchor, Group *const *owners);
+
+// Lets each tactic that is allowed make its offers for the groups that end in this one.
+void tactics_offer(Backend *backend, Fuser *fuser, const Group *last);
 
 bool tactics_has(const char *name);
 bool tactic_is_allowed(const Backend *backend, const Tactic *tactic);
@@ -105,5 +130,8 @@ Label *group_label(Backend *backend, const Group *group, const char *configurati
 Size group_bytes(const Group *group);
 const char *placement_describe(Backend *backend, const Shape *shape, const Placement *at);
 
-// Adds a node to the group, keeping graph order.
+// Adds a node to the group, keeping graph order. (group.c)
 void group_add_node(Backend *backend, Group *group, Node *node);
+bool group_has_node(const Group *group, const Node *node);
+// True if only a run decides the size or the place of one of its operands.
+bool group_is_late(const Backend *backend, const Group *group);

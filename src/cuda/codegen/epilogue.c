@@ -177,6 +177,15 @@ int epilogue_shared_registers(const Group *group, const Epilogue *epilogue, int 
   return input_registers(group, epilogue, width, false);
 }
 
+bool epilogue_shares_weights_only(const Group *group, const Epilogue *epilogue) {
+  for (int i = epilogue->first_input; i < group->inputs.count; ++i) {
+    const Operand *input = &group->inputs.items[i];
+    if (!is_loaded_early(input, epilogue->column_axis) && !value_is(beneath_views(input->value), OP_CONSTANT))
+      return false;
+  }
+  return true;
+}
+
 // The offset of a row, with neighbouring axes merged where they step as one.
 static const char *row_offset(KernelWriter *k, const Operand *operand, int column_axis) {
   const Shape *shape = &operand->value->shape;

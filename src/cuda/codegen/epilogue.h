@@ -40,6 +40,9 @@ int epilogue_natural_width(const Group *group);
 int epilogue_shared_registers(const Group *group, const Epilogue *epilogue, int width);
 int epilogue_loaded_registers(const Group *group, const Epilogue *epilogue, int width);
 
+// True if epilogue_share reads nothing but weights, and so need not wait for earlier kernels.
+bool epilogue_shares_weights_only(const Group *group, const Epilogue *epilogue);
+
 // `width` is 1, 2, 4, 8 or 16.
 void epilogue_write(KernelWriter *k, const Group *group, const Epilogue *epilogue, int width);
 // Within a namespace, for a kernel that has two.

@@ -33,6 +33,34 @@ void result_store(Emitter *e, const Result *result, const Shape *shape, const In
   emit_store(e, result->value, &result->at, own, element, guard);
 }
 
+static void rehearse(Emitter *probe, const Result *result, const Shape *shape, const Index *at) {
+  const Index origin[MAX_RANK] = {0};
+  if (result->role == ROLE_ELEMENT) result_compute(probe, result, shape, at, ALWAYS);
+  if (result->role == ROLE_ROW) result_compute(probe, result, &result->value->shape, origin, ALWAYS);
+  if (result->role != ROLE_REDUCTION) return;
+  result_term(probe, result, shape, at, ALWAYS);
+  emitter_note_node(probe, result->value->node);
+  emit_bind(probe, result->value, (Expression){"total", false});
+}
+
+Group *fusion_group(Context *context, const Fusion *fusion) {
+  const Result *first = fusion->results.items[0];
+  if (first->defines && op_stands_alone(first->value->node->op)) return NULL;
+  Arena *arena = context->backend->arena;
+  Index at[MAX_RANK];
+  Emitter *probe = probe_begin(context, &fusion->domain, at);
+  Group *group = arena_new(arena, Group, 1);
+  vec_each (result, &fusion->results) {
+    rehearse(probe, *result, &fusion->domain, at);
+    if ((*result)->stored) vec_push(arena, &group->outputs, (Operand){.value = (*result)->value, .at = (*result)->at});
+  }
+  vec_each (node, &probe->summary.nodes) vec_push(arena, &group->nodes, *node);
+  vec_each (input, &probe->summary.inputs) vec_push(arena, &group->inputs, *input);
+  if (!group->nodes.count || !group->outputs.count) return NULL;
+  group->anchor = group->nodes.items[group->nodes.count - 1];
+  return group;
+}
+
 FusionSurvey fusion_survey(Context *context, const Fusion *fusion, const Shape *shape) {
   Backend *backend = context->backend;
   Index at[MAX_RANK];
@@ -41,13 +69,7 @@ FusionSurvey fusion_survey(Context *context, const Fusion *fusion, const Shape *
   int narrowest = 16, widest = 1;
   vec_each (item, &fusion->results) {
     const Result *result = *item;
-    if (result->role == ROLE_ELEMENT) result_compute(probe, result, shape, at, ALWAYS);
-    if (result->role == ROLE_REDUCTION) result_term(probe, result, shape, at, ALWAYS);
-    if (result->role == ROLE_ROW) {
-      const Index origin[MAX_RANK] = {0};
-      result_compute(probe, result, &result->value->shape, origin, ALWAYS);
-    }
-    if (result->role == ROLE_REDUCTION) emit_bind(probe, result->value, (Expression){"total", false});
+    rehearse(probe, result, shape, at);
     if (!result->stored) continue;
     // A cast that the model asks for must round the exact value.
     survey.approximate &= result->value->type == DTYPE_F32 && result->at.type != DTYPE_F32;

@@ -46,6 +46,10 @@ static inline const Node *fusion_contraction(const Fusion *fusion) {
 // Adds the fusion's steps to the block.
 void fusion_emit(Context *context, Block *block, const Fusion *fusion);
 
+// The nodes and the operands of a fusion that has been emitted, as a group without a tactic. NULL for one that computes
+// no node, or that stands alone.
+Group *fusion_group(Context *context, const Fusion *fusion);
+
 // The coordinates in a shape that correspond to those in another with as many elements.
 void reshape_coordinates(Emitter *e, const Index *at, const Shape *from, const Shape *to, Index *result);
 // Computes an element or row result at coordinates in `shape`, and makes it known to those after it.

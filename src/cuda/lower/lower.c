@@ -1,8 +1,10 @@
 // From a graph to steps: forms the tactics' groups, and walks the nodes in order.
+#include "cuda/fuser.h"
 #include "cuda/lower/lowering.h"
 #include "ir/composite.h"
 #include "ir/dead.h"
 #include "ir/ops.h"
+#include "plan/walk.h"
 
 ValueState *slot_of(Lowering *l, const Value *value) {
   ValueState *slot = table_get_pointer(&l->slots, value);
@@ -76,17 +78,54 @@ static void schedule_node(Lowering *l, Node *node) {
   }
 }
 
-static void emit_task(Lowering *l, Block *block, const Task *task) {
-  if (task->node) {
-    (task->node->op == OP_PLUGIN ? emit_plugin : emit_control)(l, block, task);
-  } else if (task->group) {
-    vec_each (output, &task->group->outputs) allocate_now(l, block, output->at.buffer);
-    backend_emit_group(l->backend, block, task->group);
+// ---- Emitting ----
+
+// Returns the block that holds the group's steps, or that will once it is tuned.
+static Block *add_pending(Lowering *l, Block *block, const Group *group) {
+  Step *place = plan_add_step(l->backend->plan, block, STEP_IF);
+  place->size = size_of(1);
+  vec_push(l->backend->arena, &l->backend->pending, (PendingGroup){group, &place->bodies[0]});
+  fuser_add_group(l->fuser);
+  return &place->bodies[0];
+}
+
+static void note_outside_address(void *fuser, Address address, Access access) {
+  (void)access;
+  fuser_add_outsider(fuser, address.buffer, true);
+}
+
+static void note_outside_step(void *fuser, Step *step) { step_each_address(step, note_outside_address, fuser); }
+
+static void emit_fusion(Lowering *l, Block *block, const Fusion *fusion) {
+  vec_each (result, &fusion->results) {
+    if ((*result)->stored) allocate_now(l, block, (*result)->at.buffer);
+  }
+  Block own = {0};
+  fusion_emit(&l->context, &own, fusion);
+  Group *group = l->makes_offers && own.steps.count ? fusion_group(&l->context, fusion) : NULL;
+  if (group) {
+    group->tactic = &generic_tactic;
+    block = add_pending(l, block, group);
   } else {
-    vec_each (result, &task->fusion->results) {
-      if ((*result)->stored) allocate_now(l, block, (*result)->at.buffer);
-    }
-    fusion_emit(&l->context, block, task->fusion);
+    plan_each_step(&own, note_outside_step, l->fuser);
+  }
+  vec_each (step, &own.steps) vec_push(l->backend->plan->arena, &block->steps, *step);
+}
+
+static void emit_task(Lowering *l, Block *block, const Task *task) {
+  const Group *group = task->group;
+  Node *node = task->node;
+  if (node) {
+    (node->op == OP_PLUGIN ? emit_plugin : emit_control)(l, block, task);
+    // The last of a loop's operands is its first condition.
+    const int count = node->input_count + node->output_count + (node->op == OP_LOOP && node->as.loop.conditional);
+    for (int i = 0; i < count; ++i) fuser_add_outsider(l->fuser, task->operands[i].buffer, true);
+  } else if (group) {
+    vec_each (output, &group->outputs) allocate_now(l, block, output->at.buffer);
+    Block *own = add_pending(l, block, group);
+    if (!group->tactic->configure) group->tactic->emit(l->backend, own, group, NULL);
+  } else {
+    emit_fusion(l, block, task->fusion);
   }
 }
 
@@ -110,12 +149,19 @@ void lower_graph(Backend *backend, Graph *graph, bool uses_tactics, Block *block
   vec_each (to, &destinations->list) fill_destination(l, to);
   fuse_close_all(l);
   const bool watches = uses_tactics && backend->options->check_nans;
+  // The check for NaNs reads every group's results.
+  l->makes_offers = uses_tactics && !watches;
+  l->fuser = fuser_create(backend, arena);
   if (watches && !graph->parent) watch_inputs(l, block);
   vec_each (task, &l->tasks) {
     emit_task(l, block, task);
     if (watches) watch_task(l, block, task);
   }
-  vec_each (to, &destinations->list) allocate_now(l, block, to->at.buffer);
+  vec_each (to, &destinations->list) {
+    allocate_now(l, block, to->at.buffer);
+    fuser_add_outsider(l->fuser, to->at.buffer, false);
+  }
+  if (l->makes_offers) fuser_finish(l->fuser);
   arena_close(arena);
 }
 
@@ -179,3 +225,10 @@ void lower_group_generically(Backend *backend, Block *block, const Group *group)
              (Destination){graph_output(graph)->inputs[i], group->outputs.items[i].at, false});
   lower_graph(backend, graph, false, block, inputs, &destinations);
 }
+
+static void emit_generically(Backend *backend, Block *block, const Group *group, const Configuration *configuration) {
+  (void)configuration;
+  lower_group_generically(backend, block, group);
+}
+
+const Tactic generic_tactic = {.name = "generic", .tier = TIER_GENERIC, .emit = emit_generically};

@@ -60,7 +60,8 @@ typedef struct Lowering {
   Context context;
   Backend *backend;
   Graph *graph;
-  bool uses_tactics;
+  bool uses_tactics, makes_offers;
+  Fuser *fuser;
   Group **owners; // by node id
   Table slots;
   Table unallocated; // a STEP_ALLOCATE's sizes, by buffer

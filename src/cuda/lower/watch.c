@@ -31,9 +31,7 @@ static void watch(Lowering *l, Block *block, const Label *kernel, Value *value, 
 void watch_task(Lowering *l, Block *block, const Task *task) {
   if (task->group) {
     const Label *label = group_label(l->backend, task->group, NULL);
-    vec_each (output, &task->group->outputs) {
-      if (!output->internal) watch(l, block, label, output->value, &output->at);
-    }
+    vec_each (output, &task->group->outputs) watch(l, block, label, output->value, &output->at);
   }
   Node *node = task->node;
   for (int i = 0; node && node->op == OP_PLUGIN && i < node->output_count; ++i) {

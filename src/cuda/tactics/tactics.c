@@ -53,10 +53,16 @@ unsigned cuda_abilities(const CudaOptions *options) {
 Group *tactics_claim(Backend *backend, Node *anchor, Group *const *owners) {
   for (int i = 0; i < COUNT_OF(tactics); ++i) {
     Group group = {.tactic = tactics[i], .anchor = anchor};
-    if (tactic_is_allowed(backend, tactics[i]) && tactics[i]->claim(backend, anchor, owners, &group))
+    if (tactics[i]->claim && tactic_is_allowed(backend, tactics[i]) &&
+        tactics[i]->claim(backend, anchor, owners, &group))
       return arena_copy(backend->arena, &group, sizeof group);
   }
   return NULL;
+}
+
+void tactics_offer(Backend *backend, Fuser *fuser, const Group *last) {
+  for (int i = 0; i < COUNT_OF(tactics); ++i)
+    if (tactics[i]->offer && tactic_is_allowed(backend, tactics[i])) tactics[i]->offer(backend, fuser, last);
 }
 
 bool tactics_want_composite(Backend *backend, Node *node) {
@@ -65,13 +71,4 @@ bool tactics_want_composite(Backend *backend, Node *node) {
         tactics[i]->wants_composite(backend, node))
       return true;
   return false;
-}
-
-void group_add_node(Backend *backend, Group *group, Node *node) {
-  vec_push(backend->arena, &group->nodes, node);
-  Node **nodes = group->nodes.items;
-  for (int i = group->nodes.count - 1; i > 0 && nodes[i - 1]->position > node->position; --i) {
-    nodes[i] = nodes[i - 1];
-    nodes[i - 1] = node;
-  }
 }

@@ -30,21 +30,6 @@ struct Trial {
   int repeats;
 };
 
-static bool is_late(const Plan *plan, const Operand *operand) {
-  bool late = shape_is_late(&operand->value->shape) || size_is_late(operand->at.walk.offset) ||
-              size_is_late(plan->buffers.items[operand->at.buffer].bytes) ||
-              plan->buffers.items[operand->at.buffer].kind == BUFFER_GROWING;
-  for (int axis = 0; axis < operand->value->shape.rank; ++axis) late |= size_is_late(operand->at.walk.strides[axis]);
-  return late;
-}
-
-bool trial_is_possible(const Backend *backend, const Group *group) {
-  bool late = false;
-  vec_each (input, &group->inputs) late |= is_late(backend->plan, input);
-  vec_each (output, &group->outputs) late |= is_late(backend->plan, output);
-  return !late;
-}
-
 // ---- The plan ----
 
 // The trial supplies all its memory as inputs.

@@ -5,10 +5,8 @@
 
 typedef struct Trial Trial;
 
-// False if only a run would decide the group's sizes.
-bool trial_is_possible(const Backend *backend, const Group *group);
-
-// Set-up, without the card: create, add each configuration, compile trial_backend's sources, and then load.
+// Set-up, without the card: create, add each configuration, compile trial_backend's sources, and then load. The group
+// must not be late.
 Trial *trial_create(Backend *backend, Arena *arena, const Group *group);
 int trial_add(Trial *trial, const Configuration *configuration);
 Backend *trial_backend(Trial *trial);

@@ -1,113 +1,49 @@
 // The tactic that fuses a pointwise product into the one before it on Hopper: see cuda/tactics/matmul/hopper_chain.cuh.
 #include <math.h>
 
+#include "cuda/fuser.h"
 #include "cuda/tactics/matmul/hopper_gemm.h"
 
-enum { WIDEST_FOLLOWER = 256, SLAB_BYTES = 128, SEARCH_DEPTH = 16, WORKING_REGISTERS = 36, MOST_ROW_SETS = 3 };
+enum { WIDEST_FOLLOWER = 256, SLAB_BYTES = 128, WORKING_REGISTERS = 36, MOST_ROW_SETS = 3 };
 enum { PREFETCHED_BYTES = 32 << 10 }; // for each processor: enough to cover the latency of memory
 
-// The group's inputs are the leader's and then the follower's, less the one between them; its outputs are the
-// leader's one and then the follower's.
+extern const Tactic hopper_chain_tactic;
+
+// The group's two parts are the leader and the follower.
 typedef struct Chain {
-  Group leader, follower;
   Bytes weights; // the follower's, packed on first use
 } Chain;
 
-// ---- Claiming ----
+// ---- Offering ----
 
-// The latest product that reaches the value through maps alone.
-static Node *product_behind(Value *value, Group *const *owners, int depth, int *visits) {
-  Node *node = value->node, *latest = NULL;
-  if (owners[node->id] || !depth || --*visits < 0) return NULL;
-  if (node->op == OP_CONV || node->op == OP_MATMUL) return node;
-  for (int i = 0; node->op == OP_MAP && i < node->input_count; ++i) {
-    Node *found = product_behind(node->inputs[i], owners, depth - 1, visits);
-    if (found && (!latest || found->position > latest->position)) latest = found;
-  }
-  return latest;
+static bool is_plain_gemm(const Group *group) {
+  return group && group->tactic == &hopper_gemm_tactic && !((const Gemm *)group->detail)->slabs.groups;
 }
 
-static bool claim_part(Backend *backend, Node *anchor, Group *const *owners, Group *part) {
-  *part = (Group){.tactic = &hopper_gemm_tactic, .anchor = anchor};
-  return anchor && hopper_gemm_tactic.claim(backend, anchor, owners, part) &&
-         !((const Gemm *)part->detail)->slabs.groups;
-}
-
-static int end_of(const Group *group) { return group->nodes.items[group->nodes.count - 1]->position; }
-
-// The leader's result is written when the follower runs, so its other readers must come after that.
-static bool may_wait(const Value *middle, const Group *follower, Group *const *owners) {
-  for_each_use (use, middle) {
-    const Group *owner = owners[use->node->id];
-    if (owner != follower && (owner ? end_of(owner) : use->node->position) < end_of(follower)) return false;
-  }
-  for (int i = 1; i < follower->inputs.count; ++i)
-    if (follower->inputs.items[i].value == middle) return false;
-  return true;
-}
-
-static bool claim_leader(Backend *backend, Group *const *owners, Chain *chain) {
-  Value *middle = chain->follower.inputs.items[0].value;
-  const Gemm *follower = chain->follower.detail;
-  if (middle->storage != follower->format.storage || !may_wait(middle, &chain->follower, owners) ||
-      !claim_part(backend, product_behind(middle, owners, SEARCH_DEPTH, &(int){4 * SEARCH_DEPTH}), owners,
-                  &chain->leader))
-    return false;
-  const Gemm *leader = chain->leader.detail;
-  return chain->leader.outputs.count == 1 && chain->leader.outputs.items[0].value == middle &&
+static bool can_follow(const Group *leading, const Group *following) {
+  const Gemm *leader = leading->detail, *follower = following->detail;
+  const Product *first = leader->sum.products, *second = follower->sum.products;
+  const Operand *middle = &following->inputs.items[0];
+  if (follower->sum.product_count > 1 || !second->pointwise || second->columns > WIDEST_FOLLOWER) return false;
+  // The follower's epilogue would read what is not stored yet.
+  for (int i = 1; i < following->inputs.count; ++i)
+    if (following->inputs.items[i].at.buffer == middle->at.buffer) return false;
+  return leading->outputs.count == 1 && leading->outputs.items[0].value == middle->value &&
          leader->epilogue.column_axis == follower->epilogue.column_axis &&
-         leader->sum.products[0].columns * dtype_bytes(middle->storage) % 16 == 0 &&
+         first->columns * dtype_bytes(middle->at.type) % 16 == 0 &&
          // The saving is the reading of the middle tensor, which a narrow one does not repay.
-         leader->sum.products[0].columns > follower->sum.products[0].columns;
+         first->columns > second->columns;
 }
 
-static bool claim(Backend *backend, Node *anchor, Group *const *owners, Group *group) {
-  Chain chain = {0};
-  if (!claim_part(backend, anchor, owners, &chain.follower)) return false;
-  const LinearSum *sum = &((const Gemm *)chain.follower.detail)->sum;
-  if (sum->product_count > 1 || !sum->products[0].pointwise || sum->products[0].columns > WIDEST_FOLLOWER) return false;
-
-  // Alone, the follower could write straight into a concatenation, which saves more.
-  for_each_use (use, chain.follower.outputs.items[0].value) {
-    if (use->node->op == OP_CONCAT) return false;
-  }
-
-  // The leader is claimed as if the follower already had its nodes.
-  Group **lent = (Group **)owners;
-  vec_each (node, &chain.follower.nodes) lent[(*node)->id] = &chain.follower;
-  const bool found = claim_leader(backend, owners, &chain);
-  vec_each (node, &chain.follower.nodes) lent[(*node)->id] = NULL;
-  if (!found) return false;
-
-  const Group *parts[] = {&chain.leader, &chain.follower};
-  for (int p = 0; p < 2; ++p) {
-    vec_each (node, &parts[p]->nodes) group_add_node(backend, group, *node);
-    for (int i = p; i < parts[p]->inputs.count; ++i)
-      vec_push(backend->arena, &group->inputs, parts[p]->inputs.items[i]);
-    vec_each (output, &parts[p]->outputs) vec_push(backend->arena, &group->outputs, *output);
-  }
-  group->outputs.items[0].demand = chain.follower.inputs.items[0].demand;
-  group->outputs.items[0].internal = group->outputs.items[0].value->use_count == 1;
-  for (int i = 1; i < group->outputs.count; ++i)
-    group->outputs.items[i].demand.type = group->outputs.items[i].value->storage;
-  group->first_overwritable = chain.leader.first_overwritable;
-  group->end_overwritable = chain.leader.end_overwritable;
-  group->detail = arena_copy(backend->arena, &chain, sizeof chain);
-  return true;
-}
-
-static void divide(Backend *backend, const Group *group, Group parts[2]) {
-  const Chain *chain = group->detail;
-  const int first_count = chain->leader.inputs.count;
-  parts[0] = chain->leader;
-  parts[0].inputs.items = group->inputs.items;
-  parts[0].outputs.items = arena_copy(backend->arena, group->outputs.items, sizeof(Operand));
-  parts[0].outputs.items[0].internal = false;
-  parts[1] = chain->follower;
-  parts[1].inputs.items = arena_copy(backend->arena, group->inputs.items + first_count - 1,
-                                     (size_t)parts[1].inputs.count * sizeof(Operand));
-  parts[1].inputs.items[0] = parts[0].outputs.items[0];
-  parts[1].outputs.items = group->outputs.items + 1;
+static void offer(Backend *backend, Fuser *fuser, const Group *follower) {
+  const Group *leader = is_plain_gemm(follower) ? fuser_writer(fuser, &follower->inputs.items[0]) : NULL;
+  if (!is_plain_gemm(leader) || !can_follow(leader, follower)) return;
+  Group *group = fuser_merge(fuser, &hopper_chain_tactic, (const Group *[]){leader, follower}, 2);
+  if (!group) return;
+  group->first_overwritable = leader->first_overwritable;
+  group->end_overwritable = leader->end_overwritable;
+  group->detail = arena_new(backend->arena, Chain, 1);
+  fuser_offer(fuser, group);
 }
 
 // ---- Configurations ----
@@ -172,8 +108,7 @@ static double estimate(Backend *backend, const Group *group, const Group *parts,
 static void configure(Backend *backend, const Group *group, Bindings *shapes, Candidates *candidates) {
   static const int crews[][2] = {{1, 1}, {1, 2}, {1, 3},
                                  {2, 1}, {2, 2}, {3, 1}}; // warpgroups, blocks for each processor
-  Group parts[2];
-  divide(backend, group, parts);
+  const Group parts[] = {group_part(backend, group, 0), group_part(backend, group, 1)};
   for (int i = 0; i < 6 * COUNT_OF(crews); ++i) {
     const Tiling t = {.groups = crews[i / 6][0],
                       .blocks = 1,
@@ -213,12 +148,10 @@ static void write_follower(KernelWriter *k, Chain *chain, const Group *part) {
 
 static void emit(Backend *backend, Block *block, const Group *group, const Configuration *configuration) {
   const Tiling t = tiling_of(configuration);
-  Group parts[2];
+  const Group parts[] = {group_part(backend, group, 0), group_part(backend, group, 1)};
   Resources r;
-  divide(backend, group, parts);
   ensure(find_resources(backend, parts, &t, &r));
   const Gemm *leader = parts[0].detail;
-  parts[0].outputs.items = group->outputs.items;
   KernelWriter *k = gemm_begin_kernel(backend, "hopper_chain", &parts[0], &t, &r);
   kernel_define(k, "ROW_SETS", r.row_sets);
   write_follower(k, group->detail, &parts[1]);
@@ -240,9 +173,5 @@ static void emit(Backend *backend, Block *block, const Group *group, const Confi
                                         t.occupancy, t.even ? ", shared evenly" : "")));
 }
 
-const Tactic hopper_chain_tactic = {.name = "hopper_chain",
-                                    .tier = TIER_HOPPER,
-                                    .claim = claim,
-                                    .configure = configure,
-                                    .emit = emit,
-                                    .divide = divide};
+const Tactic hopper_chain_tactic = {
+    .name = "hopper_chain", .tier = TIER_HOPPER, .configure = configure, .emit = emit, .offer = offer};

@@ -1,0 +1,220 @@
+// Solves problems on the card. A contest is one group's trial: its shortlisted configurations are compiled together,
+// and then checked and timed at each of its tuning points.
+#include <math.h>
+#include <stdlib.h>
+
+#include "cuda/codegen/compiler.h"
+#include "cuda/tune/problem.h"
+#include "cuda/tune/trial.h"
+
+// By optimisation level.
+static const int shortlist_lengths[] = {1, 3, 6, 10, 24, 1000};
+
+enum { QUICK_REPLAYS = 3, CAREFUL_REPLAYS = 9, FINALISTS = 3, EXHAUSTIVE_LEVEL = 5 };
+
+typedef struct Contest {
+  Tuner *tuner;
+  Trial *trial;
+  Table entries; // by configuration
+  Vec(Problem *) problems;
+  Problem *problem; // the one on the card
+} Contest;
+
+typedef struct Contests {
+  Vec(Contest *) list;
+  Table by_group;
+} Contests;
+
+// ---- Entering ----
+
+static int shortlist_length(const Tuner *tuner, const Problem *problem) {
+  const int level = tuner->backend->options->level, thrift = problem->group->tactic->thrift;
+  return (int)ceil_div(shortlist_lengths[level], thrift && level < EXHAUSTIVE_LEVEL ? thrift : 1);
+}
+
+// True of an offer that is not worth compiling.
+static bool is_hopeless(const Tuner *tuner, const Problem *problem) {
+  return problem->parts.count && tuner->backend->options->level < EXHAUSTIVE_LEVEL &&
+         estimate_of(problem) > 1.5 * estimate_of_parts(problem);
+}
+
+// An offer that only adds to one part's kernel is likely to do best as that part did.
+static void prefer_winner_of_model(Problem *problem) {
+  Candidate *list = problem->candidates.list.items;
+  for (int i = 0; i < problem->parts.count; ++i) {
+    const Candidate *winner = problem->parts.items[i]->best;
+    if (!winner || problem->group->parts.items[i].group != problem->group->model) continue;
+    for (int place = 1; place < problem->candidates.list.count; ++place) {
+      if (!same_configuration(&list[place].configuration, &winner->configuration)) continue;
+      const Candidate found = list[place];
+      memmove(list + 1, list, (size_t)place * sizeof *list);
+      list[0] = found;
+      return;
+    }
+  }
+}
+
+static void enter(Tuner *tuner, Contests *contests, Problem *problem) {
+  if (problem->best || group_is_late(tuner->backend, problem->group)) return;
+  Contest *contest = table_get_pointer(&contests->by_group, problem->group);
+  if (!contest) {
+    contest = arena_new(tuner->arena, Contest, 1);
+    *contest = (Contest){.tuner = tuner,
+                         .trial = trial_create(tuner->backend, tuner->arena, problem->group),
+                         .entries.arena = tuner->arena};
+    table_put_pointer(&contests->by_group, problem->group, contest);
+    vec_push(tuner->arena, &contests->list, contest);
+  }
+  vec_each (entered, &contest->problems) {
+    if (*entered == problem) return;
+  }
+  prefer_winner_of_model(problem);
+  // Further points add fewer of their own, since they also time what the others brought.
+  const int wanted = shortlist_length(tuner, problem);
+  const int count = (int)min_i64(contest->problems.count ? (wanted + 2) / 3 : wanted, problem->candidates.list.count);
+  vec_push(tuner->arena, &contest->problems, problem);
+  for (const Candidate *c = problem->candidates.list.items; c < problem->candidates.list.items + count; ++c) {
+    if (table_get(&contest->entries, &c->configuration, sizeof c->configuration)) continue;
+    const int entry = trial_add(contest->trial, problem->group->tactic->configure ? &c->configuration : NULL);
+    table_put(&contest->entries, &c->configuration, sizeof c->configuration,
+              arena_copy(tuner->arena, &entry, sizeof entry));
+  }
+}
+
+// Offers that have a model wait for a second round. A group with nothing to choose is timed only for an offer's sake.
+static Contests enter_round(Tuner *tuner, bool second) {
+  Contests contests = {.by_group.arena = tuner->arena};
+  vec_each (item, &tuner->problems) {
+    Problem *problem = *item;
+    if (problem->group->tactic->configure && (problem->group->model != NULL) == second && !is_hopeless(tuner, problem))
+      enter(tuner, &contests, problem);
+  }
+  vec_each (offer, &tuner->offers) {
+    const Group *group = (*offer)->group;
+    for (int point = 0; !second && point < tuner->points.list.count; ++point) {
+      if (is_hopeless(tuner, (*offer)->by_point[point])) continue;
+      vec_each (part, &group->parts) enter(tuner, &contests, tuner->scheduled[part->pending]->by_point[point]);
+    }
+  }
+  return contests;
+}
+
+// ---- On the card ----
+
+typedef struct Runner {
+  const Candidate *candidate;
+  int entry;
+  double microseconds;
+} Runner;
+
+static int compare_runners(const void *left, const void *right) {
+  const Runner *a = left, *b = right;
+  const double lead = a->microseconds + a->candidate->handicap - (b->microseconds + b->candidate->handicap);
+  return lead < 0 ? -1 : lead > 0 ? 1 : a->entry - b->entry;
+}
+
+static const Label *first_label(const Block *block) {
+  static const Label none = {.tactic = "", .configuration = ""};
+  vec_each (step, &block->steps) {
+    if ((*step)->label) return (*step)->label;
+  }
+  return &none;
+}
+
+static const char *first_node(const Label *label) { return label->nodes.count ? label->nodes.items[0] : ""; }
+
+static bool passes_check(const Contest *contest, int entry) {
+  const CudaOptions *options = contest->tuner->backend->options;
+  if (contest->problem->group->tactic == &generic_tactic || trial_check(contest->trial, entry)) return true;
+  const Label *label = first_label(trial_steps(contest->trial, entry));
+  const char *message =
+      arena_printf(contest->tuner->arena, "tactic %s (%s) disagrees with the generic kernels on node '%s'",
+                   label->tactic, label->configuration, first_node(label));
+  if (options->strict) fail(FERRULE_CHECK_FAILED, "%s", message);
+  report_log(options->reporter, FERRULE_LOG_WARNING, "%s, and is passed over", message);
+  return false;
+}
+
+static void choose_winner(const Contest *contest, Runner *runners, int count) {
+  Problem *problem = contest->problem;
+  qsort(runners, (size_t)count, sizeof(Runner), compare_runners);
+  const int finalists = (int)min_i64(count, FINALISTS);
+  // A lone runner is timed well too, since an offer may be measured against it.
+  for (Runner *r = runners; r < runners + finalists; ++r)
+    r->microseconds = trial_time(contest->trial, r->entry, r->microseconds, CAREFUL_REPLAYS);
+  qsort(runners, (size_t)finalists, sizeof(Runner), compare_runners);
+  problem->best = runners[0].candidate;
+  problem->microseconds = round(runners[0].microseconds * 1000) / 1000; // as the cache keeps it
+  contest->tuner->outcome->kernels_checked += problem->group->tactic != &generic_tactic;
+  timing_cache_add(contest->tuner->cache, &(Timing){problem->key, problem->best->configuration, problem->microseconds});
+}
+
+static void solve_on_card(void *argument) {
+  const Contest *contest = argument;
+  Problem *problem = contest->problem;
+  Trial *trial = contest->trial;
+  const CudaOptions *options = contest->tuner->backend->options;
+  Arena *arena = arena_open();
+  trial_prepare(trial, arena, problem->point);
+  Vec(Runner) runners = {0};
+  int tried = 0;
+  vec_each (candidate, &problem->candidates.list) {
+    const int *entry = table_get(&contest->entries, &candidate->configuration, sizeof candidate->configuration);
+    if (!entry || flaw_of(trial_backend(trial), trial_steps(trial, *entry)) == FLAW_CANNOT_RUN) continue;
+    if (tried++ == shortlist_length(contest->tuner, problem)) break;
+    if (!passes_check(contest, *entry)) continue;
+    const Runner runner = {candidate, *entry, trial_time(trial, *entry, estimate_of(problem), QUICK_REPLAYS)};
+    const Label *label = first_label(trial_steps(trial, *entry));
+    if (options->level >= 4)
+      report_log(options->reporter, FERRULE_LOG_VERBOSE, "tried '%s' with %s %s: %.2f us, estimated %.2f%s",
+                 first_node(label), label->tactic, label->configuration, runner.microseconds, candidate->microseconds,
+                 flaw_of(trial_backend(trial), trial_steps(trial, *entry)) ? ", spills" : "");
+    vec_push(arena, &runners, runner);
+  }
+  if (runners.items) {
+    choose_winner(contest, runners.items, runners.count);
+  } else if (tried && problem->parts.count) {
+    problem->best = problem->candidates.list.items;
+    problem->microseconds = REJECTED_MICROSECONDS;
+  } else if (tried) {
+    fail(FERRULE_CHECK_FAILED, "tactic %s disagrees with the generic kernels in every configuration",
+         problem->group->tactic->name);
+  }
+  arena_close(arena);
+}
+
+static void hold_round(Tuner *tuner, const Contests *contests) {
+  if (!contests->list.count) return;
+  Reporter *reporter = tuner->backend->options->reporter;
+  Vec(KernelSource *) sources = {0};
+  vec_each (contest, &contests->list)
+    vec_each (source, &trial_backend((*contest)->trial)->sources) vec_push(tuner->arena, &sources, *source);
+  compiler_run(tuner->backend->compiler, sources.items, sources.count);
+
+  const double start = seconds_now();
+  for (int i = 0; i < contests->list.count; ++i) {
+    report_progress(reporter, "timing kernels", i, contests->list.count);
+    Arena *loaded = arena_open();
+    Contest *contest = contests->list.items[i];
+    trial_load(contest->trial, loaded);
+    vec_each (problem, &contest->problems) {
+      Error error;
+      contest->problem = *problem;
+      // A point that does not fit on the card is left to the cost model.
+      if (!attempt(solve_on_card, contest, &error) && error.status != FERRULE_OUT_OF_MEMORY)
+        fail(error.status, "%s", error.message);
+    }
+    arena_close(loaded);
+  }
+  report_progress(reporter, "timing kernels", contests->list.count, contests->list.count);
+  report_log(reporter, FERRULE_LOG_VERBOSE, "checked and timed the kernels of %d layers in %.2f s",
+             contests->list.count, seconds_now() - start);
+  timing_cache_save(tuner->cache);
+}
+
+void hold_contests(Tuner *tuner) {
+  for (int round = 0; round < 2; ++round) {
+    const Contests contests = enter_round(tuner, round);
+    hold_round(tuner, &contests);
+  }
+}
