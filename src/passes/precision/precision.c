@@ -1,6 +1,7 @@
 // Chooses the arithmetic of each float32 convolution, matmul and attention, and the storage type of each value.
 //
 // Only activations are narrowed: the operands of those nodes, and what flows from one of them to another.
+#include "ir/body.h"
 #include "passes/pass.h"
 #include "passes/precision/source_facts.h"
 
@@ -68,13 +69,22 @@ static void note_magnitude(Traits *traits, const char *name, double magnitude) {
   traits->unfit = is_unfit_for_f16(magnitude);
 }
 
-static void measure(const Chooser *c, Node *node) {
-  Value *value = node->outputs[0];
-  const double *magnitude = magnitude_of(c->pass->options, value);
+// A body's input has no name of its own if it only passes an outer value in.
+static const double *find_magnitude(const PassOptions *options, Value **value) {
+  const double *magnitude = magnitude_of(options, *value);
+  if (magnitude || !value_is(*value, OP_INPUT) || !(*value)->node->graph->owner) return magnitude;
+  *value = body_input_source(*value);
+  if (!magnitude_of(options, *value)) *value = beneath_views(*value);
+  return find_magnitude(options, value);
+}
+
+static void measure(const Chooser *c, Node *node, Value *value) {
+  Value *named = value;
+  const double *magnitude = find_magnitude(c->pass->options, &named);
   if (node->op == OP_CONSTANT)
     note_magnitude(traits_of(c, value), value->name, constant_magnitude(value));
   else if (magnitude && !value_is(beneath_views(value), OP_CONSTANT))
-    note_magnitude(traits_of(c, value), value->name, *magnitude);
+    note_magnitude(traits_of(c, value), named->name, *magnitude);
 }
 
 // A value that the reference did not see is judged by its source nodes and by its inputs.
@@ -208,7 +218,8 @@ void choose_precision(Pass *pass, Graph *graph) {
   graph_number_nodes(graph);
   const Chooser c = {pass, arena_new(pass->scratch, Traits, graph->last->position + 1)};
   for_each_node (node, graph) {
-    if (node->output_count == 1 && node->outputs[0]->type == DTYPE_F32) measure(&c, node);
+    for (int i = 0; i < node->output_count; ++i)
+      if (node->outputs[i]->type == DTYPE_F32) measure(&c, node, node->outputs[i]);
   }
   for_each_node (node, graph) {
     if (node->output_count && node->op != OP_VIEW) look_forwards(&c, node);

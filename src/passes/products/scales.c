@@ -9,6 +9,7 @@ typedef struct Affine {
   int axis, steps;
   int64_t channels;
   double *scale, *shift;
+  double *peak; // the largest shift on the way, in units of the product's result
   bool scales, shifts;
   Node *last;
 } Affine;
@@ -29,6 +30,20 @@ static void apply(ScalarOp op, bool reversed, double number, double *scale, doub
   }
 }
 
+// A shift that is added and taken away again rounds what lies between, and models round to whole numbers that way.
+// Shifts also cancel by chance, as a norm's mean and bias do, but only in a channel here and there, and they are small.
+static bool cancels(const Affine *affine, ScalarOp op, bool reversed, const float *numbers, int64_t step) {
+  int64_t cancelled = 0;
+  for (int64_t c = 0; c < affine->channels; ++c) {
+    double scale = affine->scale[c], shift = affine->shift[c];
+    apply(op, reversed, numbers[c * step], &scale, &shift);
+    if (!(affine->peak[c] * fabs(scale) > 0x1p8 * fabs(shift))) continue;
+    if (affine->peak[c] > 0x1p10) return true;
+    ++cancelled;
+  }
+  return 4 * cancelled > affine->channels;
+}
+
 static bool absorb(Affine *affine, Node *map, bool may_scale) {
   if (map->op != OP_MAP || map->input_count != 2) return false;
   const ScalarOp op = map->as.scalar;
@@ -36,14 +51,17 @@ static bool absorb(Affine *affine, Node *map, bool may_scale) {
   const bool scales = op == SCALAR_MUL || op == (reversed ? SCALAR_SUB : SCALAR_DIV);
   int64_t step;
   const float *numbers = match_per_channel(map->inputs[!reversed], affine->axis, &step);
-  if (!numbers || !(scales ? may_scale : shifts)) return false;
+  if (!numbers || !(scales ? may_scale : shifts) || (shifts && cancels(affine, op, reversed, numbers, step)))
+    return false;
   for (int64_t c = 0; c < affine->channels; ++c) {
     double scale = affine->scale[c], shift = affine->shift[c];
     apply(op, reversed, numbers[c * step], &scale, &shift);
     if (!is_moderate(scale) || !(fabs(shift) < 0x1p40)) return false;
   }
-  for (int64_t c = 0; c < affine->channels; ++c)
+  for (int64_t c = 0; c < affine->channels; ++c) {
     apply(op, reversed, numbers[c * step], &affine->scale[c], &affine->shift[c]);
+    if (affine->scale[c] != 0) affine->peak[c] = fmax(affine->peak[c], fabs(affine->shift[c] / affine->scale[c]));
+  }
   affine->scales |= scales;
   affine->shifts |= shifts;
   affine->last = map;
@@ -102,6 +120,7 @@ static void fold_after(Pass *pass, Node *product) {
   affine.channels = shape->dims[affine.axis].constant;
   affine.scale = arena_new(arena, double, affine.channels);
   affine.shift = arena_new(arena, double, affine.channels);
+  affine.peak = arena_new(arena, double, affine.channels);
   for (int64_t c = 0; c < affine.channels; ++c) affine.scale[c] = 1;
   const bool may_scale = node_is_8_bit(product) || is_private_constant(product->inputs[1]);
   while (affine.last->outputs[0]->use_count == 1 && absorb(&affine, affine.last->outputs[0]->uses->node, may_scale)) {
