@@ -303,7 +303,8 @@ static Value *before_saturation(const Epilogue *epilogue, const Value *output) {
   return zero_point && rintf(*(const float *)zero_point) == *(const float *)zero_point ? value : NULL;
 }
 
-static void write_finish(KernelWriter *k, Text *finish, const Group *group, const Epilogue *epilogue, int width) {
+static void write_finish(KernelWriter *k, Text *finish, Text *shared_fields, const Group *group,
+                         const Epilogue *epilogue, int width) {
   Text keep = {.arena = k->backend->arena}, store = keep;
   bool approximate = true;
   for (int i = 0; i < group->outputs.count; ++i) {
@@ -319,9 +320,16 @@ static void write_finish(KernelWriter *k, Text *finish, const Group *group, cons
                 output->internal ? ""
                                  : transfer(k, output, epilogue, width, ACCESS_WRITE, kernel_text(k, "packed%d", i)));
     const char *fault = kernel_overflow_fault(k, kept, output->at.type);
-    if (fault)
-      text_printf(&store, "  check_f16<%d>(out%d, packed%d.words.at, %s, %s);\n", width, i, i,
-                  columns_left(k, epilogue, width), fault);
+    if (!fault) continue;
+    // Looking in front of a ReLU leaves that to the instruction that rounds.
+    const bool one_sided = is_bounded_below_for_f16(kept);
+    Value *unclamped = one_sided ? operand_of(epilogue, kept, SCALAR_MAX) : NULL;
+    Value *watched = unclamped && value_is_uniform(kept->node->inputs[1], 0) ? unclamped : kept;
+    text_printf(shared_fields, "  mutable OverflowWatch watch%d;\n", i);
+    text_printf(finish, "  f32 watched%d[%d];\n", i, width);
+    text_printf(&keep, "    watched%d[i] = %s;\n", i, element_of(k, group, epilogue, watched));
+    text_printf(&store, "  shared.watch%d.note<%d>(watched%d, %s, %s);\n", i, !one_sided, i,
+                columns_left(k, epilogue, width), fault);
   }
   text_printf(finish, "#pragma unroll\n  for (int i = 0; i < %d; ++i) {\n", width);
   for (int i = 0; i < epilogue->nodes.count; ++i) {
@@ -347,7 +355,7 @@ void epilogue_write_in(KernelWriter *k, const char *space, const Group *group, c
                 transfer(k, input, epilogue, width, ACCESS_READ, holder_of(k, group, epilogue, i)));
     if (early) text_printf(&prefetches, "%s", prefetch(k, input, epilogue->column_axis));
   }
-  write_finish(k, &finish, group, epilogue, width);
+  write_finish(k, &finish, &fields[0], group, epilogue, width);
   text_printf(&k->functions,
               "#include \"epilogue.cuh\"\n\nnamespace %s {\n\nstruct EpilogueShared {\n%s};\n\nstruct EpilogueLoaded "
               "{\n%s};\n\n"

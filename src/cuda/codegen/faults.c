@@ -1,5 +1,7 @@
 #include "cuda/codegen/faults.h"
 
+#include <math.h>
+
 static int fault_number(Backend *backend, const char *message) {
   const int *known = table_get_string(&backend->fault_numbers, message);
   if (known) return *known;
@@ -36,12 +38,45 @@ static const Source *source_of(const Value *value) {
   return NULL;
 }
 
+typedef struct Interval {
+  double low, high;
+} Interval;
+
+static bool is_gated(const Node *product, int gate) {
+  const Node *factor = product->inputs[gate]->node;
+  return node_is_map(factor, SCALAR_SIGMOID) && factor->inputs[0] == product->inputs[!gate];
+}
+
+// What the last few maps say about a value's finite elements, or the limits of its type.
+static Interval bounds_of(Value *value, int depth) {
+  const Interval any = {dtype_info(value->type)->lowest, dtype_info(value->type)->highest};
+  const void *element = value_uniform_element(value);
+  const double number = element ? element_get_double(value->type, element, 0) : NAN;
+  if (isfinite(number)) return (Interval){number, number};
+  const Node *node = beneath_views(value)->node;
+  if (node->op != OP_MAP || value->type != DTYPE_F32 || !depth) return any;
+  const ScalarOp op = node->as.scalar;
+  if (op == SCALAR_SIGMOID || op == SCALAR_TANH) return (Interval){-1, 1};
+  if (op == SCALAR_GELU || (op == SCALAR_MUL && (is_gated(node, 0) || is_gated(node, 1))))
+    return (Interval){-1, any.high};
+  if (op == SCALAR_CAST) return bounds_of(node->inputs[0], 0);
+  if (op != SCALAR_MIN && op != SCALAR_MAX) return any;
+  const Interval a = bounds_of(node->inputs[0], depth - 1), b = bounds_of(node->inputs[1], depth - 1);
+  if (op == SCALAR_MIN) return (Interval){fmin(a.low, b.low), fmin(a.high, b.high)};
+  return (Interval){fmax(a.low, b.low), fmax(a.high, b.high)};
+}
+
+enum { BOUNDS_DEPTH = 3 };
+
+bool is_bounded_below_for_f16(Value *value) {
+  return bounds_of(value, BOUNDS_DEPTH).low >= dtype_info(DTYPE_F16)->lowest;
+}
+
 const char *kernel_overflow_fault(KernelWriter *k, Value *value, DType stored) {
   if (value->type != DTYPE_F32 || stored != DTYPE_F16) return NULL;
-  Value *made = beneath_views(value);
-  if (node_is_map(made->node, SCALAR_CAST) &&
-      dtype_info(made->node->inputs[0]->type)->highest <= dtype_info(stored)->highest)
+  if (is_bounded_below_for_f16(value) && bounds_of(value, BOUNDS_DEPTH).high <= dtype_info(stored)->highest)
     return NULL;
+  Value *made = beneath_views(value);
   const char *name = made->name ? made->name : value->name;
   const Source *source = source_of(made);
   Text text = {.arena = k->backend->arena};

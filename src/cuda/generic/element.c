@@ -80,9 +80,8 @@ void emit_store(Emitter *e, Value *value, const Placement *place, const Index *a
   const char *store = halves ? emit_text(e, "store_halves<%d, %d>", e->lanes, place->type == DTYPE_BF16)
                              : emit_text(e, "store_pack<%d>", e->lanes);
   const char *array = emit_array_name(e, lanes);
-  const char *call = emit_text(e, "%s(%s, %s, %s)", store, pointer, index_text(e, first).text, array);
-  if (overflow) call = emit_text(e, "check_f16<%d>(%s, %s.at, %d, %s)", e->lanes, array, call, e->lanes, overflow);
-  emit_guarded(e, guard, false, "%s", call);
+  emit_guarded(e, guard, false, "%s(%s, %s, %s)", store, pointer, index_text(e, first).text, array);
+  if (overflow) emit_guarded(e, guard, false, "check_f16<%d>(%s, %d, %s)", e->lanes, array, e->lanes, overflow);
 }
 
 // ---- Nodes ----

@@ -31,13 +31,12 @@ template <int N, class T> DEVICE void store_pack(T *base, Index index, const T (
   *(Pack<T, N> *)(base + (Offset)index) = pack;
 }
 
-// Rounds floats to float16 or bfloat16 two at a time, and returns the pairs.
-template <int N, bool BFLOAT> DEVICE Pack<u32, N / 2> store_halves(u16 *base, Index index, const f32 (&lanes)[N]) {
+// Rounds floats to float16 or bfloat16 two at a time.
+template <int N, bool BFLOAT> DEVICE void store_halves(u16 *base, Index index, const f32 (&lanes)[N]) {
   Pack<u32, N / 2> pack;
   EACH_LANE(N / 2)
   pack.at[l] = BFLOAT ? pack_bf16(lanes[2 * l], lanes[2 * l + 1]) : pack_f16(lanes[2 * l], lanes[2 * l + 1]);
   *(Pack<u32, N / 2> *)(base + (Offset)index) = pack;
-  return pack;
 }
 
 // ---- Ways of combining two values ----

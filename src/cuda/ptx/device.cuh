@@ -71,17 +71,6 @@ DEVICE u32 pack_f16(f32 low, f32 high) {
 #endif
 }
 
-// Two pairs of float16 values, added.
-DEVICE u32 add_f16x2(u32 a, u32 b) {
-  asm("add.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-  return a;
-}
-
-DEVICE bool both_finite_f16x2(u32 pair) {
-  asm("sub.rn.f16x2 %0, %0, %0;" : "+r"(pair));
-  return !pair;
-}
-
 DEVICE u32 pack_bf16(f32 low, f32 high) {
 #if __CUDA_ARCH__ >= 800
   u32 both;

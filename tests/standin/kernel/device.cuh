@@ -27,10 +27,6 @@ DEVICE void named_barrier_arrive(int id, int threads) { standin_named_barrier(id
 DEVICE void prefetch_to_l2(const void *) {}
 
 DEVICE u32 pack_f16(f32 low, f32 high) { return f16_encode(low) | (u32)f16_encode(high) << 16; }
-DEVICE u32 add_f16x2(u32 a, u32 b) {
-  return pack_f16(f16_decode(a) + f16_decode(b), f16_decode(a >> 16) + f16_decode(b >> 16));
-}
-DEVICE bool both_finite_f16x2(u32 pair) { return (~pair & 0x7C00) && (~pair & 0x7C000000); }
 DEVICE u32 pack_bf16(f32 low, f32 high) { return bf16_encode(low) | (u32)bf16_encode(high) << 16; }
 
 DEVICE void load_once(Pack<u32, 4> &words, const void *from) { words = *(const Pack<u32, 4> *)from; }

@@ -255,8 +255,8 @@ static void write_image(KernelWriter *k, const Stem *stem, const Operand *image)
     text_printf(&k->code, "#define ENCODE_WORD(from, i) pack_%s(from[2 * i], from[2 * i + 1])\n", stem->format.name);
   Value *rounded = stem->map_count ? stem->maps[0]->outputs[0] : image->value;
   const char *overflow = kernel_overflow_fault(k, rounded, stem->format.storage);
-  text_printf(&k->code, "#define CHECK_CELL(from, words) %s\n",
-              overflow ? kernel_text(k, "check_f16<8>(from, words.at, 8, %s)", overflow) : "");
+  text_printf(&k->code, "#define CHECK_CELL(from) %s\n",
+              overflow ? kernel_text(k, "check_f16<8>(from, 8, %s)", overflow) : "");
   if (!stem->floor)
     text_printf(&k->code, "#define CLAMP(x) (x)\n");
   else

@@ -45,7 +45,7 @@ DEVICE void load_band(const Arguments &args, u8 *band, int image, int top, int l
       Pack<u32, 4> words;
 #pragma unroll
       for (int i = 0; i < 4; ++i) words.at[i] = ENCODE_WORD(from, i);
-      CHECK_CELL(from, words);
+      CHECK_CELL(from);
       if (cell < CELLS)
         *(Pack<u32, 4> *)(band + (cell / LINE_CELLS * PLANES + n % PLANES) * LINE_BYTES + cell % LINE_CELLS * 16) =
             words;
