@@ -36,6 +36,12 @@ template <class... Coordinates> DEVICE void tma_load(u32 to, const TensorMap &ma
   standin_tma_load(to, &map, barrier, -1, &box);
 }
 
+template <class... Coordinates>
+DEVICE void tma_multicast(u32 to, const TensorMap &map, u32 barrier, u16 blocks, Coordinates... at) {
+  const StandinBox box = {sizeof...(at), 0, {(int)at...}, {}};
+  standin_tma_load(to, &map, barrier, blocks, &box);
+}
+
 DEVICE void tma_load_im2col(u32 to, const TensorMap &map, u32 barrier, int c, int w, int h, int n, u16 tap_w,
                             u16 tap_h) {
   const StandinBox box = {4, 1, {c, w, h, n}, {tap_w, tap_h}};
