@@ -141,8 +141,8 @@ static void fill_result(const Machine *machine, const Node *node, const Tensor *
     break;
   case OP_SOFTMAX: kernel_softmax(memory, inputs, as->axis, y); break;
   case OP_ATTENTION:
-    kernel_attention(memory, node, inputs, as->attention.causal ? size_now(machine, as->attention.causal_offset) : 0,
-                     arithmetic_now(machine, node), y);
+    kernel_attention(memory, node, inputs, size_now(machine, as->attention.causal_offset),
+                     size_now(machine, as->attention.window_offset), arithmetic_now(machine, node), y);
     break;
   case OP_QUANTIZE: kernel_quantize(memory, node, inputs, y); break;
   case OP_DEQUANTIZE: kernel_dequantize(memory, node, inputs, y); break;

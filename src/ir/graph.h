@@ -39,7 +39,7 @@ typedef enum Op {
 
   // Composites: each means what its decomposition in ir/composite.c computes.
   OP_SOFTMAX,    // (x) -> along `axis`
-  OP_ATTENTION,  // (q [B, H, L, D], k [B, G, S, D], v [B, G, S, E], optional added mask [B, H, L, S]) -> [B, H, L, E]
+  OP_ATTENTION,  // (q [B, H, L, D], k [B, G, S, D], v [B, G, S, E], those of ir/attention.h) -> [B, H, L, E]
   OP_QUANTIZE,   // (x, scale, zero point) -> x / scale + zero point, rounded and clamped; all of one shape
   OP_DEQUANTIZE, // (q, scale, zero point) -> (q - zero point) * scale; all of one shape
   OP_END
@@ -147,12 +147,17 @@ typedef struct LoopAttributes {
   bool conditional;
 } LoopAttributes;
 
-// Query head h reads key head h / (H / G). Scores are q . k * scale + mask.
+// Query head h reads key head h / (H / G). Scores are q . k * scale + mask, or minus infinity for a key that
+// the query does not see.
 typedef struct AttentionAttributes {
   float scale;
-  bool causal; // query i sees key j only if j <= i + causal_offset; the other scores are minus infinity
+  bool causal; // query i sees key j only if j <= i + causal_offset
   Size causal_offset;
   bool zero_masked_rows; // a row whose scores are all minus infinity gives 0, not NaN
+  bool windowed;         // query i sees key j only if j >= i + window_offset
+  Size window_offset;
+  float soft_cap; // unless it is 0, the scaled product x becomes soft_cap * tanh(x / soft_cap) before the mask is added
+  unsigned extras; // a bit for each AttentionInput after the values that the node has
 } AttentionAttributes;
 
 typedef struct PluginAttributes {

@@ -19,7 +19,10 @@ void node_visit_attribute_sizes(const Node *node, SizeVisitor visit, void *argum
   case OP_CHECK: visit(argument, as->check.condition); break;
   case OP_LOOP: visit(argument, as->loop.trips); break;
   case OP_PLUGIN: visit(argument, as->plugin.workspace); break;
-  case OP_ATTENTION: visit(argument, as->attention.causal_offset); break;
+  case OP_ATTENTION:
+    visit(argument, as->attention.causal_offset);
+    visit(argument, as->attention.window_offset);
+    break;
   default: break;
   }
 }

@@ -2,6 +2,8 @@
 
 #include <inttypes.h>
 
+#include "ir/attention.h"
+
 static const char *reduction_name(Reduction kind) {
   static const char *const names[] = {"sum", "product", "min", "max", "argmin", "argmax", "replace"};
   return names[kind];
@@ -95,6 +97,12 @@ static void print_attributes(Text *text, const Node *node) {
   case OP_ATTENTION:
     text_printf(text, " scale(%.9g)", as->attention.scale);
     if (as->attention.causal) print_sizes(text, "causal", &as->attention.causal_offset, 1);
+    if (as->attention.windowed) print_sizes(text, "window", &as->attention.window_offset, 1);
+    if (as->attention.soft_cap != 0) text_printf(text, " soft_cap(%.9g)", as->attention.soft_cap);
+    print_flag(text, attention_input(node, ATTENTION_KEPT), "kept");
+    print_flag(text, attention_input(node, ATTENTION_LENGTHS), "lengths");
+    print_flag(text, attention_input(node, ATTENTION_SINKS), "sinks");
+    print_flag(text, attention_input(node, ATTENTION_BLOCKS), "blocks");
     print_flag(text, as->attention.zero_masked_rows, "zero_masked_rows");
     break;
   case OP_QUANTIZE: print_flag(text, as->saturate, "saturate"); break;

@@ -1,5 +1,6 @@
 #include "ir/verify.h"
 
+#include "ir/attention.h"
 #include "ir/mentions.h"
 #include "ir/print.h"
 
@@ -161,16 +162,6 @@ static bool conv_is_right(const Node *node) {
          size_same((conv->transposed ? y : x)->shape.dims[1], size_times(w->shape.dims[1], conv->groups));
 }
 
-static bool attention_is_right(const Node *node) {
-  if (node->input_count != 3 && node->input_count != 4) return false;
-  for (int i = 0; i < node->input_count; ++i)
-    if (node->inputs[i]->shape.rank != 4 || node->inputs[i]->type != node->outputs[0]->type) return false;
-  const Size *q = node->inputs[0]->shape.dims, *v = node->inputs[2]->shape.dims;
-  return size_same(q[0], v[0]) && shape_same(&node->inputs[1]->shape, &SHAPE(q[0], v[1], v[2], q[3])) &&
-         shape_same(&node->outputs[0]->shape, &SHAPE(q[0], q[1], q[2], v[3])) &&
-         (node->input_count == 3 || shape_same(&node->inputs[3]->shape, &SHAPE(q[0], q[1], q[2], v[2])));
-}
-
 static bool scaling_is_right(const Node *node) {
   Value *const *in = node->inputs;
   const Value *real = node->op == OP_QUANTIZE ? in[0] : node->outputs[0];
@@ -232,7 +223,7 @@ static bool operands_are_right(const Node *node) {
   case OP_LOOP:
     return node->bodies[0] && node->input_count == node->bodies[0]->inputs.count &&
            body_inputs_fit(node, node->bodies[0], 0, node->as.loop.carried);
-  case OP_ATTENTION: return attention_is_right(node);
+  case OP_ATTENTION: return attention_is_well_formed(node);
   case OP_QUANTIZE:
   case OP_DEQUANTIZE: return scaling_is_right(node);
   default: return true;

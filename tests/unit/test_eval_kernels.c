@@ -1,6 +1,7 @@
 // The evaluator's maps, reductions, indexing and composites.
 #include <math.h>
 
+#include "ir/attention.h"
 #include "ir/composite.h"
 #include "trial.h"
 
@@ -150,7 +151,19 @@ static void attention_means_its_decomposition(Arena *arena) {
     Value *q = trial_input(t, DTYPE_F32, DIMS(2, 4, length, 3)), *k = trial_input(t, DTYPE_F32, DIMS(2, 2, keys, 3));
     Value *v = trial_input(t, DTYPE_F32, DIMS(2, 2, keys, 6));
     Value *mask = seed & 1 ? trial_input(t, DTYPE_F32, DIMS(length, keys)) : NULL;
-    Value *y = op_attention(t->g, q, k, v, mask, (AttentionAttributes){0.3F, seed & 2, size_of(-1), seed & 4});
+    AttentionOperands operands = {.q = q, .k = k, .v = v, .mask = mask};
+    if (mask && seed % 3 == 1) operands.kept = trial_input(t, DTYPE_BOOL, DIMS(2, 1, length, keys));
+    if (seed % 7 > 3)
+      operands.lengths = trial_input_of(t, DTYPE_I32, DIMS(2), (double[]){seed % 2 ? -1 : 99, (double)keys / 2});
+    if (seed % 5 < 2) operands.sinks = trial_input(t, DTYPE_F32, DIMS(4));
+    const AttentionAttributes attributes = {.scale = 0.3F,
+                                            .causal = seed & 2,
+                                            .causal_offset = size_of(operands.lengths ? keys - length : -1),
+                                            .zero_masked_rows = seed & 4,
+                                            .windowed = seed & 16,
+                                            .window_offset = size_of(-3),
+                                            .soft_cap = seed % 3 ? 0 : 2.5F};
+    Value *y = op_attention_of(t->g, &operands, attributes);
     y->node->arithmetic = seed & 8 ? ARITHMETIC_BF16 : ARITHMETIC_EXACT;
     t->options.simulate_precision = true;
     assert_matches_decomposition(t, y);

@@ -55,6 +55,6 @@ Tensor round_to_arithmetic(Memory *memory, const Tensor *x, Arithmetic arithmeti
 
 void kernel_softmax(Memory *memory, const Tensor *x, int axis, const Tensor *y);
 void kernel_attention(Memory *memory, const Node *node, const Tensor *inputs, int64_t causal_offset,
-                      Arithmetic arithmetic, const Tensor *y);
+                      int64_t window_offset, Arithmetic arithmetic, const Tensor *y);
 void kernel_quantize(Memory *memory, const Node *node, const Tensor *inputs, const Tensor *y);
 void kernel_dequantize(Memory *memory, const Node *node, const Tensor *inputs, const Tensor *y);

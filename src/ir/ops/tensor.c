@@ -265,22 +265,6 @@ Value *op_softmax(Graph *g, Value *x, int axis) {
   return result;
 }
 
-Value *op_attention(Graph *g, Value *q, Value *k, Value *v, Value *mask, AttentionAttributes attention) {
-  require_real(q, "the queries");
-  Value *operands[] = {q, k, v, mask};
-  for (int i = 0; i < 3 + (mask != NULL); ++i) op_require_same_type(q, operands[i]);
-  for (int i = 0; i < 3; ++i) require_rank(operands[i], 4, "an operand");
-  const Size *dims = q->shape.dims, groups = k->shape.dims[1], keys = k->shape.dims[2], width = v->shape.dims[3];
-  op_check(g, size_equal(size_mod(dims[1], groups), size_of(0)), "the key heads do not divide the query heads");
-  operands[1] = conform(g, k, &SHAPE(dims[0], groups, keys, dims[3]), "the extents of the queries and of the keys");
-  operands[2] = conform(g, v, &SHAPE(dims[0], groups, keys, width), "the extents of the keys and of the values");
-  if (mask) operands[3] = op_broadcast(g, mask, &SHAPE(dims[0], dims[1], dims[2], keys));
-  Value *result =
-      op_node(g, OP_ATTENTION, operands, 3 + (mask != NULL), q->type, &SHAPE(dims[0], dims[1], dims[2], width));
-  result->node->as.attention = attention;
-  return result;
-}
-
 static Value *scaling_node(Graph *g, Op op, Value *x, Value *scale, Value *zero_point, DType type) {
   require_type(scale, scale->type == DTYPE_F32, "the scale");
   scale = op_broadcast(g, scale, &x->shape);

@@ -2,6 +2,7 @@
 #include <math.h>
 
 #include "eval/eval.h"
+#include "ir/attention.h"
 #include "passes/pass.h"
 #include "passes/ramp.h"
 
@@ -135,7 +136,9 @@ static Split split_mask(Graph *g, Value *mask, int depth) {
 void simplify_masks(Pass *pass, Graph *graph) {
   Table splits = {.arena = pass->scratch}; // layers share their masks
   for_each_node (node, graph) {
-    if (node->op != OP_ATTENTION || node->input_count < 4 || node->outputs[0]->type != DTYPE_F32) continue;
+    if (node->op != OP_ATTENTION || node->as.attention.extras != 1u << ATTENTION_MASK ||
+        node->outputs[0]->type != DTYPE_F32)
+      continue;
     Graph *g = rewrite_at(node);
     Split *split = table_get_pointer(&splits, node->inputs[3]);
     if (!split) {
@@ -147,8 +150,7 @@ void simplify_masks(Pass *pass, Graph *graph) {
     }
     AttentionAttributes attention = node->as.attention;
     if (!split->found || (split->causal && attention.causal)) continue;
-    if (split->causal)
-      attention = (AttentionAttributes){attention.scale, true, split->offset, attention.zero_masked_rows};
+    if (split->causal) attention.causal = true, attention.causal_offset = split->offset;
     // The old node is left for the removal of dead nodes, so that no mask in the table goes with it.
     value_replace(node->outputs[0],
                   op_attention(g, node->inputs[0], node->inputs[1], node->inputs[2], split->rest, attention));

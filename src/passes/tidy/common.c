@@ -70,7 +70,8 @@ static bool add_attributes(Text *key, const Node *node) {
   case OP_SORT: ADD_ALL(key, as->sort.axis, as->sort.descending); break;
   case OP_ATTENTION:
     text_append(key, &as->attention.scale, sizeof as->attention.scale);
-    ADD_ALL(key, as->attention.causal, as->attention.zero_masked_rows);
+    text_append(key, &as->attention.soft_cap, sizeof as->attention.soft_cap);
+    ADD_ALL(key, as->attention.causal, as->attention.zero_masked_rows, as->attention.windowed, as->attention.extras);
     break;
   case OP_QUANTIZE: add(key, as->saturate); break;
   }

@@ -1,5 +1,6 @@
 // Computes only the rows of a matmul or an attention that are read, and likewise what follows them. A classifier that
 // reads one token, or a decoder that reads the last, needs little of its last layer.
+#include "ir/attention.h"
 #include "passes/pass.h"
 #include "passes/ramp.h"
 
@@ -58,7 +59,9 @@ static unsigned aligned_inputs(const Node *node, int axis) {
   case OP_REDUCE: return !(node->as.reduce.axes >> axis & 1);
   case OP_SOFTMAX: return node->as.axis != axis;
   case OP_MATMUL: return axis == node->outputs[0]->shape.rank - 2;
-  case OP_ATTENTION: return axis == 2 ? 1 | 8 : 0;
+  case OP_ATTENTION:
+    // The mask and `kept` follow the queries, and come first among the optional inputs.
+    return axis == 2 ? 1 | (node->as.attention.extras & (1u << ATTENTION_MASK | 1u << ATTENTION_KEPT)) : 0;
   default: return 0;
   }
 }
@@ -79,7 +82,7 @@ static Value *compute_part(Graph *g, const Node *node, Crop crop, const Crop *cr
   bool worthwhile = node->op == OP_MATMUL || node->op == OP_ATTENTION;
   for (int i = 0; i < node->input_count; ++i) worthwhile |= crops[node->inputs[i]->id].value != NULL;
   if (!aligned || !worthwhile) return NULL;
-  Value *inputs[4];
+  Value *inputs[ATTENTION_INPUTS];
   for (int i = 0; i < node->input_count; ++i) {
     Value *input = node->inputs[i], *part = crops[input->id].value;
     inputs[i] = !(aligned >> i & 1) ? input
@@ -90,6 +93,8 @@ static Value *compute_part(Graph *g, const Node *node, Crop crop, const Crop *cr
   clone->outputs[0]->shape.dims[crop.axis] = crop.count;
   if (node->op == OP_ATTENTION && node->as.attention.causal)
     clone->as.attention.causal_offset = size_add(node->as.attention.causal_offset, crop.start);
+  if (node->op == OP_ATTENTION && node->as.attention.windowed)
+    clone->as.attention.window_offset = size_add(node->as.attention.window_offset, crop.start);
   return clone->outputs[0];
 }
 

@@ -2,6 +2,8 @@
 
 #include <math.h>
 
+#include "ir/attention.h"
+
 enum { LONGEST = 1 << 28 };
 
 static bool is_head_size(Size size, int widest) {
@@ -12,6 +14,7 @@ bool attention_fits(const Node *node, int widest_head) {
   if (node->op != OP_ATTENTION || node->outputs[0]->type != DTYPE_F32) return false;
   const Shape *q = &node->inputs[QUERY]->shape, *v = &node->inputs[VALUE]->shape;
   const AttentionAttributes *as = &node->as.attention;
+  if (as->windowed || as->soft_cap != 0 || as->extras >> ATTENTION_KEPT) return false;
   return is_head_size(q->dims[3], widest_head) && is_head_size(v->dims[3], widest_head) &&
          size_lower_bound(v->dims[1]) > 0 && as->scale > 0 && isfinite(as->scale) &&
          epilogue_fits(node->outputs[0], 3) && size_upper_bound(q->dims[2]) <= LONGEST &&
