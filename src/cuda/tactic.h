@@ -29,6 +29,9 @@ typedef struct Operand {
   Demand demand;
   Placement at;  // set after the claim, and before the other calls
   bool internal; // an output of a merged group that only its own parts read, and so need not be stored
+  // An integer input that decides how much work there is. The tuner gives each element `in_trials`, not a random value.
+  bool steers;
+  int in_trials;
 } Operand;
 
 typedef struct Tactic Tactic;

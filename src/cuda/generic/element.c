@@ -45,7 +45,8 @@ static Expression emit_load(Emitter *e, Value *value, const Placement *place, co
   vec_push(e->arena, &e->reads, (Read){value, place, index_flatten(e, at, &value->shape), address});
   emitter_note_operand(e, value, place, ACCESS_READ);
   const char *type = device_type(place->type), *pointer = kernel_pointer(e->k, NULL, place, ACCESS_READ);
-  if (e->context->backend->plan->buffers.items[place->buffer].kind != BUFFER_WEIGHT) emitter_await(e, pointer);
+  if (!e->hoists_loads && e->context->backend->plan->buffers.items[place->buffer].kind != BUFFER_WEIGHT)
+    emitter_await(e, pointer);
   Index first;
   Expression raw;
   if (is_vector(e, place, address, guard, &first)) {

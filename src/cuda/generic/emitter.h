@@ -61,6 +61,7 @@ typedef struct Emitter {
   KernelWriter *k;
   Text prologue, body; // before and after the wait for earlier kernels
   bool hoists;         // outermost values that depend on no activation go in the prologue
+  bool hoists_loads;   // activations too: the prologue is not before the wait, but outside a loop
   Table awaited;       // the names of those that do, and of the activations
   struct Scope *scope;
   Table variables, visited;

@@ -55,12 +55,15 @@ static KernelWriter *begin_sweep(Trial *trial, const char *name, int buffer, DTy
   return k;
 }
 
-static void emit_fill(Trial *trial, Block *block, int buffer, DType type) {
+static void emit_fill(Trial *trial, Block *block, const Operand *input) {
+  const int buffer = input->at.buffer;
+  const DType type = input->at.type;
   KernelWriter *k = begin_sweep(trial, "trial_fill", buffer, type);
   kernel_address(k, "to", type, (Address){.buffer = buffer}, ACCESS_WRITE);
   kernel_int(k, "seed", size_of(buffer));
   kernel_define(k, "INTEGERS", dtype_is_float(type) ? 0 : type == DTYPE_BOOL ? 2 : 24);
-  text_printf(&k->code, "#define ENCODE(x) %s\n#include \"trial_fill.cuh\"\n", kernel_cast(k, DTYPE_F32, type, "(x)"));
+  text_printf(&k->code, "#define ENCODE(x) %s\n#include \"trial_fill.cuh\"\n",
+              input->steers ? kernel_text(k, "%d", input->in_trials) : kernel_cast(k, DTYPE_F32, type, "(x)"));
   kernel_finish(k, block, NULL);
 }
 
@@ -93,7 +96,7 @@ static void place_inputs(Trial *trial, const Group *group, Block *reference) {
                                        plan->weights.items[buffer->index].size);
     } else {
       moved.at.buffer = add_buffer(trial, buffer->bytes);
-      emit_fill(trial, reference, moved.at.buffer, moved.at.type);
+      emit_fill(trial, reference, &moved);
     }
     vec_push(trial->backend->arena, &trial->group.inputs, moved);
   }
