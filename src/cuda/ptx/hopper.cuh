@@ -10,14 +10,15 @@ DEVICE void barrier_init(u32 barrier, u32 arrivals) {
 // Shows this thread's writes to shared memory to the copy engine and the tensor cores.
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// Returns once the phase of this parity is complete. A wrong byte count traps, and does not hang the card.
+// Returns once the phase of this parity is complete. A wrong byte count ends the kernel with a store to address 0, and
+// does not hang the card. A trap here would hold every warpgroup to the registers that it had before setmaxnreg.
 DEVICE void barrier_wait(u32 barrier, u32 parity) {
   for (u32 done = 0, tries = 0; !done; ++tries) {
     asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
                  : "=r"(done)
                  : "r"(barrier), "r"(parity)
                  : "memory");
-    if (tries > 1u << 22) asm volatile("trap;");
+    if (tries > 1u << 22) asm volatile("st.global.u32 [%0], %1;" ::"l"(0ull), "r"(tries));
   }
 }
 
