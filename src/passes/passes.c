@@ -5,6 +5,8 @@
 #include "passes/pass.h"
 #include "passes/precision/source_facts.h"
 
+void ungroup_norms(Pass *pass, Graph *graph);
+
 typedef enum PassId {
   DEAD,
   COMMON,
@@ -23,6 +25,7 @@ typedef enum PassId {
   PATCHES,
   JOINS,
   PICTURES,
+  GROUPS,
   NORMS,
   HOIST,
   SCALES,
@@ -61,6 +64,7 @@ static const struct {
     [PATCHES] = {"patches", multiply_patches, true},
     [JOINS] = {"joins", rejoin_slices, false},
     [PICTURES] = {"pictures", view_pictures_first, true},
+    [GROUPS] = {"groups", ungroup_norms, true},
     [NORMS] = {"norms", fold_norms, true},
     [HOIST] = {"hoist", hoist_epilogues, false},
     [SCALES] = {"scales", fold_scales, false},
@@ -78,7 +82,7 @@ static const struct {
 static const PassId schedule[] = {
     DEAD, COMMON, BROADCASTS, FOLD, INDICES, SIMPLIFY,     // tidy what the importer made
     BROADCASTS, FOLD, INDICES, SIMPLIFY, POWERS, COMMON,   // and what that uncovered
-    GELU, SOFTMAX, ATTENTION, MASKS,                       // recover what exporters took apart
+    GELU, SOFTMAX, ATTENTION, MASKS, GROUPS,               // recover what exporters took apart
     CROPS,                                                 // leave out rows that nothing reads
     PADDING, INTEGERS, BROADCASTS, FOLD,                   // multiply quantised operands as they are
     JOINS, PICTURES,                                       // leave less to copy

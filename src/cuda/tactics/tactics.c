@@ -3,6 +3,7 @@
 
 extern const Tactic hopper_attention_tactic, hopper_stem_tactic, hopper_chain_tactic, hopper_gemm_tactic;
 extern const Tactic mma_attention_tactic, depthwise_tactic, mma_gemm_tactic, simt_gemm_tactic;
+extern const Tactic group_norm_tactic;
 
 // Best first.
 // clang-format off
@@ -15,6 +16,7 @@ static const Tactic *const tactics[] = {
     &depthwise_tactic,
     &mma_gemm_tactic,
     &simt_gemm_tactic,
+    &group_norm_tactic,
 };
 // clang-format on
 
