@@ -144,6 +144,8 @@ static void fill_result(const Machine *machine, const Node *node, const Tensor *
     kernel_attention(memory, node, inputs, size_now(machine, as->attention.causal_offset),
                      size_now(machine, as->attention.window_offset), arithmetic_now(machine, node), y);
     break;
+  case OP_APPEND: kernel_append(inputs, as->append, y); break;
+  case OP_ROUTED: kernel_routed(memory, inputs, arithmetic_now(machine, node), y); break;
   case OP_QUANTIZE: kernel_quantize(memory, node, inputs, y); break;
   case OP_DEQUANTIZE: kernel_dequantize(memory, node, inputs, y); break;
   default: fail(FERRULE_INTERNAL_ERROR, "internal error: a %s node cannot be computed alone", op_name(node->op));

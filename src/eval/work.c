@@ -29,6 +29,7 @@ double node_operations(const Node *node, Bindings *bindings) {
   const double count = likely_elements(node->outputs[0], 0, bindings);
   const double as_a_map = ELEMENT_OPERATIONS * fmax(count, likely_elements(first, 0, bindings));
   switch (node->op) {
+  case OP_ROUTED:
   case OP_MATMUL: return 2 * count * likely_elements(first, first->shape.rank - 1, bindings);
   case OP_CONV:
     return 2 * (node->as.conv.transposed ? likely_elements(first, 0, bindings) : count) *

@@ -1,6 +1,7 @@
 #include "ir/composite.h"
 
 #include "ir/attention.h"
+#include "ir/decoding.h"
 #include "ir/ops.h"
 
 static Value *softmax(Graph *g, Value *x, int axis) {
@@ -30,6 +31,8 @@ Value *composite_decompose(Graph *g, const Node *node, Value *const *inputs) {
   switch (node->op) {
   case OP_SOFTMAX: return softmax(g, inputs[0], node->as.axis);
   case OP_ATTENTION: return attention_decompose(g, node, inputs);
+  case OP_APPEND:
+  case OP_ROUTED: return decoding_decompose(g, node, inputs);
   case OP_QUANTIZE: return quantize(g, node, inputs);
   default: ensure(node->op == OP_DEQUANTIZE); return dequantize(g, inputs);
   }

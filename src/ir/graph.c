@@ -4,9 +4,9 @@
 
 const char *op_name(Op op) {
   static const char *const names[OP_END] = {
-      "input", "output", "constant", "sizes",  "iota",    "view",      "pad",      "concat",    "map",      "reduce",
-      "scan",  "window", "matmul",   "conv",   "gather",  "scatter",   "sort",     "compact",   "suppress", "read",
-      "check", "if",     "loop",     "plugin", "softmax", "attention", "quantize", "dequantize"};
+      "input", "output", "constant", "sizes",  "iota",    "view",      "pad",      "concat",     "map",      "reduce",
+      "scan",  "window", "matmul",   "conv",   "gather",  "scatter",   "sort",     "compact",    "suppress", "read",
+      "check", "if",     "loop",     "plugin", "softmax", "attention", "quantize", "dequantize", "append",   "routed"};
   return names[op];
 }
 

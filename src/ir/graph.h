@@ -42,6 +42,8 @@ typedef enum Op {
   OP_ATTENTION,  // (q [B, H, L, D], k [B, G, S, D], v [B, G, S, E], those of ir/attention.h) -> [B, H, L, E]
   OP_QUANTIZE,   // (x, scale, zero point) -> x / scale + zero point, rounded and clamped; all of one shape
   OP_DEQUANTIZE, // (q, scale, zero point) -> (q - zero point) * scale; all of one shape
+  OP_APPEND,     // (cache, rows, int64 starts [B]) -> the cache with the rows written into it: see `append`
+  OP_ROUTED,     // (x [..., K], w [E, K, N], int64 experts [...]) -> [..., N]: each row of x times its expert's matrix
   OP_END
 } Op;
 
@@ -160,6 +162,13 @@ typedef struct AttentionAttributes {
   unsigned extras; // a bit for each AttentionInput after the values that the node has
 } AttentionAttributes;
 
+// For position b of axis 0, the rows go from starts[b] on along `axis`, as far as they fit. The result's extent there
+// is the value's own, and is zeros where neither operand reaches. If `axis` is 0 there is one start.
+typedef struct AppendAttributes {
+  int axis;
+  bool clears; // what follows the rows is zeros too, and not what the cache held
+} AppendAttributes;
+
 typedef struct PluginAttributes {
   const PluginUse *use;
   Size workspace; // in bytes
@@ -183,6 +192,7 @@ typedef union Attributes {
   LoopAttributes loop;
   PluginAttributes plugin;
   AttentionAttributes attention;
+  AppendAttributes append;
   bool saturate; // OP_QUANTIZE to a float type: clamp to its finite range. Integers always are
 } Attributes;
 

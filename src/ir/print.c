@@ -105,6 +105,10 @@ static void print_attributes(Text *text, const Node *node) {
     print_flag(text, attention_input(node, ATTENTION_BLOCKS), "blocks");
     print_flag(text, as->attention.zero_masked_rows, "zero_masked_rows");
     break;
+  case OP_APPEND:
+    text_printf(text, " axis(%d)", as->append.axis);
+    print_flag(text, as->append.clears, "clears");
+    break;
   case OP_QUANTIZE: print_flag(text, as->saturate, "saturate"); break;
   default: break;
   }

@@ -1,6 +1,7 @@
 #include "ir/verify.h"
 
 #include "ir/attention.h"
+#include "ir/decoding.h"
 #include "ir/mentions.h"
 #include "ir/print.h"
 
@@ -76,11 +77,11 @@ static void set_bound(Verifier *v, const Node *node, bool bound) {
 static void verify_arity(const Verifier *v, const Node *node) {
   enum { ANY = -1 };
   static const int inputs[OP_END] = {
-      [OP_OUTPUT] = ANY,    [OP_VIEW] = 1,       [OP_PAD] = 2,     [OP_CONCAT] = ANY, [OP_MAP] = ANY,
-      [OP_REDUCE] = 1,      [OP_SCAN] = 1,       [OP_WINDOW] = 1,  [OP_MATMUL] = 2,   [OP_CONV] = 2,
-      [OP_GATHER] = 2,      [OP_SCATTER] = 3,    [OP_SORT] = 1,    [OP_COMPACT] = 1,  [OP_SUPPRESS] = 3,
-      [OP_READ] = 1,        [OP_IF] = ANY,       [OP_LOOP] = ANY,  [OP_SOFTMAX] = 1,  [OP_QUANTIZE] = 3,
-      [OP_ATTENTION] = ANY, [OP_DEQUANTIZE] = 3, [OP_PLUGIN] = ANY};
+      [OP_OUTPUT] = ANY,    [OP_VIEW] = 1,       [OP_PAD] = 2,      [OP_CONCAT] = ANY, [OP_MAP] = ANY,
+      [OP_REDUCE] = 1,      [OP_SCAN] = 1,       [OP_WINDOW] = 1,   [OP_MATMUL] = 2,   [OP_CONV] = 2,
+      [OP_GATHER] = 2,      [OP_SCATTER] = 3,    [OP_SORT] = 1,     [OP_COMPACT] = 1,  [OP_SUPPRESS] = 3,
+      [OP_READ] = 1,        [OP_IF] = ANY,       [OP_LOOP] = ANY,   [OP_SOFTMAX] = 1,  [OP_QUANTIZE] = 3,
+      [OP_ATTENTION] = ANY, [OP_DEQUANTIZE] = 3, [OP_PLUGIN] = ANY, [OP_APPEND] = 3,   [OP_ROUTED] = 3};
   const bool silent = node->op == OP_OUTPUT || node->op == OP_READ || node->op == OP_CHECK;
   require(v, inputs[node->op] == ANY || inputs[node->op] == node->input_count, "the number of inputs is wrong");
   require(v, node->op == OP_IF || node->op == OP_LOOP || node->op == OP_PLUGIN || node->output_count == !silent,
@@ -224,6 +225,8 @@ static bool operands_are_right(const Node *node) {
     return node->bodies[0] && node->input_count == node->bodies[0]->inputs.count &&
            body_inputs_fit(node, node->bodies[0], 0, node->as.loop.carried);
   case OP_ATTENTION: return attention_is_well_formed(node);
+  case OP_APPEND:
+  case OP_ROUTED: return decoding_is_well_formed(node);
   case OP_QUANTIZE:
   case OP_DEQUANTIZE: return scaling_is_right(node);
   default: return true;

@@ -58,3 +58,9 @@ void kernel_attention(Memory *memory, const Node *node, const Tensor *inputs, in
                       int64_t window_offset, Arithmetic arithmetic, const Tensor *y);
 void kernel_quantize(Memory *memory, const Node *node, const Tensor *inputs, const Tensor *y);
 void kernel_dequantize(Memory *memory, const Node *node, const Tensor *inputs, const Tensor *y);
+
+// ---- decoding.c ----
+
+// `y` may be the cache itself, unless the node clears.
+void kernel_append(const Tensor *inputs, AppendAttributes append, const Tensor *y);
+void kernel_routed(Memory *memory, const Tensor *inputs, Arithmetic arithmetic, const Tensor *y);

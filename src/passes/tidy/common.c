@@ -50,7 +50,9 @@ static bool add_attributes(Text *key, const Node *node) {
   case OP_MATMUL:
   case OP_SUPPRESS:
   case OP_CHECK:
+  case OP_ROUTED:
   case OP_DEQUANTIZE: break;
+  case OP_APPEND: ADD_ALL(key, as->append.axis, as->append.clears); break;
   case OP_CONSTANT: add_constant(key, node->outputs[0]); break;
   case OP_CONCAT:
   case OP_GATHER:
