@@ -48,6 +48,17 @@ target_include_directories(ferrule_core PUBLIC include src)
 target_link_libraries(ferrule_core
   PUBLIC PkgConfig::JANSSON PkgConfig::XXHASH Threads::Threads ${CMAKE_DL_LIBS} m)
 
+# NVTX is headers alone. They come with the CUDA toolkit, or with NVIDIA's Python package.
+file(GLOB nvtx_packages ${PROJECT_SOURCE_DIR}/.venv/nvtx/nvidia/*)
+list(TRANSFORM CMAKE_PREFIX_PATH APPEND /nvidia/cu13 OUTPUT_VARIABLE nvtx_prefixes)
+find_path(NVTX_INCLUDE nvtx3/nvToolsExt.h PATH_SUFFIXES include
+  HINTS ${nvtx_prefixes} ${nvtx_packages} ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda)
+if(NVTX_INCLUDE)
+  set_source_files_properties(src/runtime/range.c PROPERTIES COMPILE_OPTIONS "-DFERRULE_NVTX;-isystem${NVTX_INCLUDE}")
+else()
+  message(WARNING "NVTX's headers were not found, so profilers will show no ranges: set NVTX_INCLUDE")
+endif()
+
 add_library(ferrule SHARED $<TARGET_OBJECTS:ferrule_core>)
 target_include_directories(ferrule PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_libraries(ferrule PRIVATE ferrule_core)

@@ -38,7 +38,9 @@ need_to_build() {
   need_library libxxhash libxxhash-dev
   need_library libjpeg libjpeg-dev
   need_library libpng libpng-dev
-  need_library zlib zlib1g-dev
+  need_library libzip libzip-dev
+  need_library libexif libexif-dev
+  install_nvtx_headers
 }
 
 need_to_test() {
@@ -84,6 +86,17 @@ install_nvrtc() {
   echo "Installing $package"
   .venv/bin/pip install -q --disable-pip-version-check "$package"
   ln -sfn "$(dirname "$(find "$PWD/.venv" -name "libnvrtc.so.$major" -print -quit)")" "$1/nvrtc"
+}
+
+# A build goes on without them, and says what it then lacks.
+install_nvtx_headers() {
+  local folder
+  for folder in "${CUDA_HOME:-}" "${CUDA_PATH:-}" /usr/local/cuda /usr .venv/nvtx/nvidia/cu13; do
+    [[ -f $folder/include/nvtx3/nvToolsExt.h ]] && return
+  done
+  make_venv
+  echo "Installing NVTX's headers"
+  .venv/bin/pip install -q --disable-pip-version-check --no-deps --target .venv/nvtx 'nvidia-nvtx>=13,<14' || true
 }
 
 install_onnxruntime_headers() {

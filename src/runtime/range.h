@@ -5,9 +5,8 @@
 
 typedef struct Range {
   Cleanup cleanup;
-  bool open;
 } Range;
 
-// A failure closes the range too. Ranges nest.
+// A failure closes the range too. Ranges nest. Closing one that is all zeros does nothing.
 void range_open(Range *range, const char *name);
 void range_close(Range *range);
