@@ -50,6 +50,14 @@ FERRULE_API const char *ferrule_last_error(void);
 /* Frees text or bytes that a function of this library handed over. */
 FERRULE_API void ferrule_free(void *memory);
 
+/* ---- Interruption ---- */
+
+/* While any function works for long on the calling thread, such as a build or a run with a Loop, it calls `interrupt`
+ * there about 25 times a second. A non-zero result fails the function with FERRULE_CANCELLED, and leaves every object
+ * usable. The setting belongs to the thread, and NULL removes it. */
+typedef int (*ferrule_interrupt_fn)(void *user);
+FERRULE_API void ferrule_set_interrupt(ferrule_interrupt_fn interrupt, void *user);
+
 /* ---- Tensors ---- */
 
 /* The values are those of ONNX's TensorProto.DataType. */
@@ -110,7 +118,13 @@ typedef struct ferrule_tensor_info {
   ferrule_value_kind kind; /* of the ONNX value that this tensor is, or is part of */
 } ferrule_tensor_info;
 
-typedef enum ferrule_side { FERRULE_INPUT = 0, FERRULE_OUTPUT = 1 } ferrule_side;
+/* Only models have the third: the inputs that an initializer gives a default value. A build takes that value as a
+ * weight, unless the input is given a shape range, which makes it an input of the engine. */
+typedef enum ferrule_side { FERRULE_INPUT = 0, FERRULE_OUTPUT = 1, FERRULE_DEFAULTED_INPUT = 2 } ferrule_side;
+
+/* Reads a list of shapes, such as "ids:1x128,'a,b'=2,3,scale:scalar", as tensors with neither type nor data. The first
+ * may lack a name, which is then NULL. Pass `*shapes` to ferrule_free. */
+FERRULE_API ferrule_status ferrule_parse_shapes(const char *text, ferrule_tensor **shapes, int32_t *count);
 
 /* Decodes a serialised ONNX TensorProto, SequenceProto or OptionalProto (a ".pb" file) as the tensors of the value
  * `name`. `*tensors` is one allocation that holds the array and all it points to: pass it to ferrule_free. */
@@ -121,7 +135,8 @@ FERRULE_API ferrule_status ferrule_decode_onnx_value(const void *bytes, size_t s
 
 typedef struct ferrule_model ferrule_model;
 
-/* Maps an ONNX file, which must not change while the model is open. External data is read from its folder alone. */
+/* Reads an ONNX file. External data is read from its folder alone. Later changes to the files do not affect the model.
+ */
 FERRULE_API ferrule_status ferrule_model_open(const char *path, ferrule_model **model);
 
 /* Reads a model from memory. `folder` holds its external data, and may be NULL. */
@@ -129,7 +144,10 @@ FERRULE_API ferrule_status ferrule_model_parse(const void *bytes, size_t size, c
                                                ferrule_model **model);
 FERRULE_API void ferrule_model_destroy(ferrule_model *model);
 
-/* The ONNX graph's inputs (without initializers) and outputs, as declared: one entry for each ONNX value. */
+/* The paths of the files that the model was read from, external data included, and NULL past the last. */
+FERRULE_API const char *ferrule_model_file(const ferrule_model *model, int32_t index);
+
+/* The ONNX graph's inputs and outputs, as declared: one entry for each ONNX value. */
 FERRULE_API int32_t ferrule_model_tensor_count(const ferrule_model *model, ferrule_side side);
 FERRULE_API ferrule_status ferrule_model_tensor_info(const ferrule_model *model, ferrule_side side, int32_t index,
                                                      ferrule_tensor_info *info);
@@ -153,6 +171,9 @@ FERRULE_API void ferrule_options_destroy(ferrule_options *options);
  *   strict     true: fail, not repair, when the engine disagrees with the model
  *   portable   true: keep the model in the engine, so that it rebuilds itself on another architecture */
 FERRULE_API ferrule_status ferrule_options_set(ferrule_options *options, const char *name, const char *value);
+
+/* The `max` of an axis that has no limit but memory. */
+#define FERRULE_OPEN_EXTENT INT32_MAX
 
 /* The shapes that an input may take under a profile (numbered from 0), and the one to tune for. */
 FERRULE_API ferrule_status ferrule_options_set_shape_range(ferrule_options *options, int32_t profile, const char *input,
@@ -198,7 +219,8 @@ FERRULE_API ferrule_status ferrule_engine_save(const ferrule_engine *engine, con
 FERRULE_API ferrule_status ferrule_engine_serialize(const ferrule_engine *engine, void **bytes, size_t *size);
 
 /* An engine holds GPU code: trust it as you would a program. Loading needs no GPU; creating a context does.
- * `options` gives the device and the callbacks, and may be NULL. */
+ * `options` gives the device and the callbacks, and may be NULL. An engine that was built for the CPU only for want of
+ * a GPU is built again if there is one now, unless the device is cpu. */
 FERRULE_API ferrule_status ferrule_engine_load(const char *path, const ferrule_options *options,
                                                ferrule_engine **engine);
 FERRULE_API ferrule_status ferrule_engine_deserialize(const void *bytes, size_t size, const ferrule_options *options,
@@ -216,6 +238,10 @@ FERRULE_API void ferrule_engine_destroy(ferrule_engine *engine);
 
 /* 1 if the engine's addresses are device memory, 0 if it runs on the CPU. */
 FERRULE_API int ferrule_engine_uses_gpu(const ferrule_engine *engine);
+
+/* 1 if ferrule_context_enqueue may hold the calling thread: on the CPU, with a Loop, or where data decides a shape or a
+ * branch. */
+FERRULE_API int ferrule_engine_may_wait(const ferrule_engine *engine);
 
 FERRULE_API int32_t ferrule_engine_tensor_count(const ferrule_engine *engine, ferrule_side side);
 FERRULE_API ferrule_status ferrule_engine_tensor_info(const ferrule_engine *engine, ferrule_side side, int32_t index,

@@ -27,6 +27,7 @@ struct ferrule_model {
   Arena *arena;
   Bytes bytes;
   const char *name;
+  const char *path; // resolved; NULL for a model from memory
   const OnnxModel *onnx;
 };
 

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "api/api.h"
+#include "base/interrupt.h"
 
 static _Thread_local Error last_error;
 
@@ -39,6 +40,7 @@ void api_write_info(ferrule_tensor_info *to, ferrule_tensor_info info) {
 const char *ferrule_version(void) { return FERRULE_VERSION; }
 const char *ferrule_last_error(void) { return last_error.message; }
 void ferrule_free(void *memory) { free(memory); }
+void ferrule_set_interrupt(ferrule_interrupt_fn interrupt, void *user) { interrupt_set(interrupt, user); }
 
 size_t ferrule_dtype_size(ferrule_dtype dtype) { return dtype_is_valid(dtype) ? (size_t)dtype_bytes((DType)dtype) : 0; }
 const char *ferrule_dtype_name(ferrule_dtype dtype) { return dtype_is_valid(dtype) ? dtype_name((DType)dtype) : NULL; }

@@ -110,6 +110,9 @@ void context_seed(Arena *arena, const ferrule_context *context, HostTensor *inpu
   const Signature *signature = context->signature;
   Bindings *bindings = bindings_create(arena);
   signature_bind_point(signature, context->profile, POINT_OPT, bindings);
+  // Shapes that are set must agree with each other, but give way to inputs at hand: an earlier run may have left them.
+  bool none_given = true;
+  for (int i = 0; i < signature->inputs.count; ++i) none_given &= inputs[i].type == DTYPE_NONE;
   for (int given = 0; given < 2; ++given)
     for (int i = 0; i < signature->inputs.count; ++i) {
       const HostTensor *known = given ? &inputs[i] : &context->inputs[i];
@@ -123,6 +126,10 @@ void context_seed(Arena *arena, const ferrule_context *context, HostTensor *inpu
   for (int i = 0; i < signature->inputs.count; ++i) {
     if (inputs[i].type != DTYPE_NONE) continue;
     inputs[i] = tensor_of_port(&signature->inputs.items[i], bindings);
+    if (none_given && context->inputs[i].rank >= 0 && !tensor_same_shape(&inputs[i], &context->inputs[i]))
+      fail(FERRULE_INVALID_ARGUMENT,
+           "the shape that is set for input '%s' contradicts another input's: the model gives their axes one name",
+           signature->inputs.items[i].name);
     seed_fill(arena, &context->engine->seeds[i], (uint64_t)i, &inputs[i]);
   }
 }

@@ -28,12 +28,31 @@ static ferrule_engine *hand_over(Arena *arena, const Engine *made, int ordinal) 
   return engine;
 }
 
+// Refuses options by which a build would overwrite its own model, or one of its results with another.
+static void check_written_files(const ferrule_model *model, const Options *options) {
+  const struct {
+    const char *option, *path;
+  } written[] = {{"export_quantised", options->quant.export_path},
+                 {"calibration_cache", options->quant.cache},
+                 {"timing_cache", options->timing_cache}};
+  for (int i = 0; i < COUNT_OF(written); ++i) {
+    if (!written[i].path) continue;
+    for (int file = 0; ferrule_model_file(model, file); ++file)
+      if (path_is_same_file(written[i].path, ferrule_model_file(model, file)))
+        fail(FERRULE_INVALID_ARGUMENT, "%s: %s is a file of the model", written[i].option, written[i].path);
+    for (int j = 0; j < i; ++j)
+      if (written[j].path && path_is_same_file(written[i].path, written[j].path))
+        fail(FERRULE_INVALID_ARGUMENT, "%s and %s are both %s", written[j].option, written[i].option, written[i].path);
+  }
+}
+
 static void build(void *argument) {
   const Making *call = argument;
   api_require(call->model, "model");
   api_require(call->engine, "engine");
   Arena *arena = arena_open();
   const Options *options = api_options(arena, call->options);
+  check_written_files(call->model, options);
   *call->engine = hand_over(arena, engine_build(arena, api_model(call->model), options), options->ordinal);
 }
 
@@ -41,7 +60,6 @@ ferrule_status ferrule_build(const ferrule_model *model, const ferrule_options *
   return api_call(build, &(Making){.model = model, .options = options, .engine = engine});
 }
 
-// A file is copied too: a mapping would end the process if someone overwrote it.
 static void load(void *argument) {
   const Making *call = argument;
   api_require(call->engine, "engine");

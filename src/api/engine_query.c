@@ -1,7 +1,19 @@
 // Questions about an engine.
 #include "api/api.h"
+#include "plan/walk.h"
 
 int ferrule_engine_uses_gpu(const ferrule_engine *engine) { return engine && engine->engine->plan; }
+
+static void note_wait(void *waits, Step *step) {
+  *(bool *)waits |= step->kind == STEP_READ || step->kind == STEP_WHILE;
+}
+
+int ferrule_engine_may_wait(const ferrule_engine *engine) {
+  if (!engine) return 0;
+  bool waits = !engine->engine->plan;
+  if (!waits) plan_each_step(&engine->engine->plan->main, note_wait, &waits);
+  return waits;
+}
 
 int32_t ferrule_engine_tensor_count(const ferrule_engine *engine, ferrule_side side) {
   if (!engine) return 0;

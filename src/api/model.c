@@ -11,9 +11,10 @@ typedef struct Opening {
   ferrule_model **model;
 } Opening;
 
-static void create_model(Arena *arena, Bytes bytes, const char *name, const char *folder, ferrule_model **result) {
+static void create_model(Arena *arena, Bytes bytes, const char *path, const char *folder, ferrule_model **result) {
   ferrule_model *model = arena_new(arena, ferrule_model, 1);
-  *model = (ferrule_model){.arena = arena, .bytes = bytes, .name = arena_string(arena, name)};
+  *model = (ferrule_model){.arena = arena, .bytes = bytes, .name = path ? arena_string(arena, path) : "the model"};
+  model->path = path ? path_resolve(arena, model->name) : NULL;
   model->onnx = onnx_parse(arena, bytes, model->name, folder ? arena_string(arena, folder) : NULL);
   arena_keep(arena);
   *result = model;
@@ -39,7 +40,7 @@ static void parse_model(void *argument) {
   api_require(call->model, "model");
   Arena *arena = arena_open();
   const Bytes copy = {arena_copy(arena, call->bytes.data, call->bytes.size), call->bytes.size};
-  create_model(arena, copy, "the model", call->folder, call->model);
+  create_model(arena, copy, NULL, call->folder, call->model);
 }
 
 ferrule_status ferrule_model_parse(const void *bytes, size_t size, const char *folder, ferrule_model **model) {
@@ -50,8 +51,13 @@ void ferrule_model_destroy(ferrule_model *model) {
   if (model) arena_free(model->arena);
 }
 
+const char *ferrule_model_file(const ferrule_model *model, int32_t index) {
+  if (!model || index < 0) return NULL;
+  return model->path && !index ? model->path : onnx_external_path(model->onnx, index - (model->path != NULL));
+}
+
 int32_t ferrule_model_tensor_count(const ferrule_model *model, ferrule_side side) {
-  return model && (side == FERRULE_INPUT || side == FERRULE_OUTPUT) ? onnx_value_count(model->onnx, side) : 0;
+  return model && (unsigned)side <= FERRULE_DEFAULTED_INPUT ? onnx_value_count(model->onnx, side) : 0;
 }
 
 typedef struct Query {
@@ -65,7 +71,7 @@ static void query(void *argument) {
   const Query *call = argument;
   api_require(call->model, "model");
   api_require_index(call->index, ferrule_model_tensor_count(call->model, call->side),
-                    call->side == FERRULE_INPUT ? "input" : "output");
+                    call->side == FERRULE_OUTPUT ? "output" : "input");
   api_write_info(call->info, onnx_value_info(call->model->onnx, call->side, call->index));
 }
 

@@ -26,8 +26,28 @@ bool attempt(void (*body)(void *), void *argument, Error *error) {
   return true;
 }
 
-static void prepend_note(Error *error, const char *note) {
-  const size_t length = strnlen(note, 300), room = sizeof error->message - 1 - (length + 2);
+void message_escape(char *message, size_t room, bool keep_list) {
+  for (char *at = message; *at; ++at) {
+    const unsigned char byte = (unsigned char)*at;
+    if ((byte >= ' ' && byte != 0x7f) || (keep_list && !strncmp(at, "\n  ", 3))) continue;
+    char code[sizeof "\\x00"];
+    const size_t left = room - (size_t)(at - message), length = (size_t)snprintf(code, sizeof code, "\\x%02x", byte);
+    if (left <= length) {
+      *at = 0;
+      return;
+    }
+    const size_t kept = strnlen(at + 1, left - length - 1);
+    memmove(at + length, at + 1, kept);
+    at[length + kept] = 0;
+    memcpy(at, code, length);
+  }
+}
+
+static void prepend_note(Error *error, const char *text) {
+  char note[300];
+  snprintf(note, sizeof note, "%s", text);
+  message_escape(note, sizeof note, false);
+  const size_t length = strlen(note), room = sizeof error->message - 1 - (length + 2);
   const size_t kept = strnlen(error->message, room);
   memmove(error->message + length + 2, error->message, kept);
   memcpy(error->message, note, length);
@@ -42,6 +62,7 @@ void fail(ferrule_status status, const char *format, ...) {
   va_start(arguments, format);
   vsnprintf(error.message, sizeof error.message, format, arguments);
   va_end(arguments);
+  message_escape(error.message, sizeof error.message, true);
 
   // Notes first: their text may live in memory that a cleanup frees.
   for (const Cleanup *c = frame->cleanups; c; c = c->outer)

@@ -13,8 +13,12 @@ typedef struct Error {
   char message[4096];
 } Error;
 
-// The message is prefixed with the notes that are open within the attempt, outermost first.
+// The message is prefixed with the notes that are open within the attempt, outermost first, and passes message_escape.
 _Noreturn void fail(ferrule_status status, const char *format, ...) PRINTF_LIKE(2);
+
+// Names come from strangers' models, so control characters in a message are written as \x0a and the like. If
+// `keep_list`, a line break before two spaces stays, as the items of a list have it. `room` is the buffer's size.
+void message_escape(char *message, size_t room, bool keep_list);
 
 // Returns true if `body` returned, and false with `*error` filled in if it failed.
 bool attempt(void (*body)(void *argument), void *argument, Error *error);

@@ -6,7 +6,7 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
-#include "base/error.h"
+#include "base/interrupt.h"
 
 enum { MOST_THREADS = 256, YIELDS_BEFORE_SLEEP = 200 };
 
@@ -55,7 +55,10 @@ int parallel_width(void) {
 
 static void run_items(void *argument) {
   Job *job = argument;
-  for (int64_t i; (i = atomic_fetch_add(&job->claimed, 1)) < job->count;) job->body(job->argument, i);
+  for (int64_t i; (i = atomic_fetch_add(&job->claimed, 1)) < job->count;) {
+    interrupt_poll();
+    job->body(job->argument, i);
+  }
 }
 
 static void take_part(Job *job) {
@@ -105,7 +108,10 @@ static void start_workers(void) {
 
 void parallel_for(int64_t count, void (*body)(void *, int64_t), void *argument) {
   if (count < 2 || parallel_width() < 2) {
-    for (int64_t i = 0; i < count; ++i) body(argument, i);
+    for (int64_t i = 0; i < count; ++i) {
+      interrupt_poll();
+      body(argument, i);
+    }
     return;
   }
   Job job = {.body = body, .argument = argument, .count = count};

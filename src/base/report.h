@@ -15,7 +15,7 @@ typedef struct Reporter {
 
 void report_log(Reporter *reporter, ferrule_log_level level, const char *format, ...) PRINTF_LIKE(3);
 
-// Fails with FERRULE_CANCELLED if the caller asks to stop.
+// Fails with FERRULE_CANCELLED if the caller asks to stop, through the reporter or through interrupt_poll.
 void report_progress(Reporter *reporter, const char *phase, int64_t done, int64_t total);
 
 // A monotonic clock.

@@ -27,7 +27,9 @@ static Place choose_place(const Options *options, int *arch) {
   }
   if (!device_available(options->ordinal, &why)) {
     if (options->device == CHOICE_CUDA) fail(why.status, "%s", why.message);
-    report_log(reporter, FERRULE_LOG_INFO, "building for the CPU, since there is no GPU: %s", why.message);
+    report_log(reporter, FERRULE_LOG_INFO,
+               "building for the CPU, since there is no GPU: %s. Loaded where there is one, the engine moves to it",
+               why.message);
     return ON_CPU;
   }
   const DeviceProperties device = device_properties(options->ordinal);
@@ -76,6 +78,10 @@ static void write_about(Arena *arena, const Job *job, const Candidate *candidate
   json_put(about, "rounding", json_text(precision_name(candidate->rounding)));
   quantise_write_account(about, job, candidate);
   recipe_write(json_put(about, "recipe", json_object()), job, &candidate->choices);
+  if (engine->awaits_gpu) json_put(about, "awaits_gpu", json_true());
+  json_t *defaulted = json_put(about, "defaulted_inputs", json_array());
+  for (int i = 0; i < onnx_value_count(job->model.onnx, FERRULE_DEFAULTED_INPUT); ++i)
+    json_add(defaulted, json_text(onnx_value_info(job->model.onnx, FERRULE_DEFAULTED_INPUT, i).name));
   const Module *reference = job->subject.reference;
   Seed *seeds = seeds_infer(job->arena, reference, job->options, job->fixed, NULL);
   seeds_vary(seeds, reference->signature.inputs.count, job->seed_variation);
@@ -103,6 +109,7 @@ static Engine *finish_for_cpu(Arena *arena, const Job *job, const Candidate *can
   Engine *engine = arena_new(arena, Engine, 1);
   *engine = (Engine){.signature = &candidate->module->signature, .module = candidate->module, .bundle = bundle};
   engine->checks_nans = job->options->check_nans;
+  engine->awaits_gpu = job->options->device == CHOICE_ANY || job->options->awaits_gpu;
   engine->unchecked = job->options->unchecked;
   write_about(arena, job, candidate, engine);
   engine->seeds = seeds_read(arena, json_field(engine->about, "seeds", JSON_ARRAY), engine->signature);

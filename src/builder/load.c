@@ -6,6 +6,7 @@
 #include "runtime/device.h"
 
 static bool suits(const Engine *engine, const Options *options) {
+  if (engine->awaits_gpu && device_available(options->ordinal, NULL)) return false;
   if (!engine->plan) return options->device != CHOICE_CUDA;
   if (options->device == CHOICE_CPU) return false;
   return !engine->bundle.data || !device_available(options->ordinal, NULL) ||
@@ -31,13 +32,21 @@ static Engine *rebuild(Arena *arena, const Engine *engine, Options *recipe) {
   report_log(recipe->reporter, FERRULE_LOG_INFO, "the engine is for another device, so its model is built again");
   Arena *scratch = arena_open();
   recipe->portable = true;
+  Cleanup note;
+  note_push(&note, engine->awaits_gpu
+                       ? "the engine was built without a GPU, and is built again for this one unless the "
+                         "device is cpu"
+                       : "building the engine again for this device");
   Engine *rebuilt = engine_build(arena, engine_model(scratch, engine), recipe);
+  cleanup_pop(&note);
   arena_close(scratch);
   return rebuilt;
 }
 
 Engine *engine_load(Arena *arena, Bytes bytes, const Options *options) {
   Engine *engine = engine_parse(arena, bytes);
+  engine->awaits_gpu =
+      !engine->plan && options->device == CHOICE_ANY && json_is_true(json_object_get(engine->about, "awaits_gpu"));
   const bool suitable = suits(engine, options);
   if (!suitable && !engine->bundle.data)
     fail(FERRULE_INVALID_ENGINE, "the engine is for an sm_%d GPU; only a portable one can also run on the CPU",

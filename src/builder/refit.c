@@ -15,6 +15,7 @@ static Options *options_for(Arena *arena, const Engine *engine, const Options *g
   vec_each (sample, &given->samples) vec_push(arena, &options->samples, *sample);
   vec_each (range, &given->value_ranges) vec_push(arena, &options->value_ranges, *range);
   options->device = engine->plan ? CHOICE_CUDA : CHOICE_CPU;
+  options->awaits_gpu = json_is_true(json_object_get(engine->about, "awaits_gpu"));
   options->portable = engine->bundle.data != NULL;
   if (!engine->plan) return options;
   if (!engine->record.data) fail(FERRULE_UNSUPPORTED, "the engine holds no record of its tuning: build it again");

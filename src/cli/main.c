@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "cli/commands/commands.h"
+#include "cli/files/ledger.h"
 #include "cli/flag.h"
 #include "cli/terminal.h"
 #include "ferrule_plugin.h"
@@ -116,6 +117,7 @@ static void perform(void *argument) {
   check_operands(command, settings->operands);
   bool terse = settings->quiet || command->bit == for_test;
   terminal_set_level(settings->verbose ? FERRULE_LOG_VERBOSE : terse ? FERRULE_LOG_WARNING : FERRULE_LOG_INFO);
+  ledger_open(settings);
   for (int i = 0; i < settings->plugins.count; i++) check(ferrule_plugin_load(settings->plugins.items[i]));
   bool passed = command->perform(settings);
   if (fflush(stdout) || ferror(stdout)) fail(FERRULE_IO_ERROR, "cannot write the results: %s", strerror(errno));

@@ -1,6 +1,8 @@
 // What the command line asks for, in either spelling.
 #pragma once
 
+#include <string.h>
+
 #include "cli/files/picture.h"
 #include "cli/tensor.h"
 
@@ -25,7 +27,7 @@ typedef struct ShapeFlag {
   const char *pattern; // an input's name, perhaps with one *; NULL for the first input
   ShapeRole role;
   int profile, rank;
-  int64_t dims[MAX_RANK];
+  const int64_t *dims;
 } ShapeFlag;
 typedef Vec(ShapeFlag) ShapeFlags;
 
@@ -39,6 +41,7 @@ typedef Vec(double) Numbers;
 // A number that was not given is negative.
 typedef struct Settings {
   Arena *arena;
+  struct Ledger *ledger;
   CommandBit command;
   Texts operands;
   bool help, json, verbose, quiet;
@@ -77,3 +80,10 @@ typedef struct Settings {
     bool skip_inference, dump_output, dump_layers;
   } trtexec;
 } Settings;
+
+// The setting that counts for a library option that takes one value, or NULL.
+static inline const LibraryOption *last_option(const Settings *settings, const char *name) {
+  for (int i = settings->options.count; i-- > 0;)
+    if (!strcmp(settings->options.items[i].name, name)) return &settings->options.items[i];
+  return NULL;
+}

@@ -1,49 +1,27 @@
 #include "cli/shapes.h"
 
-#include <ctype.h>
-#include <errno.h>
-#include <stdlib.h>
 #include <string.h>
-
-#include "cli/flag.h"
 
 enum { MAX_PROFILES = 1024 };
 
-static const char *skip_padding(const char *at) { return at + strspn(at, " \t()[]"); }
-
-// Extents stand between x, X, a multiplication sign or blanks.
-static void append_extents(ShapeFlag *shape, const char *extents, const char *whole) {
-  const char *at = skip_padding(extents);
-  if (!strcmp(at, "scalar")) return;
-  bool expecting = true;
-  while (isdigit((unsigned char)*at)) {
-    if (shape->rank == MAX_RANK) refuse_usage("%s: \"%s\" has more than %d axes", shape->flag, whole, MAX_RANK);
-    char *end;
-    errno = 0;
-    shape->dims[shape->rank++] = strtoll(at, &end, 10);
-    if (errno) refuse_usage("%s: an extent of \"%s\" is too large", shape->flag, whole);
-    at = skip_padding(end);
-    size_t sign = *at == 'x' || *at == 'X' ? 1 : !strncmp(at, "\xc3\x97", 2) ? 2 : 0;
-    expecting = sign > 0;
-    at = skip_padding(at + sign);
+void shapes_parse(Arena *arena, const char *text, ShapeFlag common, ShapeFlags *shapes) {
+  ferrule_tensor *parsed;
+  int32_t count;
+  const ferrule_status status = ferrule_parse_shapes(text, &parsed, &count);
+  if (status == FERRULE_INVALID_ARGUMENT) refuse_usage("%s: %s", common.flag, ferrule_last_error());
+  check(status);
+  arena_defer(arena, ferrule_free, parsed);
+  if (!count) refuse_usage("%s: \"%s\" is not a shape", common.flag, text);
+  for (const ferrule_tensor *shape = parsed; shape < parsed + count; shape++) {
+    common.pattern = shape->name;
+    common.rank = shape->rank;
+    common.dims = shape->dims;
+    vec_push(arena, shapes, common);
   }
-  if (*at || expecting)
-    refuse_usage("%s: \"%s\" is not a shape; write whole numbers, as in data=1x3x224x224", shape->flag, whole);
 }
 
-void shapes_parse(Arena *arena, const char *text, ShapeFlag common, ShapeFlags *shapes) {
-  Texts parts = split_list(arena, text);
-  if (!parts.count) refuse_usage("%s: \"%s\" is not a shape", common.flag, text);
-  for (int i = 0; i < parts.count; i++) {
-    const char *part = parts.items[i], *extents = part + strlen(part);
-    while (extents > part && extents[-1] != ':' && extents[-1] != '=') extents--;
-    // A later part without a name goes on from the one before, as in data=1,3,224,224.
-    if (extents > part || i == 0) {
-      common.pattern = extents > part ? unquoted(arena, part, (size_t)(extents - part - 1)) : NULL;
-      vec_push(arena, shapes, common);
-    }
-    append_extents(&shapes->items[shapes->count - 1], extents, text);
-  }
+bool shape_equals(const ShapeFlag *shape, int rank, const int64_t *dims) {
+  return shape->rank == rank && (!rank || !memcmp(shape->dims, dims, (size_t)rank * sizeof *dims));
 }
 
 int infos_find(TensorInfos infos, const char *name) {
@@ -90,8 +68,13 @@ void shapes_check(const Settings *settings, TensorInfos inputs) {
     bool matched = false;
     for (int input = 0; input < inputs.count; input++) {
       const ferrule_tensor_info *info = &inputs.items[input];
-      matched |= match_strength(shape, inputs, input) > 0;
-      if (shapes_find(settings, inputs, input, shape->role, shape->profile) != shape) continue;
+      const int strength = match_strength(shape, inputs, input);
+      const ShapeFlag *chosen = shapes_find(settings, inputs, input, shape->role, shape->profile);
+      matched |= strength > 0;
+      if (!strength || strength < match_strength(chosen, inputs, input)) continue;
+      if (!shape_equals(shape, chosen->rank, chosen->dims))
+        refuse_usage("%s gives input '%s' both the shape %s and %s", shape->flag, info->name,
+                     shape_text(arena, shape->rank, shape->dims), shape_text(arena, chosen->rank, chosen->dims));
       if (info->kind == FERRULE_TENSOR && info->rank >= 0 && info->rank != shape->rank)
         refuse("%s gives input '%s' the shape %s, but its shape is %s", shape->flag, info->name,
                shape_text(arena, shape->rank, shape->dims), shape_text(arena, info->rank, info->dims));

@@ -8,7 +8,9 @@ typedef Vec(ferrule_tensor_info) TensorInfos;
 // Appends the shapes in "a:1x3,b=4" to `shapes`, each as a copy of `common` with its name and extents.
 void shapes_parse(Arena *arena, const char *text, ShapeFlag common, ShapeFlags *shapes);
 
-// Refuses a shape that names no input, or has the wrong rank.
+bool shape_equals(const ShapeFlag *shape, int rank, const int64_t *dims);
+
+// Refuses a shape that names no input, has the wrong rank, or contradicts another.
 void shapes_check(const Settings *settings, TensorInfos inputs);
 
 // The flag that gives inputs.items[input] that shape, or NULL. A name outranks a wildcard.

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "cli/files/ledger.h"
 #include "cli/terminal.h"
 
 static void destroy_options(void *options) { ferrule_options_destroy(options); }
@@ -29,10 +30,11 @@ ferrule_options *options_from_settings(Arena *arena, const Settings *settings) {
   return options;
 }
 
-ferrule_model *model_open(Arena *arena, const char *path) {
+ferrule_model *model_open(Arena *arena, const Settings *settings, const char *path) {
   ferrule_model *model;
   check_file(ferrule_model_open(path, &model), path);
   arena_defer(arena, destroy_model, model);
+  ledger_read_model(settings, model);
   return model;
 }
 
@@ -69,18 +71,28 @@ static bool named_like_engine(const char *path) {
   return path_has_extension(path, ".engine") || path_has_extension(path, ".plan") || path_has_extension(path, ".trt");
 }
 
+static bool applies_to_engine(const Settings *settings, const char *option) {
+  const bool checks = settings->command & (for_verify | for_refit);
+  return !strcmp(option, "device") || !strcmp(option, "cache") || !strcmp(option, "timing_cache") ||
+         (checks && (!strcmp(option, "guard") || !strcmp(option, "strict") || !strcmp(option, "input_range")));
+}
+
 static void warn_of_unused_flags(const Settings *settings, const char *path) {
-  static const char *const for_builds[] = {"arch", "precision", "pin", "portable", "tier", "level"};
-  for (int i = 0; i < settings->options.count; i++)
-    for (int j = 0; j < COUNT_OF(for_builds); j++)
-      if (!strcmp(settings->options.items[i].name, for_builds[j]))
-        warn("%s has no effect: %s is already built", settings->options.items[i].flag, path);
+  vec_each (option, &settings->options) {
+    if (!applies_to_engine(settings, option->name)) warn("%s has no effect: %s is already built", option->flag, path);
+  }
+  if (settings->samples && !(settings->command & (for_verify | for_refit | for_eval)))
+    warn("--samples has no effect: %s is already built", path);
   for (int i = 0; i < settings->shapes.count; i++)
     if (settings->shapes.items[i].role != shape_in_use)
       warn("%s has no effect: %s is already built", settings->shapes.items[i].flag, path);
 }
 
 static void load_engine(Subject *subject) {
+  // A refit may update its engine in place: the new one has all that the old one had.
+  const Settings *settings = subject->settings;
+  if (settings->command != for_refit || !path_is_same_file(subject->path, settings->output))
+    ledger_read(settings, subject->path);
   double start = seconds_now();
   terminal_begin_work();
   ferrule_status status = ferrule_engine_load(subject->path, subject->options, &subject->engine);
@@ -89,7 +101,19 @@ static void load_engine(Subject *subject) {
   check_file(status, subject->path);
   subject->load_s = seconds_now() - start;
   subject->inputs = engine_tensors(subject->arena, subject->engine, FERRULE_INPUT);
-  warn_of_unused_flags(subject->settings, subject->path);
+  warn_of_unused_flags(settings, subject->path);
+}
+
+// The shapes that --shape gives, as tensors without data.
+static Tensors shapes_in_use(const Subject *subject) {
+  Tensors tensors = {0};
+  for (int input = 0; input < subject->inputs.count; input++) {
+    const ShapeFlag *shape = shapes_find(subject->settings, subject->inputs, input, shape_in_use, 0);
+    if (shape)
+      vec_push(subject->arena, &tensors,
+               (ferrule_tensor){.name = subject->inputs.items[input].name, .rank = shape->rank, .dims = shape->dims});
+  }
+  return tensors;
 }
 
 Subject *subject_open(Arena *arena, const Settings *settings, const char *path, FileKind kind) {
@@ -100,11 +124,38 @@ Subject *subject_open(Arena *arena, const Settings *settings, const char *path, 
   if (kind == engine_file || (kind == either_file && (is_engine || named_like_engine(path)))) {
     load_engine(subject);
   } else {
-    subject->model = model_open(arena, path);
+    subject->model = model_open(arena, settings, path);
     subject->inputs = model_tensors(arena, subject->model, FERRULE_INPUT);
+    subject->defaulted = model_tensors(arena, subject->model, FERRULE_DEFAULTED_INPUT);
+  }
+  vec_each (shape, &settings->shapes) {
+    if (shape->pattern) subject_find_input(subject, shape->pattern);
   }
   shapes_check(settings, subject->inputs);
+  subject->shapes = shapes_in_use(subject);
   return subject;
+}
+
+static bool engine_has_built_in(Subject *subject, const char *name) {
+  if (!subject->built_in) subject->built_in = json_object_get(subject_describe(subject), "defaulted_inputs");
+  for_each_json (item, subject->built_in) {
+    if (json_is_string(item) && !strcmp(json_string_value(item), name)) return true;
+  }
+  return false;
+}
+
+int subject_find_input(Subject *subject, const char *name) {
+  const int index = infos_find(subject->inputs, name), defaulted = infos_find(subject->defaulted, name);
+  if (index >= 0) return index;
+  if (defaulted >= 0 && !subject->engine) {
+    vec_push(subject->arena, &subject->inputs, subject->defaulted.items[defaulted]);
+    return subject->inputs.count - 1;
+  }
+  if (subject->engine && engine_has_built_in(subject, name))
+    refuse("input '%s' is given, but the engine of %s has its default value built in. Build the engine with --shape "
+           "%s=DIMS to make it an input, or set a new value with ferrule refit --weights",
+           name, subject->path, name);
+  return -1;
 }
 
 void subject_cover(Subject *subject, Tensors inputs) {
@@ -120,21 +171,50 @@ void subject_check_samples(const Subject *subject) {
   if (problem && problem->status != FERRULE_OK) fail(problem->status, "%s", problem->message);
 }
 
-// The shapes that --shape gives, as tensors without data.
-static Tensors shapes_in_use(const Subject *subject) {
-  Tensors tensors = {0};
-  for (int input = 0; input < subject->inputs.count; input++) {
-    const ShapeFlag *shape = shapes_find(subject->settings, subject->inputs, input, shape_in_use, 0);
-    if (shape)
-      vec_push(subject->arena, &tensors,
-               (ferrule_tensor){.name = subject->inputs.items[input].name, .rank = shape->rank, .dims = shape->dims});
+// An input with a default value becomes the engine's by having a range. The samples may be all that gives it one.
+static void cover_defaulted_inputs(Subject *subject) {
+  for (int i = ferrule_model_tensor_count(subject->model, FERRULE_INPUT); i < subject->inputs.count; i++) {
+    const ferrule_tensor_info *info = &subject->inputs.items[i];
+    bool fixed = info->rank >= 0;
+    for (int axis = 0; axis < info->rank; axis++) fixed &= info->dims[axis] >= 0;
+    if (fixed)
+      spans_cover(subject->arena, &subject->spans,
+                  &(ferrule_tensor){.name = info->name, .rank = info->rank, .dims = info->dims});
   }
-  return tensors;
+}
+
+static bool profile_takes(const ferrule_engine *engine, int profile, Tensors inputs) {
+  vec_each (input, &inputs) {
+    int64_t min[MAX_RANK] = {0}, max[MAX_RANK] = {0};
+    if (ferrule_engine_shape_range(engine, profile, input->name, min, NULL, max) != FERRULE_OK) return false;
+    for (int axis = 0; axis < input->rank && axis < MAX_RANK; axis++)
+      if (input->dims[axis] < min[axis] || input->dims[axis] > max[axis]) return false;
+  }
+  return true;
+}
+
+// The first profile that takes these inputs and the shapes of --shape, or -1.
+static int fitting_profile(const Subject *subject, Tensors inputs) {
+  for (int profile = 0; profile < ferrule_engine_profile_count(subject->engine); profile++)
+    if (profile_takes(subject->engine, profile, inputs) && profile_takes(subject->engine, profile, subject->shapes))
+      return profile;
+  return -1;
+}
+
+// A command that runs nothing would otherwise pass over --shape in silence.
+static void check_shapes_in_use(const Subject *subject) {
+  if (fitting_profile(subject, (Tensors){0}) >= 0) return;
+  const char *shapes = "";
+  vec_each (shape, &subject->shapes)
+    shapes = arena_printf(subject->arena, "%s%s'%s' %s", shapes, *shapes ? ", " : "", shape->name,
+                          shape_text(subject->arena, shape->rank, shape->dims));
+  refuse("the shape to run (%s) is outside the ranges that the other flags and the model allow", shapes);
 }
 
 void subject_build(Subject *subject) {
   if (!subject->model) return;
-  subject_cover(subject, shapes_in_use(subject));
+  subject_cover(subject, subject->shapes);
+  cover_defaulted_inputs(subject);
   shapes_set_ranges(subject->settings, subject->inputs, subject->spans, subject->options);
   double start = seconds_now();
   if (shows_progress(subject->settings)) terminal_begin_work();
@@ -148,6 +228,7 @@ void subject_build(Subject *subject) {
   terminal_end_work();
   check_file(status, subject->path);
   subject->build_s = seconds_now() - start;
+  check_shapes_in_use(subject);
 }
 
 void subject_save(const Subject *subject, const char *path) {
@@ -163,24 +244,16 @@ json_t *subject_describe(const Subject *subject) {
   return json_from_library(subject->arena, text);
 }
 
-static bool profile_takes(const ferrule_engine *engine, int profile, const ferrule_tensor *input) {
-  int64_t min[MAX_RANK] = {0}, max[MAX_RANK] = {0};
-  if (ferrule_engine_shape_range(engine, profile, input->name, min, NULL, max) != FERRULE_OK) return false;
-  for (int axis = 0; axis < input->rank && axis < MAX_RANK; axis++)
-    if (input->dims[axis] < min[axis] || input->dims[axis] > max[axis]) return false;
-  return true;
+// Selecting a profile forgets the shapes that it does not allow, so those of --shape are set again.
+static void set_profile(const Subject *subject, ferrule_context *context, int profile) {
+  check(ferrule_context_set_profile(context, profile));
+  vec_each (shape, &subject->shapes) check(ferrule_context_set_shape(context, shape->name, shape->rank, shape->dims));
 }
 
 void subject_choose_profile(const Subject *subject, ferrule_context *context, Tensors inputs) {
-  int count = ferrule_engine_profile_count(subject->engine);
-  if (subject->settings->profile_in_use >= 0 || count == 1 || !inputs.count) return;
-  for (int profile = 0; profile < count; profile++) {
-    int taken = 0;
-    while (taken < inputs.count && profile_takes(subject->engine, profile, &inputs.items[taken])) taken++;
-    if (taken < inputs.count) continue;
-    check(ferrule_context_set_profile(context, profile));
-    return;
-  }
+  if (subject->settings->profile_in_use >= 0 || ferrule_engine_profile_count(subject->engine) == 1) return;
+  const int profile = fitting_profile(subject, inputs);
+  if (profile >= 0) set_profile(subject, context, profile);
 }
 
 ferrule_context *subject_context(const Subject *subject) {
@@ -188,12 +261,17 @@ ferrule_context *subject_context(const Subject *subject) {
   check(ferrule_context_create(subject->engine, &context));
   arena_defer(subject->arena, destroy_context, context);
   int profile = subject->settings->profile_in_use;
-  if (profile >= 0) check(ferrule_context_set_profile(context, profile));
-  Tensors shapes = shapes_in_use(subject);
-  subject_choose_profile(subject, context, shapes);
-  for (int i = 0; i < shapes.count; i++)
-    check(ferrule_context_set_shape(context, shapes.items[i].name, shapes.items[i].rank, shapes.items[i].dims));
+  if (profile < 0) profile = fitting_profile(subject, (Tensors){0});
+  set_profile(subject, context, profile < 0 ? 0 : profile);
   return context;
+}
+
+const ferrule_tensor *subject_seed_inputs(const Subject *subject, ferrule_context *context, Tensors given) {
+  subject_choose_profile(subject, context, given);
+  vec_each (input, &given) check(ferrule_context_set_shape(context, input->name, input->rank, input->dims));
+  const ferrule_tensor *seeded;
+  check(ferrule_context_seed_inputs(context, &seeded));
+  return seeded;
 }
 
 Tensors subject_run(const Subject *subject, ferrule_context *context, Tensors inputs) {

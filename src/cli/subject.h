@@ -12,6 +12,9 @@ typedef struct Subject {
   ferrule_model *model;   // NULL if the file is an engine
   ferrule_engine *engine; // NULL until a model is built
   TensorInfos inputs;     // the model's if there is one, else the engine's
+  TensorInfos defaulted;  // the model's inputs that have a default value
+  const json_t *built_in; // the names of those that the engine does not take; NULL until they are needed
+  Tensors shapes;         // those of --shape, without data
   Spans spans;            // shapes that the engine must take
   Error *sample_problem;  // why a sample could not be read during the build; NULL if none are read then
   double build_s, load_s;
@@ -20,6 +23,10 @@ typedef struct Subject {
 typedef enum FileKind { model_file, engine_file, either_file } FileKind;
 
 Subject *subject_open(Arena *arena, const Settings *settings, const char *path, FileKind kind);
+
+// The input's index, or -1. One that has a default value joins the inputs, or is refused if the engine is already
+// built.
+int subject_find_input(Subject *subject, const char *name);
 
 // Has a build take these inputs' shapes, and check itself on their values.
 void subject_cover(Subject *subject, Tensors inputs);
@@ -41,12 +48,15 @@ ferrule_context *subject_context(const Subject *subject);
 // Selects the first profile that takes these inputs, unless the flags name one.
 void subject_choose_profile(const Subject *subject, ferrule_context *context, Tensors inputs);
 
+// Gives the context the shapes of the inputs at hand, and returns seeded values for all of the engine's.
+const ferrule_tensor *subject_seed_inputs(const Subject *subject, ferrule_context *context, Tensors given);
+
 // The outputs are valid until the context's next run.
 Tensors subject_run(const Subject *subject, ferrule_context *context, Tensors inputs);
 
 // Ferrule's options as the flags set them. Refuses a bad value as bad usage.
 ferrule_options *options_from_settings(Arena *arena, const Settings *settings);
 
-ferrule_model *model_open(Arena *arena, const char *path);
+ferrule_model *model_open(Arena *arena, const Settings *settings, const char *path);
 TensorInfos model_tensors(Arena *arena, const ferrule_model *model, ferrule_side side);
 TensorInfos engine_tensors(Arena *arena, const ferrule_engine *engine, ferrule_side side);

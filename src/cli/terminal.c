@@ -8,7 +8,7 @@
 #include <unistd.h>
 
 static ferrule_log_level shown_level = FERRULE_LOG_INFO;
-static bool stamped;
+static bool stamped, stdout_yielded;
 static bool progress_visible; // guarded by stderr's lock
 static double work_start, next_progress;
 static volatile sig_atomic_t interruption;
@@ -16,6 +16,12 @@ static volatile sig_atomic_t interruption;
 void terminal_set_level(ferrule_log_level level) { shown_level = level; }
 void terminal_set_stamps(bool stamps) { stamped = stamps; }
 int terminal_interruption(void) { return interruption; }
+
+bool terminal_yield_stdout(void) {
+  const bool was_free = !stdout_yielded;
+  stdout_yielded = true;
+  return was_free;
+}
 
 // The bytes of the character at `text`, or 0 if it is a control, reorders its line or is not UTF-8.
 static int printable_length(const unsigned char *text) {
@@ -33,9 +39,9 @@ static int printable_length(const unsigned char *text) {
   return reorders || invalid ? 0 : length;
 }
 
-static void write_escaped(FILE *stream, const char *text, bool keep_newlines) {
-  for (const unsigned char *at = (const unsigned char *)text; *at;) {
-    int length = *at == '\n' && keep_newlines ? 1 : printable_length(at);
+static void write_escaped(FILE *stream, const char *text, size_t size) {
+  for (const unsigned char *at = (const unsigned char *)text, *end = at + size; at < end;) {
+    int length = printable_length(at);
     if (length)
       fwrite(at, 1, (size_t)length, stream);
     else
@@ -51,7 +57,7 @@ static void erase_progress(void) {
   funlockfile(stderr);
 }
 
-static void write_line(FILE *stream, char severity, const char *text) {
+static void write_part(FILE *stream, char severity, const char *text, size_t size) {
   erase_progress();
   flockfile(stream);
   if (stamped) {
@@ -62,10 +68,14 @@ static void write_line(FILE *stream, char severity, const char *text) {
   } else if (severity == 'W' || severity == 'E') {
     fputs(severity == 'W' ? "warning: " : "error: ", stream);
   }
-  write_escaped(stream, text, stream == stderr);
+  write_escaped(stream, text, size);
   fputc('\n', stream);
   fflush(stream);
   funlockfile(stream);
+}
+
+static void write_line(FILE *stream, char severity, const char *text) {
+  write_part(stream, severity, text, strlen(text));
 }
 
 static void write_formatted(FILE *stream, char severity, const char *format, va_list arguments) {
@@ -78,7 +88,7 @@ static void write_formatted(FILE *stream, char severity, const char *format, va_
 void print_line(const char *format, ...) {
   va_list arguments;
   va_start(arguments, format);
-  write_formatted(stdout, 'I', format, arguments);
+  write_formatted(stdout_yielded ? stderr : stdout, 'I', format, arguments);
   va_end(arguments);
 }
 
@@ -97,7 +107,11 @@ void warn(const char *format, ...) {
   va_end(arguments);
 }
 
-void print_error(const char *message) { write_line(stderr, 'E', message); }
+void print_error(const char *message) {
+  for (const char *end; (end = strstr(message, "\n  ")); message = end + 1)
+    write_part(stderr, 'E', message, (size_t)(end - message));
+  write_line(stderr, 'E', message);
+}
 
 void terminal_log(void *user, ferrule_log_level level, const char *message) {
   (void)user;
@@ -121,7 +135,7 @@ int terminal_progress(void *user, const char *phase, int64_t done, int64_t total
   }
   flockfile(stderr);
   erase_progress();
-  write_escaped(stderr, line, false);
+  write_escaped(stderr, line, strlen(line));
   fflush(stderr);
   progress_visible = true;
   funlockfile(stderr);
@@ -130,6 +144,11 @@ int terminal_progress(void *user, const char *phase, int64_t done, int64_t total
 }
 
 static void interrupt(int number) { interruption = number; }
+
+static int was_interrupted(void *user) {
+  (void)user;
+  return interruption;
+}
 
 // A signal that the parent has us ignore, as nohup and background jobs do, stays ignored.
 static void handle_signals(void (*handler)(int)) {
@@ -144,10 +163,12 @@ void terminal_begin_work(void) {
   work_start = seconds_now();
   next_progress = work_start + (isatty(STDERR_FILENO) ? 0.3 : 3);
   handle_signals(interrupt);
+  ferrule_set_interrupt(was_interrupted, NULL);
 }
 
 void terminal_end_work(void) {
   handle_signals(SIG_DFL);
+  ferrule_set_interrupt(NULL, NULL);
   erase_progress();
   if (interruption) fail(FERRULE_CANCELLED, "interrupted");
 }

@@ -10,7 +10,10 @@
 // One line of results, on stdout.
 void print_line(const char *format, ...) PRINTF_LIKE(1);
 
-// A message on stderr, which may have several lines.
+// Sends those lines to stderr from now on, so that a file can go to stdout. False if that was asked for already.
+bool terminal_yield_stdout(void);
+
+// A message on stderr. An error may have a list, each of whose lines is marked as the first is.
 void note(const char *format, ...) PRINTF_LIKE(1);
 void warn(const char *format, ...) PRINTF_LIKE(1);
 void print_error(const char *message);

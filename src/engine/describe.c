@@ -218,10 +218,13 @@ void engine_describe(json_t *object, const Engine *engine) {
   json_put(object, "arch", json_text(engine->plan ? arena_printf(scratch, "sm_%d", engine->plan->arch) : NULL));
   if (engine->plan) describe_nominal_card(json_put(object, "nominal_card", json_object()), engine);
   json_put(object, "precision", json_text(json_text_field(engine->about, "precision")));
+  json_put(object, "awaits_gpu", json_boolean(engine->awaits_gpu));
   json_put(object, "portable", json_boolean(engine->bundle.data));
   describe_ports(scratch, json_put(object, "inputs", json_array()), signature->inputs.items, signature->inputs.count);
   describe_ports(scratch, json_put(object, "outputs", json_array()), signature->outputs.items,
                  signature->outputs.count);
+  const json_t *defaulted = json_object_get(engine->about, "defaulted_inputs");
+  json_put(object, "defaulted_inputs", defaulted ? json_deep_copy(defaulted) : json_array());
   describe_profiles(json_put(object, "profiles", json_array()), signature);
   list_kernels(engine, keep_kernel, json_put(object, "kernels", json_array()));
 

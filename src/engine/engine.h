@@ -20,6 +20,7 @@ typedef struct Engine {
   const json_t *about;  // the "about" section: see docs/formats.md
   Bytes about_text;
   const Seed *seeds;
+  bool awaits_gpu;             // it is on the CPU for want of a GPU, and is built again wherever it is loaded with one
   bool checks_nans, unchecked; // of a CPU engine; a plan has steps for that
   Bytes file;                  // the whole file, if it has been put together
 } Engine;

@@ -30,8 +30,9 @@ typedef struct PortType {
 typedef struct Options {
   Arena *arena;
   DeviceChoice device;
-  int ordinal; // of the GPU; -1 if the caller named none
-  int arch;    // 0 for the GPU's own
+  bool awaits_gpu; // the CPU is chosen only because the engine that is being refitted has no GPU yet
+  int ordinal;     // of the GPU; -1 if the caller named none
+  int arch;        // 0 for the GPU's own
   Choices choices;
   QuantOptions quant;
   // What an earlier build calibrated, and its account of that. NULL unless the options come from an engine.

@@ -12,10 +12,13 @@ typedef struct OnnxModel OnnxModel;
 // is for messages. `folder` holds the external data, and may be NULL.
 OnnxModel *onnx_parse(Arena *arena, Bytes bytes, const char *name, const char *folder);
 
-// Lets go of the memory that reading the mapped external data took. It is read again if it is needed.
+// The files of external data that were read, and NULL past the last.
+const char *onnx_external_path(const OnnxModel *model, int index);
+
+// Lets go of the memory that reading the model's files took. It is read again if it is needed.
 void onnx_release_pages(const OnnxModel *model);
 
-// The declared inputs, without initializers, or outputs.
+// The declared inputs, with those that have initializers apart, or outputs.
 int onnx_value_count(const OnnxModel *model, ferrule_side side);
 ferrule_tensor_info onnx_value_info(const OnnxModel *model, ferrule_side side, int index);
 

@@ -28,17 +28,7 @@ json_t *json_add(json_t *array, json_t *value) {
   return value;
 }
 
-json_t *json_text(const char *text) {
-  if (!text) return json_null();
-  json_t *value = json_string(text);
-  char *plain = value ? NULL : strdup(text);
-  if (!plain) return value;
-  for (char *c = plain; *c; ++c)
-    if ((unsigned char)*c >= 0x80) *c = '?';
-  value = json_string(plain);
-  free(plain);
-  return value;
-}
+json_t *json_text(const char *text) { return text ? json_string_nocheck(text) : json_null(); }
 
 json_t *json_finite(double number) { return isfinite(number) ? json_real(number) : json_null(); }
 
@@ -65,22 +55,83 @@ json_t *json_hex(const void *bytes, size_t size) {
   return value;
 }
 
+// ---- Names that are not UTF-8 ----
+// JSON cannot hold them. An engine's file has each as this noncharacter and then its bytes in hex, and a report has
+// question marks.
+static const char hex_mark[] = "\xef\xb7\x90";
+
+typedef const char *Spelling(Arena *arena, const char *text);
+
+static bool is_utf8(const char *text) {
+  json_t *value = json_string(text);
+  json_decref(value);
+  return value;
+}
+
+static const char *spell_for_report(Arena *arena, const char *text) {
+  if (is_utf8(text)) return text;
+  char *plain = arena_string(arena, text);
+  for (char *c = plain; *c; ++c)
+    if ((unsigned char)*c >= 0x80) *c = '?';
+  return plain;
+}
+
+static const char *spell_for_file(Arena *arena, const char *text) {
+  if (is_utf8(text)) return text;
+  return arena_printf(arena, "%s%s", hex_mark, json_string_value(json_own(arena, json_hex(text, strlen(text)))));
+}
+
+static uint8_t *decode_hex(Arena *arena, const char *text) {
+  uint8_t *bytes = arena_alloc(arena, strlen(text) / 2 + 2, 1);
+  for (size_t i = 0; text[i]; ++i)
+    bytes[i / 2] = (uint8_t)(bytes[i / 2] << 4 | (text[i] <= '9' ? text[i] - '0' : text[i] - 'a' + 10));
+  return bytes;
+}
+
+static const char *spell_as_it_was(Arena *arena, const char *text) {
+  return strncmp(text, hex_mark, strlen(hex_mark)) ? text : (const char *)decode_hex(arena, text + strlen(hex_mark));
+}
+
+// A copy, which the arena owns, with every string and key respelled.
+static json_t *respell(Arena *arena, const json_t *value, Spelling *spelling) {
+  if (json_is_string(value)) return json_own(arena, json_text(spelling(arena, json_string_value(value))));
+  if (!json_is_object(value) && !json_is_array(value)) return json_own(arena, json_deep_copy(value));
+  json_t *copy = json_own(arena, json_is_object(value) ? json_object() : json_array());
+  const char *key;
+  json_t *item;
+  json_object_foreach((json_t *)value, key, item) {
+    const char *name = spelling(arena, key);
+    json_put(copy, name, json_incref(respell(arena, item, spelling)));
+  }
+  for (size_t i = 0; i < json_array_size(value); ++i)
+    json_add(copy, json_incref(respell(arena, json_array_get(value, i), spelling)));
+  return copy;
+}
+
+// ---- Text ----
+
 // The caller of the library may have given jansson another allocator, so its own buffers are never handed on.
-static char *dump(const json_t *value, size_t flags) {
-  const size_t size = json_dumpb(value, NULL, 0, flags);
+static char *dump(const json_t *value, size_t flags, Spelling *spelling) {
+  Arena *scratch = arena_open();
+  size_t size = json_dumpb(value, NULL, 0, flags);
+  if (!size) {
+    value = respell(scratch, value, spelling);
+    size = json_dumpb(value, NULL, 0, flags);
+  }
   char *text = heap_alloc(size + 1);
   if (!size || json_dumpb(value, text, size, flags) != size) {
     free(text);
     out_of_memory();
   }
   text[size] = 0;
+  arena_close(scratch);
   return text;
 }
 
-char *json_export(const json_t *value) { return dump(value, JSON_COMPACT | JSON_REAL_PRECISION(10)); }
+char *json_export(const json_t *value) { return dump(value, JSON_COMPACT | JSON_REAL_PRECISION(10), spell_for_report); }
 
 Bytes json_encode(Arena *arena, const json_t *value) {
-  char *text = dump(value, JSON_COMPACT);
+  char *text = dump(value, JSON_COMPACT, spell_for_file);
   arena_defer(arena, free, text);
   return (Bytes){(const uint8_t *)text, strlen(text)};
 }
@@ -99,7 +150,7 @@ json_t *json_decode(Arena *arena, Bytes text) {
   if (is_malformed) fail(FERRULE_INVALID_ENGINE, "the engine is damaged: its description is not JSON");
   json_own(arena, value);
   if (!agree) out_of_memory();
-  return value;
+  return memmem(text.data, text.size, hex_mark, strlen(hex_mark)) ? respell(arena, value, spell_as_it_was) : value;
 }
 
 json_t *json_field(const json_t *object, const char *key, json_type type) {
@@ -134,8 +185,5 @@ void *json_hex_field(Arena *arena, const json_t *object, const char *key, size_t
   const char *text = json_text_field(object, key);
   const size_t length = strlen(text);
   if (length % 2 || length / 2 != size || strspn(text, hex_digits) != length) damaged(key);
-  uint8_t *bytes = arena_alloc(arena, size, 1);
-  for (size_t i = 0; i < length; ++i)
-    bytes[i / 2] = (uint8_t)(bytes[i / 2] << 4 | (text[i] <= '9' ? text[i] - '0' : text[i] - 'a' + 10));
-  return bytes;
+  return decode_hex(arena, text);
 }

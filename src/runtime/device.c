@@ -64,7 +64,8 @@ DeviceRates device_rates(int ordinal) {
 }
 
 // Making a primary context takes a large part of a second, so it is not given up between one engine and the next.
-static CudaContext primary_context(int device) {
+CudaContext device_primary_context(int ordinal) {
+  const int device = find_device(ordinal);
   static CudaContext retained[MOST_DEVICES];
   static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
   const Driver *cuda = driver();
@@ -80,7 +81,7 @@ static CudaContext primary_context(int device) {
 CudaContext device_context(int ordinal) {
   CudaContext context;
   const int device = find_device(ordinal);
-  return current_device(&context) == device ? context : primary_context(device);
+  return current_device(&context) == device ? context : device_primary_context(device);
 }
 
 // ---- Scopes ----

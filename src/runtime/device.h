@@ -33,6 +33,7 @@ DeviceRates device_rates(int ordinal);
 // The thread's current context if it is on that GPU, or else the GPU's primary context, which then stays alive for
 // the rest of the process.
 CudaContext device_context(int ordinal);
+CudaContext device_primary_context(int ordinal);
 
 typedef struct DeviceScope {
   Cleanup cleanup;

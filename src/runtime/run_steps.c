@@ -2,6 +2,7 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "base/interrupt.h"
 #include "plan/walk.h"
 #include "runtime/run.h"
 #include "target/target.h"
@@ -202,7 +203,10 @@ static void follow_step(Walker *walker, const Step *step) {
     break;
   case STEP_IF: follow_block(walker, &step->bodies[!evaluate(walker, step->size)]); break;
   case STEP_WHILE:
-    while (go_on(walker) && evaluate(walker, step->size)) follow_block(walker, &step->bodies[0]);
+    while (go_on(walker) && evaluate(walker, step->size)) {
+      interrupt_poll();
+      follow_block(walker, &step->bodies[0]);
+    }
     break;
   }
 }

@@ -61,13 +61,12 @@ static void print_report(const Subject *subject, const json_t *report) {
 bool command_bench(const Settings *settings) {
   Arena *arena = settings->arena;
   Subject *subject = subject_open(arena, settings, settings->operands.items[0], either_file);
-  if (settings->html) check_result_path(arena, settings->html, subject->path);
   Feed *feed = feed_open(subject, settings->inputs);
   Tensors inputs = feed_read(feed, arena, 0).inputs;
   feed_prepare(feed, true);
   subject_build(subject);
   ferrule_context *context = subject_context(subject);
-  subject_choose_profile(subject, context, inputs);
+  subject_seed_inputs(subject, context, inputs); // refuses a --shape that the files contradict
   ferrule_timing_options defaults = {.iterations = ferrule_engine_uses_gpu(subject->engine) ? GPU_RUNS : CPU_RUNS,
                                      .warm_up_ms = WARM_UP_MS,
                                      .per_kernel = settings->per_kernel || settings->html};

@@ -7,7 +7,6 @@ bool command_build(const Settings *settings) {
   const char *path = settings->operands.items[0];
   if (!settings->output) refuse_usage("build needs -o ENGINE, the file to write");
   Subject *subject = subject_open(arena, settings, path, model_file);
-  check_result_path(arena, settings->output, path);
   feed_prepare(feed_open(subject, settings->inputs), false);
   subject_build(subject);
   subject_save(subject, settings->output);

@@ -150,6 +150,7 @@ static void print_json(const Evaluation *e, Arena *arena, double error) {
   bool compared = e->source.subject;
   json_t *report = json_owned(arena, json_object());
   json_put(report, "files", json_integer(e->feed->items.count));
+  json_put(report, "skipped", json_integer(e->feed->skipped.count));
   json_put(report, "classified", json_integer(e->count));
   json_put(report, "labelled", json_integer(e->labelled));
   json_put(report, "top1", share_of(e->engine.top1, e->labelled));

@@ -29,7 +29,6 @@ bool command_inspect(const Settings *settings) {
   Arena *arena = settings->arena;
   const char *path = settings->operands.items[0];
   Subject *subject = subject_open(arena, settings, path, either_file);
-  if (settings->html) check_result_path(arena, settings->html, path);
   feed_prepare(feed_open(subject, settings->inputs), false);
   build_or_show_model(subject);
   const json_t *description = subject_describe(subject);

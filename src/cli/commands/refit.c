@@ -36,8 +36,7 @@ bool command_refit(const Settings *settings) {
   if (!settings->output) refuse_usage("refit needs -o ENGINE, the file to write");
   if (!settings->model && !settings->weights.count) refuse_usage("refit needs --weights, or --model with new weights");
   Subject *subject = subject_open(arena, settings, settings->operands.items[0], engine_file);
-  check_result_path(arena, settings->output, settings->model ? settings->model : "");
-  const ferrule_model *model = settings->model ? model_open(arena, settings->model) : NULL;
+  const ferrule_model *model = settings->model ? model_open(arena, settings, settings->model) : NULL;
   Tensors weights = read_weights(arena, settings->weights);
   feed_prepare(feed_open(subject, settings->inputs), true);
 

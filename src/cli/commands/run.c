@@ -4,6 +4,7 @@
 #include "cli/commands/classes.h"
 #include "cli/commands/commands.h"
 #include "cli/files/feed.h"
+#include "cli/files/ledger.h"
 #include "cli/files/npy.h"
 #include "cli/terminal.h"
 
@@ -91,12 +92,31 @@ static void print_classes(const json_t *rows) {
   }
 }
 
-static void save_outputs(const RunCommand *run, Arena *arena, const char *item, Tensors outputs, json_t *entries) {
+static const char *folder_of_item(const RunCommand *run, Arena *arena, const char *item) {
   const char *folder = run->settings->output_folder;
-  if (run->feed->items.count > 1) folder = arena_printf(arena, "%s/%s", folder, path_name(arena, item));
+  return run->feed->items.count > 1 ? arena_printf(arena, "%s/%s", folder, path_name(arena, item)) : folder;
+}
+
+static const char *output_path(Arena *arena, const char *folder, int output) {
+  return arena_printf(arena, "%s/output_%d.npy", folder, output);
+}
+
+static void enter_outputs(const RunCommand *run, const Subject *subject) {
+  Arena *scratch = arena_open();
+  const Texts items = run->feed->items;
+  for (int item = 0; item < items.count || !item; item++) {
+    const char *folder = folder_of_item(run, scratch, items.count ? items.items[item] : NULL);
+    for (int i = 0; i < ferrule_engine_tensor_count(subject->engine, FERRULE_OUTPUT); i++)
+      ledger_write(run->settings, "--output-dir", output_path(scratch, folder, i));
+  }
+  arena_close(scratch);
+}
+
+static void save_outputs(const RunCommand *run, Arena *arena, const char *item, Tensors outputs, json_t *entries) {
+  const char *folder = folder_of_item(run, arena, item);
   folder_create(folder);
   for (int i = 0; i < outputs.count; i++) {
-    const char *path = arena_printf(arena, "%s/output_%d.npy", folder, i);
+    const char *path = output_path(arena, folder, i);
     npy_write(arena, path, &outputs.items[i]);
     json_put(json_array_get(entries, (size_t)i), "file", json_text(path));
   }
@@ -146,6 +166,7 @@ bool command_run(const Settings *settings) {
   if (settings->output_folder) folder_create(settings->output_folder);
   feed_prepare(run.feed, true);
   subject_build(subject);
+  if (settings->output_folder) enter_outputs(&run, subject);
 
   ferrule_context *context = subject_context(subject);
   for (int item = 0;; batch = feed_read(run.feed, scratch, item)) {
@@ -156,6 +177,8 @@ bool command_run(const Settings *settings) {
     arena_clear(scratch);
     if (item >= items.count) break;
   }
+  json_t *skipped = json_put(report, "skipped", json_array());
+  vec_each (path, &run.feed->skipped) json_push(skipped, json_text(*path));
   if (settings->json) json_print(report);
   return true;
 }

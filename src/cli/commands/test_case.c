@@ -5,6 +5,7 @@
 
 #include "cli/commands/compare.h"
 #include "cli/files/feed.h"
+#include "cli/files/ledger.h"
 
 static const Tolerance default_tolerance = {1e-3, 1e-4};
 
@@ -32,6 +33,8 @@ static DataSets read_data_sets(const Subject *subject, const char *folder) {
   for (int i = 0; i < entries.count; i++) {
     const char *path = entries.items[i], *name = path_name(arena, path);
     if (strncmp(name, "test_data_set", strlen("test_data_set")) != 0 || !is_folder(path)) continue;
+    ledger_read(subject->settings, path);
+    refuse_surplus_file(arena, subject, path);
     Tensors inputs = read_values(arena, path, "input", subject->inputs);
     vec_push(arena, &sets, (DataSet){name, inputs, read_values(arena, path, "output", outputs)});
   }

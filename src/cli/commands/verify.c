@@ -62,7 +62,7 @@ bool command_verify(const Settings *settings) {
   Arena *arena = settings->arena;
   Subject *subject = subject_open(arena, settings, settings->operands.items[0], either_file);
   if (subject->model && settings->model) refuse_usage("--model goes with an engine, and %s is a model", subject->path);
-  const ferrule_model *model = settings->model ? model_open(arena, settings->model) : NULL;
+  const ferrule_model *model = settings->model ? model_open(arena, settings, settings->model) : NULL;
   feed_prepare(feed_open(subject, settings->inputs), true);
   const json_t *verdict = subject->model ? verify_model(subject) : compare(subject, model);
   if (settings->json)

@@ -3,11 +3,15 @@
 #include <string.h>
 
 #include "cli/files/calibration_feed.h"
+#include "cli/files/ledger.h"
 #include "cli/files/npy.h"
 #include "cli/terminal.h"
 
 static bool is_picture(const char *path) {
-  return path_has_extension(path, ".jpg") || path_has_extension(path, ".jpeg") || path_has_extension(path, ".png");
+  static const char *const extensions[] = {".jpg", ".jpeg", ".jpe", ".jfif", ".png"};
+  for (int i = 0; i < COUNT_OF(extensions); i++)
+    if (path_has_extension(path, extensions[i])) return true;
+  return false;
 }
 
 // The file of a data set's folder for that input, or NULL.
@@ -25,18 +29,31 @@ static bool holds_inputs(Arena *arena, const char *path) {
          path_has_extension(path, ".pb");
 }
 
-static void add_paths(Arena *arena, Texts *paths, const char *path) {
-  if (!is_folder(path) || is_data_set(arena, path)) {
-    vec_push(arena, paths, path);
-    return;
-  }
-  Texts entries = folder_list(arena, path), strays = {0};
-  for (int i = 0; i < entries.count; i++) {
-    Texts *list = holds_inputs(arena, entries.items[i]) ? paths : &strays;
-    vec_push(arena, list, entries.items[i]);
+static void warn_of_strays(Arena *arena, const char *folder, Texts strays) {
+  enum { MOST_NAMED = 8 };
+  const char *names = "";
+  for (int i = 0; i < strays.count && i < MOST_NAMED; i++)
+    names = arena_printf(arena, "%s%s%s%s", names, i ? ", " : "", path_name(arena, strays.items[i]),
+                         is_folder(strays.items[i]) ? "/" : "");
+  warn("skipped %d of the entries of %s, which are not JPEG, PNG, .npy, .npz or .pb files: %s%s", strays.count, folder,
+       names, strays.count > MOST_NAMED ? ", ..." : "");
+}
+
+static void add_paths(Feed *feed, Texts *paths, const char *path) {
+  Arena *arena = feed->subject->arena;
+  const bool holds_items = is_folder(path) && !is_data_set(arena, path);
+  Texts entries = holds_items ? folder_list(arena, path) : (Texts){.items = &path, .count = 1}, strays = {0};
+  vec_each (entry, &entries) {
+    if (holds_items && !holds_inputs(arena, *entry)) {
+      vec_push(arena, &strays, *entry);
+      vec_push(arena, &feed->skipped, *entry);
+      continue;
+    }
+    ledger_read(feed->subject->settings, *entry);
+    vec_push(arena, paths, *entry);
   }
   if (strays.count == entries.count) refuse("%s holds no .jpg, .png, .npy, .npz or .pb files", path);
-  if (strays.count) note("skipped %d of the entries of %s, such as %s", strays.count, path, strays.items[0]);
+  if (strays.count) warn_of_strays(arena, path, strays);
 }
 
 static Source *source_of(Feed *feed, int input) {
@@ -47,9 +64,9 @@ static Source *source_of(Feed *feed, int input) {
 }
 
 // Returns the path, and sets `*input` if the argument names one. Names and paths may both hold an equals sign.
-static const char *split_argument(const Subject *subject, const char *argument, int *input) {
+static const char *split_argument(Subject *subject, const char *argument, int *input) {
   for (const char *equals = strchr(argument, '='); equals; equals = strchr(equals + 1, '=')) {
-    int named = infos_find(subject->inputs, arena_printf(subject->arena, "%.*s", (int)(equals - argument), argument));
+    int named = subject_find_input(subject, arena_printf(subject->arena, "%.*s", (int)(equals - argument), argument));
     if (named < 0) continue;
     *input = named;
     return equals + 1;
@@ -63,14 +80,15 @@ static const char *split_argument(const Subject *subject, const char *argument, 
 static Feed *feed_create(Subject *subject) {
   Feed *feed = arena_new(subject->arena, Feed, 1);
   feed->subject = subject;
-  feed->pictures = arena_new(subject->arena, PictureInput *, subject->inputs.count);
-  feed->conversion_noted = arena_new(subject->arena, bool, subject->inputs.count);
+  const int most_inputs = subject->inputs.count + subject->defaulted.count;
+  feed->pictures = arena_new(subject->arena, PictureInput *, most_inputs);
+  feed->conversion_noted = arena_new(subject->arena, bool, most_inputs);
   return feed;
 }
 
 static void add_source(Feed *feed, int input, const char *path) {
   if (!feed->subject->inputs.count) refuse("%s has no inputs, so %s cannot be one", feed->subject->path, path);
-  add_paths(feed->subject->arena, &source_of(feed, input)->paths, path);
+  add_paths(feed, &source_of(feed, input)->paths, path);
 }
 
 static void choose_items(Feed *feed) {
@@ -157,6 +175,10 @@ static void add_array(Feed *feed, Arena *arena, int input, ferrule_tensor array,
   if (!fits && info->kind == FERRULE_TENSOR)
     refuse("%s has the shape %s, but input '%s' takes %s", path, shape_text(arena, array.rank, array.dims), info->name,
            shape_text(arena, info->rank, info->dims));
+  const ShapeFlag *flag = shapes_find(feed->subject->settings, feed->subject->inputs, input, shape_in_use, 0);
+  if (flag && !feed->are_samples && !shape_equals(flag, array.rank, array.dims))
+    refuse("%s has the shape %s, but %s gives input '%s' the shape %s", path, shape_text(arena, array.rank, array.dims),
+           flag->flag, info->name, shape_text(arena, flag->rank, flag->dims));
   if (array.dtype != info->dtype && ferrule_dtype_name(info->dtype)) {
     const char *held = ferrule_dtype_name(array.dtype), *taken = ferrule_dtype_name(info->dtype);
     if (!converts(array.dtype, info->dtype))
@@ -170,22 +192,38 @@ static void add_array(Feed *feed, Arena *arena, int input, ferrule_tensor array,
 }
 
 static void read_archive(Feed *feed, Arena *arena, int input, const char *path, Tensors *tensors) {
-  TensorInfos inputs = feed->subject->inputs;
+  Subject *subject = feed->subject;
   NpzMembers members = npz_unpack(arena, file_read(arena, path), path);
+  const char *unused = NULL;
   int found = 0;
   for (int i = 0; i < members.count; i++) {
     const NpzMember *member = &members.items[i];
-    int named = infos_find(inputs, member->name);
+    int named = subject_find_input(subject, member->name);
     if (named < 0 && members.count == 1) named = input;
-    if (named < 0 && i < inputs.count && !strcmp(member->name, arena_printf(arena, "arr_%d", i))) named = i;
-    if (named < 0) continue;
+    if (named < 0 && i < subject->inputs.count && !strcmp(member->name, arena_printf(arena, "arr_%d", i))) named = i;
+    if (named < 0) {
+      unused = member->name;
+      continue;
+    }
     const char *source = arena_printf(arena, "%s (%s)", path, member->name);
-    add_array(feed, arena, named, npy_decode(arena, member->bytes, source, inputs.items[named].dtype), source, tensors);
+    const ferrule_tensor array = npy_decode(arena, member->bytes, source, subject->inputs.items[named].dtype);
+    add_array(feed, arena, named, array, source, tensors);
     found++;
   }
   if (!found)
     refuse("%s holds arrays such as '%s', but the inputs are %s", path, members.items[0].name,
-           infos_names(arena, inputs));
+           infos_names(arena, subject->inputs));
+  if (unused && !feed->unused_array_noted)
+    warn("%s: the array '%s' is not used, since the inputs are %s", path, unused, infos_names(arena, subject->inputs));
+  feed->unused_array_noted |= unused != NULL;
+}
+
+void refuse_surplus_file(Arena *arena, const Subject *subject, const char *folder) {
+  const char *file = data_set_file(arena, folder, subject->inputs.count);
+  if (file)
+    refuse("%s has no input to go to: the inputs are %s. One that has a default value must be named, as in --shape "
+           "NAME=DIMS, and then comes last",
+           file, infos_names(arena, subject->inputs));
 }
 
 static void read_path(Feed *feed, Arena *arena, int input, const char *path, Tensors *tensors) {
@@ -195,6 +233,7 @@ static void read_path(Feed *feed, Arena *arena, int input, const char *path, Ten
       const char *file = data_set_file(arena, path, i);
       if (file && !is_folder(file)) read_path(feed, arena, i, file, tensors);
     }
+    refuse_surplus_file(arena, feed->subject, path);
   } else if (path_has_extension(path, ".npz")) {
     read_archive(feed, arena, input, path, tensors);
   } else if (path_has_extension(path, ".pb")) {
@@ -258,6 +297,7 @@ static bool shapes_may_vary(const Feed *feed) {
 // The samples stand for the first input. Those of the other inputs that have one file keep it.
 static Feed *open_samples(const Feed *inputs) {
   Feed *samples = feed_create(inputs->subject);
+  samples->are_samples = true;
   samples->pictures = inputs->pictures;
   samples->conversion_noted = inputs->conversion_noted;
   add_source(samples, 0, inputs->subject->settings->samples);

@@ -16,7 +16,10 @@ typedef struct Feed {
   Texts items;             // the paths of the longest source
   PictureInput **pictures; // by input; NULL until it is given a picture
   bool *conversion_noted;  // by input
-  bool any_batch;          // arrays may have any number of rows, and each picture is a batch of one
+  bool unused_array_noted;
+  Texts skipped;    // the entries of folders that hold no inputs
+  bool are_samples; // and so need not have the shapes of --shape
+  bool any_batch;   // arrays may have any number of rows, and each picture is a batch of one
 } Feed;
 
 typedef struct Batch {
@@ -34,6 +37,9 @@ Batch feed_read(Feed *feed, Arena *arena, int item);
 // Gives the subject the samples that --samples names, and then `inputs` if there are none. If `cover`, the engine
 // will take the shapes of both.
 void feed_prepare(Feed *inputs, bool cover);
+
+// Refuses a data set's folder that has more input files than the subject has inputs.
+void refuse_surplus_file(Arena *arena, const Subject *subject, const char *folder);
 
 // Appends the tensors of a .pb file that holds the value `info`.
 void read_onnx_value(Arena *arena, const char *path, const ferrule_tensor_info *info, Tensors *tensors);

@@ -2,8 +2,6 @@
 
 #include <ctype.h>
 #include <dirent.h>
-#include <errno.h>
-#include <fcntl.h>
 #include <iconv.h>
 #include <libgen.h>
 #include <stdio.h>
@@ -15,17 +13,13 @@
 
 #include "cli/terminal.h"
 
-static _Noreturn void refuse_io(const char *verb, const char *path, int error) {
-  fail(FERRULE_IO_ERROR, "cannot %s %s: %s", verb, path, strerror(error));
-}
-
 static void close_file(void *file) { fclose(file); }
 static void close_folder(void *folder) { closedir(folder); }
 
 Bytes file_read(Arena *arena, const char *path) {
   Arena *open_files = arena_child(arena);
   FILE *file = fopen(path, "rb");
-  if (!file) refuse_io("read", path, errno);
+  if (!file) fail_on_file("read", path);
   arena_defer(open_files, close_file, file);
   struct stat status;
   size_t capacity = !fstat(fileno(file), &status) && S_ISREG(status.st_mode) ? (size_t)status.st_size + 1 : 65536;
@@ -35,7 +29,7 @@ Bytes file_read(Arena *arena, const char *path) {
     capacity *= 2;
     data = memcpy(arena_new(arena, uint8_t, capacity), data, size);
   }
-  if (ferror(file)) refuse_io("read", path, errno);
+  if (ferror(file)) fail_on_file("read", path);
   arena_clear(open_files);
   return (Bytes){data, size};
 }
@@ -46,26 +40,13 @@ void file_write(const char *path, const Bytes *parts, int count) {
   terminal_end_work();
 }
 
-static bool same_file(const char *path, const char *other) {
-  struct stat a, b;
-  return !stat(path, &a) && !stat(other, &b) && a.st_dev == b.st_dev && a.st_ino == b.st_ino;
-}
-
-void check_result_path(Arena *arena, const char *path, const char *source) {
-  if (same_file(path, source)) refuse_usage("writing %s would overwrite what is being read", path);
-  struct stat status;
-  if (is_folder(path)) refuse_io("write", path, EISDIR);
-  if (!stat(path, &status) && !S_ISREG(status.st_mode)) return;
-  if (access(dirname(arena_string(arena, path)), W_OK | X_OK)) refuse_io("write", path, errno);
-}
-
 char *file_text(Arena *arena, const char *path) {
   Bytes bytes = file_read(arena, path);
   if (is_failed_download(bytes)) refuse_contents(path, bytes, "the text that was meant");
   size_t left = bytes.size, room = left;
   char *from = (char *)bytes.data, *text = arena_new(arena, char, room + 1), *to = text;
   iconv_t decoder = iconv_open("UTF-8", "UTF-8");
-  if ((intptr_t)decoder == -1) refuse_io("decode", path, errno);
+  if ((intptr_t)decoder == -1) fail_on_file("decode", path);
   iconv(decoder, &from, &left, &to, &room);
   iconv_close(decoder);
   if (strlen(text) < bytes.size)
@@ -100,7 +81,7 @@ static int natural_order(const void *a, const void *b) {
 Texts folder_list(Arena *arena, const char *path) {
   Arena *open_folders = arena_child(arena);
   DIR *folder = opendir(path);
-  if (!folder) refuse_io("list", path, errno);
+  if (!folder) fail_on_file("list", path);
   arena_defer(open_folders, close_folder, folder);
   const char *separator = path[strlen(path) - 1] == '/' ? "" : "/";
   Texts paths = {0};

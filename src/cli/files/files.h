@@ -12,9 +12,6 @@ Bytes file_read(Arena *arena, const char *path);
 // Writes the parts in order. An existing file is replaced in one step, or left as it was.
 void file_write(const char *path, const Bytes *parts, int count);
 
-// Refuses a path that file_write could not write, so that no work is done in vain, or that is the file `source`.
-void check_result_path(Arena *arena, const char *path, const char *source);
-
 // A UTF-8 file's text, without its byte order mark.
 char *file_text(Arena *arena, const char *path);
 

@@ -1,105 +1,61 @@
-// The part of the zip format that NumPy writes: stored or deflated members, with or without 64-bit sizes.
-#include <limits.h>
+// A .npz file is a zip archive of .npy files.
 #include <string.h>
-#define ZLIB_CONST
-#include <zlib.h>
+#include <zip.h>
 
 #include "cli/files/npy.h"
 
-enum { END_RECORD = 0x06054b50, END_LOCATOR_64 = 0x07064b50, DIRECTORY_ENTRY = 0x02014b50, LOCAL_HEADER = 0x04034b50 };
-enum { STORED = 0, DEFLATED = 8, BEST_DEFLATE_RATIO = 1032 };
+// No deflated member is smaller than this share of its content, so a larger claim is refused before memory is taken.
+enum { BEST_DEFLATE_RATIO = 1032 };
 
-typedef struct Archive {
-  Bytes bytes;
-  const char *path;
-} Archive;
-
-typedef struct Entry {
-  uint64_t size, packed_size, offset, method, checksum;
-} Entry;
-
-static _Noreturn void refuse_damaged(const Archive *archive) { refuse("%s is damaged or cut short", archive->path); }
-
-static const uint8_t *span(const Archive *archive, uint64_t offset, uint64_t size) {
-  if (offset > archive->bytes.size || size > archive->bytes.size - offset) refuse_damaged(archive);
-  return archive->bytes.data + offset;
+static _Noreturn void refuse_archive(const char *path, int code) {
+  if (code == ZIP_ER_MEMORY) fail(FERRULE_OUT_OF_MEMORY, "out of host memory");
+  if (code == ZIP_ER_COMPNOTSUPP || code == ZIP_ER_NOPASSWD || code == ZIP_ER_ENCRNOTSUPP)
+    refuse("%s is encrypted, or compressed in a way that NumPy does not write", path);
+  refuse("%s is damaged or cut short", path);
 }
 
-static uint64_t field(const Archive *archive, uint64_t offset, size_t size) {
-  uint64_t value = 0;
-  memcpy(&value, span(archive, offset, size), size);
-  return value;
-}
+static void discard_archive(void *archive) { zip_discard(archive); }
 
-static uint64_t find_directory(const Archive *archive) {
-  uint64_t end = archive->bytes.size - 22;
-  while (field(archive, end, 4) != END_RECORD) end--;
-  if (end >= 20 && field(archive, end - 20, 4) == END_LOCATOR_64)
-    return field(archive, field(archive, end - 12, 8) + 48, 8);
-  return field(archive, end + 16, 4);
-}
-
-// Extra field 1 holds, in this order, the numbers that did not fit 32 bits.
-static void read_wide_sizes(const Archive *archive, uint64_t at, uint64_t end, Entry *entry) {
-  while (at + 4 <= end && field(archive, at, 2) != 1) at += 4 + field(archive, at + 2, 2);
-  if (at + 4 > end) return;
-  uint64_t *numbers[] = {&entry->size, &entry->packed_size, &entry->offset};
-  at += 4;
-  for (int i = 0; i < COUNT_OF(numbers); i++)
-    if (*numbers[i] == UINT32_MAX) {
-      *numbers[i] = field(archive, at, 8);
-      at += 8;
-    }
-}
-
-static uInt chunk(uint64_t bytes) { return bytes < UINT_MAX ? (uInt)bytes : UINT_MAX; }
-
-static const uint8_t *expand(Arena *arena, const Archive *archive, const uint8_t *packed, const Entry *entry) {
-  if (entry->size / BEST_DEFLATE_RATIO > entry->packed_size) refuse_damaged(archive);
-  uint8_t *data = arena_new(arena, uint8_t, entry->size);
-  z_stream stream = {.next_in = packed, .next_out = data};
-  int status = inflateInit2(&stream, -MAX_WBITS);
-  while (status == Z_OK) {
-    stream.avail_in = chunk(entry->packed_size - stream.total_in);
-    stream.avail_out = chunk(entry->size - stream.total_out);
-    status = inflate(&stream, Z_NO_FLUSH);
+static zip_t *open_archive(Arena *arena, Bytes bytes, const char *path) {
+  zip_error_t error;
+  zip_error_init(&error);
+  zip_source_t *source = zip_source_buffer_create(bytes.data, bytes.size, 0, &error);
+  zip_t *archive = source ? zip_open_from_source(source, ZIP_RDONLY, &error) : NULL;
+  const int code = zip_error_code_zip(&error);
+  zip_error_fini(&error);
+  if (!archive) {
+    zip_source_free(source);
+    refuse_archive(path, code);
   }
-  inflateEnd(&stream);
-  if (status == Z_MEM_ERROR) fail(FERRULE_OUT_OF_MEMORY, "out of host memory");
-  if (status != Z_STREAM_END || stream.total_out != entry->size) refuse_damaged(archive);
-  return data;
+  arena_defer(arena, discard_archive, archive);
+  return archive;
 }
 
-static Bytes extract(Arena *arena, const Archive *archive, const Entry *entry) {
-  uint64_t at = entry->offset;
-  if (field(archive, at, 4) != LOCAL_HEADER) refuse_damaged(archive);
-  at += 30 + field(archive, at + 26, 2) + field(archive, at + 28, 2);
-  if (entry->method != STORED && entry->method != DEFLATED)
-    refuse("%s is compressed in a way that NumPy does not write (method %d)", archive->path, (int)entry->method);
-  const uint8_t *data = entry->method == STORED ? span(archive, at, entry->size)
-                                                : expand(arena, archive, span(archive, at, entry->packed_size), entry);
-  if (crc32_z(0, data, entry->size) != entry->checksum) refuse_damaged(archive);
-  return (Bytes){data, entry->size};
+// libzip compares the checksum when a read meets the member's end, so one byte more is asked for.
+static Bytes extract(Arena *arena, zip_t *archive, const zip_stat_t *member, const char *path) {
+  uint8_t *data = arena_new(arena, uint8_t, member->size + 1);
+  zip_file_t *file = zip_fopen_index(archive, member->index, 0);
+  if (!file) refuse_archive(path, zip_error_code_zip(zip_get_error(archive)));
+  const bool whole =
+      zip_fread(file, data, member->size) == (zip_int64_t)member->size && !zip_fread(file, data + member->size, 1);
+  const int code = zip_fclose(file);
+  if (!whole || code) refuse_archive(path, code);
+  return (Bytes){data, member->size};
 }
 
 NpzMembers npz_unpack(Arena *arena, Bytes bytes, const char *path) {
   if (!bytes_start_with(bytes, "PK")) refuse_contents(path, bytes, "a .npz file");
-  const Archive *archive = &(Archive){bytes, path};
+  zip_t *archive = open_archive(arena, bytes, path);
   NpzMembers members = {0};
-  for (uint64_t at = find_directory(archive); field(archive, at, 4) == DIRECTORY_ENTRY;) {
-    Entry entry = {.method = field(archive, at + 10, 2),
-                   .checksum = field(archive, at + 16, 4),
-                   .packed_size = field(archive, at + 20, 4),
-                   .size = field(archive, at + 24, 4),
-                   .offset = field(archive, at + 42, 4)};
-    uint64_t length = field(archive, at + 28, 2), extras = at + 46 + length, end = extras + field(archive, at + 30, 2);
-    const uint8_t *spelling = span(archive, at + 46, length);
-    char *name = memcpy(arena_new(arena, char, length + 1), spelling, length);
-    read_wide_sizes(archive, extras, end, &entry);
-    at = end + field(archive, at + 32, 2);
-    if (!path_has_extension(name, ".npy")) continue;
-    name[strlen(name) - 4] = 0;
-    vec_push(arena, &members, (NpzMember){name, extract(arena, archive, &entry)});
+  for (zip_int64_t i = 0; i < zip_get_num_entries(archive, 0); i++) {
+    zip_stat_t member;
+    if (zip_stat_index(archive, (zip_uint64_t)i, ZIP_FL_ENC_RAW, &member) ||
+        member.size / BEST_DEFLATE_RATIO > bytes.size)
+      refuse_archive(path, ZIP_ER_INCONS);
+    // macOS adds a hidden file of the same name for each one that it packs.
+    if (!path_has_extension(member.name, ".npy") || !strncmp(member.name, "__MACOSX/", strlen("__MACOSX/"))) continue;
+    const char *name = arena_printf(arena, "%.*s", (int)(strlen(member.name) - strlen(".npy")), member.name);
+    vec_push(arena, &members, (NpzMember){name, extract(arena, archive, &member, path)});
   }
   if (!members.count) refuse("%s holds no arrays", path);
   return members;

@@ -3,17 +3,17 @@
 
 #include "cli/files/files.h"
 
-// Rows of 8-bit red, green and blue.
+// Rows of red, green and blue.
 typedef struct Picture {
   int width, height;
-  uint8_t *pixels;
+  int white; // the highest level: 255, or 65535 for a 16-bit PNG
+  uint16_t *pixels;
 } Picture;
 
 // Refuses, naming `path`, a size too large to be meant.
-Picture picture_create(Arena *arena, int64_t width, int64_t height, const char *path);
+Picture picture_create(Arena *arena, int64_t width, int64_t height, int white, const char *path);
 
 // A JPEG or PNG file, whatever its name says, turned upright as its EXIF data asks. What is transparent lies on white.
-
 Picture picture_decode(Arena *arena, Bytes bytes, const char *path);
 
 typedef enum ResizeMode { resize_crop, resize_stretch, resize_letterbox, resize_none } ResizeMode;

@@ -4,50 +4,48 @@
 #include <jpeglib.h>
 
 #include <jerror.h>
+#include <libexif/exif-data.h>
 #include <png.h>
 
 #include "cli/files/picture.h"
 
-enum { MAX_PIXELS = 1 << 28, EXIF_ORIENTATION = 0x112 };
+enum { MAX_PIXELS = 1 << 28 };
 
-Picture picture_create(Arena *arena, int64_t width, int64_t height, const char *path) {
+Picture picture_create(Arena *arena, int64_t width, int64_t height, int white, const char *path) {
   if (width < 1 || height < 1 || width > MAX_PIXELS / height)
     refuse("%s: a picture of %lldx%lld pixels is outside the limit of 1 to %d pixels", path, (long long)width,
            (long long)height, MAX_PIXELS);
-  return (Picture){(int)width, (int)height, arena_alloc(arena, (size_t)(width * height), 3)};
+  return (Picture){(int)width, (int)height, white, arena_new(arena, uint16_t, 3 * width * height)};
 }
 
-// 0 past the end, which suits every use here.
-static size_t tiff_number(Bytes tiff, size_t offset, size_t size) {
-  if (offset + size > tiff.size) return 0;
-  size_t value = 0;
-  for (size_t i = 0; i < size; i++) value = value << 8 | tiff.data[offset + (tiff.data[0] == 'M' ? i : size - 1 - i)];
-  return value;
+// `data` starts with "Exif" and two zero bytes.
+static int exif_orientation(const uint8_t *data, size_t size) {
+  ExifData *exif = exif_data_new_from_data(data, (unsigned)size);
+  if (!exif) fail(FERRULE_OUT_OF_MEMORY, "out of host memory");
+  const ExifEntry *entry = exif_content_get_entry(exif->ifd[EXIF_IFD_0], EXIF_TAG_ORIENTATION);
+  const ExifByteOrder order = exif_data_get_byte_order(exif);
+  int orientation = 1;
+  if (entry && entry->format == EXIF_FORMAT_SHORT && entry->size >= 2) orientation = exif_get_short(entry->data, order);
+  if (entry && entry->format == EXIF_FORMAT_LONG && entry->size >= 4)
+    orientation = (int)exif_get_long(entry->data, order);
+  exif_data_unref(exif);
+  return orientation;
 }
 
-static size_t exif_orientation(Bytes tiff) {
-  size_t directory = tiff_number(tiff, 4, 4);
-  for (size_t i = 0; i < tiff_number(tiff, directory, 2); i++) {
-    size_t entry = directory + 2 + 12 * i;
-    if (tiff_number(tiff, entry, 2) == EXIF_ORIENTATION) return tiff_number(tiff, entry + 8, 2);
-  }
-  return 1;
-}
-
-static Picture turn_upright(Arena *arena, Picture stored, size_t orientation, const char *path) {
+static Picture turn_upright(Arena *arena, Picture stored, int orientation, const char *path) {
   if (orientation < 2 || orientation > 8) return stored;
   bool transposed = orientation >= 5;
   bool from_right = orientation == 2 || orientation == 3 || orientation == 7 || orientation == 8;
   bool from_bottom = orientation == 3 || orientation == 4 || orientation == 6 || orientation == 7;
-  Picture upright =
-      picture_create(arena, transposed ? stored.height : stored.width, transposed ? stored.width : stored.height, path);
-  uint8_t *to = upright.pixels;
+  Picture upright = picture_create(arena, transposed ? stored.height : stored.width,
+                                   transposed ? stored.width : stored.height, stored.white, path);
+  uint16_t *to = upright.pixels;
   for (int y = 0; y < upright.height; y++)
     for (int x = 0; x < upright.width; x++, to += 3) {
       int column = transposed ? y : x, row = transposed ? x : y;
       if (from_right) column = stored.width - 1 - column;
       if (from_bottom) row = stored.height - 1 - row;
-      memcpy(to, stored.pixels + ((size_t)row * stored.width + column) * 3, 3);
+      memcpy(to, stored.pixels + ((size_t)row * stored.width + column) * 3, 3 * sizeof *to);
     }
   return upright;
 }
@@ -67,10 +65,10 @@ static void jpeg_warned(j_common_ptr decoder, int level) {
 
 static void destroy_jpeg(void *decoder) { jpeg_destroy_decompress(decoder); }
 
-static size_t jpeg_orientation(const struct jpeg_decompress_struct *decoder) {
+static int jpeg_orientation(const struct jpeg_decompress_struct *decoder) {
   for (jpeg_saved_marker_ptr marker = decoder->marker_list; marker; marker = marker->next)
     if (marker->data_length > 6 && !memcmp(marker->data, "Exif", 5))
-      return exif_orientation((Bytes){marker->data + 6, marker->data_length - 6});
+      return exif_orientation(marker->data, marker->data_length);
   return 1;
 }
 
@@ -88,15 +86,15 @@ static Picture decode_jpeg(Arena *arena, Bytes bytes, const char *path) {
   jpeg_read_header(decoder, TRUE);
   bool inks = decoder->num_components == 4;
   decoder->out_color_space = inks ? JCS_CMYK : JCS_RGB;
-  Picture picture = picture_create(arena, decoder->image_width, decoder->image_height, path);
-  uint8_t *cmyk = arena_alloc(arena, (size_t)picture.width, 4);
+  Picture picture = picture_create(arena, decoder->image_width, decoder->image_height, UINT8_MAX, path);
+  uint8_t *row = arena_alloc(arena, (size_t)picture.width, 4);
+  uint16_t *to = picture.pixels;
   jpeg_start_decompress(decoder);
   for (int y = 0; y < picture.height; y++) {
-    uint8_t *rgb = picture.pixels + (size_t)y * picture.width * 3;
-    jpeg_read_scanlines(decoder, inks ? &cmyk : &rgb, 1);
+    jpeg_read_scanlines(decoder, &row, 1);
     // CMYK files store each ink inverted, as the light that it lets through.
-    for (int x = 0; inks && x < picture.width; x++)
-      for (int c = 0; c < 3; c++) rgb[3 * x + c] = (uint8_t)((cmyk[4 * x + c] * cmyk[4 * x + 3] + 127) / 255);
+    for (int x = 0; x < picture.width; x++)
+      for (int c = 0; c < 3; c++) *to++ = inks ? (row[4 * x + c] * row[4 * x + 3] + 127) / 255 : row[3 * x + c];
   }
   return turn_upright(arena, picture, jpeg_orientation(decoder), path);
 }
@@ -135,25 +133,32 @@ static Picture decode_png(Arena *arena, Bytes bytes, const char *path) {
   reader->rest = bytes;
   png_set_read_fn(png, &reader->rest, png_supply);
   png_read_info(png, info);
-  Picture picture = picture_create(arena, png_get_image_width(png, info), png_get_image_height(png, info), path);
-  png_set_expand(png);
-  png_set_scale_16(png);
+  const uint32_t white = png_get_bit_depth(png, info) > 8 ? UINT16_MAX : UINT8_MAX;
+  Picture picture =
+      picture_create(arena, png_get_image_width(png, info), png_get_image_height(png, info), (int)white, path);
+  png_set_expand_16(png);
+  png_set_swap(png); // to this machine's byte order
   png_set_gray_to_rgb(png);
-  png_set_add_alpha(png, 0xff, PNG_FILLER_AFTER);
+  png_set_add_alpha(png, UINT16_MAX, PNG_FILLER_AFTER);
   int passes = png_set_interlace_handling(png);
   png_read_update_info(png, info);
   size_t count = (size_t)picture.width * picture.height;
-  uint8_t *rgba = arena_alloc(arena, count, 4);
+  uint16_t *rgba = arena_new(arena, uint16_t, 4 * count);
   for (int pass = 0; pass < passes; pass++)
-    for (int y = 0; y < picture.height; y++) png_read_row(png, rgba + (size_t)y * picture.width * 4, NULL);
+    for (int y = 0; y < picture.height; y++) png_read_row(png, (png_bytep)(rgba + (size_t)y * picture.width * 4), NULL);
   png_read_end(png, info);
+  // libpng widens a byte by repeating it, so masking gives it back.
   for (size_t i = 0; i < count; i++)
-    for (int c = 0, alpha = rgba[4 * i + 3]; c < 3; c++)
-      picture.pixels[3 * i + c] = (uint8_t)((rgba[4 * i + c] * alpha + 255 * (255 - alpha) + 127) / 255);
-  png_uint_32 exif_size = 0;
-  png_bytep exif = NULL;
-  png_get_eXIf_1(png, info, &exif_size, &exif);
-  return exif ? turn_upright(arena, picture, exif_orientation((Bytes){exif, exif_size}), path) : picture;
+    for (uint32_t c = 0, alpha = rgba[4 * i + 3] & white; c < 3; c++)
+      picture.pixels[3 * i + c] =
+          (uint16_t)(((rgba[4 * i + c] & white) * alpha + white * (white - alpha) + white / 2) / white);
+  png_uint_32 size = 0;
+  png_bytep tiff = NULL;
+  if (!png_get_eXIf_1(png, info, &size, &tiff)) return picture;
+  static const char heading[6] = "Exif";
+  uint8_t *exif = arena_new(arena, uint8_t, sizeof heading + size);
+  memcpy(mempcpy(exif, heading, sizeof heading), tiff, size);
+  return turn_upright(arena, picture, exif_orientation(exif, sizeof heading + size), path);
 }
 
 Picture picture_decode(Arena *arena, Bytes bytes, const char *path) {

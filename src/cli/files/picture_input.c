@@ -97,18 +97,27 @@ static void announce_resizing(PictureInput *plan, int height, int width) {
   note("pictures of another size are %s to %dx%d", ways[plan->settings->resize], height, width);
 }
 
+static void refuse_lost_levels(const PictureInput *plan, Picture picture, const char *path) {
+  const size_t count = takes_bytes(plan) && picture.white > 255 ? (size_t)picture.width * picture.height * 3 : 0;
+  for (size_t i = 0; i < count; i++)
+    if (picture.pixels[i] % (picture.white / 255))
+      refuse("%s has 16-bit levels, which input '%s' cannot hold, since it takes uint8. Save the picture with 8 bits",
+             path, plan->info->name);
+}
+
 static void store_pixels(const PictureInput *plan, Picture picture, void *data, size_t first) {
   size_t count = (size_t)picture.width * picture.height;
+  const int step = picture.white / 255; // the levels that make one of 8 bits
   for (int c = 0; c < plan->channels; c++)
     for (size_t i = 0; i < count; i++) {
-      const uint8_t *rgb = picture.pixels + 3 * i;
+      const uint16_t *rgb = picture.pixels + 3 * i;
       int value = plan->channels == 1 ? (299 * rgb[0] + 587 * rgb[1] + 114 * rgb[2] + 500) / 1000
                                       : rgb[plan->settings->bgr ? 2 - c : c];
       size_t index = first + (plan->channels_last ? i * plan->channels + c : c * count + i);
       if (takes_bytes(plan))
-        ((uint8_t *)data)[index] = (uint8_t)value;
+        ((uint8_t *)data)[index] = (uint8_t)((value + step / 2) / step);
       else
-        ((float *)data)[index] = (float)((value - plan->mean[c]) / plan->deviation[c]);
+        ((float *)data)[index] = (float)(((double)value / step - plan->mean[c]) / plan->deviation[c]);
     }
 }
 
@@ -128,6 +137,7 @@ ferrule_tensor picture_input_read(Arena *arena, PictureInput *plan, const char *
       arena_clear(scratch);
       picture = picture_decode(scratch, file_read(scratch, path), path);
     }
+    if (i < count) refuse_lost_levels(plan, picture, path);
     if (picture.width != width || picture.height != height) announce_resizing(plan, height, width);
     picture = picture_fit(scratch, picture, width, height, plan->settings->resize, path);
     store_pixels(plan, picture, data, (size_t)i * element_count(3, dims + 1));

@@ -28,18 +28,18 @@ static void compute_taps(Taps *taps, int position, int source_extent, double sca
 
 // Scales rows to `width` pixels, keeps `kept` of them from `first`, and transposes: twice over, it scales both axes.
 static Picture scale_rows(Arena *arena, Picture source, int width, int first, int kept, const char *path) {
-  Picture target = picture_create(arena, source.height, kept, path);
+  Picture target = picture_create(arena, source.height, kept, source.white, path);
   double scale = (double)source.width / width;
   Taps taps = {.weights = arena_new(arena, int32_t, 2 * ceil(scale) + 2)};
-  uint8_t *to = target.pixels;
+  uint16_t *to = target.pixels;
   for (int x = first; x < first + kept; x++) {
     compute_taps(&taps, x, source.width, scale);
     for (int y = 0; y < source.height; y++) {
-      const uint8_t *from = source.pixels + ((size_t)y * source.width + taps.first) * 3;
+      const uint16_t *from = source.pixels + ((size_t)y * source.width + taps.first) * 3;
       for (int c = 0; c < 3; c++) {
         int64_t sum = 1 << (WEIGHT_BITS - 1);
         for (int i = 0; i < taps.count; i++) sum += (int64_t)from[3 * i + c] * taps.weights[i];
-        *to++ = sum >> WEIGHT_BITS > 255 ? 255 : (uint8_t)(sum >> WEIGHT_BITS);
+        *to++ = (uint16_t)(sum >> WEIGHT_BITS > source.white ? source.white : sum >> WEIGHT_BITS);
       }
     }
   }
@@ -68,12 +68,12 @@ static Picture letterbox(Arena *arena, Picture source, int width, int height, co
   double scale = fmin((double)width / source.width, (double)height / source.height);
   int inner_width = (int)fmax(1, rint(source.width * scale)), inner_height = (int)fmax(1, rint(source.height * scale));
   Picture inner = scale_and_crop(arena, source, inner_width, inner_height, inner_width, inner_height, path);
-  Picture target = picture_create(arena, width, height, path);
-  memset(target.pixels, LETTERBOX_GREY, (size_t)width * height * 3);
+  Picture target = picture_create(arena, width, height, source.white, path);
+  for (size_t i = 0; i < (size_t)width * height * 3; i++) target.pixels[i] = LETTERBOX_GREY * (source.white / 255);
   int left = (width - inner_width) / 2, top = (height - inner_height) / 2;
   for (int y = 0; y < inner_height; y++)
     memcpy(target.pixels + ((size_t)(top + y) * width + left) * 3, inner.pixels + (size_t)y * inner_width * 3,
-           (size_t)inner_width * 3);
+           (size_t)inner_width * 3 * sizeof *inner.pixels);
   return target;
 }
 

@@ -8,6 +8,7 @@
 #include "cli/commands/description.h"
 #include "cli/commands/timing.h"
 #include "cli/files/feed.h"
+#include "cli/files/ledger.h"
 #include "cli/flag.h"
 #include "cli/terminal.h"
 #include "cli/trtexec/formats.h"
@@ -39,11 +40,7 @@ static ferrule_tensor read_raw(Arena *arena, const char *flag, const char *argum
 // Seeded values stand in for the inputs that no file gives.
 static Tensors gather_inputs(const Subject *subject, ferrule_context *context, Tensors given) {
   Arena *arena = subject->arena;
-  subject_choose_profile(subject, context, given);
-  for (int i = 0; i < given.count; i++)
-    check(ferrule_context_set_shape(context, given.items[i].name, given.items[i].rank, given.items[i].dims));
-  const ferrule_tensor *seeded;
-  check(ferrule_context_seed_inputs(context, &seeded));
+  const ferrule_tensor *seeded = subject_seed_inputs(subject, context, given);
   Tensors all = {.items = (ferrule_tensor *)seeded,
                  .count = ferrule_engine_tensor_count(subject->engine, FERRULE_INPUT)};
   Tensors inputs = {0};
@@ -143,15 +140,6 @@ static void profile_kernels(const Settings *settings, ferrule_context *context, 
     trtexec_export_profile(settings->arena, settings->trtexec.export_profile, timing);
 }
 
-static void check_files(const Settings *settings, const char *source) {
-  const char *written[] = {settings->output, settings->trtexec.export_output, settings->trtexec.export_times,
-                           settings->trtexec.export_profile, settings->trtexec.export_layers};
-  for (int i = 0; i < COUNT_OF(written); i++) {
-    if (!written[i]) continue;
-    check_result_path(settings->arena, written[i], source);
-  }
-}
-
 // What depends on several flags, in whatever order they came.
 static const Settings *settle_types(const Settings *given) {
   Settings *settings = arena_new(given->arena, Settings, 1);
@@ -189,7 +177,7 @@ bool command_trtexec(const Settings *settings) {
   if (!source) refuse_usage("give --onnx=MODEL or --loadEngine=ENGINE");
   if (settings->trtexec.streams > MAX_STREAMS) refuse_usage("at most %d streams can be timed", MAX_STREAMS);
   if (engine && settings->model) warn("--onnx has no effect beside --loadEngine");
-  check_files(settings, source);
+  ledger_read(settings, settings->model);
   relax_precision(settings);
   Subject *subject = subject_open(arena, settings, source, engine ? engine_file : model_file);
   trtexec_apply_formats(subject, FERRULE_INPUT);

@@ -97,9 +97,7 @@ static void write_entry(void *argument) {
   text_append(&entry, job->source->cubin.data, job->source->cubin.size);
   const Digest digest = digest_of(entry.chars, entry.length);
   const Bytes pieces[] = {{(const uint8_t *)entry.chars, entry.length}, {(const uint8_t *)&digest, sizeof digest}};
-  folder_create(
-      arena_printf(entry.arena, "%.*s", (int)(strrchr(job->cache_path, '/') - job->cache_path), job->cache_path));
-  file_replace(job->cache_path, pieces, 2, false);
+  file_replace_private(job->cache_path, pieces, 2);
   arena_close(entry.arena);
 }
 

@@ -91,9 +91,11 @@ static void write_file(void *argument) {
       text_printf(&text, " %d", timing->configuration.knobs[k]);
     text_printf(&text, "\n");
   }
-  if (!cache->named)
-    folder_create(arena_printf(cache->arena, "%.*s", (int)(strrchr(cache->path, '/') - cache->path), cache->path));
-  file_replace(cache->path, &(Bytes){(const uint8_t *)text.chars, text.length}, 1, false);
+  const Bytes whole = {(const uint8_t *)text.chars, text.length};
+  if (cache->named)
+    file_replace(cache->path, &whole, 1, false);
+  else
+    file_replace_private(cache->path, &whole, 1);
 }
 
 void timing_cache_save(TimingCache *cache) {

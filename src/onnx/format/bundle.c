@@ -10,7 +10,7 @@ typedef struct Entry {
 } Entry;
 
 static ExternalFile file_at(const OnnxModel *model, int index) {
-  return index ? *model->files.all.items[index - 1] : (ExternalFile){"", model->bytes};
+  return index ? *model->files.all.items[index - 1] : (ExternalFile){"", model->bytes, NULL};
 }
 
 Bytes onnx_bundle(Arena *arena, const OnnxModel *model) {

@@ -2,7 +2,6 @@
 #include <errno.h>
 #include <limits.h>
 #include <stdlib.h>
-#include <sys/mman.h>
 
 #include "onnx/format/model.h"
 
@@ -41,10 +40,18 @@ static const char *confined_path(Arena *arena, const char *folder, const char *l
   return path;
 }
 
-void external_add(ExternalFiles *files, const char *location, Bytes bytes) {
-  const ExternalFile *file = arena_copy(files->arena, &(ExternalFile){location, bytes}, sizeof *file);
-  table_put_string(&files->by_location, location, file);
+static void add_file(ExternalFiles *files, ExternalFile added) {
+  const ExternalFile *file = arena_copy(files->arena, &added, sizeof added);
+  table_put_string(&files->by_location, file->location, file);
   vec_push(files->arena, &files->all, file);
+}
+
+void external_add(ExternalFiles *files, const char *location, Bytes bytes) {
+  add_file(files, (ExternalFile){location, bytes, NULL});
+}
+
+const char *onnx_external_path(const OnnxModel *model, int index) {
+  return index >= 0 && index < model->files.all.count ? model->files.all.items[index]->path : NULL;
 }
 
 Bytes external_file(ExternalFiles *files, const char *location) {
@@ -52,18 +59,16 @@ Bytes external_file(ExternalFiles *files, const char *location) {
   if (known) return known->bytes;
   if (!files->folder)
     fail(FERRULE_INVALID_ARGUMENT, "its data is in the file '%s', but no folder was given to look in", location);
-  const Bytes bytes = file_map(files->arena, confined_path(files->arena, files->folder, location));
+  const char *path = confined_path(files->arena, files->folder, location);
+  const Bytes bytes = file_map(files->arena, path);
   static const char pointer[] = "version https://git-lfs";
   if (bytes.size >= strlen(pointer) && !memcmp(bytes.data, pointer, strlen(pointer)))
     fail(FERRULE_INVALID_MODEL, "the external data '%s' is a Git LFS pointer; fetch it with 'git lfs pull'", location);
-  external_add(files, location, bytes);
+  add_file(files, (ExternalFile){location, bytes, path});
   return bytes;
 }
 
-// Without a folder, the files are parts of a bundle and not mappings.
 void onnx_release_pages(const OnnxModel *model) {
-  if (!model->files.folder) return;
-  vec_each (file, &model->files.all) {
-    if ((*file)->bytes.size) madvise((void *)(*file)->bytes.data, (*file)->bytes.size, MADV_DONTNEED);
-  }
+  file_release_pages(model->bytes);
+  vec_each (file, &model->files.all) file_release_pages((*file)->bytes);
 }

@@ -94,6 +94,7 @@ typedef struct OnnxFunction {
 typedef struct ExternalFile {
   const char *location;
   Bytes bytes;
+  const char *path; // where it was read from; NULL in a bundle
 } ExternalFile;
 
 typedef struct ExternalFiles {
@@ -110,6 +111,7 @@ struct OnnxModel {
   Table opsets;    // domain -> int
   Table functions; // see function_key
   ExternalFiles files;
+  Vec(OnnxValue) defaulted; // the graph's inputs that are initializers too
 };
 
 static inline bool kind_is_sequence(ferrule_value_kind kind) {

@@ -247,13 +247,17 @@ static void parse_graph(Parser *p, Bytes message, OnnxGraph *graph) {
   --p->depth;
 }
 
-// Older files list their weights as inputs too.
-static void drop_initialized_inputs(OnnxGraph *graph) {
+// An input that has an initializer takes that as its default. Older files list all their weights so.
+static void set_defaulted_inputs_apart(Arena *arena, OnnxModel *model) {
+  OnnxGraph *graph = &model->graph;
   Table initialized = {.arena = arena_open()};
   for (int i = 0; i < graph->initializer_count; ++i) table_put_string(&initialized, graph->initializers[i].name, graph);
   int kept = 0;
   for (int i = 0; i < graph->input_count; ++i)
-    if (!table_get_string(&initialized, graph->inputs[i].name)) graph->inputs[kept++] = graph->inputs[i];
+    if (!table_get_string(&initialized, graph->inputs[i].name))
+      graph->inputs[kept++] = graph->inputs[i];
+    else
+      vec_push(arena, &model->defaulted, graph->inputs[i]);
   graph->input_count = kept;
   arena_close(initialized.arena);
 }
@@ -347,7 +351,8 @@ static bool starts_as_a_model(Bytes bytes) {
 OnnxModel *model_parse(Bytes bytes, const char *name, ExternalFiles files) {
   Arena *arena = files.arena;
   OnnxModel *model = arena_new(arena, OnnxModel, 1);
-  *model = (OnnxModel){arena_string(arena, name), bytes, {0}, {.arena = arena}, {.arena = arena}, files};
+  *model =
+      (OnnxModel){arena_string(arena, name), bytes, .opsets.arena = arena, .functions.arena = arena, .files = files};
   Parser parser = {.arena = arena, .model = model};
   Cleanup note;
   note_push(&note, model->name);
@@ -362,7 +367,7 @@ OnnxModel *model_parse(Bytes bytes, const char *name, ExternalFiles files) {
   }
   if (!model->opsets.count) fail(FERRULE_INVALID_MODEL, "the model names no opset: the file may be truncated");
   if (!model->graph.output_count) fail(FERRULE_INVALID_MODEL, "the graph has no outputs");
-  drop_initialized_inputs(&model->graph);
+  set_defaulted_inputs_apart(arena, model);
   cleanup_pop(&note);
   return model;
 }
@@ -373,12 +378,15 @@ OnnxModel *onnx_parse(Arena *arena, Bytes bytes, const char *name, const char *f
 }
 
 int onnx_value_count(const OnnxModel *model, ferrule_side side) {
+  if (side == FERRULE_DEFAULTED_INPUT) return model->defaulted.count;
   return side == FERRULE_INPUT ? model->graph.input_count : model->graph.output_count;
 }
 
 ferrule_tensor_info onnx_value_info(const OnnxModel *model, ferrule_side side, int index) {
   ensure(index >= 0 && index < onnx_value_count(model, side));
-  const OnnxValue *value = side == FERRULE_INPUT ? &model->graph.inputs[index] : &model->graph.outputs[index];
+  const OnnxValue *value = side == FERRULE_INPUT    ? &model->graph.inputs[index]
+                           : side == FERRULE_OUTPUT ? &model->graph.outputs[index]
+                                                    : &model->defaulted.items[index];
   return (ferrule_tensor_info){.struct_size = sizeof(ferrule_tensor_info),
                                .name = value->name,
                                .dtype = (ferrule_dtype)value->type.element,

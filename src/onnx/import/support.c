@@ -1,4 +1,6 @@
 // Finds all of a model's unsupported parts, so that they are reported together.
+#include <stdio.h>
+
 #include "onnx/import/importer.h"
 #include "onnx/operators/table.h"
 
@@ -33,8 +35,12 @@ void report_problems(const Importer *importer) {
   int unlisted = count;
   for (int repeats = 0; repeats < 2; ++repeats)
     vec_each (problem, &importer->problems) {
-      if (problem->repeat != repeats || lines.length + strlen(problem->line) > MOST_LISTED_BYTES) continue;
-      text_printf(&lines, "\n  %s", problem->line);
+      if (problem->repeat != repeats) continue;
+      char line[MOST_LISTED_BYTES];
+      snprintf(line, sizeof line, "%s", problem->line);
+      message_escape(line, sizeof line, false);
+      if (lines.length + strlen(line) > MOST_LISTED_BYTES) continue;
+      text_printf(&lines, "\n  %s", line);
       --unlisted;
     }
   if (unlisted) text_printf(&lines, "\n  and %d more", unlisted);
