@@ -1,8 +1,6 @@
 #include "shapes.h"
 
-#include <ctype.h>
-#include <errno.h>
-#include <stdlib.h>
+#include <stdio.h>
 #include <string.h>
 
 const char *const shape_options[POINTS] = {"min_shapes", "opt_shapes", "max_shapes"};
@@ -13,34 +11,54 @@ bool is_shape_option(const char *name) {
   return false;
 }
 
-static bool parse_dims(const char *at, const char *end, Dims *dims) {
-  for (dims->rank = 0; dims->rank < MAX_RANK && isdigit((unsigned char)*at); ++at) {
-    errno = 0;
-    dims->extents[dims->rank++] = strtoll(at, (char **)&at, 10);
-    if (errno || at == end || tolower((unsigned char)*at) != 'x') return !errno && at == end;
-  }
-  return false;
+static const ferrule_tensor *find_shape(const ShapeRanges *ranges, int point, const char *input) {
+  for (int i = 0; i < ranges->counts[point]; ++i)
+    if (ranges->shapes[point][i].name && !strcmp(ranges->shapes[point][i].name, input))
+      return &ranges->shapes[point][i];
+  return NULL;
 }
 
-bool shape_list_next(const char **list, NamedShape *entry) {
-  if (!*list || !**list) return false;
-  const char *text = *list, *end = text + strcspn(text, ",");
-  const char *colon = memrchr(text, ':', (size_t)(end - text));
-  *entry = (NamedShape){.text = text, .length = (int)(end - text), .name_length = colon ? (int)(colon - text) : 0};
-  if (!colon || !parse_dims(colon + 1, end, &entry->dims)) entry->dims.rank = -1;
-  *list = end + strspn(end, ", ");
+static bool check_entry(ShapeRanges *ranges, int point, const ferrule_tensor *entry) {
+  const char *option = shape_options[point];
+  if (!entry->name) {
+    snprintf(ranges->problem, sizeof ranges->problem, "%s is not of the form NAME:1x3x224x224", option);
+  } else if (find_shape(ranges, point, entry->name) != entry) {
+    snprintf(ranges->problem, sizeof ranges->problem, "%s gives input '%s' two shapes", option, entry->name);
+  } else {
+    for (int other = 0; other < POINTS; ++other) {
+      const ferrule_tensor *shape = find_shape(ranges, other, entry->name);
+      if (shape && shape->rank == entry->rank) continue;
+      snprintf(ranges->problem, sizeof ranges->problem,
+               "input '%s' needs a shape of one rank in each of min_shapes, opt_shapes and max_shapes", entry->name);
+    }
+  }
+  return !*ranges->problem;
+}
+
+bool shape_ranges_read(ShapeRanges *ranges, const char *const lists[POINTS]) {
+  *ranges = (ShapeRanges){0};
+  for (int point = 0; point < POINTS; ++point) {
+    if (!lists[point] || !ferrule_parse_shapes(lists[point], &ranges->shapes[point], &ranges->counts[point])) continue;
+    snprintf(ranges->problem, sizeof ranges->problem, "%s: %s", shape_options[point], ferrule_last_error());
+    return false;
+  }
+  for (int point = 0; point < POINTS; ++point)
+    for (int i = 0; i < ranges->counts[point]; ++i)
+      if (!check_entry(ranges, point, &ranges->shapes[point][i])) return false;
   return true;
 }
 
-bool shape_is_of(const NamedShape *entry, const char *input) {
-  return (size_t)entry->name_length == strlen(input) && !strncmp(entry->text, input, strlen(input));
+void shape_ranges_free(ShapeRanges *ranges) {
+  for (int point = 0; point < POINTS; ++point) ferrule_free(ranges->shapes[point]);
 }
 
-Dims shape_list_find(const char *list, const char *input) {
-  Dims found = {.rank = -1};
-  for (NamedShape entry; shape_list_next(&list, &entry);)
-    if (shape_is_of(&entry, input)) found = entry.dims;
-  return found;
+bool shape_ranges_find(const ShapeRanges *ranges, const char *input, Dims range[POINTS]) {
+  for (int point = 0; point < POINTS; ++point) {
+    const ferrule_tensor *shape = find_shape(ranges, point, input);
+    range[point].rank = shape ? shape->rank : -1;
+    for (int axis = 0; axis < range[point].rank; ++axis) range[point].extents[axis] = shape->dims[axis];
+  }
+  return range[MIN].rank >= 0;
 }
 
 bool range_holds(const Dims range[POINTS], const Dims *dims) {

@@ -18,18 +18,18 @@ typedef enum Point { MIN, OPT, MAX, POINTS } Point;
 extern const char *const shape_options[POINTS];
 bool is_shape_option(const char *name);
 
-// One entry of a list such as "a:1x3,b:4". A name may hold colons.
-typedef struct NamedShape {
-  const char *text;
-  int length, name_length;
-  Dims dims; // of rank -1 if the entry is malformed
-} NamedShape;
+// What those options say. Each input that one of them names is in all three, with one rank.
+typedef struct ShapeRanges {
+  ferrule_tensor *shapes[POINTS];
+  int32_t counts[POINTS];
+  char problem[1024];
+} ShapeRanges;
 
-// Reads the entry at `*list`, which may be NULL, and moves past it. False if there are no more.
-bool shape_list_next(const char **list, NamedShape *entry);
-bool shape_is_of(const NamedShape *entry, const char *input);
-// Of rank -1 if the list does not name the input.
-Dims shape_list_find(const char *list, const char *input);
+// A list may be NULL. After false, `problem` says why. The ranges must be freed in either case.
+bool shape_ranges_read(ShapeRanges *ranges, const char *const lists[POINTS]);
+void shape_ranges_free(ShapeRanges *ranges);
+// False, with ranks of -1, if the input has no range.
+bool shape_ranges_find(const ShapeRanges *ranges, const char *input, Dims range[POINTS]);
 
 bool range_holds(const Dims range[POINTS], const Dims *dims);
 size_t bytes_of(ferrule_dtype dtype, int32_t rank, const int64_t *extents);

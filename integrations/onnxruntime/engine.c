@@ -7,8 +7,17 @@
 
 #include "group.h"
 
-// The name covers the release, the model, the options and the ranges. Empty if there is no cache.
-static OrtStatus *cache_path(const Group *group, char path[PATH_MAX]) {
+static void append_file(Buffer *key, const char *path) {
+  FILE *file = path ? fopen(path, "rbe") : NULL;
+  if (!file) return;
+  char block[4096];
+  for (size_t size; (size = fread(block, 1, sizeof block, file));) buffer_append(key, block, size);
+  fclose(file);
+}
+
+// The name covers the release, the model, the options, the calibration cache's content and the ranges. Empty if there
+// is no cache.
+static OrtStatus *cache_path(const Group *group, bool has_sample, char path[PATH_MAX]) {
   const char *folder = setting(group->settings, "engine_cache");
   *path = 0;
   if (!folder) return NULL;
@@ -21,6 +30,8 @@ static OrtStatus *cache_path(const Group *group, char path[PATH_MAX]) {
     buffer_append(&key, names[i], strlen(names[i]) + 1);
     buffer_append(&key, values[i], strlen(values[i]) + 1);
   }
+  buffer_append(&key, &has_sample, sizeof has_sample);
+  append_file(&key, setting(group->settings, "calibration_cache"));
   buffer_append(&key, ferrule_version(), strlen(ferrule_version()));
   buffer_append(&key, &group->model_digest, sizeof group->model_digest);
   for (int i = 0; i < group->input_count; ++i)
@@ -58,10 +69,19 @@ static ferrule_status adopt(Group *group, ferrule_engine *engine) {
 }
 
 // A cache only saves time, so what goes wrong with it is logged.
-static bool load(Group *group, const char *path, const ferrule_options *options) {
+static bool load(Group *group, const char *path, const ferrule_options *options, const ferrule_tensor *sample) {
   ferrule_engine *engine = NULL;
   if (!*path || access(path, F_OK)) return false;
-  const bool loaded = !ferrule_engine_load(path, options, &engine) && !adopt(group, engine);
+  bool loaded = !ferrule_engine_load(path, options, &engine) && !adopt(group, engine);
+  // An input that decides an axis is built in, perhaps with another value than this process gives it.
+  const ferrule_tensor *outputs;
+  if (loaded && sample &&
+      ferrule_context_run(group->context, sample, group->input_count, &outputs) == FERRULE_INVALID_ARGUMENT) {
+    ferrule_context_destroy(group->context);
+    group->context = NULL;
+    loaded = false;
+  }
+  ferrule_context_set_run_counter(group->context, 0);
   if (loaded)
     settings_log(group->settings, ORT_LOGGING_LEVEL_INFO, "loaded an engine from the cache");
   else
@@ -70,15 +90,18 @@ static bool load(Group *group, const char *path, const ferrule_options *options)
   return loaded;
 }
 
-static OrtStatus *build(Group *group, const char *path, const ferrule_options *options) {
+static OrtStatus *build(Group *group, bool has_sample, const ferrule_options *options) {
+  char path[PATH_MAX];
   ferrule_engine *engine;
   const ferrule_status built = ferrule_build(group->model, options, &engine);
   group->may_need_sample = built == FERRULE_INVALID_ARGUMENT;
   TRY(status_of(built));
-  if (*path) mkdir(setting(group->settings, "engine_cache"), 0777); // saving reports a failure
+  OrtStatus *status = cache_path(group, has_sample, path); // the build may have written the calibration cache
+  if (status) *path = 0;
+  if (*path) mkdir(setting(group->settings, "engine_cache"), 0700); // saving reports a failure
   if (*path && ferrule_engine_save(engine, path))
     settings_log(group->settings, ORT_LOGGING_LEVEL_WARNING, ferrule_last_error());
-  OrtStatus *status = status_of(adopt(group, engine));
+  if (!status) status = status_of(adopt(group, engine));
   ferrule_engine_destroy(engine);
   return status;
 }
@@ -88,10 +111,10 @@ OrtStatus *group_prepare(Group *group, const ferrule_tensor *sample) {
   ferrule_options *options;
   ferrule_context_destroy(group->context);
   group->context = NULL;
-  TRY(cache_path(group, path));
+  TRY(cache_path(group, sample != NULL, path));
   TRY(status_of(ferrule_options_create(&options)));
   OrtStatus *status = describe_build(group, sample, options);
-  if (!status && !load(group, path, options)) status = build(group, path, options);
+  if (!status && !load(group, path, options, sample)) status = build(group, sample != NULL, options);
   ferrule_options_destroy(options);
   return status;
 }

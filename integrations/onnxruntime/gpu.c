@@ -3,31 +3,22 @@
 
 #include "provider.h"
 
-static OrtStatus *checked(int result, const char *action) {
-  return result ? refusal("cannot %s: CUDA error %d", action, result) : NULL;
-}
-
-OrtStatus *gpu_enter(void) { return checked(driver_enter(0), "use GPU 0"); }
+OrtStatus *gpu_enter(void) { return status_of(ferrule_device_enter(0)); }
 
 OrtStatus *gpu_leave(void) {
-  const int result = driver.wait(NULL);
-  driver_leave();
-  return checked(result, "finish the GPU's work");
+  OrtStatus *status = status_of(ferrule_stream_wait(NULL));
+  ferrule_device_leave();
+  return status;
 }
 
 void *gpu_allocate(size_t bytes) {
   void *memory;
-  return driver.allocate(&memory, bytes ? bytes : 1) ? NULL : memory;
-}
-
-void gpu_free(void *memory) {
-  if (memory) driver.free(memory);
+  return ferrule_device_allocate(bytes, &memory) ? NULL : memory;
 }
 
 OrtStatus *gpu_copy(void *to, bool to_gpu, const void *from, bool from_gpu, size_t bytes) {
-  if (!bytes) return NULL;
-  TRY(checked(driver.copy[to_gpu][from_gpu](to, from, bytes, NULL), "copy a tensor"));
-  return checked(driver.wait(NULL), "copy a tensor");
+  TRY(status_of(ferrule_device_copy(to, (ferrule_place)to_gpu, from, (ferrule_place)from_gpu, bytes, NULL)));
+  return status_of(ferrule_stream_wait(NULL));
 }
 
 // ---- The allocator ----
@@ -58,7 +49,7 @@ static bool entered(void) {
 static void drop_idle_blocks(Allocator *allocator) {
   for (Block *block = allocator->blocks; block < allocator->blocks + KEPT_BLOCKS; ++block) {
     if (block->in_use) continue;
-    gpu_free(block->memory);
+    ferrule_device_free(block->memory);
     *block = (Block){0};
   }
 }
@@ -99,7 +90,7 @@ static void allocator_give_back(OrtAllocator *base, void *memory) {
   }
   pthread_mutex_unlock(&allocator->lock);
   if (kept || !entered()) return;
-  gpu_free(memory);
+  ferrule_device_free(memory);
   ort->ReleaseStatus(gpu_leave());
 }
 

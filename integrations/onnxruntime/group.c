@@ -68,7 +68,7 @@ static OrtStatus *run_from_host(Group *group, OrtKernelContext *call) {
 // NULL if there is no memory.
 static void *staging_of(Port *port, size_t bytes) {
   if (port->staging && bytes <= port->staging_bytes) return port->staging;
-  gpu_free(port->staging);
+  ferrule_device_free(port->staging);
   port->staging_bytes = bytes;
   return port->staging = gpu_allocate(bytes);
 }
@@ -102,6 +102,8 @@ static OrtStatus *run_on_device(Group *group, OrtKernelContext *call) {
     TRY(status_of(ferrule_context_set_address(context, output->name, data)));
   }
   TRY(status_of(ferrule_context_enqueue(context, NULL)));
+  TRY(status_of(ferrule_stream_wait(NULL)));
+  TRY(status_of(ferrule_context_status(context)));
   for (int i = 0; i < group->output_count; ++i) {
     Port *output = &group->outputs[i];
     if (!output->is_staged) continue;
@@ -171,7 +173,7 @@ static OrtStatus *read_ports(Group *group, ferrule_side side, Port **ports, int3
     TRY(status_of(ferrule_model_tensor_info(group->model, side, i, &info)));
     *port = (Port){.name = info.name, .dtype = info.dtype, .dims.rank = info.rank};
     if (side == FERRULE_OUTPUT) continue;
-    TRY(settings_range(group->settings, port->name, port->range, &port->range_is_given));
+    port->range_is_given = shape_ranges_find(&group->settings->ranges, port->name, port->range);
     bool fixed = info.rank >= 0;
     for (int axis = 0; axis < info.rank; ++axis) {
       port->dims.extents[axis] = info.dims[axis];
@@ -221,8 +223,8 @@ OrtStatus *group_create(const Settings *settings, const OrtGraph *graph, const O
 
 static OrtStatus *free_staging(Group *group, OrtKernelContext *call) {
   (void)call;
-  for (int i = 0; i < group->input_count; ++i) gpu_free(group->inputs[i].staging);
-  for (int i = 0; i < group->output_count; ++i) gpu_free(group->outputs[i].staging);
+  for (int i = 0; i < group->input_count; ++i) ferrule_device_free(group->inputs[i].staging);
+  for (int i = 0; i < group->output_count; ++i) ferrule_device_free(group->outputs[i].staging);
   return NULL;
 }
 

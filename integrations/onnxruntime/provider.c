@@ -101,6 +101,7 @@ static OrtStatus *supported_devices(OrtEpFactory *base, const OrtHardwareDevice 
 static void release_provider(OrtEpFactory *factory, OrtEp *provider) {
   (void)factory;
   ort->ReleaseKeyValuePairs(((Provider *)provider)->settings.given);
+  shape_ranges_free(&((Provider *)provider)->settings.ranges);
   free(provider);
 }
 
@@ -191,7 +192,7 @@ FERRULE_API OrtStatus *CreateEpFactories(const char *registered_as, const OrtApi
   if (room < 2) return refusal("there is no room for its providers");
   TRY(create_factory("FerruleExecutionProvider", &factories[0]));
   *count = 1;
-  if (!driver_open()) return NULL;
+  if (!ferrule_device_count()) return NULL;
   TRY(create_factory("FerruleCudaExecutionProvider", &factories[1]));
   *count = 2;
   return ort->CreateMemoryInfo_V2("FerruleCuda", OrtMemoryInfoDeviceType_GPU, NVIDIA, 0, OrtDeviceMemoryType_DEFAULT, 0,

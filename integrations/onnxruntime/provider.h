@@ -8,7 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "driver.h"
+#include "ferrule_device.h"
 #include "shapes.h"
 
 // Set once, when the library is registered.
@@ -44,6 +44,7 @@ enum { OLDEST_API = 24, NVIDIA = 0x10DE, MOST_DOMAINS = 256 };
 
 typedef struct Settings {
   OrtKeyValuePairs *given; // without the provider's prefix
+  ShapeRanges ranges;
   const OrtLogger *logger;
   bool on_device; // ONNX Runtime keeps the tensors in GPU memory
 } Settings;
@@ -52,8 +53,8 @@ typedef struct Settings {
 OrtStatus *settings_read(Settings *settings, const OrtSessionOptions *options, const char *provider);
 const char *setting(const Settings *settings, const char *name); // NULL if it is not given
 bool settings_exclude(const Settings *settings, const char *op_type);
-// Sets the shapes that are given for the input, and says whether there are any.
-OrtStatus *settings_range(const Settings *settings, const char *input, Dims range[POINTS], bool *given);
+// Refuses a range for something that is no tensor of the graph.
+OrtStatus *settings_check_ranges(const Settings *settings, const OrtGraph *graph);
 OrtStatus *settings_apply(const Settings *settings, ferrule_options *options);
 void settings_log(const Settings *settings, OrtLoggingLevel level, const char *message);
 
@@ -94,7 +95,7 @@ void group_destroy(OrtNodeComputeInfo *group);
 
 // ---- gpu.c ----
 
-// These need driver_open to have found a GPU.
+// These need a GPU.
 OrtStatus *gpu_allocator_create(const OrtMemoryInfo *memory, OrtAllocator **allocator);
 void gpu_allocator_destroy(OrtAllocator *allocator);
 OrtDataTransferImpl *gpu_transfer(void);
@@ -104,5 +105,4 @@ OrtStatus *gpu_enter(void);
 OrtStatus *gpu_leave(void);
 // Between those two. NULL if there is no memory.
 void *gpu_allocate(size_t bytes);
-void gpu_free(void *memory);
 OrtStatus *gpu_copy(void *to, bool to_gpu, const void *from, bool from_gpu, size_t bytes);

@@ -19,12 +19,30 @@ bool settings_exclude(const Settings *settings, const char *op_type) {
   return false;
 }
 
-OrtStatus *settings_range(const Settings *settings, const char *input, Dims range[POINTS], bool *given) {
-  for (int point = 0; point < POINTS; ++point)
-    range[point] = shape_list_find(setting(settings, shape_options[point]), input);
-  if (range[MIN].rank != range[OPT].rank || range[OPT].rank != range[MAX].rank)
-    return refusal("input '%s' needs a shape of one rank in each of min_shapes, opt_shapes and max_shapes", input);
-  *given = range[MIN].rank >= 0;
+static OrtStatus *find_name(const OrtValueInfo **values, size_t count, const char *wanted, bool *found) {
+  for (size_t i = 0; i < count && !*found; ++i) {
+    const char *name = "";
+    if (values[i]) TRY(ort->GetValueInfoName(values[i], &name));
+    *found = !strcmp(name, wanted);
+  }
+  return NULL;
+}
+
+static OrtStatus *find_in_node(const OrtNode *node, const char *wanted, bool *found) {
+  LIST(OrtValueInfo, inputs, node, Node_GetNumInputs, Node_GetInputs);
+  return find_name(inputs, inputs_count, wanted, found);
+}
+
+OrtStatus *settings_check_ranges(const Settings *settings, const OrtGraph *graph) {
+  LIST(OrtValueInfo, inputs, graph, Graph_GetNumInputs, Graph_GetInputs);
+  LIST(OrtNode, nodes, graph, Graph_GetNumNodes, Graph_GetNodes);
+  for (int i = 0; i < settings->ranges.counts[MIN]; ++i) {
+    const char *name = settings->ranges.shapes[MIN][i].name;
+    bool found = false;
+    TRY(find_name(inputs, inputs_count, name, &found));
+    for (size_t n = 0; n < nodes_count && !found; ++n) TRY(find_in_node(nodes[n], name, &found));
+    if (!found) return refusal("min_shapes names '%s', which the model lacks", name);
+  }
   return NULL;
 }
 
@@ -49,14 +67,10 @@ OrtStatus *settings_apply(const Settings *settings, ferrule_options *options) {
   return NULL;
 }
 
-static OrtStatus *check_settings(const Settings *settings) {
-  for (int point = 0; point < POINTS; ++point) {
-    const char *list = setting(settings, shape_options[point]);
-    for (NamedShape entry; shape_list_next(&list, &entry);)
-      if (entry.dims.rank < 0)
-        return refusal("%s has '%.*s', which is not of the form NAME:1x3x224x224", shape_options[point], entry.length,
-                       entry.text);
-  }
+static OrtStatus *check_settings(Settings *settings) {
+  const char *lists[POINTS];
+  for (int point = 0; point < POINTS; ++point) lists[point] = setting(settings, shape_options[point]);
+  if (!shape_ranges_read(&settings->ranges, lists)) return refusal("%s", settings->ranges.problem);
   ferrule_options *options;
   TRY(status_of(ferrule_options_create(&options)));
   OrtStatus *status = settings_apply(settings, options);
@@ -77,6 +91,7 @@ OrtStatus *settings_read(Settings *settings, const OrtSessionOptions *options, c
     if (!strncasecmp(names[i], prefix, length)) ort->AddKeyValuePair(settings->given, names[i] + length, values[i]);
   ort->ReleaseKeyValuePairs(all);
   if (settings->on_device && setting(settings, "device")) return refusal("%s always uses GPU 0", provider);
-  if (!setting(settings, "device")) ort->AddKeyValuePair(settings->given, "device", driver_open() ? "cuda:0" : "cpu");
+  if (!setting(settings, "device"))
+    ort->AddKeyValuePair(settings->given, "device", ferrule_device_count() ? "cuda:0" : "cpu");
   return check_settings(settings);
 }

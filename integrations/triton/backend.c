@@ -22,13 +22,6 @@ TritonError *error_of(ferrule_status status) {
   return TRITONSERVER_ErrorNew(status == FERRULE_OUT_OF_MEMORY ? TRITON_UNAVAILABLE : code, ferrule_last_error());
 }
 
-TritonError *cuda_error(int result, const char *action) {
-  if (!result) return NULL;
-  char message[LONGEST_MESSAGE];
-  snprintf(message, sizeof message, "cannot %s: CUDA error %d", action, result);
-  return TRITONSERVER_ErrorNew(TRITON_INTERNAL, message);
-}
-
 TritonError *allocate(void *variable, size_t count, size_t size) {
   *(void **)variable = calloc(count ? count : 1, size);
   return *(void **)variable ? NULL : TRITONSERVER_ErrorNew(TRITON_UNAVAILABLE, "out of host memory");
@@ -82,8 +75,7 @@ FERRULE_API TritonError *TRITONBACKEND_ModelFinalize(TritonModel *handle) {
 static TritonError *start_instance(Instance *instance) {
   ferrule_engine *engine;
   TRY(model_engine(instance->model, instance->device, &engine));
-  if (instance->device != HOST)
-    TRY(cuda_error(driver.create_stream(&instance->stream, STREAM_NON_BLOCKING), "make a stream"));
+  if (instance->device != HOST) TRY(error_of(ferrule_stream_create(&instance->stream)));
   return error_of(ferrule_context_create(engine, &instance->context));
 }
 
@@ -121,7 +113,7 @@ FERRULE_API TritonError *TRITONBACKEND_ModelInstanceFinalize(TritonInstance *han
       slot_free(instance, &instance->slots[side][i]);
     free(instance->slots[side]);
   }
-  if (!error && instance->stream) driver.destroy_stream(instance->stream);
+  if (!error) ferrule_stream_destroy(instance->stream);
   if (!error) device_leave(instance->device);
   free(instance);
   return error;

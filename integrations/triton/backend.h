@@ -9,7 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "driver.h"
+#include "ferrule_device.h"
 #include "shapes.h"
 #include "triton.h"
 
@@ -20,7 +20,7 @@
   } while (0)
 
 // A device is a GPU's number, or this.
-enum { HOST = -1 };
+enum { HOST = -1, MOST_GPUS = 256 };
 
 // An input or an output of the engine.
 typedef struct Port {
@@ -64,9 +64,8 @@ typedef struct Instance {
 
 // An error that blames the request or the configuration, for which HTTP's status is 400.
 TritonError *refusal(const char *format, ...) __attribute__((format(printf, 1, 2)));
-// NULL for FERRULE_OK, and for CUDA's 0.
+// NULL for FERRULE_OK.
 TritonError *error_of(ferrule_status status);
-TritonError *cuda_error(int result, const char *action);
 // Sets the pointer at `variable` to zeroed memory.
 TritonError *allocate(void *variable, size_t count, size_t size);
 void log_line(const Model *model, int level, const char *message);

@@ -1,6 +1,8 @@
 // Whether an engine can serve several requests in one run.
 #include "backend.h"
 
+enum { USUAL_ROWS = 32 }; // of a batch, where neither the engine nor the configuration has a limit
+
 // The engine's account names the symbol of each extent that varies.
 static TritonError *shares_first_axis(const Model *model, bool *shares) {
   char *text;
@@ -29,7 +31,10 @@ TritonError *batching_limit(const Model *model, int64_t *rows) {
     Dims range[POINTS];
     TRY(model_range(model, profile, model->ports[FERRULE_INPUT], range));
     takes_one |= range[MIN].extents[0] <= 1;
-    if (range[MAX].extents[0] > most) most = range[MAX].extents[0];
+    int64_t limit = range[MAX].extents[0];
+    if (limit >= FERRULE_OPEN_EXTENT && !json_integer_value(json_object_get(model->config, "max_batch_size")))
+      limit = range[OPT].extents[0] > USUAL_ROWS ? range[OPT].extents[0] : USUAL_ROWS;
+    if (limit > most) most = limit;
   }
   *rows = takes_one ? most : 0;
   return NULL;

@@ -185,8 +185,10 @@ static TritonError *add_outputs(const Instance *instance, TritonRequest *request
 }
 
 // Nothing may still be reading a request, or writing a response, when it is handed back. So this waits in any case.
+// It also takes the run's fault, if it had one, which would otherwise fail the next request.
 static TritonError *after_waiting(const Instance *instance, TritonError *error) {
   TritonError *waited = instance_wait(instance);
+  if (!waited) waited = error_of(ferrule_context_status(instance->context));
   if (!error) return waited;
   TRITONSERVER_ErrorDelete(waited);
   return error;

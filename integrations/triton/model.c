@@ -42,20 +42,6 @@ static TritonError *set_options(Model *model, int device, ferrule_options *optio
   return error_of(ferrule_options_set(options, "device", place));
 }
 
-static TritonError *check_shape_list(const Model *model, const ferrule_model *onnx, const char *option) {
-  const char *list = parameter(model, option);
-  for (NamedShape entry; shape_list_next(&list, &entry);) {
-    if (entry.dims.rank < 0)
-      return refusal("%s has '%.*s', which is not of the form NAME:1x3x224x224", option, entry.length, entry.text);
-    bool found = false;
-    ferrule_tensor_info info = {.struct_size = sizeof info};
-    for (int i = 0; !found && i < ferrule_model_tensor_count(onnx, FERRULE_INPUT); ++i)
-      found = !ferrule_model_tensor_info(onnx, FERRULE_INPUT, i, &info) && shape_is_of(&entry, info.name);
-    if (!found) return refusal("%s names '%.*s', which is not an input", option, entry.name_length, entry.text);
-  }
-  return NULL;
-}
-
 // From 1 to max_batch_size rows, if the first extent is the only one that varies.
 static bool range_of_batches(const Model *model, const ferrule_tensor_info *input, Dims range[POINTS]) {
   const int64_t most = json_integer_value(json_object_get(model->config, "max_batch_size"));
@@ -70,28 +56,58 @@ static bool range_of_batches(const Model *model, const ferrule_tensor_info *inpu
   return true;
 }
 
-static TritonError *set_ranges(const Model *model, const ferrule_model *onnx, ferrule_options *options) {
-  for (int point = 0; point < POINTS; ++point) TRY(check_shape_list(model, onnx, shape_options[point]));
-  for (int i = 0; i < ferrule_model_tensor_count(onnx, FERRULE_INPUT); ++i) {
+static TritonError *set_range(ferrule_options *options, const char *input, const Dims range[POINTS]) {
+  return error_of(ferrule_options_set_shape_range(options, 0, input, range[MIN].rank, range[MIN].extents,
+                                                  range[OPT].extents, range[MAX].extents));
+}
+
+static bool config_lists_input(const Model *model, const char *name) {
+  const json_t *inputs = json_object_get(model->config, "input");
+  for (size_t i = 0; i < json_array_size(inputs); ++i)
+    if (!strcmp(text_of(json_array_get(inputs, i), "name"), name)) return true;
+  return false;
+}
+
+// An input with a default value takes the requests' if the configuration lists it, which having a range brings about.
+static TritonError *set_default_ranges(const Model *model, const ferrule_model *onnx, ferrule_side side,
+                                       ferrule_options *options) {
+  for (int i = 0; i < ferrule_model_tensor_count(onnx, side); ++i) {
     ferrule_tensor_info input = {.struct_size = sizeof input};
-    TRY(error_of(ferrule_model_tensor_info(onnx, FERRULE_INPUT, i, &input)));
     Dims range[POINTS];
-    for (int point = 0; point < POINTS; ++point)
-      range[point] = shape_list_find(parameter(model, shape_options[point]), input.name);
-    if (range[MIN].rank != range[OPT].rank || range[OPT].rank != range[MAX].rank)
-      return refusal("input '%s' needs a shape of one rank in each of min_shapes, opt_shapes and max_shapes",
-                     input.name);
-    if (range[MIN].rank < 0 && !range_of_batches(model, &input, range)) continue;
-    TRY(error_of(ferrule_options_set_shape_range(options, 0, input.name, range[MIN].rank, range[MIN].extents,
-                                                 range[OPT].extents, range[MAX].extents)));
+    TRY(error_of(ferrule_model_tensor_info(onnx, side, i, &input)));
+    if (side == FERRULE_DEFAULTED_INPUT && !config_lists_input(model, input.name)) continue;
+    bool fixed = side == FERRULE_DEFAULTED_INPUT && input.rank >= 0;
+    for (int axis = 0; axis < input.rank; ++axis) fixed &= input.dims[axis] >= 0;
+    if (fixed)
+      TRY(error_of(
+          ferrule_options_set_shape_range(options, 0, input.name, input.rank, input.dims, input.dims, input.dims)));
+    else if (range_of_batches(model, &input, range))
+      TRY(set_range(options, input.name, range));
   }
   return NULL;
+}
+
+// A build refuses a range for what is not an input.
+static TritonError *set_given_ranges(const Model *model, ferrule_options *options) {
+  const char *lists[POINTS];
+  for (int point = 0; point < POINTS; ++point) lists[point] = parameter(model, shape_options[point]);
+  ShapeRanges ranges;
+  TritonError *error = shape_ranges_read(&ranges, lists) ? NULL : refusal("%s", ranges.problem);
+  for (int i = 0; !error && i < ranges.counts[MIN]; ++i) {
+    Dims range[POINTS];
+    shape_ranges_find(&ranges, ranges.shapes[MIN][i].name, range);
+    error = set_range(options, ranges.shapes[MIN][i].name, range);
+  }
+  shape_ranges_free(&ranges);
+  return error;
 }
 
 static TritonError *build(const Model *model, ferrule_options *options, ferrule_engine **engine) {
   ferrule_model *onnx;
   TRY(error_of(ferrule_model_open(model->path, &onnx)));
-  TritonError *error = set_ranges(model, onnx, options);
+  TritonError *error = set_default_ranges(model, onnx, FERRULE_INPUT, options);
+  if (!error) error = set_default_ranges(model, onnx, FERRULE_DEFAULTED_INPUT, options);
+  if (!error) error = set_given_ranges(model, options);
   if (!error) error = error_of(ferrule_build(onnx, options, engine));
   ferrule_model_destroy(onnx);
   return error;

@@ -217,8 +217,10 @@ def test_a_bad_request_is_refused_by_cause(server: Server, feed: Feed, cause: st
     ("config", "cause"),
     [
         (parameter("precission", "fp16"), "precission"),
-        (parameter("min_shapes", "x:1xx2"), "min_shapes has 'x:1xx2'"),
-        (parameter("max_shapes", "z:4x2"), "'z', which is not an input"),
+        (parameter("min_shapes", "x:1xx2"), 'min_shapes: "x:1xx2" is not a shape'),
+        (parameter("max_shapes", "x:4x2"), "'x' needs a shape of one rank in each"),
+        (ranges("x:1x2,x:2x2", "x:4x2"), "gives input 'x' two shapes"),
+        (ranges("z:1x2", "z:4x2"), "'z'"),
         ('input { name: "x" data_type: TYPE_FP16 dims: 2 }', "TYPE_FP16 in the configuration"),
         ('max_batch_size: 4 input { name: "x" dims: 5 }', "axis 1 of input 'x' is 5"),
         ('output { name: "z" }', "no output 'z'"),
