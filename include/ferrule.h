@@ -327,7 +327,7 @@ typedef struct ferrule_timing_options {
   double warm_up_ms;
   int32_t transfers;  /* non-zero: copy inputs and outputs between host and device in every run */
   int32_t no_graph;   /* non-zero: launch kernels directly */
-  int32_t per_kernel; /* non-zero: also time each kernel alone */
+  int32_t per_kernel; /* non-zero: also time each kernel */
 } ferrule_timing_options;
 
 /* Times inferences on `inputs`, which are in host memory. Inputs left out get seeded values at the current shape, or

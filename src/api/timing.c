@@ -23,7 +23,7 @@ void timing_note_fault(Timing *timing, const char *fault) {
   timing->fault = arena_string(timing->arena, fault);
 }
 
-void timing_add_kernel(Timing *timing, const Step *step, const Node *node, double time) {
+TimedKernel *timing_add_kernel(Timing *timing, const Step *step, const Node *node, double time) {
   const void *key = step ? (const void *)step : node;
   TimedKernel *kernel = table_get_pointer(&timing->kernel_index, key);
   if (!kernel) {
@@ -32,6 +32,7 @@ void timing_add_kernel(Timing *timing, const Step *step, const Node *node, doubl
     vec_push(timing->arena, &timing->kernels, kernel);
   }
   vec_push(timing->arena, &kernel->times, time);
+  return kernel;
 }
 
 static int by_value(const void *a, const void *b) {
@@ -102,7 +103,9 @@ static void put_kernels(json_t *list, const Timing *timing) {
       describe_node(entry, kernel->node);
     json_put(entry, "count", json_integer(kernel->times.count));
     json_put(entry, "total_ms", json_finite(put_statistics(entry, kernel->times.items, kernel->times.count)));
-    if (kernel->step) roofline_place(entry, &timing->roofline);
+    if (!kernel->step) continue;
+    json_put(entry, "alone_ms", json_finite(kernel->alone / kernel->times.count));
+    roofline_place(entry, &timing->roofline);
   }
 }
 

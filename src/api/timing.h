@@ -13,6 +13,7 @@ typedef struct TimedKernel {
   const Step *step;
   const Node *node;
   Vec(double) times;
+  double alone; // of a step, summed over those occasions
 } TimedKernel;
 
 // A card's peaks, in each second.
@@ -46,7 +47,7 @@ bool timing_wants_more(const Timing *timing, int done, double start);
 bool timing_wants_profile(const Timing *timing, double start);
 // Fails if the caller gave all the inputs. Seeds that a model cannot take still give a time. `fault` may be NULL.
 void timing_note_fault(Timing *timing, const char *fault);
-void timing_add_kernel(Timing *timing, const Step *step, const Node *node, double time);
+TimedKernel *timing_add_kernel(Timing *timing, const Step *step, const Node *node, double time);
 
 // Each fills in the outputs, the runs, the wall time and the kernels. The context is entered and bound.
 void timing_measure_gpu(Timing *timing);

@@ -85,8 +85,8 @@ static void warm_up(const Pipeline *p) {
   } while ((seconds_now() - start) * 1e3 < p->timing->options.warm_up_ms);
 }
 
-static void observe_step(void *timing, const Step *step, double microseconds) {
-  if (step_is_listed(step)) timing_add_kernel(timing, step, NULL, microseconds / 1e3);
+static void observe_step(void *timing, const Step *step, StepTimes times) {
+  if (step_is_listed(step)) timing_add_kernel(timing, step, NULL, times.within / 1e3)->alone += times.alone / 1e3;
 }
 
 void timing_measure_gpu(Timing *timing) {

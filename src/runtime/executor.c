@@ -122,16 +122,21 @@ static void steer(const Enqueue *run) {
   fail(error.status, "%s", error.message);
 }
 
+// Records the run's steps, if that has not been tried yet.
+static bool is_recorded(const Enqueue *run) {
+  Schedule *schedule = run->schedule;
+  if (!schedule->recording && !schedule->steered) {
+    schedule->recording = run_record(run);
+    schedule->steered = !schedule->recording;
+  }
+  return !schedule->steered;
+}
+
 void executor_enqueue(Executor *executor, void *stream, LaunchMode mode) {
   Range range;
   range_open(&range, "ferrule_context_enqueue");
   const Enqueue run = start_run(executor, stream);
-  Schedule *schedule = run.schedule;
-  if (!schedule->recording && !schedule->steered) {
-    schedule->recording = run_record(&run);
-    schedule->steered = !schedule->recording;
-  }
-  if (schedule->steered)
+  if (!is_recorded(&run))
     steer(&run);
   else
     replay(&run, mode);
@@ -139,15 +144,21 @@ void executor_enqueue(Executor *executor, void *stream, LaunchMode mode) {
   range_close(&range);
 }
 
+static void replay_automatically(const Enqueue *run) { replay(run, LAUNCH_AUTOMATIC); }
+
 void executor_profile(Executor *executor, void *stream, StepObserver observe, void *user) {
   if (device_is_capturing(stream))
     fail(FERRULE_INVALID_ARGUMENT, "steps cannot be timed while the stream is being captured");
   for (int i = 0; i < 2; ++i)
     if (!executor->marks[i]) executor->marks[i] = device_event(executor->arena);
   Enqueue run = start_run(executor, stream);
+  const bool recorded = is_recorded(&run);
   run.observe = observe;
   run.observer_user = user;
-  steer(&run);
+  if (recorded)
+    run_observe_recording(&run, replay_automatically);
+  else
+    steer(&run);
   run_deliver(&run);
   device_wait(stream);
 }

@@ -9,6 +9,9 @@ typedef struct Program Program;
 
 Program *program_load(Arena *arena, const Plan *plan);
 
+// The same program with its own copy of each weight of more than `least_bytes`. `program` must last as long.
+Program *program_with_copied_weights(Arena *arena, const Program *program, size_t least_bytes);
+
 // One inference at a time: bindings, addresses, activations and captured graphs. It is released with the arena.
 typedef struct Executor Executor;
 
@@ -38,6 +41,13 @@ void executor_enqueue(Executor *executor, void *stream, LaunchMode mode);
 // The message of a fault that a finished run has met, or NULL. Each is returned once. It calls no driver function.
 const char *executor_take_fault(Executor *executor);
 
-// Reports the time of each step that works on the device. Steps are repeated to time them, so the outputs may be wrong.
-typedef void (*StepObserver)(void *user, const Step *step, double microseconds);
+typedef struct StepTimes {
+  // Microseconds within a whole run, whose steps add up to its time; or `alone`, in a run that data steers.
+  double within;
+  double alone; // repeated back to back, so with its operands and its code in the caches
+} StepTimes;
+
+// Reports the times of each step that works on the device. Steps are repeated to time them, so the outputs may be
+// wrong.
+typedef void (*StepObserver)(void *user, const Step *step, StepTimes times);
 void executor_profile(Executor *executor, void *stream, StepObserver observe, void *user);

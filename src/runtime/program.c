@@ -125,3 +125,20 @@ Program *program_load(Arena *arena, const Plan *plan) {
   arena_defer(arena, free_arena, owner);
   return program;
 }
+
+Program *program_with_copied_weights(Arena *arena, const Program *program, size_t least_bytes) {
+  const Plan *plan = program->plan;
+  Program *copy = arena_copy(arena, program, sizeof *program);
+  copy->weights = arena_new(arena, DeviceAddress, plan->weights.count);
+  Arena *scratch = arena_open();
+  CudaStream stream = device_stream(scratch);
+  for (int i = 0; i < plan->weights.count; ++i) {
+    const size_t bytes = plan->weights.items[i].size;
+    copy->weights[i] =
+        bytes > least_bytes ? device_alloc(arena, padded_size(plan->weights.items[i])) : program->weights[i];
+    if (bytes > least_bytes) device_copy(copy->weights[i], program->weights[i], bytes, stream);
+  }
+  device_wait(stream);
+  arena_close(scratch);
+  return copy;
+}

@@ -82,5 +82,9 @@ Recording *run_record(const Enqueue *run);
 // Waits, and fails with the fault that the unfinished run has met, if there is one. It is then cleared. (faults.c)
 void run_raise_fault(const Enqueue *run);
 
-// Queues the command, waits, and returns its time in microseconds. It may run many times. (profile.c)
-double run_time_command(const Enqueue *run, const Command *command);
+// ---- Timing (profile.c) ----
+
+// Queues the command, waits, and tells the run's observer. It may run many times.
+void run_observe_command(const Enqueue *run, const Command *command);
+// The same for each command of the run's recording, which is up to date. `replay` queues the whole run.
+void run_observe_recording(const Enqueue *run, void (*replay)(const Enqueue *run));

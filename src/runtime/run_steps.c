@@ -140,7 +140,7 @@ static void follow_command(Walker *walker, const Step *step) {
   if (recording)
     vec_push(recording->arena, &recording->commands, command);
   else if (walker->run->observe)
-    walker->run->observe(walker->run->observer_user, step, run_time_command(walker->run, command));
+    run_observe_command(walker->run, command);
   else
     command_issue(command, walker->run->stream);
   if (scratch) arena_close(scratch);

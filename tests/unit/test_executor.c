@@ -348,8 +348,8 @@ static void a_copy_past_its_buffer_is_refused(Arena *arena) {
   assert_fails(enqueue, &rig, FERRULE_INVALID_ENGINE, "12 bytes at offset 4 of a buffer of 12");
 }
 
-static void count_step(void *count, const Step *step, double microseconds) {
-  *(int *)count += step->kind == STEP_LAUNCH && microseconds >= 0;
+static void count_step(void *count, const Step *step, StepTimes times) {
+  *(int *)count += step->kind == STEP_LAUNCH && times.within > 0 && times.alone > 0;
 }
 
 static void profiling_reports_each_launch(Arena *arena) {
