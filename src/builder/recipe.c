@@ -53,13 +53,25 @@ static bool is_plain_input(const Signature *signature, const char *name) {
   return index >= 0 && signature->inputs.items[index].kind == FERRULE_TENSOR;
 }
 
+// An import finds the model's own limits again, and with them their reasons.
+static ShapeRange range_as_asked(const Signature *signature, int profile, int input) {
+  ShapeRange range = signature->profiles.items[profile][input];
+  vec_each (limit, &signature->limits) {
+    if (limit->profile == profile && limit->input == input)
+      (limit->upper ? range.max : range.min)[limit->axis] = limit->asked;
+  }
+  return range;
+}
+
 // The ranges that were chosen by default are written too, so that they outlast the defaults.
 static void write_ranges(json_t *list, const Job *job) {
   const Signature *signature = &job->subject.reference->signature;
   for (int profile = 0; profile < signature->profiles.count; ++profile)
-    for (int i = 0; i < signature->inputs.count; ++i)
+    for (int i = 0; i < signature->inputs.count; ++i) {
+      const ShapeRange range = range_as_asked(signature, profile, i);
       if (signature->inputs.items[i].kind == FERRULE_TENSOR)
-        write_range(list, signature->inputs.items[i].name, profile, &signature->profiles.items[profile][i]);
+        write_range(list, signature->inputs.items[i].name, profile, &range);
+    }
   vec_each (range, &job->options->ranges) {
     if (!is_plain_input(signature, range->input)) write_range(list, range->input, range->profile, &range->range);
   }

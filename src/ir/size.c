@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "base/table.h"
+#include "ir/size_float.h"
 
 // Products of more terms than MOST_EXPANDED stay factored. MOST_TERMS bounds the time that one operation can take.
 enum { MOST_EXPANDED = 64, MOST_TERMS = 4096, PROOF_DEPTH = 3 };
@@ -88,7 +89,7 @@ static int compare_terms(const void *left, const void *right) {
 // A sum with each quotient by a constant relaxed to a fraction: slopes on atoms, plus something within [low, high].
 typedef struct Relaxed {
   const Atom *atoms[MAX_DEGREE];
-  double slopes[MAX_DEGREE], low, high;
+  double slopes[MAX_DEGREE], errors[MAX_DEGREE], low, high; // a slope is known to within its error
   int count;
 } Relaxed;
 
@@ -96,10 +97,11 @@ static bool relax(Relaxed *relaxed, const Sum *sum, double scale, int depth) {
   for (int i = 0; i < sum->count; ++i) {
     const Atom *atom = sum->terms[i].factors[0];
     const double slope = scale * (double)sum->terms[i].coefficient;
-    if (sum->terms[i].degree > 1 || fabs(slope) * fmax(-(double)atom->min, (double)atom->max) > 0x1p32) return false;
+    if (sum->terms[i].degree > 1 || fabs(slope) * fmax(-(double)atom->min, (double)atom->max) > 0x1p56) return false;
     if (depth && atom->kind == ATOM_DIV && !atom->b.sum && atom->b.constant > 0) {
       const double divisor = (double)atom->b.constant, shift = slope * (double)atom->a.constant / divisor;
       const double dropped = slope * (1 / divisor - 1);
+      if (fabs(slope) + fabs(shift) > 0x1p32) return false;
       relaxed->low += shift + fmin(dropped, 0);
       relaxed->high += shift + fmax(dropped, 0);
       if (!relax(relaxed, atom->a.sum, slope / divisor, depth - 1)) return false;
@@ -110,6 +112,7 @@ static bool relax(Relaxed *relaxed, const Sum *sum, double scale, int depth) {
     if (place == MAX_DEGREE) return false;
     if (place == relaxed->count) relaxed->atoms[relaxed->count++] = atom;
     relaxed->slopes[place] += slope;
+    relaxed->errors[place] += fabs(slope) * 0x1p-46;
   }
   return true;
 }
@@ -120,11 +123,13 @@ static void tighten_bounds(Sum *sum) {
   Relaxed relaxed = {0};
   if (sum->count < 2 || sum->count > MAX_DEGREE || !relax(&relaxed, sum, 1, PROOF_DEPTH)) return;
   for (int i = 0; i < relaxed.count; ++i) {
-    const double a = relaxed.slopes[i] * (double)relaxed.atoms[i]->min,
-                 b = relaxed.slopes[i] * (double)relaxed.atoms[i]->max;
-    relaxed.low += fmin(a, b);
-    relaxed.high += fmax(a, b);
+    const double min = (double)relaxed.atoms[i]->min, max = (double)relaxed.atoms[i]->max;
+    const double a = relaxed.slopes[i] * min, b = relaxed.slopes[i] * max;
+    const double a_error = relaxed.errors[i] * fabs(min), b_error = relaxed.errors[i] * fabs(max);
+    relaxed.low += fmin(a - a_error, b - b_error);
+    relaxed.high += fmax(a + a_error, b + b_error);
   }
+  if (!(fmax(fabs(relaxed.low), fabs(relaxed.high)) < 0x1p62)) return;
   sum->min = max_i64(sum->min, (int64_t)ceil(relaxed.low - rounding));
   sum->max = min_i64(sum->max, (int64_t)floor(relaxed.high + rounding));
 }
@@ -195,9 +200,11 @@ static const Atom *sole_atom(Size size) {
   return term_count(size) == 2 && first.degree == 1 && first.coefficient == 1 ? first.factors[0] : NULL;
 }
 
+const Atom *size_as_atom(Size size) { return size.constant ? NULL : sole_atom(size); }
+
 const Symbol *size_as_symbol(Size size) {
-  const Atom *atom = sole_atom(size);
-  return atom && atom->kind == ATOM_SYMBOL && !size.constant ? atom : NULL;
+  const Atom *atom = size_as_atom(size);
+  return atom && atom->kind == ATOM_SYMBOL ? atom : NULL;
 }
 
 static const Atom *add_atom(SizePool *pool, Atom atom) {
@@ -213,18 +220,22 @@ const Symbol *symbol_create(SizePool *pool, const char *name, int64_t min, int64
   return add_atom(pool, (Atom){.min = min, .max = max, .late = late, .name = arena_string(pool->arena, name)});
 }
 
-static Size operation(AtomKind kind, Size a, Size b, Interval range) {
+Size size_intern_atom(AtomKind kind, Size a, Size b, int64_t min, int64_t max) {
   ensure(a.sum || b.sum);
   SizePool *pool = (a.sum ? a.sum : b.sum)->pool;
   const Size key[] = {size_of(kind), a, b}, swapped[] = {size_of(kind), b, a};
   const Atom *atom = table_get(&pool->operations, key, sizeof key);
-  if (!atom && kind != ATOM_DIV) atom = table_get(&pool->operations, swapped, sizeof swapped);
+  if (!atom && atom_commutes(kind)) atom = table_get(&pool->operations, swapped, sizeof swapped);
   if (!atom) {
     const bool late = size_is_late(a) || size_is_late(b);
-    atom = add_atom(pool, (Atom){.kind = kind, .a = a, .b = b, .min = range.min, .max = range.max, .late = late});
+    atom = add_atom(pool, (Atom){.kind = kind, .a = a, .b = b, .min = min, .max = max, .late = late});
     table_put(&pool->operations, key, sizeof key, atom);
   }
   return size_of_atom(atom);
+}
+
+static Size operation(AtomKind kind, Size a, Size b, Interval range) {
+  return size_intern_atom(kind, a, b, range.min, range.max);
 }
 
 // ---- Arithmetic ----
@@ -359,6 +370,16 @@ Size size_max(Size a, Size b) {
   return operation(ATOM_MAX, a, b, (Interval){max_i64(x.min, y.min), max_i64(x.max, y.max)});
 }
 
+Size size_apply(AtomKind kind, Size a, Size b) {
+  switch (kind) {
+  case ATOM_DIV: return size_div(a, b);
+  case ATOM_MIN: return size_min(a, b);
+  case ATOM_MAX: return size_max(a, b);
+  case ATOM_PRODUCT: return size_mul(a, b);
+  default: return float_size_apply(kind, a, b);
+  }
+}
+
 Size size_less(Size a, Size b) {
   if (size_proves_le(b, a)) return size_of(0);
   if (size_upper_bound(a) < size_lower_bound(b)) return size_of(1);
@@ -409,7 +430,7 @@ static bool proves_nonnegative(Size size, int depth) {
   for (int i = 0; depth && i < size.sum->count; ++i) {
     const Term *term = &size.sum->terms[i];
     const Atom *atom = term->factors[0];
-    if (term->degree > 1 || atom->kind == ATOM_SYMBOL || atom->kind == ATOM_PRODUCT) continue;
+    if (term->degree > 1 || atom->kind == ATOM_SYMBOL || atom->kind >= ATOM_PRODUCT) continue;
     if (!is_modest(atom->a) || !is_modest(atom->b)) continue;
     const int64_t k = term->coefficient;
     const Size rest = size_sub(size, size_of_term(*term));

@@ -15,7 +15,29 @@ typedef struct Size {
   int64_t constant;
 } Size;
 
-typedef enum AtomKind { ATOM_SYMBOL, ATOM_DIV, ATOM_MIN, ATOM_MAX, ATOM_PRODUCT } AtomKind;
+// Files hold these numbers, and use 5 for a sum.
+typedef enum AtomKind {
+  ATOM_SYMBOL,
+  ATOM_DIV,
+  ATOM_MIN,
+  ATOM_MAX,
+  ATOM_PRODUCT,
+  // These take and give the codes of floats, as ir/size_float.h defines them, except where they name an integer.
+  ATOM_FLOAT_OF_INTEGER = 6,
+  ATOM_FLOAT_ADD,
+  ATOM_FLOAT_MUL,
+  ATOM_FLOAT_DIV,
+  ATOM_FLOAT_SQRT,
+  ATOM_FLOAT_NARROW, // rounds to float32
+  ATOM_FLOAT_FLOOR,  // to an integer
+  ATOM_FLOAT_ROUND,  // to the nearest integer, with ties to even
+  ATOM_KIND_END
+} AtomKind;
+
+static inline bool atom_commutes(AtomKind kind) {
+  return kind == ATOM_MIN || kind == ATOM_MAX || kind == ATOM_PRODUCT || kind == ATOM_FLOAT_ADD ||
+         kind == ATOM_FLOAT_MUL;
+}
 
 // In bounds, INT64_MIN and INT64_MAX stand for none.
 typedef struct Atom {
@@ -55,7 +77,8 @@ const Symbol *symbol_create(SizePool *pool, const char *name, int64_t min, int64
 
 static inline Size size_of(int64_t constant) { return (Size){NULL, constant}; }
 Size size_of_atom(const Atom *atom);
-// The symbol that `size` is, or NULL if it is anything more.
+// The atom, or the symbol, that `size` is; or NULL if it is anything more.
+const Atom *size_as_atom(Size size);
 const Symbol *size_as_symbol(Size size);
 
 static inline bool size_is_constant(Size size) { return !size.sum; }
@@ -74,6 +97,14 @@ Size size_max(Size a, Size b);
 Size size_ceil_div(Size a, Size b); // for b > 0
 static inline Size size_plus(Size a, int64_t b) { return size_add(a, size_of(b)); }
 static inline Size size_times(Size a, int64_t b) { return size_mul(a, size_of(b)); }
+
+// The operation of any kind of atom but a symbol.
+Size size_apply(AtomKind kind, Size a, Size b);
+// The atom itself, with these bounds if it is new. Nothing is simplified, and an operand must not be constant.
+Size size_intern_atom(AtomKind kind, Size a, Size b, int64_t min, int64_t max);
+
+// Works the size out again, with what `replace` gives for each symbol. Those sizes must all be of one pool.
+Size size_substitute(Size size, Size (*replace)(const Symbol *symbol, void *argument), void *argument);
 
 // Conditions are sizes that are 0 or 1.
 Size size_less(Size a, Size b);

@@ -2,7 +2,7 @@
 #include <inttypes.h>
 
 #include "base/table.h"
-#include "ir/size.h"
+#include "ir/size_float.h"
 
 // A symbol's slot holds a value if its epoch is not 0. Any other atom's holds one if its epoch is the current one.
 typedef struct CachedAtom {
@@ -57,7 +57,8 @@ static bool eval_atom(const Atom *atom, Bindings *bindings, int64_t *value) {
   case ATOM_DIV: *value = floor_div(a, b); break;
   case ATOM_MIN: *value = min_i64(a, b); break;
   case ATOM_MAX: *value = max_i64(a, b); break;
-  default: *value = checked_mul(a, b); break;
+  case ATOM_PRODUCT: *value = checked_mul(a, b); break;
+  default: *value = float_atom_value(atom->kind, a, b); break;
   }
   remember(bindings, atom, *value);
   return true;
@@ -115,18 +116,39 @@ bool size_any_symbol(Size size, bool (*test)(const Symbol *, const void *), cons
 }
 
 static void print_size(Text *text, Size size, int depth);
+static void print_atom(Text *text, const Atom *atom, bool is_code, int depth);
 
-static void print_atom(Text *text, const Atom *atom, int depth) {
-  static const char *const names[] = {
-      [ATOM_DIV] = "div", [ATOM_MIN] = "min", [ATOM_MAX] = "max", [ATOM_PRODUCT] = "mul"};
+// Extents and codes look alike, so the operation says which its operands are.
+static void print_operand(Text *text, Size size, bool is_code, int depth) {
+  const Atom *atom = size_as_atom(size);
+  if (is_code && size_is_constant(size))
+    text_printf(text, "%g", float_of_code(size.constant));
+  else if (atom)
+    print_atom(text, atom, is_code, depth);
+  else
+    print_size(text, size, depth);
+}
+
+static void print_atom(Text *text, const Atom *atom, bool is_code, int depth) {
+  static const char *const names[ATOM_KIND_END] = {
+      [ATOM_DIV] = "div",           [ATOM_MIN] = "min",          [ATOM_MAX] = "max",        [ATOM_PRODUCT] = "mul",
+      [ATOM_FLOAT_ADD] = "fadd",    [ATOM_FLOAT_MUL] = "fmul",   [ATOM_FLOAT_DIV] = "fdiv", [ATOM_FLOAT_SQRT] = "sqrt",
+      [ATOM_FLOAT_FLOOR] = "floor", [ATOM_FLOAT_ROUND] = "round"};
   if (atom->kind == ATOM_SYMBOL || !depth) {
     text_printf(text, "%s", atom->name ? atom->name : "...");
     return;
   }
+  is_code = (is_code || atom->kind > ATOM_PRODUCT) && atom->kind != ATOM_FLOAT_OF_INTEGER;
+  if (!names[atom->kind]) { // a conversion
+    print_operand(text, atom->a, is_code, depth);
+    return;
+  }
   text_printf(text, "%s(", names[atom->kind]);
-  print_size(text, atom->a, depth - 1);
-  text_printf(text, ", ");
-  print_size(text, atom->b, depth - 1);
+  print_operand(text, atom->a, is_code, depth - 1);
+  if (atom->kind < ATOM_FLOAT_SQRT) {
+    text_printf(text, ", ");
+    print_operand(text, atom->b, is_code, depth - 1);
+  }
   text_printf(text, ")");
 }
 
@@ -143,7 +165,7 @@ static void print_size(Text *text, Size size, int depth) {
     if (magnitude(term->coefficient) != 1) text_printf(text, "%" PRIu64 "*", magnitude(term->coefficient));
     for (int f = 0; f < term->degree; ++f) {
       if (f) text_printf(text, "*");
-      print_atom(text, term->factors[f], depth);
+      print_atom(text, term->factors[f], false, depth);
     }
   }
   if (size.constant) text_printf(text, " %c %" PRIu64, size.constant < 0 ? '-' : '+', magnitude(size.constant));

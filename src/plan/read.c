@@ -48,11 +48,23 @@ static ShapeRange *read_profile(Reader *reader, int input_count) {
   return ranges;
 }
 
+static ShapeLimit read_limit(Reader *reader, const Signature *signature) {
+  ShapeLimit limit = {.profile = get_bounded(&reader->in, 0, signature->profiles.count - 1, "limit of a shape")};
+  limit.input = get_bounded(&reader->in, 0, signature->inputs.count - 1, "limit of a shape");
+  limit.axis = get_bounded(&reader->in, 0, signature->inputs.items[limit.input].shape.rank - 1, "limit of a shape");
+  limit.upper = read_flag(reader);
+  limit.asked = get_int(&reader->in);
+  limit.reason = get_string(&reader->in);
+  expect(limit.reason, "limit of a shape");
+  return limit;
+}
+
 static void read_signature(Reader *reader, Signature *signature) {
   read_list(reader, &signature->inputs, read_port(reader));
   read_list(reader, &signature->outputs, read_port(reader));
   read_list(reader, &signature->profiles, read_profile(reader, signature->inputs.count));
   signature->run_counter = get_symbol(&reader->sizes, &reader->in);
+  if (reader->version >= 2) read_list(reader, &signature->limits, read_limit(reader, signature));
 }
 
 static const char *read_text(Reader *reader) {

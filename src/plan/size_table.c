@@ -84,7 +84,7 @@ static uint64_t size_hash(SizeWriter *writer, Size size) {
 static int size_depth(SizeWriter *writer, Size size) { return size.sum ? sum_record(writer, size.sum)->depth : 0; }
 
 static bool swaps_operands(SizeWriter *writer, const Atom *atom) {
-  return atom->kind != ATOM_DIV && size_hash(writer, atom->a) > size_hash(writer, atom->b);
+  return atom_commutes(atom->kind) && size_hash(writer, atom->a) > size_hash(writer, atom->b);
 }
 
 static Record *atom_record(SizeWriter *writer, const Atom *atom) {
@@ -199,10 +199,8 @@ static const Symbol *get_new_symbol(Decoder *in, SizePool *pool) {
 }
 
 static SizeEntry get_new_entry(const SizeTable *table, Decoder *in, SizePool *pool) {
-  static Size (*const operations[])(Size, Size) = {
-      [ATOM_DIV] = size_div, [ATOM_MIN] = size_min, [ATOM_MAX] = size_max, [ATOM_PRODUCT] = size_mul};
   SizeEntry entry = {0};
-  const int kind = get_bounded(in, ATOM_SYMBOL, ENTRY_SUM, "kind of size");
+  const int kind = get_bounded(in, ATOM_SYMBOL, ATOM_KIND_END - 1, "kind of size");
   if (kind == ATOM_SYMBOL) {
     entry.symbol = get_new_symbol(in, pool);
     entry.value = size_of_atom(entry.symbol);
@@ -212,7 +210,7 @@ static SizeEntry get_new_entry(const SizeTable *table, Decoder *in, SizePool *po
     entry.value = get_terms(table, in, &entry, count);
   } else {
     const Size a = get_operand(table, in, &entry), b = get_operand(table, in, &entry);
-    entry.value = operations[kind](a, b);
+    entry.value = size_apply((AtomKind)kind, a, b);
   }
   expect(entry.depth <= MOST_SIZE_DEPTH, "depth of a size");
   return entry;

@@ -21,11 +21,19 @@ static void validate_ports(Arena *scratch, const Port *ports, int count, bool in
   }
 }
 
-static void validate_range(const Shape *shape, const ShapeRange *range) {
+static bool is_no_extent(const Symbol *symbol, const void *signature) {
+  vec_each (port, &((const Signature *)signature)->inputs)
+    for (int axis = 0; axis < port->shape.rank; ++axis)
+      if (size_as_symbol(port->shape.dims[axis]) == symbol) return symbol->late;
+  return true;
+}
+
+static void validate_range(const Signature *signature, const Shape *shape, const ShapeRange *range) {
   expect(range->rank == shape->rank, "rank in a profile");
   for (int axis = 0; axis < range->rank; ++axis) {
     const Size extent = shape->dims[axis];
-    expect(size_is_constant(extent) || (size_as_symbol(extent) && !size_is_late(extent)), "extent of an input");
+    expect(size_as_symbol(extent) ? !size_is_late(extent) : !size_any_symbol(extent, is_no_extent, signature),
+           "extent of an input");
     expect(range->min[axis] >= max_i64(0, size_lower_bound(extent)) && range->min[axis] <= range->opt[axis] &&
                range->opt[axis] <= range->max[axis] && range->max[axis] <= size_upper_bound(extent),
            "range in a profile");
@@ -37,7 +45,8 @@ static void validate_signature(Arena *scratch, const Signature *signature) {
   validate_ports(scratch, signature->outputs.items, signature->outputs.count, false);
   expect(signature->profiles.count > 0, "number of profiles");
   vec_each (profile, &signature->profiles) {
-    for (int i = 0; i < signature->inputs.count; ++i) validate_range(&signature->inputs.items[i].shape, &(*profile)[i]);
+    for (int i = 0; i < signature->inputs.count; ++i)
+      validate_range(signature, &signature->inputs.items[i].shape, &(*profile)[i]);
   }
 }
 

@@ -43,6 +43,12 @@ static void write_signature(Writer *writer, const Signature *signature) {
     }
   }
   put_symbol(&writer->sizes, &writer->out, signature->run_counter);
+  write_int(writer, signature->limits.count);
+  vec_each (limit, &signature->limits) {
+    const int64_t numbers[] = {limit->profile, limit->input, limit->axis, limit->upper, limit->asked};
+    for (int i = 0; i < COUNT_OF(numbers); ++i) write_int(writer, numbers[i]);
+    put_string(&writer->out, limit->reason);
+  }
 }
 
 static void write_strings(Writer *writer, const char *const *strings, int count) {

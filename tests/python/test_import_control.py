@@ -41,6 +41,69 @@ def test_a_branch_on_a_shape_that_decides_a_rank(ferrule: Ferrule) -> None:
     assert "other branch" in ferrule("run", engine, *ferrule.device_flags, *flags, status=1).stderr
 
 
+SQUEEZE_DIM = """extent = Shape<start = {axis}, end = {end}>({x})  thin = Equal(extent, one)
+    {y} = If(thin) <then_branch = yes () => (float[] a) <int64[1] axis = {{{axis}}}> {{ a = Squeeze({x}, axis) }},
+                    else_branch = no () => (float[] b) {{ b = Identity({x}) }}>"""
+
+
+def test_squeeze_without_axes_where_the_ranks_meet_again(ferrule: Ferrule) -> None:
+    model = parse("""(float[n, m, 1, 3] x, float[n, m, 3] z) => (float[n, m, 3] y, float[?] flat)
+        <int64[1] any = {-1}> {
+      loose = local.squeezed(x)  apart = Neg(z)  shape = Shape(loose)  again = Reshape(loose, shape)
+      flat = Reshape(again, any)  back = Shape(z)  same = Reshape(again, back)  y = Add(apart, same)
+    }
+    <domain: "local", opset_import: ["" : 18]> squeezed (a) => (b) { c = Squeeze(a)  b = Relu(c) }""")
+    sizes = [(1, 1), (1, 4), (3, 1), (2, 5)]
+    ferrule.compare(model, *({"x": counting(n, m, 1, 3), "z": counting(n, m, 3) * 2} for n, m in sizes))
+
+
+def test_squeeze_without_axes_that_reaches_an_output(ferrule: Ferrule) -> None:
+    engine = ferrule.build(parse("(float[n, 1] x) => (float[n] y) { y = Squeeze(x) }"))
+    assert ferrule.run(engine, {"x": counting(3, 1)})[0].shape == (3,)
+    flags = ferrule.input_flags({"x": counting(1, 1)})
+    assert "rank of an output" in ferrule("run", engine, *ferrule.device_flags, *flags, status=1).stderr
+
+
+def test_a_squeeze_of_rows_that_data_selects(ferrule: Ferrule) -> None:
+    model = parse(f"""(float[4, 2] x, bool[4] keep) => (float[?] y) <int64[1] one = {{1}}, int64[1] any = {{-1}}> {{
+      rows = Compress<axis = 0>(x, keep)  {SQUEEZE_DIM.format(x="rows", y="loose", axis=0, end=1)}
+      turned = Transpose(loose)  y = Reshape(turned, any)
+    }}""")
+    masks = [[1, 0, 1, 1], [0, 1, 0, 0], [1, 1, 1, 1]]
+    ferrule.compare(model, *({"x": counting(4, 2), "keep": np.array(mask, bool)} for mask in masks))
+
+
+def test_branches_that_need_different_shapes(ferrule: Ferrule) -> None:
+    def branch(name: str, span: int) -> str:
+        return f"""{name} () => (float[] out) <float[2, 2] w = {{1, 2, 3, 4}}> {{
+          frames = AveragePool<kernel_shape = [{span}], strides = [{span}]>(x)
+          {SQUEEZE_DIM.format(x="frames", y="loose", axis=2, end=3)}  out = Gemm(loose, w) }}"""
+
+    model = parse(f"""(float[n, 2, m] x, bool wide) => (float[n, 2] y) <int64[1] one = {{1}}> {{
+      y = If(wide) <then_branch = {branch("long", 8)}, else_branch = {branch("short", 4)}>
+    }}""")
+    engine = ferrule.build(model, "--guard", "off")
+    for length, wide in [(8, True), (4, False)]:
+        x = counting(3, 2, length)
+        got = ferrule.run(engine, {"x": x, "wide": np.array(wide)})[0]
+        np.testing.assert_allclose(got, x.mean(2) @ counting(5)[1:].reshape(2, 2))
+    flags = ferrule.input_flags({"x": counting(3, 2, 8), "wide": np.array(False)})
+    assert "(Gemm)" in ferrule("run", engine, *ferrule.device_flags, *flags, status=1).stderr
+
+
+def test_an_invalid_branch_fails_only_when_it_runs(ferrule: Ferrule) -> None:
+    model = parse("""(float[2, 3] x, bool flag) => (float[?, ?] y) {
+      y = If(flag) <then_branch = yes () => (float[] a) { [square] a = MatMul(x, x) },
+                    else_branch = no () => (float[] b) { b = Neg(x) }>
+    }""")
+    engine = ferrule.build(model, "--guard", "off")
+    np.testing.assert_array_equal(
+        ferrule.run(engine, {"x": counting(2, 3), "flag": np.array(False)})[0], -counting(2, 3)
+    )
+    flags = ferrule.input_flags({"x": counting(2, 3), "flag": np.array(True)})
+    assert "'square'" in ferrule("run", engine, *ferrule.device_flags, *flags, status=1).stderr
+
+
 def test_a_loop_that_grows_its_state_and_stops_early(ferrule: Ferrule) -> None:
     model = parse("""(float[1, 2] x, int64 trips, float bound)
         => (float[?, 2] grown, float[?, 2] lagging, float[?] sums)

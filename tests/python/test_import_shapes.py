@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import onnx.parser
 import pytest
-from harness import Array, Ferrule
+from harness import Array, Ferrule, onnxruntime_outputs
 
 
 def parse(text: str) -> onnx.ModelProto:
@@ -106,11 +106,6 @@ def test_axes_of_one_name_share_a_range(ferrule: Ferrule) -> None:
     assert "batch" in ferrule("run", engine, *ferrule.device_flags, *unequal, status=1).stderr
 
 
-def test_a_missing_range_is_chosen_and_reported(ferrule: Ferrule) -> None:
-    done = ferrule("build", ferrule.save(parse(PAIR)), "-o", ferrule.new_path(), *ferrule.build_flags)
-    assert "input 'a' has no shape range; using 1x3 to 32x3" in done.stderr
-
-
 @pytest.mark.parametrize(("shape", "words"), [("a=2x4", "?x3"), ("a=2", "?x3"), ("c=2x3", "'a', 'b'")])
 def test_ranges_that_contradict_the_model(ferrule: Ferrule, shape: str, words: str) -> None:
     assert words in ferrule.refusal(parse(PAIR), "--min-shape", shape, "--opt-shape", shape, "--max-shape", shape)
@@ -132,6 +127,24 @@ def test_exported_shape_arithmetic_costs_nothing_at_run_time(ferrule: Ferrule, t
     imported = min((tmp_path / "dump").iterdir()).read_text()
     assert "[batch, length, 2, 4]" in imported and "[batch, div(length, 2), 8]" in imported
     assert not re.search(r"\b(read|check)\b", imported)
+
+
+def test_float_arithmetic_on_shapes_is_exact_bounded_and_needs_no_read(ferrule: Ferrule, tmp_path: Path) -> None:
+    model = parse("""(float[1, 1, h, w] x) => (float[1, 1, ?, ?] y, int64[2] near, int64[2] side, int32[1] area)
+        <float short = {24}, float long = {41.3}, float[2] ones = {1, 1}, float odd = {0.7}> {
+      sides = Shape<start = 2>(x)  real = Cast<to = 1>(sides)  least = ReduceMin(real)  most = ReduceMax(real)
+      inverse = Reciprocal(least)  a = Mul(inverse, short)  b = Div(long, most)  scale = Min(a, b)
+      scales = Concat<axis = 0>(ones, scale, scale)  y = Resize(x, , scales)
+      c = Mul(real, odd)  d = Round(c)  near = Cast<to = 7>(d)
+      e = Sqrt(real)  f = Ceil(e)  side = Cast<to = 7>(f)
+      narrow = Cast<to = 6>(sides)  area = ReduceProd(narrow)
+    }""")
+    feeds = [{"x": np.ones((1, 1, h, w), np.float32)} for h, w in [(5, 15), (49, 47), (35, 36), (41, 90), (3, 3)]]
+    engine = ferrule.build(model, "--dump", tmp_path / "dump")
+    for feed in feeds:
+        for got, wanted in zip(ferrule.run(engine, feed), onnxruntime_outputs(model, feed), strict=True):
+            np.testing.assert_array_equal(got, wanted)
+    assert not re.search(r"\bread\b", min((tmp_path / "dump").iterdir()).read_text())
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -14,13 +14,24 @@ static void print_tensors(Arena *arena, const char *side, const json_t *tensors)
   }
 }
 
+// An extent with no limit shows as *.
+static const char *largest_shape_text(Arena *arena, const json_t *extents) {
+  const char *text = json_array_size(extents) ? "" : "scalar";
+  for_each_json (extent, extents) {
+    const long long number = json_integer_value(extent);
+    text = arena_printf(arena, "%s%s%s", text, extent_index ? "x" : "",
+                        number == INT32_MAX ? "*" : arena_printf(arena, "%lld", number));
+  }
+  return text;
+}
+
 static void print_profiles(Arena *arena, const json_t *profiles) {
   for_each_json (profile, profiles)
     for_each_json (range, profile) {
       const json_t *min = json_object_get(range, "min"), *max = json_object_get(range, "max");
       if (json_equal(min, max) && json_array_size(profiles) == 1) continue;
       print_line("Profile %-4zu %s: %s to %s, tuned for %s", profile_index, text_of(range, "name"),
-                 json_shape_text(arena, min), json_shape_text(arena, max),
+                 json_shape_text(arena, min), largest_shape_text(arena, max),
                  json_shape_text(arena, json_object_get(range, "opt")));
     }
 }
@@ -70,7 +81,7 @@ void print_description(Arena *arena, const json_t *description) {
   print_profiles(arena, json_object_get(description, "profiles"));
   print_line("Weights      %s", quantity_text(arena, number_of(description, "weight_bytes"), "B"));
   if (on_gpu)
-    print_line("Activations  %s at the tuned shapes, %s at most",
+    print_line("Activations  %s at the tuned shapes, %s at the far end of the ranges",
                quantity_text(arena, number_of(description, "activation_bytes"), "B"),
                quantity_text(arena, number_of(description, "max_activation_bytes"), "B"));
   print_quantisation(arena, json_object_get(description, "quantisation"));

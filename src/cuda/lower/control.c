@@ -1,6 +1,7 @@
 // Reads, checks, branches and loops. Values cross into a body where they are; they leave it by being written to places
 // that its owner chose.
 #include "cuda/lower/lowering.h"
+#include "ir/branch.h"
 
 static Size bytes_of(const Value *value) { return size_times(shape_count(&value->shape), dtype_bytes(value->type)); }
 
@@ -41,7 +42,9 @@ void schedule_control(Lowering *l, Node *node) {
   // The last is for a loop's first condition.
   Placement *operands = arena_new(l->context.arena, Placement, node->input_count + node->output_count + 1);
   const int first_passed = node->op == OP_LOOP ? node->as.loop.carried : 1;
-  if (node->op == OP_READ || node->op == OP_IF) operands[0] = place_densely(l, node->inputs[0], DTYPE_I64);
+  Size decided;
+  if (node->op == OP_READ || (node->op == OP_IF && !if_condition_size(node, &decided)))
+    operands[0] = place_densely(l, node->inputs[0], DTYPE_I64);
   for (int i = first_passed; i < node->input_count; ++i) operands[i] = place_operand(l, node->inputs[i], &(Demand){0});
   for (int i = 0; i < node->output_count; ++i) {
     Value *value = node->outputs[i];
@@ -100,10 +103,14 @@ static const Symbol *new_condition(Lowering *l) {
 static void emit_if(Lowering *l, Block *block, Node *node, const Placement *operands) {
   const Placement *outputs = operands + node->input_count, *inputs = operands + 1;
   for (int i = 0; i < node->output_count; ++i) allocate_now(l, block, outputs[i].buffer);
-  const Symbol *condition = new_condition(l);
-  add_read(l, block, node, &operands[0], &condition, 1);
+  Size decided;
+  if (!if_condition_size(node, &decided)) {
+    const Symbol *condition = new_condition(l);
+    add_read(l, block, node, &operands[0], &condition, 1);
+    decided = size_of_atom(condition);
+  }
   Step *step = add_step(l, block, STEP_IF, node);
-  step->size = size_of_atom(condition);
+  step->size = decided;
   for (int branch = 0; branch < 2; ++branch) {
     Graph *body = node->bodies[branch];
     const Node *end = graph_output(body);

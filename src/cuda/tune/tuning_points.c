@@ -7,11 +7,13 @@ static double ratio(int64_t to, int64_t from) { return (double)max_i64(to, 1) / 
 static void add_way(Arena *arena, const Signature *signature, int profile, RangePoint end, int most,
                     TuningPoints *points) {
   const ShapeRange *ranges = signature->profiles.items[profile];
+  Bindings *ends = bindings_create(arena);
+  signature_bind_point(signature, profile, end, ends);
   double doublings = 0;
   for (int i = 0; i < signature->inputs.count; ++i) {
     double growth = 1;
     for (int axis = 0; axis < ranges[i].rank; ++axis)
-      growth *= ratio((end == POINT_MIN ? ranges[i].min : ranges[i].max)[axis], ranges[i].opt[axis]);
+      growth *= ratio(size_eval(signature->inputs.items[i].shape.dims[axis], ends), ranges[i].opt[axis]);
     doublings = fmax(doublings, fabs(log2(growth)));
   }
   const int steps = (int)fmin(most, round(doublings));
@@ -22,7 +24,7 @@ static void add_way(Arena *arena, const Signature *signature, int profile, Range
       for (int axis = 0; axis < ranges[i].rank; ++axis) {
         const ShapeRange *range = &ranges[i];
         const Symbol *symbol = size_as_symbol(signature->inputs.items[i].shape.dims[axis]);
-        const double whole_way = ratio((end == POINT_MIN ? range->min : range->max)[axis], range->opt[axis]);
+        const double whole_way = ratio(size_eval(signature->inputs.items[i].shape.dims[axis], ends), range->opt[axis]);
         const int64_t extent = llround((double)max_i64(range->opt[axis], 1) * pow(whole_way, (double)step / steps));
         if (symbol) bindings_set(point, symbol, min_i64(max_i64(extent, range->min[axis]), range->max[axis]));
       }

@@ -46,3 +46,24 @@ Datum datum_from_parts(Arena *arena, const Carrier *layout, Value *const *parts)
   if (kind_is_optional(layout->kind)) datum.present = parts[carrier_part_count(layout) - 1];
   return datum;
 }
+
+void join_branches(Graph *g, Value *condition, Graph *const bodies[2], Datum *const results[2], int count,
+                   Datum *joined) {
+  Arena *arena = g->module->arena;
+  Carrier *layouts = arena_new(arena, Carrier, count);
+  for (int i = 0; i < count; ++i) {
+    const Carrier other = carrier_of(&results[1][i]);
+    layouts[i] = carrier_of(&results[0][i]);
+    carrier_cover(&layouts[i], &other);
+  }
+  for (int side = 0; side < 2; ++side) {
+    Value **parts = arena_new(arena, Value *, MOST_PARTS * count);
+    int total = 0;
+    for (int i = 0; i < count; total += carrier_part_count(&layouts[i++]))
+      datum_to_parts(bodies[side], &results[side][i], &layouts[i], parts + total);
+    op_output(bodies[side], parts, total);
+  }
+  Value *const *next = op_if(g, condition, bodies[1], bodies[0])->outputs;
+  for (int i = 0; i < count; next += carrier_part_count(&layouts[i++]))
+    joined[i] = datum_from_parts(arena, &layouts[i], next);
+}

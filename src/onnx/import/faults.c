@@ -1,5 +1,6 @@
 // Marks the nodes that check the model's own values while it runs, and words their faults. The gathers and divisions
 // that lowerings make for their own ends stay unmarked, since some rely on reading 0 past an edge.
+#include "ir/ramp.h"
 #include "onnx/import/importer.h"
 
 static const char *input_name(const Lowering *l, int index) { return l->state->node->inputs[index]; }
@@ -10,15 +11,28 @@ static Node *own_node(const Lowering *l, Value *result) {
   return made->id >= l->state->first_value ? made->node : NULL;
 }
 
+// Positions that count up with a length are checked by shape, which also ends that length's range.
+static void check_positions(Lowering *l, const Node *node, int indices, int data) {
+  Value *positions = node->inputs[1];
+  const Size rows = node->inputs[0]->shape.dims[node->op == OP_GATHER ? node->as.axis : node->as.scatter.axis];
+  Strided ramp;
+  Size low, high;
+  if (!value_as_ramp(positions, &ramp) || !ramp_bounds(&ramp, &positions->shape, &low, &high)) return;
+  const Size fits = size_max(size_less(high, rows), size_equal(shape_count(&positions->shape), size_of(0)));
+  if (size_is_constant(fits) || size_is_late(fits)) return;
+  op_check(l->g, fits, "the positions in '%s' go past the end of '%s', whose shape is %s", input_name(l, indices),
+           input_name(l, data), op_spell_shape(l->g, &input(l, data)->shape));
+}
+
 Value *checking_indices(Lowering *l, Value *result, int indices, int data) {
   Node *node = own_node(l, result);
-  if (node && (node->op == OP_GATHER || node->op == OP_SCATTER))
-    node->fault =
-        arena_printf(l->arena,
-                     "node '%s' (%s): an index in '%s' is out of range for '%s', whose shape is %s; check the "
-                     "inputs that these indices come from, such as token ids or positions",
-                     l->state->name, l->op_type, input_name(l, indices), input_name(l, data),
-                     op_spell_shape(l->g, &input(l, data)->shape));
+  if (!node || (node->op != OP_GATHER && node->op != OP_SCATTER)) return result;
+  check_positions(l, node, indices, data);
+  node->fault = arena_printf(l->arena,
+                             "node '%s' (%s): an index in '%s' is out of range for '%s', whose shape is %s; check the "
+                             "inputs that these indices come from, such as token ids or positions",
+                             l->state->name, l->op_type, input_name(l, indices), input_name(l, data),
+                             op_spell_shape(l->g, &input(l, data)->shape));
   return result;
 }
 

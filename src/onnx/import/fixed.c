@@ -28,7 +28,7 @@ static void check_at_run_time(Graph *g, Value *given, Value *built_in, const cha
 static Value *fix_graph_input(Importer *importer, Value *given) {
   Value *built_in = table_get_pointer(&importer->fixed_inputs, given);
   if (built_in) return built_in;
-  const HostTensor *sample = sample_of(importer, given->name);
+  const HostTensor *sample = sample_of(importer->options, given->name);
   if (!sample)
     fail(FERRULE_INVALID_ARGUMENT,
          "the value of input '%s' must be known when the engine is built: give a sample that holds it", given->name);
@@ -40,8 +40,10 @@ static Value *fix_graph_input(Importer *importer, Value *given) {
   copy.tensor.data = arena_alloc(importer->arena, host_tensor_bytes(sample) + 1, 1);
   if (host_tensor_bytes(sample)) memcpy(copy.tensor.data, sample->data, host_tensor_bytes(sample));
   vec_push(importer->arena, &importer->fixed, copy);
-  report_log(importer->options->reporter, FERRULE_LOG_INFO,
-             "input '%s' is fixed to its sample's value, since the graph's structure depends on it", given->name);
+  importer_log(importer, FERRULE_LOG_INFO,
+               arena_printf(importer->scratch,
+                            "input '%s' is fixed to its sample's value, since the graph's structure depends on it",
+                            given->name));
 
   built_in = constant_of(importer->module->graph, &copy.tensor);
   check_at_run_time(importer->module->graph, given, built_in, given->name);

@@ -1,7 +1,7 @@
 // The importer's own state, and what the lowerings of control flow, sequences and optionals need beyond lowering.h.
 #pragma once
 
-#include "onnx/format/model.h"
+#include "onnx/import/dimensions.h"
 #include "onnx/import/lowering.h"
 
 // ---- ONNX values ----
@@ -50,6 +50,22 @@ typedef struct Iteration {
   const struct Iteration *outer;
 } Iteration;
 
+// A condition that decides the rank of a node's result. A size stands for every node with the same one.
+typedef struct Fork {
+  const OnnxNode *node;
+  Size size;
+  Value *value; // a rank-0 bool, where data decides and there is no size
+} Fork;
+
+typedef struct Decision {
+  Fork fork;
+  bool settled;  // else the two sides could not be joined, and the node must choose one
+  bool holds;    // if it is settled
+  bool declared; // if it is not, and one side alone gives outputs of the declared ranks: `holds` says which
+  int open;      // the number of forks that are being lowered both ways
+  const struct Decision *outer;
+} Decision;
+
 typedef struct Importer {
   Arena *arena;   // the module's
   Arena *scratch; // freed when the import ends
@@ -58,6 +74,11 @@ typedef struct Importer {
   Module *module;
   Table operators;
   Table facts;        // see symbolic.c
+  Table presumed;     // the condition of a check on a presumption -> the graph that last checked it
+  Table last_uses;    // OnnxGraph -> a Table of each name's last reader
+  Table *said;        // what earlier rounds logged; may be NULL
+  Fork fork;          // that the failure under way asks for, if it has a node
+  bool malformed;     // the failure under way would happen whatever the shapes
   Table fixed_inputs; // the graph's input -> the constant that stands for it
   Vec(NamedTensor) fixed;
   Vec(Problem) problems;
@@ -73,8 +94,11 @@ typedef struct Scope {
   Graph *g;
   Table names;
   int depth;
-  const OnnxFunction *function; // that it is, or lies within; or NULL
-  const struct NodeState *call; // of that function
+  const OnnxFunction *function;       // that it is, or lies within; or NULL
+  const struct NodeState *call;       // of that function
+  const struct NodeState *inlined_by; // the node that lowers it onto that node's own graph, or NULL
+  const Decision *decisions;
+  Table hoisted; // the nodes that were lowered ahead of their turn
 } Scope;
 
 typedef struct NodeState {
@@ -87,15 +111,53 @@ typedef struct NodeState {
   bool *attributes_read;
   int inputs_seen; // one more than the last that the lowering asked about
   int first_value; // values with lower ids were there before the node
+  int first_atom;  // and so were such atoms
 } NodeState;
 
 static inline Importer *importer_of(const Lowering *l) { return l->state->scope->importer; }
 
 // ---- import.c ----
 
+Importer importer_create(Arena *arena, Arena *scratch, const OnnxModel *model, const ImportOptions *options);
+// Logs each message once, however often the model is lowered.
+void importer_log(Importer *importer, ferrule_log_level level, const char *message);
+
+// ---- scope.c ----
+
+// `around` is NULL for the main graph.
+Scope open_scope(Importer *importer, Graph *g, const OnnxGraph *graph, const Scope *around);
+void scope_define(Scope *scope, const char *name, Datum datum);
+void scope_define_initializer(Scope *scope, const OnnxTensor *initializer);
+// For the outputs of an unsupported node.
+void scope_define_lost(Scope *scope, const char *name);
+bool scope_has_lost(Scope *scope, const char *name);
+// NULL for an absent input.
+const Datum *look_up(Scope *scope, const char *name);
+Datum graph_result(Scope *scope, const char *name);
+
+// The first names the node in a failure, and the second leaves that to its caller.
+void lower_node(Scope *scope, const OnnxNode *node);
+void lower_unnoted(Scope *scope, const OnnxNode *node);
+int64_t most_nodes_lowered(const Importer *importer);
+
 // Lowers a graph attribute onto l->g.
 void lower_subgraph(Lowering *l, const OnnxGraph *graph, const Datum *inputs, int input_count, Datum *outputs,
                     int output_count);
+
+// ---- fork.c ----
+
+// Lowers the node at `position` with `lower`, and more if it forks. Returns the position of the next to lower.
+int lower_or_fork(Scope *scope, const OnnxGraph *graph, int position, void (*lower)(Scope *, const OnnxNode *));
+// What has been decided about the fork, or NULL.
+const Decision *find_decision(const Lowering *l, Fork fork);
+// The same. If nothing has been, it abandons the lowering, which runs again once something is.
+const Decision *require_decision(Lowering *l, Fork fork);
+// Makes a run fail with `reason` unless the condition is `holds`, and lets the rest of the scope rely on that.
+void settle_fork(Scope *scope, Fork fork, bool holds, const char *reason);
+// The size at the tuned shapes, with a few of whatever data counts.
+bool holds_when_tuned(const Module *module, Size condition);
+// Lowers something that may be invalid without the model being so. Returns false, with the reason, if it is.
+bool try_lowering(Importer *importer, void (*body)(void *), void *argument, Error *error);
 
 // ---- plugin.c ----
 
@@ -114,9 +176,8 @@ int opset_of(const OnnxModel *model, const OnnxFunction *function, const OnnxNod
 // ---- ports.c ----
 
 // Makes the graph's inputs and their part of the signature. Returns a datum for each of the model's inputs.
-Datum *import_inputs(Importer *importer);
+Datum *import_inputs(Importer *importer, Entrances *entrances);
 void export_outputs(Importer *importer, const Datum *outputs);
-const HostTensor *sample_of(const Importer *importer, const char *input);
 
 // ---- attributes.c ----
 
@@ -141,6 +202,8 @@ Value *narrow_to(Graph *g, Value *x, DType declared);
 Value *fold_known(Lowering *l, Value *value);
 // The enclosing graph's value that an input of an unfinished body stands for, or NULL.
 Value *captured_value(const Value *input);
+// True if a float tensor of one element is a constant, even as part of a tensor that is not.
+bool known_number(Lowering *l, Value *value, double *number);
 // True if the one element of an integer or bool tensor is known to be `number`.
 bool known_to_be(Lowering *l, Value *value, int64_t number);
 
@@ -179,6 +242,9 @@ bool carrier_cover(Carrier *layout, const Carrier *other);
 int carrier_part_count(const Carrier *layout);
 void datum_to_parts(Graph *g, const Datum *datum, const Carrier *layout, Value **parts);
 Datum datum_from_parts(Arena *arena, const Carrier *layout, Value *const *parts);
+// Ends two bodies of `g` with their `results`, and gives what the one that runs computed. Index 1 is the true side.
+void join_branches(Graph *g, Value *condition, Graph *const bodies[2], Datum *const results[2], int count,
+                   Datum *joined);
 
 // ---- loop.c ----
 

@@ -124,14 +124,16 @@ static Element scatter_element(const Node *node, const Fact *const *inputs, int6
 static Element reduce_element(const Node *node, const Fact *x, int64_t index) {
   const Value *source = node->inputs[0];
   Element result = {0};
-  if (!x->elements || node->as.reduce.kind > REDUCE_MAX || dtype_is_float(source->type)) return result;
+  const Reduction kind = node->as.reduce.kind;
+  // The order in which more than two floats are added or multiplied is open.
+  const bool ordered = kind == REDUCE_MIN || kind == REDUCE_MAX || x->count <= 2 || !dtype_is_float(source->type);
+  if (!x->elements || kind > REDUCE_MAX || !ordered) return result;
   for (int i = 0, taken = 0; i < x->count; ++i) {
     int64_t target = 0;
     for (int axis = 0; axis < source->shape.rank; ++axis)
       if (!(node->as.reduce.axes >> axis & 1))
         target = target * source->shape.dims[axis].constant + place_of(&source->shape, axis, i).along;
-    if (target == index)
-      result = taken++ ? combine(node->as.reduce.kind, source->type, result, x->elements[i]) : x->elements[i];
+    if (target == index) result = taken++ ? combine(kind, source->type, result, x->elements[i]) : x->elements[i];
   }
   return result;
 }
@@ -232,6 +234,21 @@ static SizeList sizes_of_tensor(Arena *arena, const HostTensor *tensor) {
   return (SizeList){items, count};
 }
 
+static Size size_of_element(Lowering *l, Element element) {
+  const Size condition = size_sub(size_of(1), element.doubt);
+  Table *presumed = &importer_of(l)->presumed;
+  if (size_is(condition, 1) || table_get(presumed, &condition, sizeof condition) == l->g) return element.top;
+  table_put(presumed, &condition, sizeof condition, l->g);
+  op_check(l->g, condition,
+           "the model's arithmetic on these shapes overflows or rounds; build with a range that ends (--max-shape)");
+  return element.top;
+}
+
+bool known_number(Lowering *l, Value *value, double *number) {
+  return dtype_is_float(value->type) && small_count(&value->shape, 1) == 1 &&
+         element_number(element_at(fact_of(importer_of(l), value, 0), 0), value->type, number);
+}
+
 bool known_sizes(Lowering *l, Value *value, SizeList *sizes) {
   if (dtype_is_float(value->type) || small_count(&value->shape, MOST_READ) < 0) return false;
   Importer *importer = importer_of(l);
@@ -243,7 +260,7 @@ bool known_sizes(Lowering *l, Value *value, SizeList *sizes) {
   }
   if (!is_complete(fact)) return false;
   Size *items = arena_new(importer->scratch, Size, fact->count);
-  for (int i = 0; i < fact->count; ++i) items[i] = fact->elements[i].top;
+  for (int i = 0; i < fact->count; ++i) items[i] = size_of_element(l, fact->elements[i]);
   *sizes = (SizeList){items, fact->count};
   return true;
 }
@@ -264,7 +281,8 @@ static Size require_within(Graph *g, Size size, const char *what, int64_t min, i
   }
   if (size_upper_bound(size) > max && max < MOST_EXTENT && !size_proves_le(size, size_of(max))) {
     op_check(g, size_less(size, size_of(max + 1)), "%s is above %" PRId64, what, max);
-    size = size_min(size, size_of(max));
+    // A limit of this order proves little, and would hide that the size equals others.
+    if (max < OPEN_EXTENT || size_is_late(size)) size = size_min(size, size_of(max));
   }
   return size;
 }
@@ -280,7 +298,7 @@ static SizeList read_unknown(Lowering *l, Value *value, const char *what, int64_
   op_read(l->g, value, arena_printf(importer->scratch, "%s of '%.200s'", what, l->state->name), min, max, items);
   Fact *fact = fact_of(importer, value, 0);
   for (int i = 0; i < fact->count; ++i) {
-    if (element_at(fact, i).known) items[i] = fact->elements[i].top;
+    if (element_at(fact, i).known) items[i] = size_of_element(l, fact->elements[i]);
     set_element(importer, fact, i, element_of(items[i]));
   }
   return (SizeList){items, count};

@@ -18,14 +18,6 @@ static Value *condition_input(Lowering *l, int index) {
 
 // ---- If ----
 
-static void end_branch(Lowering *branch, const Datum *results, const Carrier *layouts) {
-  Value **parts = arena_new(importer_of(branch)->scratch, Value *, MOST_PARTS * branch->output_count);
-  int count = 0;
-  for (int i = 0; i < branch->output_count; count += carrier_part_count(&layouts[i++]))
-    datum_to_parts(branch->g, &results[i], &layouts[i], parts + count);
-  op_output(branch->g, parts, count);
-}
-
 static void inline_branch(Lowering *l, const OnnxGraph *graph) {
   Datum *results = new_data(l, l->output_count);
   lower_subgraph(l, graph, NULL, 0, results, l->output_count);
@@ -38,51 +30,72 @@ static bool ranks_differ(const Datum *a, const Datum *b, int count) {
   return false;
 }
 
-// A condition that decides a rank is settled now, and checked when the graph runs: one on shapes as it is at the shapes
-// that the engine is tuned for, and one on data as it is in the sample.
-static bool settle_condition(Lowering *l, Value *condition) {
-  SizeList known;
-  if (!known_sizes(l, condition, &known) || size_is_late(known.items[0]))
-    return *(const uint8_t *)fixed_input(l, 0).data;
-  Bindings *tuned = bindings_create(importer_of(l)->scratch);
-  signature_bind_point(&l->g->module->signature, 0, POINT_OPT, tuned);
-  const bool holds = size_eval(known.items[0], tuned);
-  op_check(l->g, size_equal(known.items[0], size_of(holds)),
-           "at this shape it would take its other branch, which gives another rank: build for this shape alone");
-  report_log(importer_of(l)->options->reporter, FERRULE_LOG_WARNING,
-             "the branches of node '%s' (If) differ in rank, so the engine takes only shapes that choose its %s branch",
-             l->state->name, holds ? "then" : "else");
+// No one graph serves both ranks, so the condition is settled now: one on shapes as it is at the shapes that the engine
+// is tuned for, and one on data as it is in the sample.
+static bool settle_condition(Lowering *l, Fork fork, const Decision *decision) {
+  if (fork.value) return *(const uint8_t *)fixed_input(l, 0).data;
+  const bool holds =
+      decision->declared && size_is_late(fork.size) ? decision->holds : holds_when_tuned(l->g->module, fork.size);
+  settle_fork(l->state->scope, fork, holds,
+              "at this shape it would take its other branch, which gives another rank: build for this shape alone");
+  importer_log(
+      importer_of(l), FERRULE_LOG_WARNING,
+      arena_printf(
+          l->arena,
+          "the branches of node '%s' (If) differ in rank, so the engine takes only shapes that choose its %s branch",
+          l->state->name, holds ? "then" : "else"));
   return holds;
 }
 
+typedef struct Branch {
+  Lowering l;
+  const OnnxGraph *graph;
+  Datum *results;
+} Branch;
+
+static void lower_branch(void *argument) {
+  Branch *branch = argument;
+  lower_subgraph(&branch->l, branch->graph, NULL, 0, branch->results, branch->l.output_count);
+}
+
+// Lowers the branches as bodies. If only one is valid, makes the other fail when it runs, and returns the valid one.
+static int lower_branches(Lowering *l, Fork fork, Branch branches[2]) {
+  int valid = -1;
+  const char *reason = NULL;
+  for (int side = 0; side < 2; ++side) {
+    Error error;
+    branches[side].l.g = graph_create_body(l->g);
+    if (try_lowering(importer_of(l), lower_branch, &branches[side], &error)) continue;
+    if (reason || error.status != FERRULE_INVALID_MODEL) fail(error.status, "%s", error.message);
+    reason = arena_printf(l->arena, "its %s branch cannot run: %s", side ? "then" : "else", error.message);
+    valid = !side;
+  }
+  if (!reason) return -1;
+  settle_fork(l->state->scope, fork, valid, reason);
+  importer_log(importer_of(l), FERRULE_LOG_INFO,
+               arena_printf(l->arena, "a run fails if it takes this path: node '%s' (If): %s", l->state->name, reason));
+  return valid;
+}
+
 static void lower_if(Lowering *l) {
-  const OnnxGraph *graphs[] = {attribute_graph(l, "else_branch"), attribute_graph(l, "then_branch")};
+  Branch branches[] = {{*l, attribute_graph(l, "else_branch"), new_data(l, l->output_count)},
+                       {*l, attribute_graph(l, "then_branch"), new_data(l, l->output_count)}};
   Value *condition = condition_input(l, 0);
-  Datum *results[] = {new_data(l, l->output_count), new_data(l, l->output_count)};
-  for (int side = 0; side < 2; ++side) {
-    if (!known_to_be(l, condition, side)) continue;
-    inline_branch(l, graphs[side]);
+  SizeList known;
+  const Fork fork = known_sizes(l, condition, &known) ? (Fork){l->state->node, known.items[0], NULL}
+                                                      : (Fork){l->state->node, .value = condition};
+  const Decision *decision = find_decision(l, fork);
+  int side = decision && decision->settled ? decision->holds : lower_branches(l, fork, branches);
+  if (side < 0 && ranks_differ(branches[0].results, branches[1].results, l->output_count))
+    side = settle_condition(l, fork, require_decision(l, fork));
+  if (side >= 0) {
+    inline_branch(l, branches[side].graph);
     return;
   }
-  Lowering branches[] = {*l, *l};
-  for (int side = 0; side < 2; ++side) {
-    branches[side].g = graph_create_body(l->g);
-    lower_subgraph(&branches[side], graphs[side], NULL, 0, results[side], l->output_count);
-  }
-  if (ranks_differ(results[0], results[1], l->output_count)) {
-    inline_branch(l, graphs[settle_condition(l, condition)]);
-    return;
-  }
-  Carrier *layouts = arena_new(importer_of(l)->scratch, Carrier, l->output_count);
-  for (int i = 0; i < l->output_count; ++i) {
-    const Carrier other = carrier_of(&results[1][i]);
-    layouts[i] = carrier_of(&results[0][i]);
-    carrier_cover(&layouts[i], &other);
-  }
-  for (int side = 0; side < 2; ++side) end_branch(&branches[side], results[side], layouts);
-  Value *const *next = op_if(l->g, condition, branches[1].g, branches[0].g)->outputs;
-  for (int i = 0; i < l->output_count; next += carrier_part_count(&layouts[i++]))
-    set_output_datum(l, i, datum_from_parts(importer_of(l)->scratch, &layouts[i], next));
+  Datum *joined = new_data(l, l->output_count);
+  join_branches(l->g, condition, (Graph *[]){branches[0].l.g, branches[1].l.g},
+                (Datum *[]){branches[0].results, branches[1].results}, l->output_count, joined);
+  set_outputs(l, joined);
 }
 
 // ---- Loop ----
@@ -251,7 +264,8 @@ static void lower_batched_scan(Lowering *l) {
 }
 
 const Operator control_operators[] = {
-    {"If", 1, .lower = lower_if, .note = "If the branches differ in rank, the condition is fixed at build time."},
+    {"If", 1, .lower = lower_if,
+     .note = "A condition that decides the rank of a model's output is fixed at build time."},
     {"Loop", 1, .lower = lower_loop,
      .note = "Carried values may change in size, not in rank. As in ONNX Runtime, the body's condition stops the loop "
              "even if the node has none."},

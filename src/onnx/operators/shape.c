@@ -83,25 +83,31 @@ static IntList listed_axes(Lowering *l) {
   return l->opset < 13 ? attribute_ints(l, "axes") : has_input(l, 1) ? fixed_ints(l, 1) : (IntList){0};
 }
 
-// An extent that varies decides the rank here. It is taken not to be 1, and checked.
-static unsigned axes_of_extent_1(Graph *g, const Shape *shape) {
+// An extent that varies decides the rank here. If that reaches an output, the extent is taken not to be 1, unless the
+// model declares the lower rank and is tuned for it.
+static bool is_squeezed(Lowering *l, Size extent, int axis) {
+  const Fork fork = {l->state->node, size_equal(extent, size_of(1)), NULL};
+  const Decision *decision = require_decision(l, fork);
+  if (decision->settled) return decision->holds;
+  const bool holds = decision->declared && decision->holds && holds_when_tuned(l->g->module, fork.size);
+  settle_fork(l->state->scope, fork, holds,
+              arena_printf(l->arena,
+                           "axis %d has %s, which would change the rank of an output: give Squeeze its axes, or build "
+                           "for this shape alone",
+                           axis, holds ? "an extent other than 1" : "extent 1"));
+  return holds;
+}
+
+static unsigned axes_of_extent_1(Lowering *l, const Shape *shape) {
   unsigned axes = 0;
-  for (int axis = 0; axis < shape->rank; ++axis) {
-    if (size_is(shape->dims[axis], 1))
-      axes |= 1u << axis;
-    else
-      op_check(g, size_sub(size_of(1), size_equal(shape->dims[axis], size_of(1))),
-               "axis %d has extent 1, which would change the result's rank: give Squeeze its axes, or build for this "
-               "shape alone",
-               axis);
-  }
+  for (int axis = 0; axis < shape->rank; ++axis) axes |= (unsigned)is_squeezed(l, shape->dims[axis], axis) << axis;
   return axes;
 }
 
 static void lower_squeeze(Lowering *l) {
   Value *x = input(l, 0);
   const IntList axes = listed_axes(l);
-  set_output(l, 0, drop_axes(l->g, x, axes.count ? axis_mask(axes, x->shape.rank) : axes_of_extent_1(l->g, &x->shape)));
+  set_output(l, 0, drop_axes(l->g, x, axes.count ? axis_mask(axes, x->shape.rank) : axes_of_extent_1(l, &x->shape)));
 }
 
 static void lower_unsqueeze(Lowering *l) {
@@ -199,7 +205,7 @@ const Operator shape_operators[] = {
     MOVES("Reshape", 5, lower_reshape, NULL),
     MOVES("SpaceToDepth", 1, lower_space_to_depth, NULL),
     MOVES("Squeeze", 1, lower_squeeze,
-          "The axes are fixed at build time. Without them, an extent that varies must not be 1."),
+          "The axes are fixed at build time. Without them, shapes may decide any rank but that of a model's output."),
     MOVES("Tile", 6, lower_tile, NULL),
     MOVES("Transpose", 1, lower_transpose, NULL),
     MOVES("Unsqueeze", 1, lower_unsqueeze, "The axes are fixed at build time."),

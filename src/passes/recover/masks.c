@@ -3,8 +3,8 @@
 
 #include "eval/eval.h"
 #include "ir/attention.h"
+#include "ir/ramp.h"
 #include "passes/pass.h"
-#include "passes/ramp.h"
 
 enum { MOST_ELEMENTS = 1 << 24, MOST_DEPTH = 4 };
 

@@ -1,8 +1,8 @@
 // Computes only the rows of a matmul or an attention that are read, and likewise what follows them. A classifier that
 // reads one token, or a decoder that reads the last, needs little of its last layer.
 #include "ir/attention.h"
+#include "ir/ramp.h"
 #include "passes/pass.h"
-#include "passes/ramp.h"
 
 // The part of a value that is read: these positions along one axis.
 typedef struct Crop {

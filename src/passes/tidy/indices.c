@@ -1,7 +1,7 @@
 // Index arithmetic that only restates positions: a gather by a ramp is a view, a comparison that the ramps' bounds
 // decide is a constant, and a view of one part of a concatenation is a view of that part.
+#include "ir/ramp.h"
 #include "passes/pass.h"
-#include "passes/ramp.h"
 
 static Value *gather_as_view(Graph *g, const Node *gather) {
   Value *x = gather->inputs[0];

@@ -92,6 +92,8 @@ Sliding read_sliding(Lowering *l, int rank, const Size *extents, const int64_t *
     if (size_upper_bound(*count) < 0)
       fail(FERRULE_INVALID_MODEL, "the window spans %" PRId64 " on axis %d, more than the padded input", reach,
            axis + 2);
+    op_check(l->g, size_less(size_of(-1), *count),
+             "the window spans %" PRId64 " on axis %d, more than the padded input", reach, axis + 2);
   }
   return sliding;
 }
@@ -111,6 +113,13 @@ Value *convolve(Lowering *l, Value *x, Value *w) {
   int64_t taps[MAX_RANK] = {0};
   read_filter_taps(l, x, w, taps);
   const Sliding sliding = read_sliding(l, x->shape.rank - 2, x->shape.dims + 2, taps, false);
+  for (int axis = 0; axis < sliding.window.rank; ++axis) {
+    const Size extent = x->shape.dims[axis + 2], count = sliding.extents[axis];
+    if (size_is_constant(count) || size_is_late(count)) continue;
+    op_check(l->g, size_max(size_less(size_of(0), count), size_equal(extent, size_of(0))),
+             "the filter spans %" PRId64 " on axis %d, more than the padded input", window_reach(&sliding.window, axis),
+             axis + 2);
+  }
   return op_conv(l->g, x, w, &(ConvAttributes){sliding.window, attribute_int(l, "group", 1), false}, sliding.extents);
 }
 

@@ -1,6 +1,7 @@
 // Resize and Upsample, one axis after another. Positions are worked out in float64, on vectors as long as one axis.
 #include <math.h>
 
+#include "onnx/import/importer.h"
 #include "onnx/operators/common/interpolation.h"
 
 typedef enum Mapping {
@@ -150,9 +151,11 @@ static bool scaled_size(Size from, float scale, Size *to) {
   for (int64_t denominator = 1; denominator <= LARGEST_DENOMINATOR && scale < 1e6f; ++denominator) {
     const int64_t numerator = llround((double)scale * (double)denominator);
     if ((float)((double)numerator / (double)denominator) != scale) continue;
-    for (int64_t n = max_i64(size_lower_bound(from), 0); n <= min_i64(size_upper_bound(from), EXTENTS_TRIED); ++n)
-      if (n * numerator / denominator != scaled_extent(n, scale)) return false;
     *to = size_div(size_times(from, numerator), size_of(denominator));
+    if (!(denominator & (denominator - 1))) return true;
+    if (size_upper_bound(from) > EXTENTS_TRIED) return false;
+    for (int64_t n = max_i64(size_lower_bound(from), 0); n <= size_upper_bound(from); ++n)
+      if (n * numerator / denominator != scaled_extent(n, scale)) return false;
     return true;
   }
   return false;
@@ -163,13 +166,14 @@ static void apply_scales(Lowering *l, Value *scales, ResizedAxes *axes) {
   if (scales->type != DTYPE_F32) INVALID("the scales are %s, not float32", dtype_name(scales->type));
   scales = expect_shape(g, scales, SHAPE(size_of(axes->count)), "the scales");
   HostTensor known;
-  const bool constant = known_constant(l, scales, &known);
+  const bool all_constant = known_constant(l, scales, &known);
   for (int i = 0; i < axes->count; ++i) {
     ResizedAxis *a = &axes->items[i];
-    const float number = constant ? ((const float *)known.data)[i] : 0;
-    if (constant && !(number > 0)) INVALID("the scale %g is not positive", number);
     Value *scale = op_squeeze(g, column(g, scales, 0, i), 0);
-    if (!constant || !scaled_size(a->from, number, &a->to)) {
+    double number = all_constant ? ((const float *)known.data)[i] : 0;
+    const bool constant = all_constant || known_number(l, scale, &number);
+    if (constant && !(number > 0)) INVALID("the scale %g is not positive", number);
+    if (!constant || !scaled_size(a->from, (float)number, &a->to)) {
       Value *to = op_cast(g, with_size(g, SCALAR_MUL, scale, a->from), DTYPE_I64);
       const double most = constant ? ceil((double)size_upper_bound(a->from) * number) + 1 : INFINITY;
       a->to = value_sizes(l, to, "a resized extent", 0, (int64_t)fmin(most, INT32_MAX)).items[0];
@@ -177,7 +181,7 @@ static void apply_scales(Lowering *l, Value *scales, ResizedAxes *axes) {
     a->numerator = op_cast(g, scale, DTYPE_F64);
     a->denominator = op_number(g, DTYPE_F64, 1);
     a->float_scale = true;
-    a->unchanged = number == 1;
+    a->unchanged = constant && number == 1;
     a->shrinkage =
         constant ? size_of((int64_t)fmin(ceil(1.0 / number), INT32_MAX)) : size_ceil_div(a->from, size_max(a->to, ONE));
   }

@@ -1,6 +1,4 @@
-#include "passes/ramp.h"
-
-#include "passes/pass.h"
+#include "ir/ramp.h"
 
 // Ramps whose terms stay within these limits cannot overflow, in the tensor or in the arithmetic on sizes here.
 enum { MOST_DEPTH = 8, LARGEST_NUMBER = 1 << 24, MOST_TERMS = 4, MOST_FACTORS = 2 };
@@ -58,9 +56,9 @@ static bool map_as_ramp(Value *value, int depth, Strided *ramp) {
   const int rank = value->shape.rank;
   Strided a, b;
   if (value->type != DTYPE_I64) return false;
-  if (op == SCALAR_CAST) return as_ramp(operand(value, 0), depth, ramp);
+  if (op == SCALAR_CAST) return as_ramp(value->node->inputs[0], depth, ramp);
   if (op != SCALAR_ADD && op != SCALAR_SUB && op != SCALAR_MUL) return false;
-  if (!as_ramp(operand(value, 0), depth, &a) || !as_ramp(operand(value, 1), depth, &b)) return false;
+  if (!as_ramp(value->node->inputs[0], depth, &a) || !as_ramp(value->node->inputs[1], depth, &b)) return false;
   if (op != SCALAR_MUL) {
     *ramp = combine(&b, size_of(op == SCALAR_ADD ? 1 : -1), &a, rank);
     return true;
