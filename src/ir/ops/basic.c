@@ -1,5 +1,6 @@
 // Sources, checks, and what the other ops_*.c files share.
 #include "ir/ops.h"
+#include "ir/weight.h"
 
 #include <string.h>
 
@@ -39,6 +40,7 @@ Value *op_capture(Graph *g, Value *value) {
   if (node->op == OP_CONSTANT || node->op == OP_SIZES || node->op == OP_IOTA)
     return node_clone(g, node, NULL)->outputs[0];
   if (node->op == OP_VIEW) return node_clone(g, node, (Value *[]){op_capture(g, node->inputs[0])})->outputs[0];
+  if (value_is_weight(value)) return weight_clone(g, value);
   Value *outer = op_capture(g->parent, value);
   for (int i = 0; i < g->captured.count; ++i)
     if (g->captured.items[i] == outer) return g->inputs.items[i];
