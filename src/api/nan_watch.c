@@ -2,9 +2,11 @@
 
 #include <math.h>
 
+#include "ir/weight.h"
+
 static bool is_watched(void *unused, const Value *value) {
   (void)unused;
-  return dtype_is_float(value->type) && !value_is(value, OP_CONSTANT) && !value_is(value, OP_VIEW);
+  return dtype_is_float(value->type) && !value_is_weight((Value *)value) && !value_is(value, OP_VIEW);
 }
 
 static void observe(void *unused, const Value *value, const HostTensor *tensor) {

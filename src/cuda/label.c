@@ -55,8 +55,10 @@ static int64_t sparseness(const Group *group, const Value *input) {
 
 Size group_bytes(const Group *group) {
   Size bytes = size_of(0);
-  vec_each (input, &group->inputs)
-    bytes = size_add(bytes, size_div(bytes_touched(input), size_of(sparseness(group, input->value))));
+  vec_each (input, &group->inputs) {
+    if (!input->internal)
+      bytes = size_add(bytes, size_div(bytes_touched(input), size_of(sparseness(group, input->value))));
+  }
   vec_each (output, &group->outputs) {
     if (!output->internal) bytes = size_add(bytes, bytes_touched(output));
   }
@@ -93,4 +95,14 @@ Label *group_label(Backend *backend, const Group *group, const char *configurati
     vec_push(arena, &label->outputs, placement_describe(backend, &output->value->shape, &output->at));
   }
   return label;
+}
+
+void tactic_log_cost(Backend *backend, const Group *group, const char *model, const char *configuration,
+                     const void *doubles, size_t bytes) {
+  const Label *label = group_label(backend, group, configuration);
+  Text numbers = {.arena = backend->arena};
+  for (size_t i = 0; i < bytes / sizeof(double); ++i) text_printf(&numbers, " %.9g", ((const double *)doubles)[i]);
+  report_log(backend->options->reporter, FERRULE_LOG_VERBOSE, "weighed '%s' with %s %s: %s%s",
+             label->nodes.count ? label->nodes.items[0] : "", label->tactic, configuration, model,
+             text_string(&numbers));
 }

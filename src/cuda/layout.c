@@ -176,36 +176,19 @@ bool placement_same(const Placement *a, const Placement *b, const Shape *shape) 
   return a->buffer == b->buffer && a->type == b->type && size_same(a->walk.offset, b->walk.offset);
 }
 
-static void pack_constant(const Value *constant, const Placement *at, char *packed) {
-  const Shape *shape = &constant->shape;
-  const char *data = constant->node->as.constant.data;
-  const int64_t count = shape_count(shape).constant, bytes = dtype_bytes(at->type);
-  int64_t position[MAX_RANK] = {0}, to = 0;
-  for (int64_t from = 0; from < count; ++from) {
-    if (at->type == constant->type)
-      memcpy(packed + to * bytes, data + from * bytes, (size_t)bytes);
-    else
-      element_set_double(at->type, packed, to, element_get_double(constant->type, data, from));
-    for (int axis = shape->rank - 1; axis >= 0; --axis) {
-      to += at->walk.strides[axis].constant;
-      if (++position[axis] < shape->dims[axis].constant) break;
-      to -= position[axis] * at->walk.strides[axis].constant;
-      position[axis] = 0;
-    }
-  }
-}
-
-Placement placement_of_constant(Backend *backend, const Value *constant, const Layout *layout) {
+Placement placement_of_constant(Backend *backend, Value *weight, const Layout *layout) {
+  const Shape *shape = &weight->shape;
   Size bytes;
-  Placement at = layout_place(layout, &constant->shape, &bytes);
-  const void *data = constant->node->as.constant.data;
-  const bool as_it_is = at.type == constant->type && strided_is_dense(&at.walk, &constant->shape) &&
-                        bytes.constant == shape_count(&constant->shape).constant * dtype_bytes(at.type);
-  if (!as_it_is) {
-    char *packed = arena_new(backend->arena, char, bytes.constant);
-    pack_constant(constant, &at, packed);
-    data = packed;
+  Placement at = layout_place(layout, shape, &bytes);
+  const bool as_it_is = value_is(weight, OP_CONSTANT) && at.type == weight->type && strided_is_dense(&at.walk, shape) &&
+                        bytes.constant == shape_count(shape).constant * dtype_bytes(at.type);
+  Tensor to = {.type = at.type, .rank = shape->rank};
+  to.data = as_it_is ? (char *)weight->node->as.constant.data : arena_new(backend->arena, char, bytes.constant);
+  for (int axis = 0; axis < shape->rank; ++axis) {
+    to.dims[axis] = shape->dims[axis].constant;
+    to.strides[axis] = at.walk.strides[axis].constant;
   }
-  at.buffer = backend_weight(backend, data, (size_t)bytes.constant);
+  if (!as_it_is) weight_read_whole(weight, &to);
+  at.buffer = backend_weight(backend, to.data, (size_t)bytes.constant);
   return at;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/tactic.h"
+#include "eval/weight.h"
 
 // Some of a shape's axes, outermost first.
 typedef struct Axes {
@@ -38,5 +39,5 @@ bool placement_meets(const Placement *at, const Shape *shape, const Demand *dema
 // Gives the axes of extent 1 the strides that a demand promises.
 void placement_tidy(Placement *at, const Shape *shape, const Demand *demand);
 bool placement_same(const Placement *a, const Placement *b, const Shape *shape);
-// Makes a weight of the constant.
-Placement placement_of_constant(Backend *backend, const Value *constant, const Layout *layout);
+// Puts a weight of constant shape among the plan's.
+Placement placement_of_constant(Backend *backend, Value *weight, const Layout *layout);

@@ -27,8 +27,10 @@ typedef struct Demand {
 typedef struct Operand {
   Value *value;
   Demand demand;
-  Placement at;  // set after the claim, and before the other calls
-  bool internal; // an output of a merged group that only its own parts read, and so need not be stored
+  Placement at; // set after the claim, and before the other calls
+  // An output of a merged group that only its own parts read, and so need not be stored; or an input of an epilogue
+  // that the kernel itself puts into EpilogueLoaded.
+  bool internal;
   // An integer input that decides how much work there is. The tuner gives each element `in_trials`, not a random value.
   bool steers;
   int in_trials;
@@ -129,6 +131,11 @@ bool tactics_want_composite(Backend *backend, Node *node);
 
 // A label that names the group's tactic, source nodes and operands. (label.c)
 Label *group_label(Backend *backend, const Group *group, const char *configuration);
+// At level 5, a tactic whose cost model is fitted logs what that weighs for each candidate: a struct of doubles.
+// tools/fit_cost_model.py pairs those lines with the tuner's timings.
+static inline bool tactic_logs_costs(const Backend *backend) { return backend->options->level == 5; }
+void tactic_log_cost(Backend *backend, const Group *group, const char *model, const char *configuration,
+                     const void *doubles, size_t bytes);
 // The bytes of its operands.
 Size group_bytes(const Group *group);
 const char *placement_describe(Backend *backend, const Shape *shape, const Placement *at);

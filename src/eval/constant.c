@@ -2,7 +2,9 @@
 #include "base/table.h"
 #include "eval/compute.h"
 #include "eval/eval.h"
+#include "eval/streaming.h"
 #include "eval/work.h"
+#include "ir/weight.h"
 
 // Bounds the search, so that asking about every value of a long graph takes linear time.
 enum { MOST_DEPTH = 400 };
@@ -34,6 +36,11 @@ static bool may_be_known(const Folding *f, const Value *value) {
   return count <= f->most_elements;
 }
 
+static bool is_streamed(const Node *node, int operand) {
+  return operand == streamed_operand(node) && shape_is_constant(&node->inputs[operand]->shape) &&
+         value_is_large_weight(node->inputs[operand]) && weight_is_compact(node->inputs[operand]);
+}
+
 static bool collect(Folding *f, const Value *value, int depth) {
   Needed *needed = table_get_pointer(&f->by_value, value);
   if (needed) {
@@ -43,7 +50,7 @@ static bool collect(Folding *f, const Value *value, int depth) {
   const Node *node = value->node;
   if (node->op == OP_INPUT || node_is_opaque(node) || depth > MOST_DEPTH || !may_be_known(f, value)) return false;
   for (int i = 0; i < node->input_count; ++i)
-    if (!collect(f, node->inputs[i], depth + 1)) return false;
+    if (!is_streamed(node, i) && !collect(f, node->inputs[i], depth + 1)) return false;
   needed = arena_new(f->arena, Needed, 1);
   needed->value = value;
   needed->uses_left = 1;
@@ -69,7 +76,7 @@ static bool attributes_are_known(const Folding *f, const Node *node) {
   case OP_WINDOW: return all_known(f, as->pool.window.before, as->pool.window.rank);
   case OP_CONV: return all_known(f, as->conv.window.before, as->conv.window.rank);
   case OP_SUPPRESS: return all_known(f, &as->suppress.limit, 1);
-  case OP_ATTENTION: return all_known(f, &as->attention.causal_offset, as->attention.causal);
+  case OP_ATTENTION: return all_known(f, (Size[]){as->attention.causal_offset, as->attention.window_offset}, 2);
   default: return true;
   }
 }
@@ -87,14 +94,20 @@ static bool compute(Folding *f, Needed *needed) {
   Memory *memory = f->machine.memory;
   const Node *node = needed->value->node;
   Tensor few[4], *inputs = node->input_count <= COUNT_OF(few) ? few : memory_new(memory, Tensor, node->input_count);
+  bool streams = false;
   for (int i = 0; i < node->input_count; ++i) {
+    if (is_streamed(node, i)) {
+      inputs[i] = shape_now(&f->machine, node->inputs[i]);
+      streams = true;
+      continue;
+    }
     Needed *input = table_get_pointer(&f->by_value, node->inputs[i]);
     inputs[i] = input->tensor;
     memory_hold(memory, input->tensor.storage);
     if (!--input->uses_left) storage_release(memory, input->tensor.storage);
   }
   if (!operands_are_valid(node, inputs)) return false;
-  needed->tensor = compute_node(&f->machine, node, inputs);
+  needed->tensor = (streams ? compute_streaming : compute_node)(&f->machine, node, inputs);
   storage_retain(needed->tensor.storage);
   memory_release_to(memory, 0);
   return true;

@@ -6,12 +6,15 @@
 
 #include "eval/compute.h"
 #include "eval/kernels/kernels.h"
+#include "eval/streaming.h"
+#include "ir/weight.h"
 
 // A value whose only reader is a map is not computed in its turn. It waits, and joins that map's chain.
 typedef struct LiveValue {
   Tensor tensor; // holds a reference while there are uses left
   int uses_left;
-  int waiting; // the length of the chain that waits, up to this value; 0 once computed
+  int waiting;   // the length of the chain that waits, up to this value; 0 once computed
+  bool streamed; // it is part of a large weight that its readers compute as they need it, and has no data
 } LiveValue;
 
 struct Evaluator {
@@ -19,6 +22,7 @@ struct Evaluator {
   const Module *module;
   LiveValue *slots; // by value id
   int slot_count;
+  Vec(Value *) weights; // those that may be streamed, readers first
   Machine machine;
   EvalOptions options;
   int64_t iterations, nodes_done, node_total;
@@ -70,7 +74,7 @@ static void define(Evaluator *e, const Value *value, Tensor tensor) {
     const Tensor borrowed = tensor_borrow(substitute);
     tensor = tensor_copy(memory, &borrowed);
   }
-  *slot_of(e, value) = (LiveValue){tensor, value->use_count, 0};
+  *slot_of(e, value) = (LiveValue){.tensor = tensor, .uses_left = value->use_count};
   if (value->use_count) storage_retain(tensor.storage);
 }
 
@@ -122,6 +126,11 @@ static void run_chain(Evaluator *e, const Value *result) {
   }
   define(e, result, compute_chain(&e->machine, head, head_inputs, &chain, result));
   memory_release_to(e->machine.memory, mark);
+}
+
+static bool streams(const Evaluator *e, const Node *node) {
+  const int operand = streamed_operand(node);
+  return operand >= 0 && slot_of(e, node->inputs[operand])->streamed;
 }
 
 static bool can_wait(const Evaluator *e, const Value *value) {
@@ -281,7 +290,11 @@ static void run_node(Evaluator *e, const Node *node) {
       fail(FERRULE_INVALID_ARGUMENT, "%s", node->as.check.message);
     break;
   default:
-    if (node->op == OP_MAP || node_feeds_chain(node))
+    if (slot_of(e, node->outputs[0])->streamed)
+      *slot_of(e, node->outputs[0]) = (LiveValue){.tensor = shape_now(&e->machine, node->outputs[0]), .streamed = true};
+    else if (streams(e, node))
+      define(e, node->outputs[0], compute_streaming(&e->machine, node, take_inputs(e, node)));
+    else if (node->op == OP_MAP || node_feeds_chain(node))
       visit_link(e, node);
     else
       define(e, node->outputs[0], compute_node(&e->machine, node, take_inputs(e, node)));
@@ -304,6 +317,31 @@ static void run_nodes(Evaluator *e, const Graph *graph) {
     run_node(e, node);
     memory_release_to(e->machine.memory, mark);
     e->nodes_done += !graph->parent;
+  }
+}
+
+// Lists the large weights that are smaller as they lie, and all that they are made of.
+static void list_weights(Evaluator *e, const Graph *graph) {
+  for_each_node_backwards (node, graph) {
+    for (int i = 0; i < 2 && node->bodies[i]; ++i) list_weights(e, node->bodies[i]);
+    Value *value = node->output_count == 1 ? node->outputs[0] : NULL;
+    if (!value || !(slot_of(e, value)->streamed || (value_is_large_weight(value) && weight_is_compact(value))))
+      continue;
+    vec_push(e->arena, &e->weights, value);
+    for (int i = 0; i < node->input_count; ++i) slot_of(e, node->inputs[i])->streamed = true;
+  }
+}
+
+// A weight is streamed if all its readers can take it so, and no observer wants it whole.
+static void choose_streamed_weights(Evaluator *e) {
+  vec_each (weight, &e->weights) {
+    bool streamed = !is_wanted(e, *weight);
+    for_each_use (use, *weight) {
+      const Node *reader = use->node;
+      streamed &= (use->index == streamed_operand(reader) && value_is_weight(*weight)) ||
+                  (reader->output_count == 1 && slot_of(e, reader->outputs[0])->streamed);
+    }
+    slot_of(e, *weight)->streamed = streamed;
   }
 }
 
@@ -337,10 +375,13 @@ void evaluator_run(Evaluator *e, Bindings *bindings, const HostTensor *inputs, H
                    const EvalOptions *options) {
   if (e->slot_count < e->module->value_count) {
     e->slots = arena_new(e->arena, LiveValue, e->module->value_count);
+    e->weights.count = 0;
+    list_weights(e, e->module->graph);
     e->slot_count = e->module->value_count;
   }
   memory_reset(e->machine.memory);
   e->options = options ? *options : (EvalOptions){0};
+  choose_streamed_weights(e);
   e->machine.bindings = bindings;
   e->machine.simulate_precision = e->options.simulate_precision;
   e->iterations = e->nodes_done = e->node_total = 0;

@@ -1,5 +1,3 @@
-#include <math.h>
-
 #include "passes/pass.h"
 
 unsigned repeated_axes(Value *value) {
@@ -47,21 +45,10 @@ const float *match_per_channel(Value *value, int axis, int64_t *step) {
   return data + walk.offset.constant;
 }
 
-bool is_private_constant(Value *value) {
-  enum { SMALL = 1 << 16 };
+bool is_private_weight(Value *value) {
+  if (!value_is_weight(value)) return false;
   const Value *source = beneath_views(value);
-  if (!value_is(source, OP_CONSTANT)) return false;
   bool shared = source->use_count > 1;
   for (; value != source; value = operand(value, 0)) shared |= value->use_count > 1;
-  return !shared || shape_count(&source->shape).constant <= SMALL;
-}
-
-double constant_magnitude(const Value *constant) {
-  ensure(constant->type == DTYPE_F32);
-  const float *data = constant->node->as.constant.data;
-  const int64_t count = shape_count(&constant->shape).constant;
-  float largest = 0;
-  for (int64_t i = 0; i < count; ++i)
-    if (fabsf(data[i]) > largest && isfinite(data[i])) largest = fabsf(data[i]);
-  return largest;
+  return !shared || shape_count(&source->shape).constant <= LARGE_WEIGHT;
 }

@@ -1,6 +1,7 @@
 // What the passes share. Each pass rewrites one graph; passes.c takes it through the bodies.
 #pragma once
 
+#include "eval/weight.h"
 #include "ir/ops.h"
 #include "passes/passes.h"
 
@@ -30,6 +31,8 @@ void multiply_patches(Pass *pass, Graph *graph);
 void rejoin_slices(Pass *pass, Graph *graph);
 void view_pictures_first(Pass *pass, Graph *graph);
 void fold_norms(Pass *pass, Graph *graph);
+void ungroup_norms(Pass *pass, Graph *graph);
+void pool_before_products(Pass *pass, Graph *graph);
 void hoist_epilogues(Pass *pass, Graph *graph);
 void fold_scales(Pass *pass, Graph *graph);
 void order_epilogues(Pass *pass, Graph *graph);
@@ -73,8 +76,5 @@ Value *match_scaling(Value *value, double *factor);
 // The elements, `*step` apart, of a float32 constant that varies along one axis alone; or NULL.
 const float *match_per_channel(Value *value, int axis, int64_t *step);
 
-// True for a constant, or a view of one, that can be replaced without keeping two copies of something large.
-bool is_private_constant(Value *value);
-
-// The largest finite magnitude in a constant.
-double constant_magnitude(const Value *constant);
+// True for a weight that can be replaced without keeping two copies of something large.
+bool is_private_weight(Value *value);

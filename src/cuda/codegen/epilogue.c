@@ -155,6 +155,7 @@ static bool varies_along(const Operand *operand, int axis) {
 
 // False for what is the same in every row, such as a bias.
 static bool is_loaded_early(const Operand *operand, int column_axis) {
+  if (operand->internal) return true;
   for (int axis = 0; axis < operand->value->shape.rank; ++axis)
     if (axis != column_axis && varies_along(operand, axis)) return true;
   return false;
@@ -164,7 +165,7 @@ static int input_registers(const Group *group, const Epilogue *epilogue, int wid
   int registers = 0;
   for (int i = epilogue->first_input; i < group->inputs.count; ++i) {
     const Operand *input = &group->inputs.items[i];
-    if (is_loaded_early(input, epilogue->column_axis) == early)
+    if (!input->internal && is_loaded_early(input, epilogue->column_axis) == early)
       registers += (int)ceil_div((int64_t)width * dtype_bytes(input->at.type), 4);
   }
   return registers;
@@ -351,6 +352,7 @@ void epilogue_write_in(KernelWriter *k, const char *space, const Group *group, c
     const Operand *input = &group->inputs.items[i];
     const bool early = is_loaded_early(input, epilogue->column_axis);
     text_printf(&fields[early], "  Columns<%s, %d> in%d;\n", device_type(input->at.type), width, i);
+    if (input->internal) continue;
     text_printf(&loads[early], "%s",
                 transfer(k, input, epilogue, width, ACCESS_READ, holder_of(k, group, epilogue, i)));
     if (early) text_printf(&prefetches, "%s", prefetch(k, input, epilogue->column_axis));

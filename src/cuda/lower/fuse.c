@@ -181,12 +181,15 @@ Result *fuse_copy(Lowering *l, Value *value, const Placement *at) {
 static void arrange_weights(Lowering *l, const Node *node, const Placement *output) {
   Value *weights = node->inputs[1], *source = beneath_views(weights);
   const int rank = weights->shape.rank, inner = node->op == OP_MATMUL ? rank - 1 : 1;
-  if (!value_is(source, OP_CONSTANT) || value_uniform_element(source) || placement_of(l, source) ||
+  if (!value_is_weight(source) || value_uniform_element(source) || placement_of(l, source) ||
       !size_is(output->walk.strides[inner], 1))
     return;
+  const WeightForm form = weight_form(source);
+  const bool dequantises = form.has_scales || form.has_zero_points;
+  if (dequantises && value_is_large_weight(source)) return; // it is smaller as it lies
+  const DType type = dequantises || source->storage != source->type ? source->storage : form.type;
   const bool by_filter = node->op == OP_CONV && (!node->as.conv.transposed || size_is(weights->shape.dims[1], 1));
-  Layout layout =
-      layout_of_demand(&(Demand){.vector_rows = true, .inner_axis = by_filter ? 0 : inner}, source->storage, rank);
+  Layout layout = layout_of_demand(&(Demand){.vector_rows = true, .inner_axis = by_filter ? 0 : inner}, type, rank);
   layout.padded = false;
   for (const Value *view = weights; view != source; view = view->node->inputs[0])
     layout = layout_before_view(l->backend, view->node, layout);

@@ -167,7 +167,7 @@ static Copy add_copy(Lowering *l, Value *value, const Placement *at) {
 }
 
 static Copy copy_in_layout(Lowering *l, Value *value, const Layout *layout) {
-  if (!value_is(value, OP_CONSTANT)) {
+  if (!value_is_weight(value) || !shape_is_constant(&value->shape)) {
     const Placement at = place_in_new_buffer(l, layout, &value->shape);
     return add_copy(l, value, &at);
   }

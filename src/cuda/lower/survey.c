@@ -25,7 +25,7 @@ static bool views_whole(Value *value) {
 static void note_demand(Lowering *l, Value *value, const Demand *demand) {
   ValueState *slot = slot_of(l, beneath_views(value));
   Layout layout;
-  if (!layout_for_demand(l, value, demand, &layout)) return;
+  if (value_is_weight(value) || !layout_for_demand(l, value, demand, &layout)) return;
   slot->kept = true;
   if (slot->demanded || !(demand->type || demand->vector_rows)) return;
   slot->demanded = value;
@@ -147,6 +147,8 @@ static void weigh(Lowering *l, Node *node) {
     slot->cost += input->kept ? 0 : input->cost;
     slot->loads += input->kept ? 1 : input->loads;
   }
+  // A weight is packed when the engine is built, or else computed by each kernel that reads it.
+  if (value_is_weight(node->outputs[0])) return;
   if (op == OP_CONCAT) slot->assembled = is_worth_assembling(l, node, slot);
   if (op != OP_VIEW) slot->kept |= slot->assembled || is_worth_keeping(l, node->outputs[0], slot);
 }

@@ -110,6 +110,11 @@ DEVICE void tma_load_im2col(u32 to, const TensorMap &map, u32 barrier, int c, in
   asm volatile(TMA_LOAD(4, ".im2col") " [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};"
                :: TMA_OPERANDS, "r"(c), "r"(w), "r"(h), "r"(n), "h"(tap_w), "h"(tap_h) : "memory");
 }
+DEVICE void tma_load_im2col(u32 to, const TensorMap &map, u32 barrier, int c, int w, int h, int d, int n, u16 tap_w,
+                            u16 tap_h, u16 tap_d) {
+  asm volatile(TMA_LOAD(5, ".im2col") " [%0], [%1, {%3, %4, %5, %6, %7}], [%2], {%8, %9, %10};"
+               :: TMA_OPERANDS, "r"(c), "r"(w), "r"(h), "r"(d), "r"(n), "h"(tap_w), "h"(tap_h), "h"(tap_d) : "memory");
+}
 // clang-format on
 
 // ---- Warpgroups ----

@@ -49,8 +49,3 @@ template <class Args> DEVICE void prefetch_share(const Args &args) {
   if (args.next3_bytes) bulk_prefetch_to_l2(args.next3, args.next3_bytes);
   if (args.next4_bytes) bulk_prefetch_to_l2(args.next4, args.next4_bytes);
 }
-
-// One input of an implicit GEMM: `steps` slices of K, `channel_steps` of them for each tap of its window.
-struct Segment {
-  int steps, channel_steps, im2col, taps_x, stride_y, stride_x, dilation_y, dilation_x, before_y, before_x;
-};

@@ -1,41 +1,5 @@
 #include "cuda/tactics/conv_geometry.h"
 
-enum { FARTHEST = 1 << 29 };
-
-static bool positions_fit(const Node *node) {
-  const Window *window = &node->as.conv.window;
-  for (int axis = 0; axis < window->rank; ++axis) {
-    const Size input = node->inputs[0]->shape.dims[2 + axis], output = node->outputs[0]->shape.dims[2 + axis];
-    if (window->stride[axis] > 1024 || window->dilation[axis] > FARTHEST / 1024 / window->taps[axis] ||
-        size_upper_bound(input) > FARTHEST || size_upper_bound(output) > FARTHEST / window->stride[axis] ||
-        size_upper_bound(window->before[axis]) > FARTHEST || size_lower_bound(window->before[axis]) < -FARTHEST)
-      return false;
-  }
-  return true;
-}
-
-bool filter_of(Node *node, Filter *filter) {
-  if (node->op != OP_CONV || node->outputs[0]->type != DTYPE_F32) return false;
-  const ConvAttributes *conv = &node->as.conv;
-  const Shape *shape = &node->inputs[1]->shape;
-  Strided walk;
-  const float *data = value_constant_data(node->inputs[1], &walk);
-  if (!data || !shape_is_constant(shape) || !size_is_constant(walk.offset) || size_is(shape_count(shape), 0) ||
-      size_is(shape_count(&node->inputs[0]->shape), 0) || size_is(shape_count(&node->outputs[0]->shape), 0))
-    return false;
-  const int64_t outer = shape->dims[0].constant / conv->groups, inner = shape->dims[1].constant;
-  *filter = (Filter){.data = data + walk.offset.constant,
-                     .groups = conv->groups,
-                     .channels = conv->transposed ? outer : inner,
-                     .columns = conv->transposed ? inner : outer,
-                     .transposed = conv->transposed};
-  for (int axis = 0; axis < shape->rank; ++axis) {
-    if (!size_is_constant(walk.strides[axis])) return false;
-    filter->strides[axis] = walk.strides[axis].constant;
-  }
-  return positions_fit(node);
-}
-
 int64_t conv_tap_spacing(const ConvAttributes *conv, int axis) {
   int64_t spacing = 1;
   while (conv->transposed && spacing * conv->window.dilation[axis] % conv->window.stride[axis]) ++spacing;
@@ -66,9 +30,10 @@ static const char *spell_axis(KernelWriter *k, const Node *node, const Placement
                      (int)conv_tap_spacing(conv, axis), conv_may_leave_input(node, axis));
 }
 
-void conv_write_axes(KernelWriter *k, const Node *node, const Placement *input, int count, int unit) {
+void conv_write_named_axes(KernelWriter *k, const char *name, const Node *node, const Placement *input, int count,
+                           int unit) {
   const int rank = count ? node->as.conv.window.rank : 0;
-  text_printf(&k->functions, "#include \"window.cuh\"\n\nDEVICE Axis axis_of(const Arguments &args, int i) {\n");
+  text_printf(&k->functions, "#include \"window.cuh\"\n\nDEVICE Axis %s(const Arguments &args, int i) {\n", name);
   for (int axis = 0; axis < rank; ++axis)
     text_printf(&k->functions, "  if (i == %d) return %s;\n", count - rank + axis,
                 spell_axis(k, node, input, axis, unit));

@@ -5,12 +5,15 @@ extern const Tactic hopper_attention_tactic, hopper_stem_tactic, hopper_chain_ta
 extern const Tactic mma_attention_tactic, depthwise_tactic, mma_gemm_tactic, simt_gemm_tactic;
 extern const Tactic group_norm_tactic;
 
+extern const Tactic hopper_gated_tactic;
+
 // Best first.
 // clang-format off
 static const Tactic *const tactics[] = {
     &hopper_attention_tactic,
     &hopper_stem_tactic,
     &hopper_chain_tactic,
+    &hopper_gated_tactic,
     &hopper_gemm_tactic,
     &mma_attention_tactic,
     &depthwise_tactic,

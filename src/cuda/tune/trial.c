@@ -2,7 +2,8 @@
 
 #include "cuda/codegen/kernel.h"
 #include "cuda/codegen/wgmma.h"
-#include "ir/arithmetic.h"
+#include "ir/ops.h"
+#include "ir/weight.h"
 #include "runtime/device.h"
 #include "runtime/executor.h"
 
@@ -107,29 +108,39 @@ static void place_inputs(Trial *trial, const Group *group, Block *reference) {
 typedef struct Disguise {
   Vec(Value *) values;
   Vec(DType) storages;
-  Vec(Node *) constants;
-  Vec(const void *) data;
+  Vec(Node *) products;
+  Vec(Value *) weights;
 } Disguise;
 
 static void remove_disguise(void *argument) {
   const Disguise *disguise = argument;
   for (int i = 0; i < disguise->storages.count; ++i) disguise->values.items[i]->storage = disguise->storages.items[i];
-  for (int i = disguise->data.count - 1; i >= 0; --i)
-    disguise->constants.items[i]->as.constant.data = disguise->data.items[i];
+  for (int i = 0; i < disguise->weights.count; ++i) disguise->products.items[i]->inputs[1] = disguise->weights.items[i];
 }
 
-static void round_weights(Arena *arena, Disguise *disguise, const Node *product) {
+static Value *rounded_to(Graph *g, Value *x, DType operand) {
+  if (operand != DTYPE_F32) return op_cast(g, op_cast(g, x, operand), DTYPE_F32);
+  Value *bits = op_binary_number(g, SCALAR_ADD, op_bitcast(g, x, DTYPE_U32), 0x1000); // as tf32_round does
+  return op_bitcast(g, op_binary_number(g, SCALAR_AND, bits, 0xFFFFE000), DTYPE_F32);
+}
+
+// The rounded weights are an expression in a graph of their own, which only this product's list of inputs knows.
+static void round_weights(const Trial *trial, Disguise *disguise, Node *product) {
+  Arena *arena = trial->backend->arena;
+  Value *weights = product->inputs[1];
+  const DType operand = operand_format(product->arithmetic).storage;
+  bool packed = operand && value_is_weight(weights);
+  vec_each (input, &trial->group.inputs) packed &= input->value != weights;
+  if (!packed) return;
+  Module *module = arena_new(arena, Module, 1);
+  *module = (Module){.arena = arena, .sizes = trial->backend->module->sizes, .graph = arena_new(arena, Graph, 1)};
+  Graph *g = module->graph;
+  g->module = module;
   Strided walk;
-  const Value *weights = value_view_source(product->inputs[1], &walk);
-  if (!operand_format(product->arithmetic).storage || !value_is(weights, OP_CONSTANT) || weights->type != DTYPE_F32)
-    return;
-  const int64_t count = shape_count(&weights->shape).constant;
-  const float *exact = weights->node->as.constant.data;
-  float *rounded = arena_new(arena, float, count);
-  for (int64_t i = 0; i < count; ++i) rounded[i] = arithmetic_round(product->arithmetic, exact[i]);
-  vec_push(arena, &disguise->constants, weights->node);
-  vec_push(arena, &disguise->data, exact);
-  weights->node->as.constant.data = rounded;
+  Value *rounded = rounded_to(g, weight_clone(g, value_view_source(weights, &walk)), operand);
+  vec_push(arena, &disguise->products, product);
+  vec_push(arena, &disguise->weights, weights);
+  product->inputs[1] = op_view(g, rounded, &weights->shape, &walk);
 }
 
 static void emit_reference(Trial *trial, Block *block) {
@@ -146,7 +157,7 @@ static void emit_reference(Trial *trial, Block *block) {
     vec_push(arena, &disguise.values, result);
     vec_push(arena, &disguise.storages, result->storage);
     result->storage = result->type;
-    if ((*node)->op == OP_CONV || (*node)->op == OP_MATMUL) round_weights(arena, &disguise, *node);
+    if ((*node)->op == OP_CONV || (*node)->op == OP_MATMUL) round_weights(trial, &disguise, *node);
   }
   lower_group_generically(trial->backend, block, generic);
   cleanup_run(&disguised);

@@ -37,13 +37,13 @@ static Value *dequantized_input(Graph *g, Value *x) {
   return zero_point ? op_dequantize(g, codes, op_number(g, DTYPE_F32, 1), zero_point) : NULL;
 }
 
-// Weights have lost their zero points to constant folding, so they may need 9 bits.
+// Weights have lost their zero points, so they may need 9 bits.
 static Value *dequantized_weights(Graph *g, Value *w) {
   if (value_is(w, OP_VIEW)) {
     Value *source = dequantized_weights(g, operand(w, 0));
     return source ? op_view(g, source, &w->shape, &w->node->as.view) : NULL;
   }
-  if (!value_is(w, OP_CONSTANT)) return NULL;
+  if (!value_is_weight(w)) return NULL;
   return op_dequantize(g, w, op_number(g, DTYPE_F32, 1), op_number(g, DTYPE_I32, 0));
 }
 

@@ -1,7 +1,8 @@
 // Turns the products of dequantised operands into products of their codes, followed by scales. Quantised constants that
-// are left over become plain floats.
+// are left over become casts, shifts and scales.
 #include <math.h>
 
+#include "base/parallel.h"
 #include "eval/eval.h"
 #include "passes/precision/quantised.h"
 #include "passes/precision/source_facts.h"
@@ -91,17 +92,18 @@ typedef struct Match {
   Value *codes;
   Coding coding;
   Value *scale, *zero_point; // of rank 0, where they are only known at run time and `coding` has 1 in their place
-  int64_t columns, depth, column_stride, depth_stride; // of the weights, seen as a matrix
-  Shape shape;                                         // of the weights, without a matmul's repeats
-  float *weights;                                      // their codes
-  const float *scales;                                 // one for each weight
-  float *excess; // what each column's codes lack, where they would not fit an int8; or NULL
+  int64_t columns, depth;    // of the weights, seen as a matrix
+  Value *weights, *scales;   // their codes less their zero points, and a scale for each; without a matmul's repeats
+  struct Column *by_column;
+  bool has_excess;
 } Match;
 
-static const float *evaluate(Arena *arena, Value *value) {
-  HostTensor tensor;
-  return eval_constant(arena, value, INT64_MAX, &tensor) ? tensor.data : NULL;
-}
+typedef struct Column {
+  float scale, low, high;
+  bool several_scales;
+  double sum;   // of its codes
+  float excess; // what its codes must lose to fit an int8
+} Column;
 
 static Value *without_batch(Graph *g, const Node *product, Value *w) {
   return product->op == OP_MATMUL ? first_along(g, w, repeated_axes(w) & ((1u << (w->shape.rank - 2)) - 1)) : w;
@@ -113,23 +115,65 @@ static Value *viewed_alike(Graph *g, Value *w, int index) {
   return op_view(g, viewed_alike(g, operand(w, 0), index), &w->shape, &w->node->as.view);
 }
 
-static const char *fit_columns(Arena *arena, Match *m, bool integers) {
-  for (int64_t column = 0; column < m->columns; ++column) {
-    float *codes = m->weights + column * m->column_stride, low = 0, high = 0;
-    const float *scales = m->scales + column * m->column_stride;
-    for (int64_t i = 0; i < m->depth * m->depth_stride; i += m->depth_stride) {
-      if (scales[i] != scales[0]) return "its weights have several scales within one sum";
-      low = codes[i] < low ? codes[i] : low;
-      high = codes[i] > high ? codes[i] : high;
+static int weights_column_axis(const Match *m) { return m->product->op == OP_CONV ? 0 : m->weights->shape.rank - 1; }
+
+enum { BAND_COLUMNS = 32 };
+
+// Returns [columns][depth] of a band of the weights' columns.
+static const float *read_band(Memory *memory, const Match *m, Value *value, int64_t first, int64_t count) {
+  const int axis = weights_column_axis(m), rank = value->shape.rank;
+  Tensor band = {.rank = rank};
+  for (int i = 0; i < rank; ++i) band.dims[i] = i == axis ? count : value->shape.dims[i].constant;
+  const int outer = axis ? axis - 1 : 0;
+  band = tensor_swap_axes(band, axis, outer);
+  band = tensor_swap_axes(tensor_new(memory, DTYPE_F32, &band), axis, outer);
+  WeightPart part = {0};
+  part.start[axis] = first;
+  weight_read(memory, value, WEIGHT_VALUES, &part, &band);
+  return (const float *)band.data;
+}
+
+static void survey_band(void *argument, int64_t band) {
+  const Match *m = argument;
+  Arena *arena = arena_open();
+  Memory *memory = memory_create(arena);
+  const int64_t first = band * BAND_COLUMNS, count = min_i64(BAND_COLUMNS, m->columns - first);
+  const float *codes = read_band(memory, m, m->weights, first, count);
+  const float *scales = read_band(memory, m, m->scales, first, count);
+  for (int64_t i = 0; i < count; ++i, codes += m->depth, scales += m->depth) {
+    Column column = {.scale = scales[0]};
+    for (int64_t k = 0; k < m->depth; ++k) {
+      column.several_scales |= scales[k] != scales[0];
+      column.low = codes[k] < column.low ? codes[k] : column.low;
+      column.high = codes[k] > column.high ? codes[k] : column.high;
+      column.sum += codes[k];
     }
-    if (!integers || (low >= INT8_MIN && high <= INT8_MAX)) continue;
-    if (high - low > UINT8_MAX) return "its weights span more than 8 bits within one sum";
+    m->by_column[first + i] = column;
+  }
+  arena_close(arena);
+}
+
+static const char *fit_columns(Arena *arena, Match *m, bool integers) {
+  m->by_column = arena_new(arena, Column, m->columns);
+  parallel_for(ceil_div(m->columns, BAND_COLUMNS), survey_band, m);
+  for (Column *column = m->by_column; column < m->by_column + m->columns; ++column) {
+    if (column->several_scales) return "its weights have several scales within one sum";
+    if (!integers || (column->low >= INT8_MIN && column->high <= INT8_MAX)) continue;
+    if (column->high - column->low > UINT8_MAX) return "its weights span more than 8 bits within one sum";
     if (m->product->op == OP_CONV && m->product->as.conv.groups != 1) return "its grouped weights do not fit an int8";
-    if (!m->excess) m->excess = arena_new(arena, float, m->columns);
-    m->excess[column] = high > INT8_MAX ? high - INT8_MAX : low - INT8_MIN;
-    for (int64_t i = 0; i < m->depth * m->depth_stride; i += m->depth_stride) codes[i] -= m->excess[column];
+    column->excess = column->high > INT8_MAX ? column->high - INT8_MAX : column->low - INT8_MIN;
+    m->has_excess = true;
   }
   return NULL;
+}
+
+// Computes now what depends on constants alone in some other way than a weight does. False if it does not.
+static bool as_weight(Graph *g, Value **value) {
+  HostTensor tensor;
+  if (value_is_weight(*value)) return true;
+  if (!eval_constant(g->module->arena, *value, INT64_MAX, &tensor)) return false;
+  *value = op_constant(g, tensor.type, &(*value)->shape, tensor.data);
+  return true;
 }
 
 static const char *match_weights(Arena *arena, Match *m) {
@@ -140,20 +184,17 @@ static const char *match_weights(Arena *arena, Match *m) {
   const bool integers = m->codes->type != DTYPE_F8_E4M3FN;
   if (integers ? !dtype_is_integer(type) : type != DTYPE_F8_E4M3FN || !value_is_uniform(operand(dequantized, 2), 0))
     return "no tensor core multiplies the types of its two operands";
-  m->shape = w->shape;
   const int rank = w->shape.rank;
-  const bool conv = m->product->op == OP_CONV;
-  if (!shape_is_constant(&m->shape) || size_is(shape_count(&m->shape), 0) ||
-      (!conv && !size_is(shape_product(&m->shape, 0, rank - 2), 1)))
+  if (!shape_is_constant(&w->shape) || size_is(shape_count(&w->shape), 0) ||
+      (m->product->op != OP_CONV && !size_is(shape_product(&w->shape, 0, rank - 2), 1)))
     return "its second operand is not a constant matrix";
-  Value *codes = op_sub(g, op_cast(g, viewed_alike(g, w, 0), DTYPE_F32), op_cast(g, viewed_alike(g, w, 2), DTYPE_F32));
-  m->weights = (float *)evaluate(arena, codes);
-  m->scales = evaluate(arena, viewed_alike(g, w, 1));
-  if (!m->weights || !m->scales) return "its second operand is not a constant matrix";
-  m->columns = m->shape.dims[conv ? 0 : rank - 1].constant;
-  m->depth = shape_count(&m->shape).constant / m->columns;
-  m->column_stride = conv ? m->depth : 1;
-  m->depth_stride = conv ? 1 : m->columns;
+  Value *zero_points = viewed_alike(g, w, 2);
+  m->weights = op_cast(g, viewed_alike(g, w, 0), DTYPE_F32);
+  if (!value_is_uniform(zero_points, 0)) m->weights = op_sub(g, m->weights, op_cast(g, zero_points, DTYPE_F32));
+  m->scales = viewed_alike(g, w, 1);
+  if (!as_weight(g, &m->weights) || !as_weight(g, &m->scales)) return "its second operand is not a constant matrix";
+  m->columns = w->shape.dims[weights_column_axis(m)].constant;
+  m->depth = shape_count(&w->shape).constant / m->columns;
   if (integers && m->depth > MOST_INTEGER_DEPTH) return "its sums could overflow 32 bits";
   return fit_columns(arena, m, integers);
 }
@@ -221,26 +262,26 @@ static void rewrite(Pass *pass, const Match *m) {
   Value *codes = conv && m->coding.zero_point != 0 ? padded_codes(g, m, conv) : m->codes;
 
   float *scale = arena_new(arena, float, m->columns), *shift = arena_new(arena, float, m->columns);
-  float *excess = arena_new(arena, float, m->columns);
-  for (int64_t column = 0; column < m->columns; ++column) {
-    const double both = m->coding.scale * m->scales[column * m->column_stride],
-                 lack = m->excess ? m->excess[column] : 0;
-    double sum = lack * (double)m->depth;
-    for (int64_t i = 0; m->coding.zero_point != 0 && i < m->depth; ++i)
-      sum += m->weights[column * m->column_stride + i * m->depth_stride];
-    scale[column] = (float)both;
-    excess[column] = (float)(both * lack);
-    shift[column] = (float)(-both * sum * m->coding.zero_point);
+  float *excess = arena_new(arena, float, m->columns), *lost = arena_new(arena, float, m->columns);
+  for (int64_t i = 0; i < m->columns; ++i) {
+    const Column *column = &m->by_column[i];
+    const double both = m->coding.scale * column->scale;
+    scale[i] = (float)both;
+    lost[i] = column->excess;
+    excess[i] = (float)(both * column->excess);
+    shift[i] = (float)(-both * column->sum * m->coding.zero_point);
   }
-  const void *weights = arena_copy(arena, m->weights, (size_t)(m->columns * m->depth) * sizeof(float));
-  Value *y = multiply(g, m, codes, conv, op_constant(g, DTYPE_F32, &m->shape, weights));
+  Value *weights = m->weights;
+  if (m->has_excess)
+    weights = op_sub(g, weights, op_along(g, lost, m->columns, weights_column_axis(m), weights->shape.rank));
+  Value *y = multiply(g, m, codes, conv, weights);
   y = op_mul(g, y, op_along(g, scale, m->columns, axis, rank));
   if (m->coding.zero_point != 0) {
     Value *shifts = op_along(g, shift, m->columns, axis, rank);
     y = op_add(g, y, m->zero_point ? op_mul(g, shifts, op_cast(g, m->zero_point, DTYPE_F32)) : shifts);
   }
-  if (m->excess) {
-    Shape one_column = m->shape;
+  if (m->has_excess) {
+    Shape one_column = m->weights->shape;
     one_column.dims[conv ? 0 : one_column.rank - 1] = size_of(1);
     Value *sums = multiply(g, m, codes, conv, op_broadcast(g, op_number(g, DTYPE_F32, 1), &one_column));
     y = op_add(g, y, op_mul(g, sums, op_along(g, excess, m->columns, axis, rank)));

@@ -9,6 +9,7 @@
 typedef struct Traits {
   Precision precision; // asked of the node
   bool pinned;
+  enum { NO_WEIGHT, PART_OF_WEIGHT, WHOLE_WEIGHT } weight; // made of constants; and read by something that is not
   // From what it is made of:
   bool activation; // follows a product
   bool statistic;  // a sum, or made of sums and constants alone
@@ -81,18 +82,30 @@ static const double *find_magnitude(const PassOptions *options, Value **value) {
 static void measure(const Chooser *c, Node *node, Value *value) {
   Value *named = value;
   const double *magnitude = find_magnitude(c->pass->options, &named);
-  if (node->op == OP_CONSTANT)
-    note_magnitude(traits_of(c, value), value->name, constant_magnitude(value));
-  else if (magnitude && !value_is(beneath_views(value), OP_CONSTANT))
-    note_magnitude(traits_of(c, value), named->name, *magnitude);
+  Traits *traits = traits_of(c, value);
+  if (!traits->weight && magnitude) note_magnitude(traits, named->name, *magnitude);
+  if (traits->weight == WHOLE_WEIGHT && node->op != OP_VIEW)
+    note_magnitude(traits, value->name, weight_magnitude(value));
+}
+
+// Weights are treated as the constants that they stand for.
+static void find_weights(const Chooser *c, const Graph *graph) {
+  for_each_node_backwards (node, graph) {
+    if (node->op == OP_VIEW) continue;
+    const bool within = c->traits[node->position].weight != NO_WEIGHT;
+    for (int i = 0; i < node->input_count; ++i) {
+      Traits *input = traits_of(c, node->inputs[i]);
+      if (within && !input->weight) input->weight = PART_OF_WEIGHT;
+      if (!within && value_is_weight(beneath_views(node->inputs[i]))) input->weight = WHOLE_WEIGHT;
+    }
+  }
 }
 
 // A value that the reference did not see is judged by its source nodes and by its inputs.
 static void infer_range(const Chooser *c, const Node *node, const SourceFacts *facts, Traits *traits) {
   // An attention's sources include its masked scores. A value that is known through views alone may have parts that
   // were not seen.
-  const bool by_sources = node->op != OP_ATTENTION && facts->unfit && node->op != OP_CONSTANT &&
-                          !magnitude_of(c->pass->options, node->outputs[0]);
+  const bool by_sources = node->op != OP_ATTENTION && facts->unfit && !magnitude_of(c->pass->options, node->outputs[0]);
   if (by_sources && !traits->unfit) {
     traits->unfit = true;
     traits->name = facts->unfit;
@@ -112,10 +125,11 @@ static void look_forwards(const Chooser *c, const Node *node) {
   const SourceFacts facts = source_facts_of_node(c->pass->survey, node);
   traits->precision = precision_asked(c->pass, node, &facts);
   traits->pinned = facts.pin != NULL;
+  if (traits->weight) return;
   int varying = 0, statistics = 0, counts = 0;
   for (int i = 0; i < node->input_count; ++i) {
     const DType type = node->inputs[i]->type;
-    if (value_is(beneath_views(node->inputs[i]), OP_CONSTANT) || type == DTYPE_BOOL) continue;
+    if (traits_of(c, node->inputs[i])->weight || type == DTYPE_BOOL) continue;
     const Traits *input = traits_of(c, node->inputs[i]);
     const bool index = dtype_is_integer(type) && dtype_bytes(type) >= 4;
     if (index && node->op != OP_MAP) continue;
@@ -201,7 +215,8 @@ static bool is_square(const Node *node) {
 
 static DType choose_storage(const Chooser *c, const Node *node) {
   const Traits *traits = &c->traits[node->position];
-  if (traits->precision < PRECISION_FP16 || !node->input_count || node_is_opaque(node)) return DTYPE_F32;
+  if (traits->precision < PRECISION_FP16 || !node->input_count || traits->weight || node_is_opaque(node))
+    return DTYPE_F32;
   if (traits->counts || traits->coordinate || traits->delicate || node_is_8_bit(node)) return DTYPE_F32;
   if (!traits->operand && (!traits->activation || !traits->reaches || traits->statistic || is_square(node)))
     return DTYPE_F32;
@@ -217,6 +232,7 @@ static DType choose_storage(const Chooser *c, const Node *node) {
 void choose_precision(Pass *pass, Graph *graph) {
   graph_number_nodes(graph);
   const Chooser c = {pass, arena_new(pass->scratch, Traits, graph->last->position + 1)};
+  find_weights(&c, graph);
   for_each_node (node, graph) {
     for (int i = 0; i < node->output_count; ++i)
       if (node->outputs[i]->type == DTYPE_F32) measure(&c, node, node->outputs[i]);

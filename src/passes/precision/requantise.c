@@ -3,6 +3,7 @@
 // before it, which may move a result that is halfway between two codes by one.
 #include <math.h>
 
+#include "eval/eval.h"
 #include "passes/precision/quantised.h"
 
 enum { MOST_TERMS = 6, MOST_DEPTH = 12 };
@@ -149,11 +150,13 @@ static Value *with_signs_of(Graph *g, const Linear *sum, const Summand *term, co
   for (int64_t i = 0; i < max_i64(term->factor.count, lead->factor.count); ++i)
     same &= (channel_at(&term->factor, i) < 0) == (channel_at(&lead->factor, i) < 0);
   if (same) return term->value;
-  const Value *filters = operand(term->value, 1);
-  if (!value_is(term->value, OP_CONV) || !value_is(filters, OP_CONSTANT) || sum->axis > 1 || sum->axis == 0)
+  Value *filters = operand(term->value, 1);
+  HostTensor known;
+  if (!value_is(term->value, OP_CONV) || sum->axis > 1 || sum->axis == 0 ||
+      !eval_constant(g->module->arena, filters, INT64_MAX, &known))
     return NULL;
   const int64_t count = shape_count(&filters->shape).constant, depth = count / filters->shape.dims[0].constant;
-  float *weights = arena_copy(g->module->arena, filters->node->as.constant.data, (size_t)count * sizeof(float));
+  float *weights = known.data;
   for (int64_t i = 0; i < count; ++i) {
     if ((channel_at(&term->factor, i / depth) < 0) != (channel_at(&lead->factor, i / depth) < 0))
       weights[i] = -weights[i];

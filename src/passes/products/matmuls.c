@@ -18,7 +18,8 @@ static bool has_constant_matrix(const Node *matmul) {
   Value *w = matmul->inputs[1];
   const int batch_axes = w->shape.rank - 2;
   Strided walk;
-  if (!is_private_constant(w) || !value_constant_data(w, &walk) || !size_is_constant(walk.offset)) return false;
+  if (!is_private_weight(w)) return false;
+  value_view_source(w, &walk);
   for (int axis = 0; axis < w->shape.rank; ++axis) {
     const Size extent = w->shape.dims[axis], stride = walk.strides[axis];
     if (axis < batch_axes ? !size_is(extent, 1) && !size_is(stride, 0)
@@ -55,7 +56,7 @@ static bool as_member(Node *node, Member *member) {
 static Value *matrix_of(Graph *g, const Member *member) {
   Value *w = member->matmul->inputs[1];
   Strided walk;
-  Value *constant = node_clone(g, value_view_source(w, &walk)->node, NULL)->outputs[0];
+  Value *constant = weight_clone(g, value_view_source(w, &walk));
   const int rows = w->shape.rank - 2;
   return op_view(g, constant, &SHAPE(w->shape.dims[rows], w->shape.dims[rows + 1]),
                  &(Strided){walk.offset, {walk.strides[rows], walk.strides[rows + 1]}});
@@ -104,6 +105,16 @@ static void merge(Pass *pass, const Family *family) {
   }
 }
 
+// Quantised weights merge only with their like, so that one kernel can still take the codes of all.
+static bool are_alike(const Node *a, const Node *b) {
+  Value *first = a->inputs[1], *second = b->inputs[1];
+  const WeightForm forms[] = {weight_form(first), weight_form(second)};
+  if (a->arithmetic != b->arithmetic) return false;
+  if (node_is_8_bit(a) || (!forms[0].quantised && !forms[1].quantised)) return true;
+  return forms[0].quantised == forms[1].quantised && forms[0].type == forms[1].type &&
+         weight_block(first, first->shape.rank - 2) == weight_block(second, second->shape.rank - 2);
+}
+
 void merge_matmuls(Pass *pass, Graph *graph) {
   Table by_input = {.arena = pass->scratch};
   Vec(Family *) families = {0};
@@ -111,7 +122,7 @@ void merge_matmuls(Pass *pass, Graph *graph) {
     Member member;
     if (!as_member(node, &member)) continue;
     Family *family = table_get_pointer(&by_input, node->inputs[0]);
-    if (family && family->members.items[0].matmul->arithmetic != node->arithmetic) continue;
+    if (family && !are_alike(family->members.items[0].matmul, node)) continue;
     if (!family) {
       family = arena_new(pass->scratch, Family, 1);
       table_put_pointer(&by_input, node->inputs[0], family);

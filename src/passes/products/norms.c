@@ -36,8 +36,9 @@ static bool match_affine(Value *value, Affine *affine) {
   affine->scale = row_operand(scaled, SCALAR_MUL, &affine->normal);
   if (!affine->scale || (scaled != value && scaled->use_count != 1) || !is_normalised(affine->normal)) return false;
   // The weights must stay as far within float16's range as they were.
-  const double largest = constant_magnitude(beneath_views(affine->scale));
-  return largest >= 0x1p-4 && largest <= 0x1p6;
+  const double largest = weight_magnitude(affine->scale);
+  // A large shift rounds what it is added to, which it would not do as a bias.
+  return largest >= 0x1p-4 && largest <= 0x1p6 && (!affine->shift || weight_magnitude(affine->shift) <= 0x1p10);
 }
 
 static bool is_linear_layer(const Node *node) {
@@ -46,7 +47,9 @@ static bool is_linear_layer(const Node *node) {
   const unsigned matrix = 3u << (w->shape.rank - 2);
   for (int axis = 0; axis < w->shape.rank - 2; ++axis)
     if (!size_is(w->shape.dims[axis], 1) && !(repeated_axes(w) >> axis & 1)) return false;
-  return is_private_constant(w) && !(repeated_axes(w) & matrix) && size_is_constant(w->shape.dims[w->shape.rank - 1]) &&
+  // A scale for each row would spoil the blocks of a quantised weight.
+  return is_private_weight(w) && !weight_form(w).quantised && !(repeated_axes(w) & matrix) &&
+         size_is_constant(w->shape.dims[w->shape.rank - 1]) &&
          !size_is(shape_product(&w->shape, w->shape.rank - 2, w->shape.rank), 0);
 }
 
@@ -62,7 +65,7 @@ static Value *reshaped(Graph *g, Value *constant, int kept, Size rows, Size colu
   return op_reshape(g, first_along(g, constant, (1u << (constant->shape.rank - kept)) - 1), &SHAPE(rows, columns));
 }
 
-// The weights are left for the constant folder, but the bias is wanted before that.
+// The scaled weights stay an expression, and the bias is computed now.
 static Value *fold_into_matmul(Graph *g, const Node *matmul, const Affine *affine) {
   const Shape *shape = &matmul->inputs[1]->shape;
   const Size depth = shape->dims[shape->rank - 2], columns = shape->dims[shape->rank - 1], one = size_of(1);

@@ -17,7 +17,7 @@ static bool cuts_patches(const Node *node) {
     if (!size_same(patches, size_div(extent, size_of(taps))) && !size_proves_le(size_times(patches, taps), extent))
       return false;
   }
-  return value_is(beneath_views(node->inputs[1]), OP_CONSTANT) && !size_is(shape_product(w, 2, w->rank), 1);
+  return value_is_weight(node->inputs[1]) && !size_is(shape_product(w, 2, w->rank), 1);
 }
 
 // [N, patches, C * taps]

@@ -1,5 +1,5 @@
 // Turns the constant scales and shifts that follow a convolution or a matmul, channel by channel, into scaled weights
-// and one added bias. The weights' product is left for the constant folder.
+// and one added bias. The weights' product is left for the constant folder, or for the kernel that packs them.
 #include <math.h>
 
 #include "passes/pass.h"
@@ -122,7 +122,7 @@ static void fold_after(Pass *pass, Node *product) {
   affine.shift = arena_new(arena, double, affine.channels);
   affine.peak = arena_new(arena, double, affine.channels);
   for (int64_t c = 0; c < affine.channels; ++c) affine.scale[c] = 1;
-  const bool may_scale = node_is_8_bit(product) || is_private_constant(product->inputs[1]);
+  const bool may_scale = node_is_8_bit(product) || is_private_weight(product->inputs[1]);
   while (affine.last->outputs[0]->use_count == 1 && absorb(&affine, affine.last->outputs[0]->uses->node, may_scale)) {
   }
   // A scale as small as a residual branch's at the start of training would push the weights out of FP16's range.

@@ -1,7 +1,10 @@
 // Computes at build time what depends on constants alone. Only the last value of each such computation is kept, views
-// stay views, and a result that is far larger than what it is made from is left to run time.
+// stay views, and a result that is far larger than what it is made from is left to run time. A large weight stays an
+// expression too (see ir/weight.h), if all that read it can take it so.
 #include "eval/eval.h"
+#include "eval/streaming.h"
 #include "ir/mentions.h"
+#include "ir/weight.h"
 #include "passes/pass.h"
 
 enum {
@@ -13,7 +16,7 @@ enum {
 
 typedef struct Folding {
   bool constant, wanted, chosen;
-  bool only_maps;
+  bool only_maps, stays;
   int depth;
   int64_t elements; // of the constants that it is made from
 } Folding;
@@ -51,11 +54,33 @@ static bool is_modest(const Node *node, const Folding *folding) {
   return count_of(node) <= max_i64(folding->elements, folding->only_maps ? FREE_FOR_MAPS : FREE_FOR_OTHERS);
 }
 
+// A GPU's kernels pack their weights from any expression. The host's products want theirs in memory, unless they can
+// stream them from fewer bytes. Passes rewrite the filters of a picture's first layer, which are few, as constants.
+static bool takes_expression(const Pass *pass, const Use *use) {
+  enum { FEW_CHANNELS = 4 };
+  const Node *node = use->node;
+  if (!pass->options->for_gpu)
+    return use->index == streamed_operand(node) && value_is_weight(node->inputs[use->index]) &&
+           weight_is_compact(node->inputs[use->index]);
+  if (node->op == OP_CONV) return use->index == 1 && size_lower_bound(node->inputs[1]->shape.dims[1]) > FEW_CHANNELS;
+  return node->op == OP_MATMUL || (node->op == OP_GATHER && use->index == 0);
+}
+
+static bool stays_an_expression(const Pass *pass, const Node *node, const Folding *all) {
+  if (node->output_count != 1 || size_upper_bound(shape_count(&node->outputs[0]->shape)) <= LARGE_WEIGHT) return false;
+  for_each_use (use, node->outputs[0]) {
+    if (!all[use->node->position].stays && !(takes_expression(pass, use) && value_is_large_weight(node->outputs[0])))
+      return false;
+  }
+  return node->outputs[0]->uses;
+}
+
 // Besides the last values, it takes small ones that are shared or deep, so that no work is done again and again.
-static void choose(Graph *graph, Folding *all) {
+static void choose(const Pass *pass, Graph *graph, Folding *all) {
   for_each_node_backwards (node, graph) {
     Folding *folding = &all[node->position];
-    if (folding->constant && node->op != OP_VIEW && node->op != OP_CONSTANT) {
+    folding->stays = stays_an_expression(pass, node, all);
+    if (folding->constant && !folding->stays && node->op != OP_VIEW && node->op != OP_CONSTANT) {
       const bool waypoint = node->outputs[0]->use_count > 1 || folding->depth % MOST_DEPTH < 2;
       folding->chosen = folding->wanted ? is_modest(node, folding) : waypoint && count_of(node) <= FREE_FOR_MAPS;
     }
@@ -103,7 +128,7 @@ void fold_constants(Pass *pass, Graph *graph) {
   graph_number_nodes(graph);
   Folding *all = arena_new(pass->scratch, Folding, graph->last->position + 1);
   for_each_node (node, graph) all[node->position] = examine(node, all);
-  choose(graph, all);
+  choose(pass, graph, all);
   for_each_node (node, graph) {
     if (all[node->position].chosen) fold(pass, node, &all[node->position]);
     if (node->op == OP_VIEW) merge_view(pass, node);

@@ -48,6 +48,12 @@ DEVICE void tma_load_im2col(u32 to, const TensorMap &map, u32 barrier, int c, in
   standin_tma_load(to, &map, barrier, -1, &box);
 }
 
+DEVICE void tma_load_im2col(u32 to, const TensorMap &map, u32 barrier, int c, int w, int h, int d, int n, u16 tap_w,
+                            u16 tap_h, u16 tap_d) {
+  const StandinBox box = {5, 1, {c, w, h, d, n}, {tap_w, tap_h, tap_d}};
+  standin_tma_load(to, &map, barrier, -1, &box);
+}
+
 template <int REGISTERS> DEVICE void registers_lower() { standin_set_registers(REGISTERS, 0); }
 template <int REGISTERS> DEVICE void registers_raise() { standin_set_registers(REGISTERS, 1); }
 

@@ -10,9 +10,8 @@ enum { THREADS = 128, WIDEST = 8, MOST_GROUP_CHANNELS = 4, MOST_ROW_WEIGHTS = 80
 
 // Pairs are (y, x).
 typedef struct Depthwise {
-  Filter filter;
+  Product filter;
   int taps[2], stride[2], dilation[2];
-  int64_t tap_stride[2];
   LinearSum sum;
   Epilogue epilogue;
   Arena *arena;
@@ -27,7 +26,7 @@ typedef struct Blocking {
 static int64_t all_columns(const Depthwise *d) { return d->filter.groups * d->filter.columns; }
 
 static Size tiles_along(const Depthwise *d, int which, int tile) {
-  const Size extent = image_extent(&d->sum.root->shape, which);
+  const Size extent = spatial_extent(&d->sum.root->shape, AXIS_Y + which);
   return size_times(size_ceil_div(extent, size_of((int64_t)d->dilation[which] * tile)), d->dilation[which]);
 }
 
@@ -49,7 +48,7 @@ static int inputs_for_width(const Depthwise *d, int width) {
 static bool claim(Backend *backend, Node *anchor, Group *const *owners, Group *group) {
   Depthwise d = {.taps = {1, 1}, .stride = {1, 1}, .dilation = {1, 1}, .arena = backend->arena};
   const Window *window = &anchor->as.conv.window;
-  if (!filter_of(anchor, &d.filter) || d.filter.transposed || d.filter.groups == 1 || window->rank > 2 ||
+  if (!product_of(anchor, &d.filter) || d.filter.transposed || d.filter.groups == 1 || window->rank > 2 ||
       MOST_GROUP_CHANNELS % d.filter.channels || d.filter.columns > 16 || !epilogue_fits(anchor->outputs[0], 1))
     return false;
   for (int axis = 0; axis < window->rank; ++axis) {
@@ -57,7 +56,6 @@ static bool claim(Backend *backend, Node *anchor, Group *const *owners, Group *g
     d.taps[which] = (int)window->taps[axis];
     d.stride[which] = (int)window->stride[axis];
     d.dilation[which] = (int)window->dilation[axis];
-    d.tap_stride[which] = d.filter.strides[2 + axis];
   }
   d.sum.root = anchor->outputs[0];
   if (d.taps[1] * d.filter.channels > MOST_ROW_WEIGHTS || shape_count(&anchor->inputs[1]->shape).constant > 1 << 27)
@@ -66,7 +64,7 @@ static bool claim(Backend *backend, Node *anchor, Group *const *owners, Group *g
   if (!threads_fit(&d, &(Blocking){.width = inputs_for_width(&d, 4) <= 4 ? 4 : 1, .tile = {1, 1}})) return false;
 
   Depthwise *kept = group->detail = arena_copy(backend->arena, &d, sizeof d);
-  kept->sum = linear_sum_claim(backend, group, owners, &(Product){.node = anchor, .column_axis = 1}, NULL);
+  kept->sum = linear_sum_claim(backend, group, owners, &d.filter, NULL);
   const OperandFormat format = product_format(anchor);
   Value *input = product_claim_input(backend, group, anchor, format);
   vec_push(backend->arena, &group->inputs,
@@ -142,18 +140,18 @@ static void configure(Backend *backend, const Group *group, Bindings *shapes, Ca
 
 // The weights stay float32: [tap][channel of the group][column].
 static void pack(Depthwise *d) {
-  const Filter *f = &d->filter;
+  const Product *f = &d->filter;
+  Arena *scratch = arena_open();
+  const float *all = product_weights(scratch, f);
   const int64_t padded = round_up(all_columns(d), WIDEST), rows = d->taps[0] * f->channels * d->taps[1];
   float *weights = arena_new(d->arena, float, rows *padded), *bias = arena_new(d->arena, float, padded);
   for (int64_t column = 0; column < all_columns(d); ++column) {
     bias[column] = linear_sum_bias(&d->sum, column);
-    for (int64_t row = 0; row < rows; ++row) {
-      const int64_t tap = row / f->channels;
+    for (int64_t row = 0; row < rows; ++row)
       weights[row * padded + column] =
-          filter_weight(f, column / f->columns, column % f->columns, row % f->channels,
-                        tap / d->taps[1] * d->tap_stride[0] + tap % d->taps[1] * d->tap_stride[1]);
-    }
+          all[(row / f->channels * all_columns(d) + column) * f->channels + row % f->channels];
   }
+  arena_close(scratch);
   d->weights = (Bytes){(const uint8_t *)weights, (size_t)(rows * padded) * sizeof *weights};
   d->bias = (Bytes){(const uint8_t *)bias, (size_t)padded * sizeof *bias};
 }

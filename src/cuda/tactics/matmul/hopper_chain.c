@@ -3,8 +3,11 @@
 
 #include "cuda/fuser.h"
 #include "cuda/tactics/matmul/hopper_gemm.h"
+#include "cuda/tactics/matmul/hopper_gemm_cost.h"
 
-enum { WIDEST_FOLLOWER = 256, SLAB_BYTES = 128, WORKING_REGISTERS = 36, MOST_ROW_SETS = 3 };
+#include "cuda/tactics/matmul/hopper_chain_parameters.cuh"
+
+enum { WIDEST_FOLLOWER = 256, WORKING_REGISTERS = 36 };
 enum { PREFETCHED_BYTES = 32 << 10 }; // for each processor: enough to cover the latency of memory
 
 extern const Tactic hopper_chain_tactic;
@@ -17,7 +20,8 @@ typedef struct Chain {
 // ---- Offering ----
 
 static bool is_plain_gemm(const Group *group) {
-  return group && group->tactic == &hopper_gemm_tactic && !((const Gemm *)group->detail)->slabs.groups;
+  const Gemm *gemm = group && group->tactic == &hopper_gemm_tactic ? group->detail : NULL;
+  return gemm && product_is_plain(gemm->sum.products) && !gemm_promotion(gemm);
 }
 
 static bool can_follow(const Group *leading, const Group *following) {
@@ -31,6 +35,7 @@ static bool can_follow(const Group *leading, const Group *following) {
   return leading->outputs.count == 1 && leading->outputs.items[0].value == middle->value &&
          leader->epilogue.column_axis == follower->epilogue.column_axis &&
          first->columns * dtype_bytes(middle->at.type) % 16 == 0 &&
+         gemm_width(leading) * dtype_bytes(middle->at.type) == 16 &&
          // The saving is the reading of the middle tensor, which a narrow one does not repay.
          first->columns > second->columns;
 }
@@ -48,61 +53,90 @@ static void offer(Backend *backend, Fuser *fuser, const Group *follower) {
 
 // ---- Configurations ----
 
-static int follower_tile(const Group *follower) {
-  return (int)round_up(((const Gemm *)follower->detail)->sum.products[0].columns,
-                       max_i64(32, 4ll * gemm_width(follower)));
+typedef struct ChainResources {
+  GemmParameters leader;
+  ChainParameters chain;
+} ChainResources;
+
+// Shares the room between sets of rows and stages of weights.
+static bool make_room(int64_t room, ChainResources *r) {
+  enum { USUAL_STAGES = 4, FEWEST_STAGES = 3 };
+  const ChainShared empty = chain_shared(r->leader, r->chain);
+  const int64_t parts = 2ll * empty.rounds, all = (int64_t)empty.rounds * (empty.leader_bytes + empty.follower_bytes);
+  room -= empty.bytes;
+  const bool stay = parts <= GEMM_MOST_STAGES && all + empty.set_bytes <= room;
+  const int64_t least = stay ? all : (int64_t)USUAL_STAGES * empty.stage_bytes;
+  const int64_t sets = min_i64(max_i64((room - least) / empty.set_bytes, 1), CHAIN_MOST_ROW_SETS);
+  const int64_t stages =
+      min_i64((room - sets * empty.set_bytes) / empty.stage_bytes, min_i64(parts - 1, GEMM_MOST_STAGES));
+  r->chain.row_sets = (int)sets;
+  r->leader.stages = (int)(stay ? parts : stages);
+  return stay || stages >= FEWEST_STAGES;
 }
 
-// Shares the room between sets of rows and the weights, whose parts take `all` bytes together.
-static bool make_room(int64_t set, int64_t room, int64_t parts, int64_t all, Resources *r) {
-  const bool stay = parts <= GEMM_MOST_STAGES && all + set <= room;
-  const int64_t least = stay ? all : 4ll * r->stage_bytes;
-  r->row_sets = (int)min_i64(max_i64((room - least) / set, 1), MOST_ROW_SETS);
-  r->stages =
-      (int)(stay ? parts : min_i64((room - r->row_sets * set) / r->stage_bytes, min_i64(parts - 1, GEMM_MOST_STAGES)));
-  r->shared_bytes = (int)(GEMM_FIXED_BYTES + r->row_sets * set + (stay ? all : r->stages * (int64_t)r->stage_bytes));
-  return stay || r->stages >= 3;
+static ChainParameters follower_of(const Group *part) {
+  const Gemm *gemm = part->detail;
+  const int width = gemm_width(part);
+  return (ChainParameters){.element_bytes = dtype_bytes(gemm->format.storage),
+                           .has_bias = gemm->sum.bias_count > 0,
+                           .columns = (int)gemm->columns.constant,
+                           .padded_columns = (int)gemm_padded_columns(gemm),
+                           .tile = (int)round_up(gemm->columns.constant, max_i64(32, 4ll * width)),
+                           .width = width};
 }
 
-static bool find_resources(const Backend *backend, const Group *parts, const Tiling *t, Resources *r) {
+static bool find_resources(const Backend *backend, const Group *parts, const Tiling *t, ChainResources *r) {
   const Gemm *leader = parts[0].detail;
-  const int width = gemm_width(&parts[0]), chunks = t->columns / 2 / width, tile = follower_tile(&parts[1]);
-  const int loaded = epilogue_loaded_registers(&parts[0], &leader->epilogue, width);
-  const int held = t->columns / 2 + tile / 2 + chunks * loaded +
-                   (int)max_i64(4ll * chunks - 12, epilogue_shared_registers(&parts[0], &leader->epilogue, width));
-  const int64_t depth = (leader->steps[0] + leader->steps[1]) * (int64_t)leader->row_bytes,
-                room = gemm_shared_room(backend, t);
-  *r = (Resources){.rows = 64 * t->groups, .ahead = chunks};
-  if (t->columns % (8 * width) || r->rows * depth > room) return false;
-  r->prefetch = loaded ? (int)ceil_div(PREFETCHED_BYTES, (int64_t)r->rows * t->occupancy * chunks * loaded * 8) : 0;
-  const int64_t own = t->columns * depth, following = chunks / 4 * (int64_t)tile * SLAB_BYTES;
-  const int64_t rounds = ceil_div(leader->sum.products[0].columns, t->columns);
-  r->stage_bytes = (int)max_i64(own, following);
-  return make_room(r->rows * depth, room, 2 * rounds, rounds * (own + following), r) &&
-         gemm_share_registers(t, held - 16, r) >= held + WORKING_REGISTERS &&
-         gemm_can_start(r, (int)max_i64(t->columns, tile));
+  GemmParameters *p = &r->leader;
+  *r = (ChainResources){gemm_problem(backend, &parts[0], t), follower_of(&parts[1])};
+  const int chunks = p->ahead = t->columns / 2 / p->width;
+  const int loaded = epilogue_loaded_registers(&parts[0], &leader->epilogue, p->width);
+  const int held = t->columns / 2 + r->chain.tile / 2 + chunks * loaded +
+                   (int)max_i64(4ll * chunks - 12, epilogue_shared_registers(&parts[0], &leader->epilogue, p->width));
+  const int64_t depth = (leader->steps[0] + leader->steps[1]) * (int64_t)leader->step_bytes;
+  const int room = gemm_shared_room(backend, t);
+  if (t->columns % (8 * p->width) || p->rows * depth > room) return false;
+  p->prefetch = loaded ? (int)ceil_div(PREFETCHED_BYTES, (int64_t)p->rows * t->occupancy * chunks * loaded * 8) : 0;
+  return make_room(room, r) && gemm_share_registers(held - 16, p) >= held + WORKING_REGISTERS &&
+         gemm_can_start(p, (int)max_i64(t->columns, r->chain.tile));
 }
 
-static double estimate(Backend *backend, const Group *group, const Group *parts, const Tiling *t, const Resources *r,
+// The epilogues and the memory are weighed as in a lone GEMM. The rest is set by hand from an H100's timings.
+static const struct {
+  double unit_cycles, round_cycles, weight_bytes_per_cycle;
+  double ending_factor;                                // no products run under a chain's epilogues
+  double further_unit_share, further_share_of_several; // of the first unit's time, for one block or more on an SM
+  double start_us, needless_cut_us;
+} costs = {.unit_cycles = 600,
+           .round_cycles = 200,
+           .weight_bytes_per_cycle = 42,
+           .ending_factor = 2,
+           .further_unit_share = 0.75,
+           .further_share_of_several = 0.6,
+           .start_us = 0.5,
+           .needless_cut_us = 1.5};
+
+static double estimate(Backend *backend, const Group *group, const Group *parts, const ChainResources *r,
                        Bindings *shapes) {
   const Gemm *leader = parts[0].detail;
+  const GemmParameters *p = &r->leader;
+  const Tiling *t = &p->tiling;
+  const ChainShared shared = chain_shared(*p, r->chain);
   const int64_t rows = max_i64(backend_extent(backend, epilogue_rows(&leader->epilogue), shapes), 1);
-  const double load = (double)ceil_div(rows, r->rows) / backend->target.processors, tile = follower_tile(&parts[1]);
-  const double slabs = t->columns / 8.0 / gemm_width(&parts[0]),
-               rounds = (double)ceil_div(leader->sum.products[0].columns, t->columns),
-               depth = (leader->steps[0] + leader->steps[1]) * (double)leader->row_bytes;
-  const double products = t->groups * (depth / 32 * gemm_wgmma_cycles(t->columns) + 2 * slabs * tile);
-  const double loads = r->stages == 2 * rounds && load > 1
-                           ? 0
-                           : (t->columns * depth + slabs * tile * SLAB_BYTES) / 42 * fmax(fmin(load, 1), 0.5);
-  const double main = 600 + rounds * (fmax(products, loads) + 200);
+  const double load = (double)ceil_div(rows, p->rows) / backend->target.processors, tile = r->chain.tile;
+  const double slices = (p->first.steps + p->second.steps) * p->step_bytes / 32.0;
+  const double products = t->groups * (slices * gemm_wgmma_cycles(t->columns) + 2 * shared.slabs * tile);
+  const double fetched = shared.weights_stay && load > 1 ? 0 : shared.leader_bytes + shared.follower_bytes;
+  const double loads = fetched / costs.weight_bytes_per_cycle * fmax(fmin(load, 1), 0.5);
   const double filled = t->even ? load / ceil(load) : 1;
-  const double ending = 2 * (rounds * gemm_ending_cycles(&parts[0], t, filled * r->rows * t->columns) +
-                             gemm_ending_cycles(&parts[1], t, filled * r->rows * tile));
+  const double ending = shared.rounds * gemm_ending_cycles(&parts[0], t, filled * p->rows * t->columns) +
+                        gemm_ending_cycles(&parts[1], t, filled * p->rows * tile);
+  const double unit =
+      costs.unit_cycles + shared.rounds * (fmax(products, loads) + costs.round_cycles) + costs.ending_factor * ending;
+  const double further = t->occupancy > 1 ? costs.further_share_of_several : costs.further_unit_share;
   // Tiles that are even anyway gain nothing by being cut.
-  return (t->even && filled > 0.95 ? 2 : 0.5) +
-         gemm_microseconds(backend, group, shapes,
-                           main + ending + (ceil(load) - 1) * (t->occupancy > 1 ? 0.6 : 0.75) * (main + ending));
+  return costs.start_us + (t->even && filled > 0.95 ? costs.needless_cut_us : 0) +
+         gemm_microseconds(backend, group, shapes, unit + (ceil(load) - 1) * further * unit);
 }
 
 static void configure(Backend *backend, const Group *group, Bindings *shapes, Candidates *candidates) {
@@ -116,9 +150,9 @@ static void configure(Backend *backend, const Group *group, Bindings *shapes, Ca
                       .occupancy = crews[i / 6][1],
                       .split = 1,
                       .even = i / 3 % 2};
-    Resources r;
+    ChainResources r;
     if (!find_resources(backend, parts, &t, &r)) continue;
-    Candidate candidate = {.microseconds = estimate(backend, group, parts, &t, &r, shapes)};
+    Candidate candidate = {.microseconds = estimate(backend, group, parts, &r, shapes)};
     memcpy(candidate.configuration.knobs, &t, sizeof t);
     vec_push(backend->arena, &candidates->list, candidate);
   }
@@ -126,50 +160,42 @@ static void configure(Backend *backend, const Group *group, Bindings *shapes, Ca
 
 // ---- Emitting ----
 
-static void write_follower(KernelWriter *k, Chain *chain, const Group *part) {
-  Gemm *gemm = part->detail;
-  const int width = gemm_width(part);
-  gemm_pack(gemm, width);
-  if (!chain->weights.size) chain->weights = gemm_pack_weights(gemm, width, SLAB_BYTES, true);
-  const KernelConstant constants[] = {{"FOLLOWER_TILE", follower_tile(part)},
-                                      {"FOLLOWER_WIDTH", width},
-                                      {"FOLLOWER_COLUMNS", gemm->sum.products[0].columns},
-                                      {"FOLLOWER_PADDED_COLUMNS", gemm_padded_columns(gemm)},
-                                      {"FOLLOWER_HAS_BIAS", gemm->sum.bias_count > 0}};
-  kernel_define_all(k, constants, COUNT_OF(constants));
+static void write_follower(KernelWriter *k, Chain *chain, const Group *part, const ChainParameters *p) {
+  const Gemm *gemm = part->detail;
+  if (!chain->weights.size) chain->weights = gemm_pack_weights(gemm, p->width, CHAIN_SLAB_BYTES, true);
+  kernel_parameters(k, "hopper_chain_parameters.cuh", ChainParameters, "CHAIN", p);
   kernel_weights(k, "follower_weights", DTYPE_U8, chain->weights);
-  kernel_weights(k, "follower_bias", DTYPE_F32, gemm->bias);
-  wgmma_define(k, "follower_mma", gemm->format, follower_tile(part), true, false);
-  epilogue_write_in(k, "follower", part, &gemm->epilogue, width);
-  text_printf(&k->code, "typedef %s FollowerSum;\n#define FOLLOWER_OPERAND(word) %s\n",
-              device_type(format_sum_type(gemm->format)),
-              gemm->format.storage == DTYPE_F32 ? "round_to_tf32(float_of_bits(word))" : "(word)");
+  kernel_weights(k, "follower_bias", DTYPE_F32, gemm_pack(gemm, p->width)->bias);
+  wgmma_define(k, "follower_mma", gemm->format, p->tile, true, false);
+  epilogue_write_in(k, "follower", part, &gemm->epilogue, p->width);
+  text_printf(&k->code, "typedef %s FollowerSum;\n", device_type(format_sum_type(gemm->format)));
 }
 
 static void emit(Backend *backend, Block *block, const Group *group, const Configuration *configuration) {
+  enum { FEWEST_UNIT_ROWS = 16 };
   const Tiling t = tiling_of(configuration);
   const Group parts[] = {group_part(backend, group, 0), group_part(backend, group, 1)};
-  Resources r;
+  ChainResources r;
   ensure(find_resources(backend, parts, &t, &r));
   const Gemm *leader = parts[0].detail;
-  KernelWriter *k = gemm_begin_kernel(backend, "hopper_chain", &parts[0], &t, &r);
-  kernel_define(k, "ROW_SETS", r.row_sets);
-  write_follower(k, group->detail, &parts[1]);
+  KernelWriter *k = gemm_begin_kernel(backend, "hopper_chain", &parts[0], &r.leader);
+  write_follower(k, group->detail, &parts[1], &r.chain);
   text_printf(&k->code, "#include \"hopper_chain.cuh\"\n");
   const Size rows = epilogue_rows(&leader->epilogue),
              blocks = size_of((int64_t)backend->target.processors * t.occupancy);
-  Size unit_rows = size_of(r.rows);
+  Size unit_rows = size_of(r.leader.rows);
   if (t.even) {
     const Size some = size_max(rows, size_of(1)),
-               units = size_mul(size_ceil_div(some, size_times(blocks, r.rows)), blocks);
-    unit_rows = size_max(size_ceil_div(some, units), size_of(16));
+               units = size_mul(size_ceil_div(some, size_times(blocks, r.leader.rows)), blocks);
+    unit_rows = size_max(size_ceil_div(some, units), size_of(FEWEST_UNIT_ROWS));
   }
   kernel_int(k, "unit_rows", unit_rows);
   k->launch.grid[0] = size_min(size_ceil_div(rows, unit_rows), blocks);
+  k->launch.shared_bytes = chain_shared(r.leader, r.chain).bytes;
   kernel_finish(k, block,
                 group_label(backend, group,
                             kernel_text(k, "%s %dx%d tiles into %d columns, %d stages, %d per SM%s",
-                                        leader->format.name, r.rows, t.columns, follower_tile(&parts[1]), r.stages,
+                                        leader->format.name, r.leader.rows, t.columns, r.chain.tile, r.leader.stages,
                                         t.occupancy, t.even ? ", shared evenly" : "")));
 }
 

@@ -1,38 +1,54 @@
-// Two layers in one kernel: the GEMM of hopper_gemm.cuh, and a pointwise one (the follower) that reads its result.
+// Two layers in one kernel: the GEMM of hopper_gemm.cuh (the leader), and a pointwise one (the follower) that reads its
+// result.
 //
-// A block takes a tile of rows through all the first layer's columns, BN at a time. Each finished chunk is stored,
-// if others need it, and is also the follower's A operand as it stands in registers: the host orders the
-// follower's K to match. So the largest tensor of a bottleneck block is written once and not read back by the next
-// block's entry.
+// The algorithm. A block takes a tile of rows through all the leader's columns, in rounds of one tile's columns. Each
+// finished chunk is stored, if others need it, and is also the follower's A operand as it stands in registers: the host
+// orders the follower's K to match. So the largest tensor of a bottleneck block is written once and not read back by
+// the next block's entry.
 //
 // A unit of work may have fewer rows than a tile, so that all blocks have as many units and keep memory busy to the
-// end. Its rows are fetched once, with all their K, into one of ROW_SETS places. The weights go through a ring, in
-// parts: for each round of BN columns, the first layer's and then the follower's. If the ring holds them all, they
-// stay.
+// end. Its rows are fetched once, with all their K, into one of `row_sets` places. The weights go through a ring, in
+// parts: for each round, the leader's and then the follower's. If the ring holds them all, they stay.
+//
+// The barrier protocol.
+// - full[s] and rows_full[set]: the producer arrives, expecting the bytes, and the copies complete them. Weights that
+//   stay are filled once, so consumers always wait for their first phase.
+// - empty[s] and rows_empty[set]: each consumer warp arrives once its products from there are done. The producer waits
+//   for that before it fills the place again.
 
 #include "hopper_tile.cuh"
 
-constexpr int STEPS = FIRST.steps + SECOND.steps, A_BYTES = BM * KB, PARTS = 2 * COLUMN_TILES;
-constexpr int SLABS = CHUNKS / 4, SLAB_BYTES = FOLLOWER_TILE * 128; // a slab is 128 bytes of the follower's K
-constexpr int FOLLOWER_CHUNKS = FOLLOWER_TILE / 2 / FOLLOWER_WIDTH;
-constexpr bool WEIGHTS_STAY = STAGES == PARTS;
+constexpr ChainShared SHARED = chain_shared(P, CHAIN);
+constexpr int STEPS = P.first.steps + P.second.steps, STEP_ROW_BYTES = P.rows * P.step_bytes, PARTS = 2 * SHARED.rounds;
+constexpr int FOLLOWER_CHUNKS = CHAIN.tile / 2 / CHAIN.width;
 
-typedef RingPosition<ROW_SETS> SetPosition;
+static_assert(T.blocks == 1 && !T.turns && T.columns % (8 * P.width) == 0, "a round is whole slabs of 64 rows");
+static_assert(P.width * CHAIN.element_bytes == 16, "a chunk is four registers of the follower's operand");
+static_assert(CHAIN.columns <= CHAIN.tile && CHAIN.tile % (4 * CHAIN.width) == 0, "the follower is one tile wide");
+static_assert(16 * (P.stages + CHAIN.row_sets) <= GEMM_BARRIER_BYTES, "");
 
-struct SharedLayout {
+typedef RingPosition<CHAIN.row_sets> SetPosition;
+
+struct SharedMemory {
   u32 base;
-  __device__ u32 rows(u32 set, u32 step) const { return base + (set * STEPS + step) * A_BYTES; }
+  __device__ u32 rows(u32 set, u32 step) const { return base + (set * STEPS + step) * STEP_ROW_BYTES; }
   __device__ u32 stage(u32 s) const {
-    return rows(ROW_SETS, 0) +
-           (WEIGHTS_STAY ? s / 2 * (STEPS * B_BYTES + SLABS * SLAB_BYTES) + s % 2 * STEPS * B_BYTES : s * STAGE_BYTES);
+    return base + SHARED.weights +
+           (SHARED.weights_stay ? s / 2 * (SHARED.leader_bytes + SHARED.follower_bytes) + s % 2 * SHARED.leader_bytes
+                                : s * SHARED.stage_bytes);
   }
-  __device__ u32 full(u32 s) const { return stage(STAGES) + 16 * s; }
+  __device__ u32 full(u32 s) const { return base + SHARED.barriers + 16 * s; }
   __device__ u32 empty(u32 s) const { return full(s) + 8; }
-  __device__ u32 rows_full(u32 set) const { return full(STAGES + set); }
-  __device__ u32 rows_empty(u32 set) const { return empty(STAGES + set); }
+  __device__ u32 rows_full(u32 set) const { return full(P.stages + set); }
+  __device__ u32 rows_empty(u32 set) const { return empty(P.stages + set); }
 };
 
-DEVICE bool has_slab(int column, int slab) { return COLUMNS % BN == 0 || column + slab * 8 * WIDTH < COLUMNS; }
+// Tensor cores would truncate a float32 to TF32.
+DEVICE u32 follower_operand(u32 word) { return CHAIN.element_bytes == 4 ? round_to_tf32(float_of_bits(word)) : word; }
+
+DEVICE bool has_slab(int column, int slab) {
+  return P.columns % T.columns == 0 || column + slab * 8 * P.width < P.columns;
+}
 
 // Past the last unit, a row that does not exist.
 DEVICE int first_row_of(const Arguments &args, int unit, int units) {
@@ -46,21 +62,23 @@ DEVICE bool has_row(const Arguments &args, int first_row, int own) {
 
 // ---- The producer ----
 
-DEVICE void load_part(const Arguments &args, SharedLayout shared, u32 stage, int part) {
-  const int column = part / 2 * BN, slabs = min(SLABS, (COLUMNS - column + 8 * WIDTH - 1) / (8 * WIDTH));
-  const int pieces = part % 2 ? slabs : STEPS, bytes = part % 2 ? SLAB_BYTES : B_BYTES;
+DEVICE void load_part(const Arguments &args, SharedMemory shared, u32 stage, int part) {
+  const int column = part / 2 * T.columns,
+            slabs = min(SHARED.slabs, (P.columns - column + 8 * P.width - 1) / (8 * P.width));
+  const int pieces = part % 2 ? slabs : STEPS, bytes = part % 2 ? SHARED.slab_bytes : TILE_WEIGHT_BYTES;
   barrier_arrive_expecting(shared.full(stage), pieces * bytes);
 #pragma unroll 1
   for (int i = 0; i < pieces; ++i)
     bulk_load(shared.stage(stage) + i * bytes,
-              part % 2 ? args.follower_weights + (i64)(column / (8 * WIDTH) + i) * (FOLLOWER_PADDED_COLUMNS * 128)
-                       : step_weights(args, i, column),
+              part % 2 ? args.follower_weights +
+                             (i64)(column / (8 * P.width) + i) * (CHAIN.padded_columns * CHAIN_SLAB_BYTES)
+                       : step_weights(args.weights, i, column),
               bytes, shared.full(stage));
 }
 
-DEVICE void produce(const Arguments &args, SharedLayout shared, int units) {
+DEVICE void produce(const Arguments &args, SharedMemory shared, int units) {
 #pragma unroll 1
-  for (int part = 0; part < STAGES; ++part) load_part(args, shared, part, part);
+  for (int part = 0; part < P.stages; ++part) load_part(args, shared, part, part);
   await_predecessors();
   if (units <= gridDim.x) release_successors();
 
@@ -69,12 +87,12 @@ DEVICE void produce(const Arguments &args, SharedLayout shared, int units) {
   for (int unit = blockIdx.x; unit < units; unit += gridDim.x, set.advance()) {
     const Pixel pixel = pixel_at(args, first_row_of(args, unit, units));
     barrier_wait(shared.rows_empty(set.stage), set.parity ^ 1);
-    barrier_arrive_expecting(shared.rows_full(set.stage), STEPS * A_BYTES);
+    barrier_arrive_expecting(shared.rows_full(set.stage), STEPS * STEP_ROW_BYTES);
 #pragma unroll 1
     for (int step = 0; step < STEPS; ++step)
       load_step_rows(args, shared.rows(set.stage, step), shared.rows_full(set.stage), step, pixel);
 #pragma unroll 1
-    for (int part = unit == blockIdx.x ? STAGES : 0; !WEIGHTS_STAY && part < PARTS; ++part, at.advance()) {
+    for (int part = unit == blockIdx.x ? P.stages : 0; !SHARED.weights_stay && part < PARTS; ++part, at.advance()) {
       barrier_wait(shared.empty(at.stage), at.parity ^ 1);
       load_part(args, shared, at.stage, part);
     }
@@ -84,18 +102,18 @@ DEVICE void produce(const Arguments &args, SharedLayout shared, int units) {
 
 // ---- The consumers ----
 
-typedef FollowerSum FollowerSums[1][FOLLOWER_TILE / 2];
+typedef FollowerSum FollowerSums[1][CHAIN.tile / 2];
 
 // Returns the next part's stage once it has come.
-DEVICE u32 take_part(SharedLayout shared, Position &at) {
+DEVICE u32 take_part(SharedMemory shared, Position &at) {
   const u32 stage = at.stage;
-  barrier_wait(shared.full(stage), WEIGHTS_STAY ? 0 : at.parity);
+  barrier_wait(shared.full(stage), SHARED.weights_stay ? 0 : at.parity);
   at.advance();
   return stage;
 }
 
-DEVICE void release_part(SharedLayout shared, u32 stage) {
-  if (!WEIGHTS_STAY && threadIdx.x % 32 == 0) barrier_arrive(shared.empty(stage));
+DEVICE void release_part(SharedMemory shared, u32 stage) {
+  if (!SHARED.weights_stay && threadIdx.x % 32 == 0) barrier_arrive(shared.empty(stage));
 }
 
 // Starts the follower's products. Each four registers are the operand of one: two words of each of the thread's rows.
@@ -103,9 +121,9 @@ DEVICE void follow(FollowerSums &sums, u32 (&operands)[4 * CHUNKS], u32 weights,
   pin_all(operands);
   wgmma_fence();
 #pragma unroll
-  for (int slab = 0; slab < SLABS; ++slab) {
+  for (int slab = 0; slab < SHARED.slabs; ++slab) {
     if (!has_slab(column, slab)) break;
-    const u64 b = swizzled_tile<128>(weights + slab * SLAB_BYTES);
+    const u64 b = swizzled_tile<128>(weights + slab * SHARED.slab_bytes);
 #pragma unroll
     for (int i = 0; i < 4; ++i) follower_mma(sums[0], operands + 16 * slab + 4 * i, b + 2 * i, 1);
   }
@@ -116,15 +134,15 @@ DEVICE void finish_follower(const Arguments &args, FollowerSums &sums, int first
   const int row = first_row + own_row;
 #pragma unroll
   for (int c = 0; c < FOLLOWER_CHUNKS; c += 2) {
-    const int column = threadIdx.x % 4 * FOLLOWER_WIDTH + chunk_column<FOLLOWER_WIDTH>(c);
-    if (column >= FOLLOWER_COLUMNS) break;
+    const int column = threadIdx.x % 4 * CHAIN.width + chunk_column<CHAIN.width>(c);
+    if (column >= CHAIN.columns) break;
     follower::EpilogueShared common;
     follower::epilogue_share(args, column, common);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      f32 results[FOLLOWER_WIDTH];
+      f32 results[CHAIN.width];
 #pragma unroll
-      for (int i = 0; i < FOLLOWER_WIDTH; ++i) results[i] = sum_at<FOLLOWER_WIDTH>(sums, c + r, i);
+      for (int i = 0; i < CHAIN.width; ++i) results[i] = sum_at<CHAIN.width>(sums, c + r, i);
       if (!has_row(args, first_row, own_row + 8 * r)) continue;
       follower::EpilogueLoaded loaded;
       follower::epilogue_load(args, row + 8 * r, column, loaded);
@@ -133,80 +151,81 @@ DEVICE void finish_follower(const Arguments &args, FollowerSums &sums, int first
   }
 }
 
-DEVICE void consume(const Arguments &args, SharedLayout shared, int units, int group) {
-  const int own_row = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4, own_column = threadIdx.x % 4 * WIDTH;
+DEVICE void consume(const Arguments &args, SharedMemory shared, int units, int group) {
+  const int own_row = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4, own_column = threadIdx.x % 4 * P.width;
   const auto has_columns = [&](int column, int c) {
-    return COLUMNS % BN == 0 || column + own_column + chunk_column(c) < COLUMNS;
+    return P.columns % T.columns == 0 || column + own_column + chunk_column(c) < P.columns;
   };
   const auto is_inside = [&](int row, int column, int c) {
     return has_row(args, row - own_row, own_row + chunk_row(c)) && has_columns(column, c);
   };
   const auto prefetch = [&](int unit, int round) {
-    if (args.rows <= STREAMED_ROWS) return;
-    const int row = first_row_of(args, unit + round / COLUMN_TILES * gridDim.x, units) + own_row;
+    if (args.rows <= P.streamed_rows) return;
+    const int row = first_row_of(args, unit + round / SHARED.rounds * gridDim.x, units) + own_row;
 #pragma unroll
     for (int r = 0; r < 2; ++r)
       if (has_row(args, row - own_row, own_row + 8 * r))
-        prefetch_operands(args, row + 8 * r, round % COLUMN_TILES * BN, COLUMNS);
+        prefetch_operands(args, row + 8 * r, round % SHARED.rounds * T.columns, P.columns);
   };
-  // The epilogue's operands come into L2 PREFETCH rounds before they are fetched, and that is a round before their use.
-  // Loads return in order, so the bias goes first.
+  // The epilogue's operands come into L2 `prefetch` rounds before they are fetched, and that is a round before their
+  // use. Loads return in order, so the bias goes first.
   Sums sums;
   EpilogueLoaded loaded[CHUNKS] = {};
   const auto prepare = [&](int unit, int round) {
-    const int row = first_row_of(args, unit, units) + own_row, column = round * BN;
-    start_sums(sums, args.bias + column + own_column, HAS_BIAS);
+    const int row = first_row_of(args, unit, units) + own_row, column = round * T.columns;
+    start_sums(sums, args.bias + column + own_column, P.has_bias);
     pin_all(sums[0]);
 #pragma unroll
     for (int c = 0; c < CHUNKS; ++c)
       if (is_inside(row, column, c))
         epilogue_load(args, row + chunk_row(c), column + own_column + chunk_column(c), loaded[c]);
-    if (PREFETCH) prefetch(unit, round + PREFETCH);
+    if (P.prefetch) prefetch(unit, round + P.prefetch);
   };
   await_predecessors();
   prepare(blockIdx.x, 0);
 #pragma unroll 1
-  for (int round = 1; round < PREFETCH; ++round) prefetch(blockIdx.x, round);
+  for (int round = 1; round < P.prefetch; ++round) prefetch(blockIdx.x, round);
 
   Position at;
   SetPosition set;
   for (int unit = blockIdx.x; unit < units; unit += gridDim.x, set.advance()) {
     const int row = first_row_of(args, unit, units) + own_row;
     FollowerSums follower_sums;
-    start_sums<FOLLOWER_WIDTH>(follower_sums, args.follower_bias + threadIdx.x % 4 * FOLLOWER_WIDTH, FOLLOWER_HAS_BIAS);
+    start_sums<CHAIN.width>(follower_sums, args.follower_bias + threadIdx.x % 4 * CHAIN.width, CHAIN.has_bias);
     pin_all(follower_sums[0]);
     u32 operands[4 * CHUNKS] = {}, follower_stage = 0;
     barrier_wait(shared.rows_full(set.stage), set.parity);
 #pragma unroll 1
-    for (int round = 0; round < COLUMN_TILES; ++round) {
+    for (int round = 0; round < SHARED.rounds; ++round) {
       // The follower's products of the last round are still running.
       const u32 stage = take_part(shared, at);
       wgmma_fence();
 #pragma unroll
       for (int step = 0; step < STEPS; ++step)
-        multiply_step(sums, shared.rows(set.stage, step) + group * 64 * KB, shared.stage(stage) + step * B_BYTES);
+        multiply_step(sums, shared.rows(set.stage, step) + group * 64 * P.step_bytes,
+                      shared.stage(stage) + step * TILE_WEIGHT_BYTES);
       wgmma_commit();
       wgmma_wait<0>();
       pin_all(sums[0]), pin_all(operands);
-      const bool is_last = round == COLUMN_TILES - 1;
+      const bool is_last = round == SHARED.rounds - 1;
       if (round) release_part(shared, follower_stage);
       release_part(shared, stage);
       if (is_last && threadIdx.x % 32 == 0) barrier_arrive(shared.rows_empty(set.stage));
 
-      const int column = round * BN;
+      const int column = round * T.columns;
       EpilogueShared common = {};
 #pragma unroll
       for (int c = 0; c < CHUNKS; ++c) {
         const int place = column + own_column + chunk_column(c);
         if (c % 2 == 0 && has_columns(column, c)) epilogue_share(args, place, common);
-        f32 results[WIDTH];
+        f32 results[P.width];
 #pragma unroll
-        for (int i = 0; i < WIDTH; ++i) results[i] = sum_at(sums, c, i);
+        for (int i = 0; i < P.width; ++i) results[i] = sum_at(sums, c, i);
         Pack<u32, 4> words = {};
         if (is_inside(row, column, c))
           words = epilogue_finish(args, row + chunk_row(c), place, results, loaded[c], common).words;
 #pragma unroll
-        for (int w = 0; w < 4; ++w) operands[c / 2 * 8 + 2 * w + c % 2] = FOLLOWER_OPERAND(words.at[w]);
+        for (int w = 0; w < 4; ++w) operands[c / 2 * 8 + 2 * w + c % 2] = follower_operand(words.at[w]);
       }
       prepare(is_last ? unit + gridDim.x : unit, is_last ? 0 : round + 1);
       follower_stage = take_part(shared, at);
@@ -219,21 +238,21 @@ DEVICE void consume(const Arguments &args, SharedLayout shared, int units, int g
   }
 }
 
-KERNEL(THREADS, OCCUPANCY) {
-  const SharedLayout shared = {(shared_address(dynamic_shared()) + 1023) & ~1023u};
+KERNEL(P.threads, T.occupancy) {
+  const SharedMemory shared = {(shared_address(dynamic_shared()) + GEMM_ALIGNMENT - 1) & -(u32)GEMM_ALIGNMENT};
   const int units = (args.rows + args.unit_rows - 1) / args.unit_rows, group = __shfl_sync(~0u, threadIdx.x / 128, 0);
   if (threadIdx.x == CONSUMERS) prefetch_maps(args);
-  if (threadIdx.x < STAGES + ROW_SETS) {
+  if (threadIdx.x < P.stages + CHAIN.row_sets) {
     barrier_init(shared.full(threadIdx.x), 1);
-    barrier_init(shared.empty(threadIdx.x), 4 * GROUPS);
+    barrier_init(shared.empty(threadIdx.x), 4 * T.groups);
     fence_async_proxy();
   }
   __syncthreads();
-  if (group == GROUPS) {
-    if constexpr (CONSUMER_REGISTERS > 0) registers_lower<PRODUCER_REGISTERS>();
+  if (group == T.groups) {
+    if constexpr (P.consumer_registers > 0) registers_lower<P.producer_registers>();
     if (threadIdx.x == CONSUMERS) produce(args, shared, units);
   } else {
-    if constexpr (CONSUMER_REGISTERS > 0) registers_raise<CONSUMER_REGISTERS>();
+    if constexpr (P.consumer_registers > 0) registers_raise<P.consumer_registers>();
     consume(args, shared, units, group);
   }
 }

@@ -1,47 +1,69 @@
-// Convolution and matmul with constant weights, as an implicit GEMM on Hopper's tensor cores.
+// Convolutions and matmuls as an implicit GEMM on Hopper's tensor cores.
 //
-// One producer thread fills a ring of shared-memory stages: rows of the input through a tensor map (in im2col mode for
-// a convolution), and weights that the host laid out as they lie in a stage. GROUPS warpgroups multiply, together on
-// one tile or, with TURNS, each on its own, so that one's epilogue runs under the other's products. The host also
-// orders the weights' columns so that a thread ends up with WIDTH neighbouring ones, and stores them as one vector.
+// The algorithm. Blocks are persistent. One producer thread fills a ring of stages in shared memory, a step of K at a
+// time: rows of the input by TMA (in im2col mode for a convolution), and weights that the host laid out as they lie in
+// a stage. The consumer warpgroups multiply, together on one tile or, with `turns`, in ping-pong, so that one's
+// epilogue runs under the other's products. The host also orders the weights' columns so that a thread ends up with
+// `width` neighbouring ones, and stores them as one vector.
 //
-// K is one or two segments, FIRST and SECOND, each with its own input: a sum of two convolutions is one GEMM.
-// In a grouped convolution a tile has SLAB_COLUMNS of the result, which depend on SLAB_CHANNELS of the input alone.
-// In a cluster, either two blocks on neighbouring rows each fetch half of the weights for both (PAIRED), or SPLIT
-// blocks each take a part of K and then add up a part of the tile, in a fixed order.
+// The kinds of product:
+// - K is one or two segments, each with its own input, so a sum of two convolutions is one GEMM.
+// - In a grouped convolution a tile is a slab of whole groups, which reads its own channels alone.
+// - A transposed convolution is a plain one for each phase: the outputs that leave one residue by the stride.
+// - A `batched` product has an activation for its second operand, which TMA fetches too. Its columns then come in their
+//   natural order, so the four threads of a row trade sums before the epilogue.
+// - A `gated` tile has one product in its first half and another of the same input in its second, whose epilogue feeds
+//   the first one's.
+// - The tensor cores keep FP8 sums to about 14 bits, so long ones are promoted: added to float32 sums every few steps.
 //
-// Most layers are bound by what they fetch from L2, and two options fetch less. With RESIDENT, a block keeps to one
-// tile of columns, whose weights stay in shared memory. With TAPS above 1, a stage holds a strip of pixels that serves
-// a whole row of the window: each tap reads it from a later pixel on. A line of the image then has GAP more places than
-// results, for the padding between it and the next line, and what is computed there is dropped.
+// Most layers are bound by what they fetch from L2, and three options fetch less. Two `paired` blocks, on neighbouring
+// rows, each fetch half of the weights for both. With `resident`, a block keeps to one tile of columns, whose weights
+// stay in shared memory. With `strips`, a stage holds a strip of pixels that serves a whole row of the window: each tap
+// reads it from a later pixel on. A line of the image then has `strip_gap` more places than results, for the padding
+// between it and the next line, and what is computed there is dropped. Where there are too few tiles for the card, K is
+// split: see hopper_gemm_partial.cuh.
+//
+// The barrier protocol.
+// - full[s]: the producer arrives, expecting the stage's bytes, and the copies complete it. Consumers wait for it
+// before
+//   they multiply.
+// - empty[s]: each warp that reads the stage arrives once its products are done, in both blocks of a pair. The producer
+//   waits for it before it fills the stage again, and in a pair also before it ends.
+// - delivered: with `split`, it expects the inbox's bytes from the other blocks' stores.
+// - Named barrier 1 + g: with `turns`, warpgroup g waits there until the one before has issued its last products.
 
 #include "hopper_tile.cuh"
 
-constexpr int STEPS = (FIRST.steps + SECOND.steps) / TAPS, TAP_BYTES = FIRST.dilation_x * KB;
-constexpr int A_BYTES = BM * KB + (TAPS - 1) * TAP_BYTES, WEIGHT_BYTES = TAPS * B_BYTES; // of a step
-constexpr int CLUSTER = PAIRED ? 2 : SPLIT, OWN_CHUNKS = CHUNKS / SPLIT;
-constexpr int INBOX_BYTES = (SPLIT - 1) * OWN_CHUNKS * WIDTH * 4 * CONSUMERS;
+#include "hopper_gemm_units.cuh"
 
-struct SharedLayout {
+constexpr GemmShared SHARED = gemm_shared(P);
+static_assert((2 * P.stages + 1) * 8 <= GEMM_BARRIER_BYTES, "");
+static_assert(!P.b_transposed || (P.element_bytes == 2 && P.step_bytes == 128 && T.columns % (64 << T.paired) == 0),
+              "wgmma transposes only 16-bit operands, in whole panels");
+static_assert(!P.batched || P.width == 4 || P.width == 8, "threads trade sums in one round or two");
+
+struct SharedMemory {
   u32 base;
-  __device__ u32 rows(u32 s) const { return base + s * STAGE_BYTES; }
+  __device__ u32 rows(u32 s) const { return base + s * SHARED.stage_bytes; }
   __device__ u32 weights(u32 s, u32 step) const {
-    return RESIDENT ? rows(STAGES) + step * WEIGHT_BYTES : rows(s + 1) - WEIGHT_BYTES;
+    return T.resident ? base + SHARED.resident + step * SHARED.weight_bytes : rows(s + 1) - SHARED.weight_bytes;
   }
-  __device__ u32 inbox() const { return rows(STAGES) + RESIDENT * STEPS * WEIGHT_BYTES; }
-  __device__ u32 full(u32 s) const { return inbox() + INBOX_BYTES + 8 * s; }
-  __device__ u32 empty(u32 s) const { return full(STAGES + s); }
-  __device__ u32 delivered() const { return full(2 * STAGES); }
+  __device__ u32 inbox() const { return base + SHARED.inbox; }
+  __device__ u32 full(u32 s) const { return base + SHARED.barriers + 8 * s; }
+  __device__ u32 empty(u32 s) const { return full(P.stages + s); }
+  __device__ u32 delivered() const { return full(2 * P.stages); }
 };
 
-DEVICE void set_up(const Arguments &args, SharedLayout shared) {
+#include "hopper_gemm_partial.cuh"
+
+DEVICE void set_up(const Arguments &args, SharedMemory shared) {
   if (threadIdx.x == CONSUMERS) prefetch_maps(args);
-  if (threadIdx.x < STAGES) {
+  if (threadIdx.x < P.stages) {
     barrier_init(shared.full(threadIdx.x), 1);
-    barrier_init(shared.empty(threadIdx.x), 4 * TILE_GROUPS * (PAIRED ? 2 : 1));
-    if (SPLIT > 1 && threadIdx.x == 0) {
+    barrier_init(shared.empty(threadIdx.x), 4 * TILE_GROUPS << T.paired);
+    if (T.split > 1 && threadIdx.x == 0) {
       barrier_init(shared.delivered(), 1);
-      barrier_arrive_expecting(shared.delivered(), INBOX_BYTES);
+      barrier_arrive_expecting(shared.delivered(), SHARED.inbox_bytes);
     }
     fence_async_proxy();
   }
@@ -51,95 +73,128 @@ DEVICE void set_up(const Arguments &args, SharedLayout shared) {
     __syncthreads();
 }
 
-// What this block does: units first, first + stride, ... A unit is the tile, or the pair of tiles, of one cluster.
-struct Work {
-  int rank, first, stride, units, first_step, end_step;
-  bool backwards;
-
-  __device__ void locate(int unit, int &row, int &column) const {
-    const u32 place = backwards ? units - 1 - unit : unit;
-    row = (PAIRED ? place / COLUMN_TILES * 2 + rank : place / COLUMN_TILES) * BM;
-    column = place % COLUMN_TILES * BN;
-  }
-};
-
 // ---- The producer ----
 
-// Where a step's first tap is in the order of the weights, which is by tap and then by channel.
-DEVICE int first_slice(u32 step) {
-  return TAPS > 1 ? step / FIRST.channel_steps * (TAPS - 1) * FIRST.channel_steps + step : step;
+// With strips, that of the step's first tap.
+DEVICE Slice slice_of(const Unit &unit, u32 step) {
+  const GemmSegment s = P.first;
+  if (!P.transposed)
+    return slice_of_window(
+        s, step + (P.strip_taps > 1 ? step / s.channel_steps * (P.strip_taps - 1) * s.channel_steps : 0));
+  const Phase phase = phase_of(unit.part);
+  const u32 across = P.strip_taps > 1 ? 1 : phase.x.taps, slot = step / s.channel_steps, line = slot / across;
+  const int x = slot % across, y = line % phase.y.taps, z = line / phase.y.taps, channel_step = step % s.channel_steps;
+  const int tap_line = (phase.z.last_tap - z * s.z.stride) * s.y.taps + phase.y.last_tap - y * s.y.stride;
+  return {channel_step * (P.step_bytes / P.element_bytes), phase.z.start + z - axis_corner(s.z, true),
+          phase.y.start + y - axis_corner(s.y, true), phase.x.start + x - axis_corner(s.x, true),
+          (tap_line * s.x.taps + phase.x.last_tap - x * s.x.stride) * s.channel_steps + channel_step};
 }
 
-DEVICE void load_weights(const Arguments &args, SharedLayout shared, const Work &work, u32 stage, int step,
-                         int column) {
-  barrier_arrive_expecting(shared.full(stage), A_BYTES + WEIGHT_BYTES);
+// A pair of blocks, and a gated tile, take the weights in halves.
+DEVICE void load_weights(const Arguments &args, SharedMemory shared, int rank, u32 stage, const Unit &unit, int step) {
+  constexpr int HALF = TILE_WEIGHT_BYTES / 2, TAP_PACE = (P.transposed ? -P.first.x.stride : 1) * P.first.channel_steps;
+  const u32 full = shared.full(stage);
+  barrier_arrive_expecting(full, SHARED.row_bytes + SHARED.weight_bytes);
 #pragma unroll
-  for (int tap = 0; tap < TAPS; ++tap) {
-    const u8 *from = step_weights(args, first_slice(step) + tap * FIRST.channel_steps, column);
-    const u32 to = shared.weights(stage, step) + tap * B_BYTES, half = work.rank * (B_BYTES / 2);
-    if (PAIRED)
-      bulk_multicast(to + half, from + half, B_BYTES / 2, shared.full(stage), 3);
-    else
-      bulk_load(to, from, B_BYTES, shared.full(stage));
+  for (int tap = 0; tap < P.strip_taps; ++tap) {
+    const int slice = slice_of(unit, step).weights + tap * TAP_PACE;
+    const u8 *first = step_weights(args.weights, slice, unit.column);
+    const u8 *second = P.gated ? step_weights(gate_weights(args), slice, unit.column) : first + HALF;
+    const u32 to = shared.weights(stage, step) + tap * TILE_WEIGHT_BYTES;
+    if (T.paired) {
+      bulk_multicast(to + rank * HALF, P.gated ? (rank ? second : first) : first + rank * HALF, HALF, full, 3);
+    } else {
+      bulk_load(to, first, P.gated ? HALF : 2 * HALF, full);
+      if (P.gated) bulk_load(to + HALF, second, HALF, full);
+    }
   }
 }
 
-DEVICE void produce(const Arguments &args, SharedLayout shared, const Work &work) {
+DEVICE void load_matrices(const Arguments &args, SharedMemory shared, int rank, u32 stage, const Unit &unit, int step) {
+  constexpr int BOX_COLUMNS = P.b_transposed ? 64 : T.columns >> T.paired, BOXES = T.columns / BOX_COLUMNS >> T.paired;
+  const u32 full = shared.full(stage);
+  const int k = step * (P.step_bytes / P.element_bytes);
+  const int inner = (u32)unit.part % args.inner_batches, outer = (u32)unit.part / args.inner_batches;
+  barrier_arrive_expecting(full, SHARED.row_bytes + SHARED.weight_bytes);
+  tma_load(shared.rows(stage), args.first, full, k, unit.row, P.a_batch_axes & 1 ? inner : 0,
+           P.a_batch_axes & 2 ? outer : 0);
+#pragma unroll
+  for (int box = 0; box < BOXES; ++box) {
+    const int within = ((T.paired ? rank * BOXES : 0) + box) * BOX_COLUMNS, column = unit.column + within;
+    const u32 to = shared.weights(stage, 0) + within * P.step_bytes;
+    const int x = P.b_transposed ? column : k, y = P.b_transposed ? k : column;
+    const int z = P.b_batch_axes & 1 ? inner : 0, w = P.b_batch_axes & 2 ? outer : 0;
+    if (T.paired)
+      tma_multicast(to, second_map(args), full, 3, x, y, z, w);
+    else
+      tma_load(to, second_map(args), full, x, y, z, w);
+  }
+}
+
+DEVICE void produce(const Arguments &args, SharedMemory shared, const Work &work) {
   // Weights do not depend on the kernel before this one, so the ring is primed with them while it ends.
-  int row, column, primed = min(STAGES, work.end_step - work.first_step);
-  work.locate(work.first, row, column);
+  const bool idle = T.tail && work.first >= work.units;
+  Unit unit = unit_at(args, work, idle ? 0 : work.first);
+  int primed = P.batched || idle ? 0 : min(P.stages, unit.end_step - unit.first_step);
 #pragma unroll 1
-  for (int s = 0; s < primed; ++s) load_weights(args, shared, work, s, work.first_step + s, column);
+  for (int s = 0; s < primed; ++s) load_weights(args, shared, work.rank, s, unit, unit.first_step + s);
   await_predecessors();
   // Letting the next kernel in early only measured faster where each block has one tile.
   if (work.units <= work.stride) release_successors();
 
   Position at;
-  for (int unit = work.first; unit < work.units; unit += work.stride) {
-    work.locate(unit, row, column);
-    Pixel pixel = pixel_at(args, row);
-    pixel.first_channel = column / BN * SLAB_CHANNELS;
+  for (int index = work.first; index < work.units; index += work.stride) {
+    unit = unit_at(args, work, index);
+    Pixel pixel = pixel_at(args, unit.row);
+    pixel.first_channel = unit.column / T.columns * P.slab_channels;
 #pragma unroll 1
-    for (int step = work.first_step; step < work.end_step; ++step, at.advance()) {
+    for (int step = unit.first_step; step < unit.end_step; ++step, at.advance()) {
       if (primed) {
         --primed;
       } else {
         barrier_wait(shared.empty(at.stage), at.parity ^ 1);
-        if (RESIDENT && unit != work.first)
-          barrier_arrive_expecting(shared.full(at.stage), A_BYTES);
+        if (P.batched)
+          load_matrices(args, shared, work.rank, at.stage, unit, step);
+        else if (T.resident && index != work.first)
+          barrier_arrive_expecting(shared.full(at.stage), SHARED.row_bytes);
         else
-          load_weights(args, shared, work, at.stage, step, column);
+          load_weights(args, shared, work.rank, at.stage, unit, step);
       }
-      load_step_rows(args, shared.rows(at.stage), shared.full(at.stage), first_slice(step), pixel);
+      if (P.transposed)
+        load_rows(P.first, args.first, shared.rows(at.stage), shared.full(at.stage), slice_of(unit, step), pixel);
+      else if (!P.batched)
+        load_step_rows(args, shared.rows(at.stage), shared.full(at.stage), slice_of(unit, step).weights, pixel);
     }
   }
   // Issued any earlier, this holds up the loads behind it.
   prefetch_share(args);
 
   // The other block still arrives at this one's barriers, so this one must outlast that.
-  for (int s = 0; PAIRED && s < STAGES; ++s, at.advance()) barrier_wait(shared.empty(at.stage), at.parity ^ 1);
+  for (int s = 0; T.paired && s < P.stages; ++s, at.advance()) barrier_wait(shared.empty(at.stage), at.parity ^ 1);
 }
 
 // ---- The consumers ----
 
-DEVICE void release_stage(SharedLayout shared, u32 stage) {
+DEVICE void release_stage(SharedMemory shared, u32 stage) {
   const u32 lane = threadIdx.x % 32;
-  if (PAIRED && lane < 2) barrier_arrive_remote(cluster_address(shared.empty(stage), lane));
-  if (!PAIRED && lane == 0) barrier_arrive(shared.empty(stage));
+  if (T.paired && lane < 2) barrier_arrive_remote(cluster_address(shared.empty(stage), lane));
+  if (!T.paired && lane == 0) barrier_arrive(shared.empty(stage));
 }
 
 // Leaves the last step's products in flight, and returns its stage.
-DEVICE u32 multiply(Sums &sums, SharedLayout shared, Position &at, int steps, int first_row) {
+DEVICE u32 multiply(Sums &sums, SharedMemory shared, Position &at, int first_step, int steps, int first_row) {
+  constexpr int TAP_BYTES = P.first.x.dilation * P.step_bytes;
   u32 previous = 0;
-#pragma unroll
-  for (int m = 0; m < MREP; ++m) pin_all(sums[m]);
+  pin_sums(sums);
 #pragma unroll 1
   for (int step = 0; step < steps; ++step, at.advance()) {
-    const u32 rows = shared.rows(at.stage) + first_row * KB, weights = shared.weights(at.stage, step);
+    const u32 rows = shared.rows(at.stage) + first_row * P.step_bytes;
+    const u32 weights = shared.weights(at.stage, first_step + step);
     barrier_wait(shared.full(at.stage), at.parity);
     wgmma_fence();
 #pragma unroll
-    for (int tap = 0; tap < TAPS; ++tap) multiply_step(sums, rows + tap * TAP_BYTES, weights + tap * B_BYTES);
+    for (int tap = 0; tap < P.strip_taps; ++tap)
+      multiply_step(sums, rows + tap * TAP_BYTES, weights + tap * TILE_WEIGHT_BYTES);
     wgmma_commit();
     wgmma_wait<1>();
     if (step) release_stage(shared, previous);
@@ -148,140 +203,146 @@ DEVICE u32 multiply(Sums &sums, SharedLayout shared, Position &at, int steps, in
   return previous;
 }
 
-DEVICE bool has_result(const Arguments &args, int place) {
-  return place < args.rows && (!GAP || (u32)place % args.width < args.width - GAP);
+DEVICE void finish_products(Sums &sums, SharedMemory shared, u32 last_stage) {
+  wgmma_wait<0>();
+  pin_sums(sums);
+  release_stage(shared, last_stage);
 }
-DEVICE int result_row(const Arguments &args, int place) { return GAP ? place - (u32)place / args.width * GAP : place; }
 
-DEVICE void prefetch_unit(const Arguments &args, const Work &work, int unit, int own_row) {
-  int row, column;
-  work.locate(unit, row, column);
+// While one warpgroup adds, the tensor cores work for another.
+DEVICE void multiply_and_promote(Sums &sums, SharedMemory shared, Position &at, int steps, int first_row) {
+  static_assert(!P.promotion || !T.turns, "in ping-pong, no other warpgroup would have products ready");
+#pragma unroll 1
+  for (int step = 0; step < steps; step += P.promotion) {
+    Sums partial = {};
+    finish_products(partial, shared, multiply(partial, shared, at, step, min(P.promotion, steps - step), first_row));
+#pragma unroll
+    for (int i = 0; i < T.blocks * T.columns / 2; ++i)
+      sums[i % T.blocks][i / T.blocks] += partial[i % T.blocks][i / T.blocks];
+  }
+}
+
+DEVICE void prefetch_unit(const Arguments &args, const Work &work, int index, int own_row) {
+  const Unit unit = unit_at(args, work, index);
 #pragma unroll
   for (int r = 0; r < THREAD_ROWS; ++r)
-    if (const int place = row + own_row + chunk_row(r); unit < work.units && has_result(args, place))
-      prefetch_operands(args, result_row(args, place), column, COLUMNS);
+    if (const int place = unit.row + own_row + chunk_row(r); index < work.units && has_result(args, place, unit.part))
+      prefetch_operands(args, result_row(args, place, unit.part), unit.column, args.columns);
 }
 
-DEVICE u32 bits_of(f32 sum) { return bits_of_float(sum); }
-DEVICE u32 bits_of(i32 sum) { return sum; }
+// Where the columns of a chunk that end up with this thread start.
+DEVICE int own_column() {
+  const int quarter = threadIdx.x % 4;
+  return (P.batched && P.width == 4 ? quarter % 2 * 2 + quarter / 2 : quarter) * P.width;
+}
 
-// Sends each chunk to the block that owns it, and adds what the others sent to this block's own.
-DEVICE void exchange(Sums &sums, SharedLayout shared, int rank, Sum (&own)[OWN_CHUNKS][WIDTH]) {
-  const auto slot = [](int sender, int chunk, int i) {
-    return (((sender * OWN_CHUNKS + chunk) * WIDTH + i) / 4 * CONSUMERS + threadIdx.x) * 16;
-  };
+// In their natural order, a thread has a pair of every 8 columns. Transposing the pairs among the row's four threads
+// gives each `width` neighbours.
+DEVICE void trade_columns(f32 (&results)[P.width]) {
 #pragma unroll
-  for (int owner = 0; owner < SPLIT; ++owner) {
-    const u32 inbox = cluster_address(shared.inbox(), owner), delivered = cluster_address(shared.delivered(), owner);
+  for (int distance = 1; 2 * distance < P.width; distance *= 2) {
+    const bool upper = threadIdx.x & distance;
 #pragma unroll
-    for (int n = 0; n < OWN_CHUNKS * WIDTH; n += 4) {
-      const int c = n / WIDTH, i = n % WIDTH;
-      Sum four[4];
-#pragma unroll
-      for (int j = 0; j < 4; ++j) four[j] = sum_at(sums, owner * OWN_CHUNKS + c, i + j);
-#pragma unroll
-      for (int j = 0; j < 4; ++j)
-        if (owner == 0 || owner == rank) own[c][i + j] = four[j];
-      if (owner != rank)
-        store_remote(inbox + slot(rank - (rank > owner), c, i), bits_of(four[0]), bits_of(four[1]), bits_of(four[2]),
-                     bits_of(four[3]), delivered);
+    for (int low = 0; low < P.width; ++low) {
+      const int high = low | 2 * distance;
+      if (low == high) continue;
+      const f32 received = __shfl_xor_sync(~0u, upper ? results[low] : results[high], distance);
+      results[low] = upper ? received : results[low];
+      results[high] = upper ? results[high] : received;
     }
   }
-  barrier_wait(shared.delivered(), 0);
-  const u8 *inbox = dynamic_shared() + (shared.inbox() - shared_address(dynamic_shared()));
-#pragma unroll
-  for (int n = 0; n < (SPLIT - 1) * OWN_CHUNKS * WIDTH; n += 4) {
-    const int c = n / WIDTH % OWN_CHUNKS, i = n % WIDTH;
-    const Pack<Sum, 4> four = *(const Pack<Sum, 4> *)(inbox + slot(n / (OWN_CHUNKS * WIDTH), c, i));
-#pragma unroll
-    for (int j = 0; j < 4; ++j) own[c][i + j] += four.at[j];
-  }
 }
 
-DEVICE void consume(const Arguments &args, SharedLayout shared, const Work &work, int group) {
-  const int lane = threadIdx.x % 32, first_row = TURNS ? 0 : group * 64 * MREP, steps = work.end_step - work.first_step;
-  const int first_chunk = SPLIT > 1 ? work.rank * OWN_CHUNKS : 0;
+DEVICE void consume(const Arguments &args, SharedMemory shared, const Work &work, int group) {
+  constexpr int RESULT_CHUNKS = CHUNKS >> P.gated;
+  const int first_row = T.turns ? 0 : group * 64 * T.blocks, first_chunk = T.split > 1 ? work.rank * OWN_CHUNKS : 0;
+  const int own_row = first_row + threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4, within = own_column();
+  const int stride = (T.turns ? T.groups : 1) * work.stride,
+            first_unit = work.first + (T.turns ? group * work.stride : 0);
   Position at;
-  if (TURNS) at.skip(group * STEPS);
-  const int own_row = first_row + threadIdx.x / 32 % 4 * 16 + lane / 4, stride = (TURNS ? GROUPS : 1) * work.stride,
-            first_unit = work.first + (TURNS ? group * work.stride : 0);
-  for (int unit = first_unit; unit < work.units; unit += stride) {
-    int row, column;
-    work.locate(unit, row, column);
-    row += own_row;
-    const int within = lane % 4 * WIDTH;
-    const f32 *const bias = args.bias + column + within;
-    column = (SLAB_COLUMNS ? column / BN * SLAB_COLUMNS : column) + within;
+  if (T.turns) at.skip(group * steps_of(args, 0));
+  for (int index = first_unit; index < work.units; index += stride) {
+    const Unit unit = unit_at(args, work, index);
+    const int row = unit.row + own_row, steps = unit.end_step - unit.first_step;
+    const int column = (P.slab_columns ? unit.column / T.columns * P.slab_columns : unit.column) + within;
     const auto has_columns = [&](int chunk) {
-      if (SLAB_COLUMNS) return SLAB_COLUMNS == BN || within + chunk_column(chunk) < SLAB_COLUMNS;
-      return COLUMNS % BN == 0 || column + chunk_column(chunk) < COLUMNS;
+      if (P.slab_columns) return P.slab_columns == T.columns || within + chunk_column(chunk) < P.slab_columns;
+      return (P.columns && P.columns % RESULT_COLUMNS == 0) || column + chunk_column(chunk) < args.columns;
     };
-    const auto is_inside = [&](int chunk) { return has_result(args, row + chunk_row(chunk)) && has_columns(chunk); };
-    const auto row_of = [&](int chunk) { return result_row(args, row + chunk_row(chunk)); };
-    // The epilogue's operands are fetched AHEAD chunks before they are used.
-    EpilogueLoaded loaded[AHEAD];
+    const auto is_inside = [&](int chunk) {
+      return has_result(args, row + chunk_row(chunk), unit.part) && has_columns(chunk);
+    };
+    const auto row_of = [&](int chunk) { return result_row(args, row + chunk_row(chunk), unit.part); };
+    // The epilogue's operands are fetched `ahead` chunks before they are used.
+    EpilogueLoaded loaded[P.ahead];
     const auto fetch = [&](int c) {
       const int chunk = first_chunk + c;
-      if (is_inside(chunk)) epilogue_load(args, row_of(chunk), column + chunk_column(chunk), loaded[c % AHEAD]);
+      if (is_inside(chunk)) epilogue_load(args, row_of(chunk), column + chunk_column(chunk), loaded[c % P.ahead]);
     };
 
     Sums sums;
-    start_sums(sums, bias, HAS_BIAS && (SPLIT == 1 || work.rank == 0));
+    const bool with_bias = P.has_bias && unit.first_step == 0;
+    start_sums(sums, args.bias + unit.column + within, with_bias, 0, RESULT_CHUNKS);
+    if (P.gated) start_sums(sums, gate_bias(args) + unit.column + within, with_bias, RESULT_CHUNKS, RESULT_CHUNKS);
     await_predecessors();
     // Loads return in order, so those that L1 can answer go first.
     EpilogueShared common;
+    GateShared gate_common;
     if (has_columns(first_chunk)) epilogue_share(args, column + chunk_column(first_chunk), common);
 #pragma unroll
-    for (int c = 0; c < AHEAD; ++c) fetch(c);
-    if (PREFETCH && args.rows > STREAMED_ROWS) {
-      if (AHEAD < CHUNKS && unit == first_unit) prefetch_unit(args, work, unit, own_row);
-      prefetch_unit(args, work, unit + stride, own_row);
+    for (int c = 0; c < P.ahead; ++c) fetch(c);
+    if (P.prefetch && args.rows > P.streamed_rows) {
+      if (P.ahead < RESULT_CHUNKS && index == first_unit) prefetch_unit(args, work, index, own_row);
+      prefetch_unit(args, work, index + stride, own_row);
     }
 
-    if (TURNS && unit != work.first) named_barrier_sync(1 + group, 256);
-    const u32 last_stage = multiply(sums, shared, at, steps, first_row);
-    if (TURNS && unit + work.stride < work.units) named_barrier_arrive(1 + (group + 1) % GROUPS, 256);
-    wgmma_wait<0>();
-#pragma unroll
-    for (int m = 0; m < MREP; ++m) pin_all(sums[m]);
-    release_stage(shared, last_stage);
-    if (TURNS) at.skip((GROUPS - 1) * STEPS);
+    if constexpr (P.promotion) {
+      multiply_and_promote(sums, shared, at, steps, first_row);
+    } else {
+      if (T.turns && index != work.first) named_barrier_sync(1 + group, 256);
+      const u32 last_stage = multiply(sums, shared, at, 0, steps, first_row);
+      if (T.turns && index + work.stride < work.units) named_barrier_arrive(1 + (group + 1) % T.groups, 256);
+      finish_products(sums, shared, last_stage);
+      if (T.turns) at.skip((T.groups - 1) * steps_of(args, 0));
+    }
 
-    Sum own[OWN_CHUNKS][WIDTH];
-    if constexpr (SPLIT > 1) exchange(sums, shared, work.rank, own);
+    Sum own[OWN_CHUNKS][P.width];
+    if constexpr (T.split > 1) exchange(sums, shared, work.rank, own);
+    if constexpr (T.tail)
+      if (unit.tail >= 0 && !gather_pieces(args, work, unit.tail, sums)) break;
 #pragma unroll
     for (int c = 0; c < OWN_CHUNKS; ++c) {
-      const int chunk = first_chunk + c;
-      if (c && c % THREAD_ROWS == 0 && has_columns(chunk)) epilogue_share(args, column + chunk_column(chunk), common);
-      f32 results[WIDTH];
+      const int chunk = first_chunk + c, place = column + chunk_column(chunk);
+      if (c && c % THREAD_ROWS == 0 && has_columns(chunk)) epilogue_share(args, place, common);
+      f32 results[P.width], gates[P.width];
 #pragma unroll
-      for (int i = 0; i < WIDTH; ++i) results[i] = SPLIT > 1 ? own[c][i] : sum_at(sums, c, i);
-      if (is_inside(chunk))
-        epilogue_finish(args, row_of(chunk), column + chunk_column(chunk), results, loaded[c % AHEAD], common);
-      if (c + AHEAD < OWN_CHUNKS) fetch(c + AHEAD);
+      for (int i = 0; i < P.width; ++i) {
+        results[i] = T.split > 1 ? own[c][i] : sum_at(sums, c, i);
+        gates[i] = sum_at(sums, c + P.gated * RESULT_CHUNKS, i);
+      }
+      if (P.batched) trade_columns(results);
+      if (is_inside(chunk)) {
+        repair_columns(args, row_of(chunk), place, results);
+        if (P.gated) finish_gate(args, row_of(chunk), place, gates, gate_common, loaded[c % P.ahead]);
+        epilogue_finish(args, row_of(chunk), place, results, loaded[c % P.ahead], common);
+      }
+      if (c + P.ahead < OWN_CHUNKS) fetch(c + P.ahead);
     }
-    if (SPLIT > 1) break; // the grid has a cluster for each unit
+    if (T.split > 1) break; // the grid has a cluster for each unit
   }
 }
 
-KERNEL(THREADS, OCCUPANCY) {
-  const SharedLayout shared = {(shared_address(dynamic_shared()) + 1023) & ~1023u};
-  const int rank = CLUSTER > 1 ? cluster_rank() : 0, part = SPLIT > 1 ? rank : 0, unit_rows = PAIRED ? 2 * BM : BM;
-  const Work work = {rank,
-                     int(blockIdx.x / CLUSTER),
-                     int(gridDim.x / CLUSTER),
-                     (args.rows + unit_rows - 1) / unit_rows * COLUMN_TILES,
-                     STEPS * part / SPLIT,
-                     STEPS * (part + 1) / SPLIT,
-                     args.backwards != 0};
+KERNEL(P.threads, T.occupancy) {
+  const SharedMemory shared = {(shared_address(dynamic_shared()) + GEMM_ALIGNMENT - 1) & -(u32)GEMM_ALIGNMENT};
+  const Work work = work_of_block(args);
   const int group = __shfl_sync(~0u, threadIdx.x / 128, 0);
 
   set_up(args, shared);
-  if (group == GROUPS) {
-    if constexpr (CONSUMER_REGISTERS > 0) registers_lower<PRODUCER_REGISTERS>();
+  if (group == T.groups) {
+    if constexpr (P.consumer_registers > 0) registers_lower<P.producer_registers>();
     if (threadIdx.x == CONSUMERS) produce(args, shared, work);
   } else {
-    if constexpr (CONSUMER_REGISTERS > 0) registers_raise<CONSUMER_REGISTERS>();
+    if constexpr (P.consumer_registers > 0) registers_raise<P.consumer_registers>();
     consume(args, shared, work, group);
   }
 }

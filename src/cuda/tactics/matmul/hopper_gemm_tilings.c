@@ -1,18 +1,12 @@
-// The tilings of the Hopper GEMM: which there are, what each needs, and how long it should take.
+// The tilings of hopper_gemm.cuh: which there are, what each needs, and what each gives its cost model to weigh.
 #include <math.h>
 
 #include "cuda/tactics/matmul/hopper_gemm.h"
+#include "cuda/tactics/matmul/hopper_gemm_cost.h"
 
-enum { WORKING_REGISTERS = 36 };
+enum { WORKING_REGISTERS = 36 }; // of a consumer, beside its sums and its epilogue's operands
 
-// groups, blocks, columns, occupancy, turns.
-static const int tiles_on_offer[][5] = {
-    {1, 1, 32, 2, 0},  {1, 1, 64, 1, 0},  {1, 1, 64, 2, 0},  {1, 1, 64, 3, 0},  {1, 1, 96, 2, 0},  {1, 1, 128, 1, 0},
-    {1, 1, 128, 2, 0}, {1, 2, 32, 2, 0},  {1, 2, 64, 2, 0},  {1, 2, 128, 2, 0}, {2, 1, 32, 2, 0},  {2, 1, 64, 1, 0},
-    {2, 1, 64, 2, 0},  {2, 1, 96, 1, 0},  {2, 1, 128, 1, 0}, {2, 1, 160, 1, 0}, {2, 1, 192, 1, 0}, {2, 1, 256, 1, 0},
-    {2, 2, 64, 1, 0},  {2, 2, 128, 1, 0}, {2, 2, 160, 1, 0}, {3, 1, 128, 1, 0}, {3, 1, 192, 1, 0}, {2, 1, 128, 1, 1},
-    {2, 1, 256, 1, 1}, {2, 2, 64, 1, 1},  {2, 2, 96, 1, 1},  {2, 2, 128, 1, 1}, {2, 2, 160, 1, 1}, {2, 2, 192, 1, 1},
-    {2, 4, 64, 1, 1},  {3, 1, 160, 1, 0}, {2, 2, 192, 1, 0}, {3, 1, 128, 1, 1}, {5, 1, 64, 1, 0},  {2, 1, 64, 1, 1}};
+_Static_assert(sizeof(Tiling) <= sizeof(Configuration), "a tiling is a configuration's knobs");
 
 Tiling tiling_of(const Configuration *configuration) {
   Tiling tiling;
@@ -20,165 +14,329 @@ Tiling tiling_of(const Configuration *configuration) {
   return tiling;
 }
 
-// A lone small warpgroup has enough as it is, beside a producer warp.
-// Otherwise the producer is a warpgroup, which hands its registers over.
-int gemm_share_registers(const Tiling *t, int sums, Resources *r) {
+// ---- What a tiling needs ----
+
+// A lone small warpgroup has enough as it is, beside a producer warp. Otherwise the producer is a warpgroup, which
+// hands its registers over.
+int gemm_share_registers(int sums, GemmParameters *p) {
+  const Tiling *t = &p->tiling;
   if (t->groups == 1 && (sums <= 64 || t->occupancy == 1)) {
-    r->threads = 160;
+    p->threads = 160;
     return t->occupancy == 1 ? 232 : t->occupancy == 2 ? 168 : 128;
   }
-  r->threads = 128 * (t->groups + 1);
-  r->entry_registers = PROCESSOR_REGISTERS / (r->threads * t->occupancy) / 8 * 8;
-  r->producer_registers = t->groups == 2 && t->occupancy == 1 && sums < 192 ? 40 : t->groups == 3 ? 32 : 24;
-  return r->consumer_registers = (r->entry_registers * (t->groups + 1) - r->producer_registers) / t->groups / 8 * 8;
+  p->threads = 128 * (t->groups + 1);
+  p->entry_registers = PROCESSOR_REGISTERS / (p->threads * t->occupancy) / 8 * 8;
+  p->producer_registers = t->groups == 2 && t->occupancy == 1 && sums < 192 ? 40 : t->groups == 3 ? 32 : 24;
+  return p->consumer_registers = (p->entry_registers * (t->groups + 1) - p->producer_registers) / t->groups / 8 * 8;
 }
 
 int gemm_shared_room(const Backend *backend, const Tiling *t) {
-  return (int)min_i64(backend->target.block_shared_bytes,
-                      backend->target.processor_shared_bytes / t->occupancy - backend->target.reserved_shared_bytes) -
-         GEMM_FIXED_BYTES;
+  const Target *target = &backend->target;
+  return (int)min_i64(target->block_shared_bytes,
+                      target->processor_shared_bytes / t->occupancy - target->reserved_shared_bytes);
 }
 
+static Size column_tiles(const Gemm *gemm, const Tiling *t) {
+  return size_ceil_div(gemm->columns, size_of(t->columns >> (gemm->gate != NULL)));
+}
+
+Size gemm_units(const Gemm *gemm, const GemmParameters *p) {
+  const Size down = size_ceil_div(gemm_places(gemm, p->tiling.strips), size_of((int64_t)p->rows << p->tiling.paired));
+  return size_mul(size_mul(down, column_tiles(gemm, &p->tiling)), gemm_parts(gemm));
+}
+
+// With resident weights, each block must keep to its columns and its phase.
 int64_t gemm_most_clusters(const Backend *backend, const Gemm *gemm, const Tiling *t) {
   const int64_t most = max_i64(1, backend->target.processors * t->occupancy / (t->paired ? 2 : t->split));
-  return t->resident ? most - most % ceil_div(gemm->sum.products[0].columns, t->columns) : most;
+  return t->resident ? most - most % (column_tiles(gemm, t).constant * gemm_parts(gemm).constant) : most;
 }
 
-static int steps_of(const Gemm *gemm, const Tiling *t) {
-  return (gemm->steps[0] + gemm->steps[1]) / gemm_strips(gemm, t).taps;
+// Those of a transposed convolution are for its longest phase.
+static GemmSegment segment_of(const Gemm *gemm, int index) {
+  const Product *p = &gemm->sum.products[index < gemm->sum.product_count ? index : 0];
+  GemmSegment s = {.channel_steps = gemm->channel_steps[p - gemm->sum.products],
+                   .z = gemm_axis(p, AXIS_Z),
+                   .y = gemm_axis(p, AXIS_Y),
+                   .x = gemm_axis(p, AXIS_X)};
+  if (index >= gemm->sum.product_count || gemm->batched) return s;
+  s.spatial = p->pointwise ? 0 : p->spatial == 3 ? 3 : 2;
+  s.steps = s.channel_steps;
+  for (int axis = AXIS_Z; axis <= AXIS_X; ++axis)
+    s.steps *= (int)ceil_div(p->axes[axis].taps, p->transposed ? p->axes[axis].stride : 1);
+  return s;
 }
 
-bool gemm_resources(const Backend *backend, const Group *group, const Tiling *t, Resources *r) {
+// The 32-byte slices of a step that any product needs.
+static int slices_of(const Gemm *gemm) {
+  int64_t bytes = 0;
+  for (const Product *p = gemm->sum.products; p < gemm->sum.products + gemm->sum.product_count; ++p)
+    bytes =
+        max_i64(bytes, (gemm->slabs.groups ? gemm->slabs.channels : p->channels) * dtype_bytes(gemm->format.storage));
+  return (int)(bytes && bytes < gemm->step_bytes ? ceil_div(bytes, 32) : gemm->step_bytes / 32);
+}
+
+// The bytes of the weights that one column of the result needs.
+static int64_t column_bytes(const Gemm *gemm) {
+  return (int64_t)(gemm->steps[0] + gemm->steps[1]) * gemm->step_bytes << (gemm->gate != NULL);
+}
+
+// All multiprocessors read the weights, and L2 keeps a copy in each of its halves, beside the rows.
+static int64_t cached_weight_bytes(const Backend *backend) { return backend->target.l2_bytes * 3 / 10; }
+
+// Wide enough for a wave's tiles to form a square, and wider if the weights still stay in L2. Bands are about equal.
+static int band_of(const Backend *backend, const Gemm *gemm, const GemmParameters *p) {
+  const int64_t columns = p->tiling.columns >> p->gated, parts = gemm_parts(gemm).constant;
+  const double square = sqrt((double)backend->target.processors * p->rows / p->tiling.columns);
+  const int64_t widest =
+      max_i64((int64_t)ceil(square), cached_weight_bytes(backend) * parts / column_bytes(gemm) / columns);
+  const int64_t across = column_tiles(gemm, &p->tiling).constant * parts;
+  return (int)ceil_div(across, ceil_div(across, widest));
+}
+
+GemmParameters gemm_problem(const Backend *backend, const Group *group, const Tiling *t) {
+  enum { RESIDUAL_PERCENT = 45 }; // a residual larger than this share of L2 has left it by the time that it is read
   const Gemm *gemm = group->detail;
-  if ((t->strips && !gemm->strips.taps) || !gemm_most_clusters(backend, gemm, t)) return false;
-  const Strips strips = gemm_strips(gemm, t);
-  const int width = gemm_width(group), steps = steps_of(gemm, t), sums = t->blocks * t->columns / 2;
-  const int chunks = sums / width, loaded = epilogue_loaded_registers(group, &gemm->epilogue, width);
-  *r = (Resources){.rows = 64 * t->blocks * (t->turns ? 1 : t->groups)};
+  const Strips strips = t->strips ? gemm->strips : (Strips){1, 0, 0};
+  const int size = dtype_bytes(gemm->format.storage);
+  const int64_t row_bytes = max_i64(backend_typical(backend, gemm->columns), 1) * size;
+  return (GemmParameters){.tiling = *t,
+                          .element_bytes = size,
+                          .step_bytes = gemm->step_bytes,
+                          .slices = slices_of(gemm),
+                          .columns = size_is_constant(gemm->columns) ? (int)gemm->columns.constant : 0,
+                          .padded_columns = (int)gemm_padded_columns(gemm),
+                          .first = segment_of(gemm, 0),
+                          .second = segment_of(gemm, 1),
+                          .transposed = gemm->sum.products[0].transposed && !gemm->sum.products[0].pointwise,
+                          .slab_channels = (int)gemm->slabs.channels,
+                          .slab_columns = (int)gemm->slabs.columns,
+                          .has_bias = gemm->sum.bias_count || (gemm->gate && gemm->gate->sum.bias_count),
+                          .gated = gemm->gate != NULL,
+                          .promotion = gemm_promotion(gemm),
+                          .batched = gemm->batched,
+                          .b_transposed = gemm->b_transposed,
+                          .rows = 64 * t->blocks * (t->turns ? 1 : t->groups),
+                          .strip_taps = strips.taps,
+                          .strip_reach = strips.reach,
+                          .strip_gap = strips.gap,
+                          .width = gemm_width(group),
+                          .streamed_rows = (int)(backend->target.l2_bytes * RESIDUAL_PERCENT / 100 / row_bytes)};
+}
+
+// Of a whole tile, at the given shapes or, without any, at least.
+static int64_t steps_of(const Backend *backend, const Gemm *gemm, const GemmParameters *p, Bindings *shapes) {
+  if (!p->batched) return (p->first.steps + p->second.steps) / p->strip_taps;
+  const Size depth = gemm->sum.products[0].node->inputs[0]->shape.dims[gemm->sum.products[0].column_axis];
+  return ceil_div((shapes ? backend_extent(backend, depth, shapes) : size_lower_bound(depth)) * p->element_bytes,
+                  p->step_bytes);
+}
+
+// What the kernel's static assertions ask.
+static bool tiling_suits(const Gemm *gemm, const GemmParameters *p, int64_t steps) {
+  const Tiling *t = &p->tiling;
+  const int chunks = t->blocks * t->columns / 2 / p->width, own_chunks = chunks / t->split;
   // Only in im2col mode may a tensor map's box have more than 256 rows.
-  if ((r->rows > 256 && !t->strips) || t->columns % (4 * width) ||
+  if ((p->rows > 256 && !t->strips) || t->columns % (4 * p->width << p->gated) ||
       (gemm->slabs.groups && t->columns != gemm->slabs.tile_columns))
     return false;
   if (t->split > 1 &&
-      (chunks % t->split || t->blocks > 1 || (chunks / t->split > 1 && chunks / t->split % 2) || steps < 2 * t->split))
+      (p->gated || chunks % t->split || t->blocks > 1 || (own_chunks > 1 && own_chunks % 2) || steps < 2ll * t->split))
     return false;
-
-  const int spare = gemm_share_registers(t, sums, r) - sums - WORKING_REGISTERS - width -
-                    epilogue_shared_registers(group, &gemm->epilogue, width);
-  r->ahead = loaded ? (int)max_i64(1, min_i64(chunks / t->split, spare / loaded)) : 1;
-
-  r->prefetch = loaded && t->split == 1 && !gemm->slabs.groups;
-
-  const int weight_bytes = strips.taps * t->columns * gemm->row_bytes; // of a step
-  r->stage_bytes =
-      (int)round_up((r->rows + strips.reach) * (int64_t)gemm->row_bytes, 1024) + (t->resident ? 0 : weight_bytes);
-  // The resident weights, or the inbox.
-  const int64_t other =
-      t->resident ? (int64_t)steps * weight_bytes : r->rows * t->columns * 4 / t->split * (t->split - 1);
-  r->stages = (int)min_i64(max_i64(gemm_shared_room(backend, t) - other, 0) / r->stage_bytes, GEMM_MOST_STAGES);
-  if (t->split > 1) r->stages = (int)min_i64(r->stages, ceil_div(steps, t->split));
-  r->shared_bytes = GEMM_FIXED_BYTES + (int)min_i64(other, INT32_MAX / 2) + r->stages * r->stage_bytes;
-  return r->stages >= (t->split > 1 ? 2 : 3) && gemm_can_start(r, t->columns) &&
-         (spare >= -WORKING_REGISTERS / 2 || sums <= 32);
+  if (gemm_is_uneven(gemm) && (t->turns || t->resident || t->tail || t->split > 1)) return false;
+  return !(p->b_transposed && t->columns % (64 << t->paired)) && !(p->promotion && t->turns);
 }
 
-// ---- The cost model ----
-// Its constants are fitted to the tuner's timings of ResNets, BERT and ViT at several batch sizes on an H100, so that
-// it ranks tilings well. Cycles are those of one processor.
-
-// The larger of two times when they are far apart, and a little more when they are close.
-static double overlapped(double a, double b, double sharpness) {
-  return pow(pow(a, sharpness) + pow(b, sharpness), 1 / sharpness);
-}
-
-// What the epilogue loads and stores for each element.
-static double moved_bytes(const Group *group) {
-  const int width = gemm_width(group);
-  double moved = 4.0 * epilogue_loaded_registers(group, &((const Gemm *)group->detail)->epilogue, width) / width;
-  vec_each (output, &group->outputs) moved += dtype_bytes(output->at.type);
-  return moved;
-}
-
-// One tile's products. `load` is the number of tiles for each processor, and `cold` the share that comes from memory.
-static double main_cycles(const Group *group, const Tiling *t, const Resources *r, double load, double cold) {
+bool gemm_resources(const Backend *backend, const Group *group, const Tiling *t, GemmParameters *p) {
   const Gemm *gemm = group->detail;
-  const Strips strips = gemm_strips(gemm, t);
-  const double steps = (double)ceil_div(steps_of(gemm, t), t->split), sharing = fmin(ceil(load), t->occupancy);
-  const double products = strips.taps * gemm->row_bytes / 32.0 * r->rows / 64 * gemm_wgmma_cycles(t->columns) +
-                          40 / sharing + (t->paired ? 163 : 0);
-  const double weight_users = t->paired ? 1.25 : t->resident ? fmax(load / t->occupancy, 1) : 1;
-  const double fetched = (r->rows + strips.reach + strips.taps * t->columns / weight_users) * gemm->row_bytes;
-  // The epilogue's traffic shares the way to L2.
-  const double traffic = fetched + 4.1 * moved_bytes(group) * r->rows * t->columns / t->split / steps;
-  const double loads = fmax(traffic / 70.5 * fmin(load, 1), fetched / 103);
-  return steps * overlapped(overlapped(products, loads, 2), (764 + 1470 * cold) / sharing / (r->stages - 1), 4);
+  if ((t->strips && !gemm->strips.taps) || (t->resident && gemm->batched)) return false;
+  *p = gemm_problem(backend, group, t);
+  const int64_t steps = steps_of(backend, gemm, p, NULL);
+  const int room = gemm_shared_room(backend, t);
+  if (!tiling_suits(gemm, p, steps) || !gemm_most_clusters(backend, gemm, t) ||
+      (t->resident && steps * gemm->step_bytes * t->columns > room))
+    return false;
+  if (t->banded) p->band = band_of(backend, gemm, p);
+
+  const int sums = t->blocks * t->columns / 2, held = p->promotion ? 2 * sums : sums;
+  const int loaded = epilogue_loaded_registers(group, &gemm->epilogue, p->width);
+  const int spare = gemm_share_registers(held, p) - held - WORKING_REGISTERS - p->width -
+                    epilogue_shared_registers(group, &gemm->epilogue, p->width);
+  p->ahead = loaded ? (int)max_i64(1, min_i64((sums / p->width >> p->gated) / t->split, spare / loaded)) : 1;
+  p->prefetch = loaded && t->split == 1 && !gemm->slabs.groups;
+
+  const GemmShared without_stages = gemm_shared(*p);
+  p->stages = (int)min_i64(max_i64(room - without_stages.bytes, 0) / without_stages.stage_bytes, GEMM_MOST_STAGES);
+  if (t->split > 1) p->stages = (int)min_i64(p->stages, ceil_div(steps, t->split));
+  return p->stages >= (t->split > 1 ? 2 : 3) && gemm_can_start(p, t->columns) &&
+         (spare >= -WORKING_REGISTERS / 2 || held <= 32);
+}
+
+const char *gemm_describe(Arena *arena, const Gemm *gemm, const GemmParameters *p) {
+  const Tiling *t = &p->tiling;
+  Text text = {.arena = arena};
+  text_printf(&text, "%s %dx%d tiles, %d warpgroup%s%s, %d stages, %d per SM%s%s%s", gemm->format.name, p->rows,
+              t->columns, t->groups, t->groups > 1 ? "s" : "", t->turns ? " in turn" : "", p->stages, t->occupancy,
+              t->strips ? ", strips" : "", t->resident ? ", resident weights" : "", t->paired ? ", paired" : "");
+  if (t->split > 1) text_printf(&text, ", K split %d ways", t->split);
+  if (t->banded) text_printf(&text, ", in bands of %d", p->band);
+  text_printf(&text, "%s%s", t->tail ? ", last wave split" : "", p->promotion ? ", promoted sums" : "");
+  return text_string(&text);
+}
+
+// ---- Estimates ----
+
+static HopperGemmWork ending_work(const Group *group, const Tiling *t, double elements) {
+  enum { TRANSCENDENTAL_WORK = 8 };
+  const Gemm *gemm = group->detail;
+  const int width = gemm_width(group);
+  HopperGemmWork w = {.groups = t->groups, .turns = t->turns, .split = t->split, .elements = elements};
+  w.moved_bytes = 4.0 * epilogue_loaded_registers(group, &gemm->epilogue, width) / width;
+  vec_each (output, &group->outputs) w.moved_bytes += dtype_bytes(output->at.type);
+  for (const Gemm *half = gemm; half; half = half->gate)
+    vec_each (map, &half->epilogue.nodes)
+      w.map_work += (*map)->as.scalar > SCALAR_ROUND && (*map)->as.scalar <= SCALAR_GELU ? TRANSCENDENTAL_WORK : 1;
+  return w;
 }
 
 double gemm_ending_cycles(const Group *group, const Tiling *t, double elements) {
-  const Gemm *gemm = group->detail;
-  double work = 0;
-  vec_each (map, &gemm->epilogue.nodes)
-    work += (*map)->as.scalar > SCALAR_ROUND && (*map)->as.scalar <= SCALAR_GELU ? 8 : 1;
-  return 316 + elements * (moved_bytes(group) / 76 + work / 560) * (1 + 0.26 / (t->turns ? 1 : t->groups)) +
-         (t->split > 1 ? 307 + elements * t->split / 5.7 : 0);
+  const HopperGemmWork w = ending_work(group, t, elements);
+  return hopper_gemm_ending_cycles(&hopper_gemm_costs, &w);
 }
 
-// In units of L2's size.
-static double footprint(Backend *backend, const Group *group, Bindings *shapes) {
-  return (double)backend_extent(backend, group_bytes(group), shapes) / (double)backend->target.l2_bytes;
+static void note_footprint(Backend *backend, const Group *group, Bindings *shapes, HopperGemmWork *w) {
+  w->l2_bytes = (double)backend->target.l2_bytes;
+  w->footprint = (double)backend_extent(backend, group_bytes(group), shapes) / w->l2_bytes;
 }
 
 double gemm_microseconds(Backend *backend, const Group *group, Bindings *shapes, double cycles) {
-  const double streamed = fmax(footprint(backend, group, shapes) - 0.34, 0) * (double)backend->target.l2_bytes;
-  return 1 + overlapped(cycles / 2000, streamed / 2.8e6, 3);
+  HopperGemmWork w = {0};
+  note_footprint(backend, group, shapes, &w);
+  return hopper_gemm_bounded_microseconds(&hopper_gemm_costs, &w, cycles);
 }
 
-static Candidate estimate(Backend *backend, const Group *group, const Tiling *t, const Resources *r, Bindings *shapes) {
-  const Gemm *gemm = group->detail;
-  const int width = gemm_width(group), chunks = t->blocks * t->columns / 2 / width / t->split;
-  const int64_t rows = max_i64(backend_extent(backend, gemm_places(gemm, t), shapes), 1);
-  const int64_t tiles =
-      round_up(ceil_div(rows, r->rows), 1 + t->paired) * ceil_div(gemm->sum.products[0].columns, t->columns) * t->split;
-  const double clusters = (double)gemm_most_clusters(backend, gemm, t);
-  // Large clusters do not fill every processor.
-  const double load = t->resident ? (double)tiles / clusters * t->occupancy
-                                  : (double)tiles / backend->target.processors * (t->split > 2 ? 1.03 : 1);
-  const double main = main_cycles(group, t, r, load, fmin(footprint(backend, group, shapes), 1));
-  // Operands that find no registers early are waited for.
-  const int64_t waits = epilogue_loaded_registers(group, &gemm->epilogue, width) ? ceil_div(chunks, r->ahead) - 1 : 0;
-  const double ending = gemm_ending_cycles(group, t, (double)r->rows * t->columns / t->split) + 1100.0 * (double)waits;
-  const int workers = t->turns ? t->groups : t->occupancy;
-  const double further = workers > 1 ? fmax(main, (1.86 * main + ending) / workers) : main + 1.25 * ending;
-  // A block that fills its processor keeps the next kernel from starting early there.
-  const double start = (t->paired ? 0.2 : 0) + (t->occupancy > 1 ? 0 : t->split > 1 ? 0.32 : 0.23);
+static bool weights_leave_l2(const Backend *backend, const Gemm *gemm) {
+  return !gemm->batched && gemm->columns.constant * column_bytes(gemm) > cached_weight_bytes(backend) * 4 / 3;
+}
 
-  Candidate candidate = {
-      .microseconds = start + gemm_microseconds(backend, group, shapes, main + ending + (ceil(load) - 1) * further)};
-  // Weights that are used once gain nothing by staying.
-  if (t->resident && (double)tiles <= clusters) candidate.microseconds += 10;
-  // Blocks that start early crowd onto the processors that the kernel before left idle.
-  if (t->occupancy > 1 && load <= 1) candidate.handicap = 0.25 * fmax(main / 2000 - 3.5, 0);
-  // A pair starts only when both its processors are free.
-  if (t->paired) candidate.handicap = 0.4;
+static HopperGemmWork work_of(Backend *backend, const Group *group, const GemmParameters *p, Bindings *shapes) {
+  const double large_cluster_load = 1.03; // large clusters do not fill every multiprocessor
+  const Gemm *gemm = group->detail;
+  const Tiling *t = &p->tiling;
+  HopperGemmWork w = ending_work(group, t, (double)(p->rows * t->columns >> p->gated) / t->split);
+  const int64_t units = max_i64(backend_extent(backend, gemm_units(gemm, p), shapes), 1);
+  const int64_t clusters = gemm_most_clusters(backend, gemm, t), steps = max_i64(steps_of(backend, gemm, p, shapes), 1);
+  const double tiles = (double)(units * t->split << t->paired);
+  const int chunks = (t->blocks * t->columns / 2 / p->width >> p->gated) / t->split;
+  w.occupancy = t->occupancy, w.paired = t->paired, w.resident = t->resident, w.stages = p->stages;
+  w.load = t->resident ? tiles / (double)clusters * t->occupancy
+                       : tiles / backend->target.processors * (t->split > 2 ? large_cluster_load : 1);
+  w.pieces = t->tail && units % clusters
+                 ? (double)max_i64(min_i64(min_i64(clusters / (units % clusters), GEMM_MOST_PIECES), steps / 4), 1)
+                 : 1;
+  w.steps = gemm_is_uneven(gemm) ? (double)gemm->steps[0] / p->strip_taps / (double)gemm_parts(gemm).constant
+                                 : (double)ceil_div(steps, t->split);
+  w.product_cycles = p->strip_taps * p->slices * (p->rows / 64.0) * gemm_wgmma_cycles(t->columns);
+  w.row_bytes = gemm_shared(*p).row_bytes;
+  w.weight_bytes = gemm_shared(*p).weight_bytes;
+  if (epilogue_loaded_registers(group, &gemm->epilogue, p->width)) w.waits = (double)ceil_div(chunks, p->ahead) - 1;
+  note_footprint(backend, group, shapes, &w);
+  if (weights_leave_l2(backend, gemm))
+    w.refetched_bytes = (double)(gemm->columns.constant * column_bytes(gemm)) * (t->banded ? 1 : ceil(w.load));
+  return w;
+}
+
+static Candidate estimate(Backend *backend, const Group *group, const GemmParameters *p, Bindings *shapes) {
+  const double needless_us = 10, crowding_share = 0.25, crowding_free_us = 3.5, pair_wait_us = 0.4;
+  const Tiling *t = &p->tiling;
+  const HopperGemmWork w = work_of(backend, group, p, shapes);
+  Candidate candidate = {.microseconds = hopper_gemm_microseconds(&hopper_gemm_costs, &w)};
+  // Weights that are used once gain nothing by staying, and a last wave that is nearly full nothing by being split.
+  if ((t->resident && w.load <= t->occupancy) || (t->tail && w.pieces == 1)) candidate.microseconds += needless_us;
+  // Blocks that start early crowd onto the multiprocessors that the kernel before left idle.
+  const double main_us = hopper_gemm_main_cycles(&hopper_gemm_costs, &w) / hopper_gemm_costs.cycles_per_us;
+  if (t->occupancy > 1 && w.load <= 1) candidate.handicap = crowding_share * fmax(main_us - crowding_free_us, 0);
+  // A pair starts only when both its multiprocessors are free.
+  if (t->paired) candidate.handicap = pair_wait_us;
   candidate.microseconds += candidate.handicap;
   memcpy(candidate.configuration.knobs, t, sizeof *t);
+  if (tactic_logs_costs(backend))
+    tactic_log_cost(backend, group, "hopper_gemm", gemm_describe(backend->arena, group->detail, p), &w, sizeof w);
   return candidate;
 }
 
-void gemm_configure(Backend *backend, const Group *group, Bindings *shapes, Candidates *candidates) {
-  enum { PAIRED = 4, RESIDENT, WAYS }; // the first ways split K in 1, 2, 4 and 8
-  const int64_t columns = ((const Gemm *)group->detail)->sum.products[0].columns;
-  for (int i = 0; i < COUNT_OF(tiles_on_offer); ++i)
-    for (int n = 0; n < 2 * WAYS; ++n) {
-      const int *s = tiles_on_offer[i], way = n % WAYS;
-      const Tiling t = {s[0],     s[1], s[2], s[3], s[4], way == PAIRED, way < PAIRED ? 1 << way : 1, way == RESIDENT,
-                        n / WAYS, 0};
+// ---- The tilings on offer ----
 
-      Resources r;
-      if (t.columns > round_up(columns, t.columns == 64 ? 64 : 32) ||
-          (t.split > 1 && (t.turns || t.groups > 2 || t.columns > 128)) ||
-          (t.paired && (t.groups == 1 || t.occupancy > 1)) || !gemm_resources(backend, group, &t, &r))
-        continue;
-      vec_push(backend->arena, &candidates->list, estimate(backend, group, &t, &r, shapes));
+typedef struct Tile {
+  int groups, blocks, columns, occupancy, turns;
+} Tile;
+
+static const Tile tiles_for_all[] = {
+    {1, 1, 32, 2, 0},  {1, 1, 64, 1, 0},  {1, 1, 64, 2, 0},  {1, 1, 64, 3, 0},  {1, 1, 96, 2, 0},  {1, 1, 128, 1, 0},
+    {1, 1, 128, 2, 0}, {1, 2, 32, 2, 0},  {1, 2, 64, 2, 0},  {1, 2, 128, 2, 0}, {2, 1, 32, 2, 0},  {2, 1, 64, 1, 0},
+    {2, 1, 64, 2, 0},  {2, 1, 96, 1, 0},  {2, 1, 128, 1, 0}, {2, 1, 160, 1, 0}, {2, 1, 192, 1, 0}, {2, 1, 256, 1, 0},
+    {2, 2, 64, 1, 0},  {2, 2, 128, 1, 0}, {2, 2, 160, 1, 0}, {3, 1, 128, 1, 0}, {3, 1, 192, 1, 0}, {2, 1, 128, 1, 1},
+    {2, 1, 256, 1, 1}, {2, 2, 64, 1, 1},  {2, 2, 96, 1, 1},  {2, 2, 128, 1, 1}, {2, 2, 160, 1, 1}, {2, 2, 192, 1, 1},
+    {2, 4, 64, 1, 1},  {3, 1, 160, 1, 0}, {2, 2, 192, 1, 0}, {3, 1, 128, 1, 1}, {5, 1, 64, 1, 0},  {2, 1, 64, 1, 1}};
+
+// One more width, with which a wide product's last wave may be full.
+static const Tile tiles_for_wide[] = {{2, 1, 224, 1, 0}};
+
+// For windows with few filters.
+static const Tile tiles_for_narrow[] = {{1, 2, 16, 2, 0}, {2, 2, 16, 2, 0}, {2, 4, 16, 1, 1}, {2, 2, 32, 2, 0},
+                                        {2, 4, 32, 1, 0}, {2, 4, 32, 1, 1}, {1, 1, 48, 2, 0}, {1, 2, 48, 2, 0},
+                                        {2, 2, 48, 1, 0}, {2, 2, 48, 1, 1}, {2, 4, 48, 1, 1}};
+
+// What a problem is worth trying, beyond what all are.
+typedef struct Extras {
+  bool wide, narrow, deep, bands, tail;
+} Extras;
+
+static Extras extras_of(Backend *backend, const Gemm *gemm) {
+  enum { WIDE_COLUMNS = 2048, NARROW_COLUMNS = 48, MANY_TAPS = 9, DEEP_BYTES = 8 << 10 };
+  // A split last wave takes a workspace as large as a wave's sums, which only a long kernel repays.
+  const double long_operations = 4e10;
+  const int64_t columns = backend_typical(backend, gemm->columns);
+  const double rows = (double)backend_typical(backend, gemm_places(gemm, false));
+  const double operations = 2 * rows * (double)columns * (double)column_bytes(gemm) / dtype_bytes(gemm->format.storage);
+  return (Extras){.wide = columns >= WIDE_COLUMNS,
+                  .narrow = columns <= NARROW_COLUMNS && gemm->sum.products[0].tap_count >= MANY_TAPS,
+                  .deep = column_bytes(gemm) >= DEEP_BYTES,
+                  .bands = weights_leave_l2(backend, gemm),
+                  .tail = !gemm->batched && operations >= long_operations};
+}
+
+static bool is_worth_trying(const Tiling *t, const Extras *extras, int64_t columns) {
+  const bool usual_split = t->columns <= 128 && (t->split & (t->split - 1)) == 0;
+  if (t->columns > round_up(columns, t->columns == 64 ? 64 : t->columns % 32 ? 16 : 32)) return false;
+  if (t->split > 1 && (t->turns || t->groups > 2 || !(usual_split || extras->deep))) return false;
+  if (t->paired && (t->groups == 1 || t->occupancy > 1)) return false;
+  const bool large_tile = t->groups > 1 && t->occupancy == 1 && t->columns >= 128 && t->split == 1 && !t->resident;
+  return (!t->banded || (extras->bands && large_tile)) && (!t->tail || (extras->tail && large_tile));
+}
+
+static void offer_tiles(Backend *backend, const Group *group, Bindings *shapes, const Tile *tiles, int count,
+                        Candidates *candidates) {
+  static const Tiling ways[] = {
+      {.split = 1}, {.split = 2}, {.split = 4}, {.split = 8}, {.split = 1, .paired = 1}, {.split = 1, .resident = 1},
+      {.split = 3}, {.split = 5}, {.split = 6}};
+  const Gemm *gemm = group->detail;
+  const Extras extras = extras_of(backend, gemm);
+  const int64_t columns = min_i64(size_upper_bound(gemm->columns), GEMM_WIDEST_TILE) << (gemm->gate != NULL);
+  for (const Tile *tile = tiles; tile < tiles + count; ++tile)
+    for (int n = 0; n < 8 * COUNT_OF(ways); ++n) {
+      Tiling t = ways[n % COUNT_OF(ways)];
+      t.groups = tile->groups, t.blocks = tile->blocks, t.columns = tile->columns;
+      t.occupancy = tile->occupancy, t.turns = tile->turns;
+      t.strips = n / COUNT_OF(ways) & 1, t.banded = n / COUNT_OF(ways) >> 1 & 1, t.tail = n / COUNT_OF(ways) >> 2;
+      GemmParameters p;
+      if (is_worth_trying(&t, &extras, columns) && gemm_resources(backend, group, &t, &p))
+        vec_push(backend->arena, &candidates->list, estimate(backend, group, &p, shapes));
     }
+}
+
+void gemm_configure(Backend *backend, const Group *group, Bindings *shapes, Candidates *candidates) {
+  const Extras extras = extras_of(backend, group->detail);
+  offer_tiles(backend, group, shapes, tiles_for_all, COUNT_OF(tiles_for_all), candidates);
+  if (extras.wide) offer_tiles(backend, group, shapes, tiles_for_wide, COUNT_OF(tiles_for_wide), candidates);
+  if (extras.narrow) offer_tiles(backend, group, shapes, tiles_for_narrow, COUNT_OF(tiles_for_narrow), candidates);
 }

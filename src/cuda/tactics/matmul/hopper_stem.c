@@ -30,7 +30,7 @@ typedef struct Band {
 static int64_t band_lines(const Stem *stem, Band band) {
   const Product *p = &stem->sum.products[0];
   const int64_t conv_rows = stem->pool ? 2 * (band.rows - 1ll) + stem->pool->taps[0] : band.rows;
-  return (conv_rows - 1) * p->stride[0] + (p->taps[0] - 1) * p->dilation[0] + 1;
+  return (conv_rows - 1) * p->axes[AXIS_Y].stride + (p->axes[AXIS_Y].taps - 1) * p->axes[AXIS_Y].dilation + 1;
 }
 
 static int64_t shared_bytes(const Stem *stem, Band band) {
@@ -119,15 +119,18 @@ static bool claim(Backend *backend, Node *anchor, Group *const *owners, Group *g
   const OperandFormat format =
       operand_format(anchor->arithmetic >= ARITHMETIC_I8 ? ARITHMETIC_F16 : anchor->arithmetic);
   if (!format.storage || anchor->op != OP_CONV || anchor->as.conv.window.rank != 2 || !product_of(anchor, &p) ||
-      p.channels > MOST_CHANNELS || p.pointwise || p.stride[0] > 4 || p.stride[1] > 4 || p.taps[0] > 16 ||
-      p.taps[1] > 16 || p.dilation[0] > 2 || p.dilation[1] > 2 || !epilogue_fits(anchor->outputs[0], 1) ||
-      !epilogue_fits(anchor->inputs[0], 1) || p.columns > 1024 || llabs(p.before[0]) + llabs(p.before[1]) > 1 << 16 ||
+      !product_is_plain(&p) || p.channels > MOST_CHANNELS || p.pointwise || p.axes[AXIS_Y].stride > 4 ||
+      p.axes[AXIS_X].stride > 4 || p.axes[AXIS_Y].taps > 16 || p.axes[AXIS_X].taps > 16 ||
+      p.axes[AXIS_Y].dilation > 2 || p.axes[AXIS_X].dilation > 2 || !epilogue_fits(anchor->outputs[0], 1) ||
+      !epilogue_fits(anchor->inputs[0], 1) || p.columns > 1024 ||
+      llabs(p.axes[AXIS_Y].before.constant) + llabs(p.axes[AXIS_X].before.constant) > 1 << 16 ||
       size_is(shape_count(&anchor->outputs[0]->shape), 0))
     return false;
   Stem stem = {.format = format, .arena = backend->arena};
-  stem.planes = (int)ceil_div(p.stride[1] * p.channels * dtype_bytes(format.storage), 16);
-  stem.span = (int)round_up(ceil_div((p.taps[1] - 1) * p.dilation[1] + 1, p.stride[1]), 2);
-  stem.steps = (int)p.taps[0] * stem.planes * stem.span / 2;
+  stem.planes = (int)ceil_div(p.axes[AXIS_X].stride * p.channels * dtype_bytes(format.storage), 16);
+  stem.span =
+      (int)round_up(ceil_div((p.axes[AXIS_X].taps - 1) * p.axes[AXIS_X].dilation + 1, p.axes[AXIS_X].stride), 2);
+  stem.steps = (int)p.axes[AXIS_Y].taps * stem.planes * stem.span / 2;
   if (stem.steps > MOST_STEPS) return false;
   stem.sum = linear_sum_claim(backend, group, owners, &p, NULL);
   vec_push(backend->arena, &group->inputs, (Operand){.value = claim_preparation(backend, group, owners, &stem)});
@@ -173,6 +176,7 @@ static void pack(Stem *stem) {
   const int64_t size = dtype_bytes(stem->format.storage), per_cell = 16 / size,
                 filters = round_up(p->columns, FILTER_BLOCK);
   const size_t bytes = (size_t)(filters / FILTER_BLOCK * stem->steps * STEP_BYTES);
+  const float *all = product_weights(stem->arena, p);
   uint8_t *weights = arena_alloc(stem->arena, bytes, 1);
   float *bias = arena_new(stem->arena, float, 2 * filters); // for each pair of filters, their shifts and their scales
   for (int64_t filter = 0; filter < p->columns; ++filter) {
@@ -182,12 +186,14 @@ static void pack(Stem *stem) {
                 shift = stem->shift ? *(const float *)channel_element(stem->shift, filter) : 0;
     bias[filter / 2 * 4 + filter % 2] = linear_sum_bias(&stem->sum, filter) * scale + shift;
     bias[filter / 2 * 4 + filter % 2 + 2] = fabsf(scale);
-    for (int64_t i = 0; i < p->taps[0] * p->taps[1] * p->channels; ++i) {
-      const int64_t channel = i % p->channels, x = i / p->channels % p->taps[1], y = i / p->channels / p->taps[1];
-      const int64_t across = x * p->dilation[1], element = across % p->stride[1] * p->channels + channel;
-      const int64_t cell = (y * stem->planes + element / per_cell) * stem->span + across / p->stride[1];
+    for (int64_t i = 0; i < p->axes[AXIS_Y].taps * p->axes[AXIS_X].taps * p->channels; ++i) {
+      const int64_t channel = i % p->channels, x = i / p->channels % p->axes[AXIS_X].taps,
+                    y = i / p->channels / p->axes[AXIS_X].taps;
+      const int64_t across = x * p->axes[AXIS_X].dilation,
+                    element = across % p->axes[AXIS_X].stride * p->channels + channel;
+      const int64_t cell = (y * stem->planes + element / per_cell) * stem->span + across / p->axes[AXIS_X].stride;
       operand_store(stem->format, first + cell * (STEP_BYTES / 2) + element % per_cell * size,
-                    product_weight(p, filter, channel, y, x) * copysignf(1, scale));
+                    all[(i / p->channels * p->columns + filter) * p->channels + channel] * copysignf(1, scale));
     }
   }
   stem->weights = (Bytes){weights, bytes};
@@ -205,12 +211,12 @@ static void write_constants(KernelWriter *k, const Stem *stem, Band band) {
                                       {"OCCUPANCY", occupancy(k->backend, stem, band)},
                                       {"CHANNELS", p->channels},
                                       {"FILTERS", p->columns},
-                                      {"TAPS_Y", p->taps[0]},
-                                      {"DILATION_Y", p->dilation[0]},
-                                      {"STRIDE_Y", p->stride[0]},
-                                      {"STRIDE_X", p->stride[1]},
-                                      {"BEFORE_Y", p->before[0]},
-                                      {"BEFORE_X", p->before[1]},
+                                      {"TAPS_Y", p->axes[AXIS_Y].taps},
+                                      {"DILATION_Y", p->axes[AXIS_Y].dilation},
+                                      {"STRIDE_Y", p->axes[AXIS_Y].stride},
+                                      {"STRIDE_X", p->axes[AXIS_X].stride},
+                                      {"BEFORE_Y", p->axes[AXIS_Y].before.constant},
+                                      {"BEFORE_X", p->axes[AXIS_X].before.constant},
                                       {"POOLED", stem->pool != NULL},
                                       {"POOL_Y", pool->taps[0]},
                                       {"POOL_X", pool->taps[1]},

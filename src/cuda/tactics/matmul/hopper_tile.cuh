@@ -1,88 +1,124 @@
 // The operands and the tile of sums that hopper_gemm.cuh describes, which hopper_chain.cuh also uses.
 
-constexpr int TILE_GROUPS = TURNS ? 1 : GROUPS, BM = 64 * MREP * TILE_GROUPS, CONSUMERS = 128 * GROUPS;
-constexpr int B_BYTES = BN * KB, COLUMN_TILES = (COLUMNS + BN - 1) / BN;
+constexpr Tiling T = P.tiling;
+constexpr int CONSUMERS = 128 * T.groups, TILE_GROUPS = T.turns ? 1 : T.groups;
+constexpr int TILE_WEIGHT_BYTES = T.columns * P.step_bytes; // of one tap
 
-// A chunk is what a thread holds of one row and 4 * WIDTH columns.
-constexpr int THREAD_ROWS = 2 * MREP, CHUNKS = THREAD_ROWS * BN / (4 * WIDTH);
+// A chunk is what a thread holds of one row and 4 * width columns.
+constexpr int THREAD_ROWS = 2 * T.blocks, CHUNKS = THREAD_ROWS * T.columns / (4 * P.width);
 
-typedef RingPosition<STAGES> Position;
+static_assert(P.rows == 64 * T.blocks * TILE_GROUPS && P.threads > CONSUMERS, "warpgroups take blocks of 64 rows");
+static_assert(T.columns <= 256 && T.columns % (4 * P.width) == 0, "a tile is whole chunks, and one wgmma wide");
+static_assert(P.step_bytes == 32 || P.step_bytes == 64 || P.step_bytes == 128, "a step is as wide as its swizzle");
+static_assert(P.slices > 0 && 32 * P.slices <= P.step_bytes && P.stages <= GEMM_MOST_STAGES, "");
+
+typedef RingPosition<P.stages> Position;
 
 DEVICE void prefetch_maps(const Arguments &args) {
   tensor_map_prefetch(args.first);
-  if (SECOND.steps) tensor_map_prefetch(args.SECOND_MAP);
+  if (P.second.steps || P.batched) tensor_map_prefetch(second_map(args));
 }
 
 // ---- Fetching operands ----
 
+// The first row of a tile, as a place in the grid of windows.
 struct Pixel {
-  int row, image, y, x, first_channel;
+  int row, image, z, y, x, first_channel;
 };
 
 DEVICE Pixel pixel_at(const Arguments &args, int row) {
-  const u32 line = (u32)row / args.width;
-  return {row, int(line / args.height), int(line % args.height), int(row - line * args.width)};
+  const u32 line = (u32)row / args.width, plane = line / args.height;
+  return {row, int(plane / args.depth), int(plane % args.depth), int(line % args.height), int(row - line * args.width)};
 }
 
-DEVICE void load_rows(const Segment segment, const TensorMap &map, u32 to, u32 barrier, u32 step, Pixel at) {
-  const int channel = at.first_channel + step % segment.channel_steps * (KB / ELEMENT_BYTES),
-            tap = step / segment.channel_steps;
-  if (!segment.im2col)
+// One step of K: where its rows lie within each window, and which step of the packed weights goes with them.
+struct Slice {
+  int channel, z, y, x, weights;
+};
+
+// `step` counts through the packed weights, which are in order of tap and then of channel.
+DEVICE Slice slice_of_window(const GemmSegment s, u32 step) {
+  const u32 tap = step / s.channel_steps, line = tap / s.x.taps;
+  return {int(step % s.channel_steps * (P.step_bytes / P.element_bytes)), int(line / s.y.taps * s.z.dilation),
+          int((s.spatial == 3 ? line % s.y.taps : line) * s.y.dilation), int(tap % s.x.taps * s.x.dilation), int(step)};
+}
+
+DEVICE void load_rows(const GemmSegment s, const TensorMap &map, u32 to, u32 barrier, Slice slice, Pixel at) {
+  const int channel = at.first_channel + slice.channel;
+  const auto corner = [](GemmAxis axis, int position) {
+    return position * (P.transposed ? 1 : axis.stride) + axis_corner(axis, P.transposed);
+  };
+  if (!s.spatial)
     tma_load(to, map, barrier, channel, at.row);
+  else if (s.spatial == 2)
+    tma_load_im2col(to, map, barrier, channel, corner(s.x, at.x), corner(s.y, at.y), at.image, slice.x, slice.y);
   else
-    tma_load_im2col(to, map, barrier, channel, at.x * segment.stride_x - segment.before_x,
-                    at.y * segment.stride_y - segment.before_y, at.image, tap % segment.taps_x * segment.dilation_x,
-                    tap / segment.taps_x * segment.dilation_y);
+    tma_load_im2col(to, map, barrier, channel, corner(s.x, at.x), corner(s.y, at.y), corner(s.z, at.z), at.image,
+                    slice.x, slice.y, slice.z);
 }
 
 DEVICE void load_step_rows(const Arguments &args, u32 to, u32 barrier, int step, Pixel at) {
-  if (!SECOND.steps || step < FIRST.steps)
-    load_rows(FIRST, args.first, to, barrier, step, at);
+  if (!P.second.steps || step < P.first.steps)
+    load_rows(P.first, args.first, to, barrier, slice_of_window(P.first, step), at);
   else
-    load_rows(SECOND, args.SECOND_MAP, to, barrier, step - FIRST.steps, at);
+    load_rows(P.second, second_map(args), to, barrier, slice_of_window(P.second, step - P.first.steps), at);
 }
 
-DEVICE const u8 *step_weights(const Arguments &args, int step, int column) {
-  return args.weights + ((i64)step * PADDED_COLUMNS + column) * KB;
+DEVICE const u8 *step_weights(const u8 *weights, int step, int column) {
+  return weights + ((i64)step * P.padded_columns + column) * P.step_bytes;
 }
 
 // Brings what the epilogue will load for one row of a tile into L2. Each of the row's four threads takes 32 bytes in
 // 128.
 DEVICE void prefetch_operands(const Arguments &args, int row, int first_column, int columns) {
+  constexpr int TILE = T.columns >> P.gated;
 #pragma unroll
-  for (int ahead = 0; ahead < BN; ahead += 8 * WIDTH) {
-    const int within = ahead + threadIdx.x % 4 * 2 * WIDTH;
-    if (within < BN && first_column + within < columns) epilogue_prefetch(args, row, first_column + within);
+  for (int ahead = 0; ahead < TILE; ahead += 8 * P.width) {
+    const int within = ahead + threadIdx.x % 4 * 2 * P.width;
+    if (within < TILE && first_column + within < columns) epilogue_prefetch(args, row, first_column + within);
   }
 }
 
 // ---- Sums ----
 
-typedef Sum Sums[MREP][BN / 2];
+typedef Sum Sums[T.blocks][T.columns / 2];
 
 // Chunks go down a thread's rows first, so that neighbouring ones share what the epilogue reads for their columns.
-template <int W = WIDTH, class T, int N> DEVICE T &sum_at(T (&sums)[MREP][N], int chunk, int i) {
+template <int W = P.width, class S, int N> DEVICE S &sum_at(S (&sums)[T.blocks][N], int chunk, int i) {
   return sums[chunk % THREAD_ROWS / 2][(chunk / THREAD_ROWS * W + i) / 2 * 4 + chunk % 2 * 2 + i % 2];
 }
 
 DEVICE int chunk_row(int chunk) { return chunk % THREAD_ROWS / 2 * 64 + chunk % 2 * 8; }
-template <int W = WIDTH> DEVICE int chunk_column(int chunk) { return chunk / THREAD_ROWS * 4 * W; }
+template <int W = P.width> DEVICE int chunk_column(int chunk) { return chunk / THREAD_ROWS * 4 * W; }
 
-// `bias` is that of the thread's first column.
-template <int W = WIDTH, class T, int N> DEVICE void start_sums(T (&sums)[MREP][N], const f32 *bias, bool with_bias) {
+// Sets `count` chunks from `first` on. `bias` is that of the thread's first column in those.
+template <int W = P.width, class S, int N>
+DEVICE void start_sums(S (&sums)[T.blocks][N], const f32 *bias, bool with_bias, int first = 0,
+                       int count = T.blocks * N / W) {
 #pragma unroll
-  for (int c = 0; c < MREP * N / W; c += THREAD_ROWS) {
+  for (int c = 0; c < count; c += THREAD_ROWS) {
     Pack<f32, W> values = {};
     if (with_bias) values = *(const Pack<f32, W> *)(bias + chunk_column<W>(c));
 #pragma unroll
-    for (int i = 0; i < THREAD_ROWS * W; ++i) sum_at<W>(sums, c + i / W, i % W) = values.at[i % W];
+    for (int i = 0; i < THREAD_ROWS * W; ++i) sum_at<W>(sums, first + c + i / W, i % W) = values.at[i % W];
   }
 }
 
+DEVICE void pin_sums(Sums &sums) {
+#pragma unroll
+  for (int m = 0; m < T.blocks; ++m) pin_all(sums[m]);
+}
+
+// A second operand that has its columns innermost lies in panels of 64 columns.
+constexpr int PANEL_BYTES = 64 * P.step_bytes;
+
 // Starts the products of one step of K.
 DEVICE void multiply_step(Sums &sums, u32 rows, u32 weights) {
-  const u64 a = swizzled_tile<KB>(rows), b = swizzled_tile<KB>(weights);
+  const u64 a = swizzled_tile<P.step_bytes>(rows);
+  const u64 b = P.b_transposed ? transposed_tile<128>(weights, PANEL_BYTES) : swizzled_tile<P.step_bytes>(weights);
 #pragma unroll
-  for (int i = 0; i < KB / 32 * MREP; ++i)
-    mma(sums[i % MREP], a + i % MREP * 4 * KB + i / MREP * 2, b + i / MREP * 2, 1);
+  for (int i = 0; i < P.slices * T.blocks; ++i) {
+    const int block = i % T.blocks, slice = i / T.blocks;
+    mma(sums[block], a + block * 4 * P.step_bytes + slice * 2, b + slice * (P.b_transposed ? 128 : 2), 1);
+  }
 }

@@ -1,49 +1,21 @@
 // The portable tier's convolution and matmul, as two tactics: on tensor cores, and in exact FP32.
 #include "cuda/tactics/matmul/portable_gemm.h"
 
-#include "base/parallel.h"
-
 // ---- Weights ----
 
-// Where the tap that fills a slot in a phase lies in the filter. False if the phase has fewer taps.
-static bool find_tap(const PortableGemm *gemm, int64_t phases, int64_t slots, int64_t *offset) {
+// The weights are a run of K for each column of each phase. A tap has one phase, and a slot among that phase's taps.
+static TapPlace place_of_tap(const PortableGemm *gemm, int64_t tap) {
   const ConvAttributes *conv = &gemm->node->as.conv;
-  *offset = 0;
-  for (int axis = gemm->spatial - 1; axis >= 0; --axis) {
-    const int64_t stride = conv->transposed ? conv->window.stride[axis] : 1, spacing = conv_tap_spacing(conv, axis);
-    int64_t first = 0;
-    while (first < spacing && first * conv->window.dilation[axis] % stride != phases % stride) ++first;
-    const int64_t tap = first + slots % conv_tap_slots(conv, axis) * spacing;
-    if (first == spacing || tap >= conv->window.taps[axis]) return false;
-    *offset += tap * gemm->filter.strides[2 + axis];
-    phases /= stride;
-    slots /= conv_tap_slots(conv, axis);
+  int64_t phase = 0, slot = 0, phases = 1, slots = 1;
+  for (int axis = gemm->spatial - 1; axis >= 0; tap /= conv->window.taps[axis--]) {
+    const int64_t stride = conv->transposed ? conv->window.stride[axis] : 1, own = tap % conv->window.taps[axis];
+    phase += own * conv->window.dilation[axis] % stride * phases;
+    slot += own / conv_tap_spacing(conv, axis) * slots;
+    phases *= stride;
+    slots *= conv_tap_slots(conv, axis);
   }
-  return true;
-}
-
-static void store_weight(const PortableGemm *gemm, uint8_t *run, int64_t index, float weight) {
-  if (gemm->format.name)
-    operand_store(gemm->format, run + index * tiled_element_bytes(gemm), weight);
-  else
-    memcpy(run + index * (int64_t)sizeof weight, &weight, sizeof weight);
-}
-
-// The weights are a run of K for each column of each phase.
-static void pack_column(void *argument, int64_t index) {
-  const PortableGemm *gemm = argument;
-  const Filter *f = &gemm->filter;
-  const int64_t columns = f->groups * f->columns, group = index % columns / f->columns,
-                size = tiled_element_bytes(gemm);
-  uint8_t *to = (uint8_t *)gemm->weights.data + index * tiled_packed_chunks(gemm) * CHUNK_BYTES +
-                group % gemm->merged * f->channels * size;
-  for (int64_t slot = 0, tap; slot < gemm->slots; ++slot, to += round_up(gemm->channels.constant * size, CHUNK_BYTES)) {
-    if (!find_tap(gemm, index / columns, slot, &tap)) continue;
-    for (int64_t channel = 0; channel < f->channels; ++channel)
-      store_weight(gemm, to, channel, filter_weight(f, group, index % f->columns, channel, tap));
-  }
-  for (int64_t channel = 0; gemm->shortcut && channel < gemm->shortcut->channels; ++channel)
-    store_weight(gemm, to, channel, product_weight(gemm->shortcut, index, channel, 0, 0));
+  return (TapPlace){phase * gemm->groups * gemm->columns.constant,
+                    slot * round_up(gemm->channels.constant * tiled_element_bytes(gemm), CHUNK_BYTES)};
 }
 
 static void pack(PortableGemm *gemm) {
@@ -52,9 +24,21 @@ static void pack(PortableGemm *gemm) {
   for (int64_t column = 0; column < columns; ++column) bias[column] = linear_sum_bias(&gemm->sum, column);
   gemm->bias = (Bytes){(const uint8_t *)bias, (size_t)(columns + WIDEST_BLOCK) * sizeof *bias};
   if (gemm->batched) return;
-  const size_t size = (size_t)(gemm->parts.constant * columns * tiled_packed_chunks(gemm) * CHUNK_BYTES);
-  gemm->weights = (Bytes){arena_alloc(gemm->arena, size, 1), size};
-  parallel_for(gemm->parts.constant * columns, pack_column, gemm);
+  const PackedLayout layout = {.step_bytes = CHUNK_BYTES,
+                               .step_stride = CHUNK_BYTES,
+                               .row_stride = tiled_packed_chunks(gemm) * CHUNK_BYTES,
+                               .slab_groups = gemm->merged,
+                               .slab_rows = gemm->columns.constant};
+  const size_t size = (size_t)(gemm->parts.constant * columns * layout.row_stride);
+  uint8_t *bytes = arena_alloc(gemm->arena, size, 1);
+  Arena *scratch = arena_open();
+  TapPlace *taps = arena_new(scratch, TapPlace, gemm->product.tap_count);
+  for (int64_t tap = 0; tap < gemm->product.tap_count; ++tap) taps[tap] = place_of_tap(gemm, tap);
+  product_pack(&gemm->product, gemm->format, &layout, taps, bytes);
+  const TapPlace after = {0, (tiled_chunks(gemm).constant - tiled_shortcut_chunks(gemm)) * CHUNK_BYTES};
+  if (gemm->shortcut) product_pack(gemm->shortcut, gemm->format, &layout, &after, bytes);
+  arena_close(scratch);
+  gemm->weights = (Bytes){bytes, size};
 }
 
 // ---- Operands ----
@@ -155,7 +139,7 @@ static void write_constants(KernelWriter *k, const PortableGemm *gemm, const Blo
       {"AHEAD", n->ahead},
       {"ELEMENT_BYTES", size},
       {"SPATIAL", gemm->spatial},
-      {"TRANSPOSED", gemm->filter.transposed && gemm->spatial},
+      {"TRANSPOSED", gemm->product.transposed && gemm->spatial},
       {"GROUPS", gemm->groups},
       {"PHASES", gemm->batched ? 1 : gemm->parts.constant},
       {"BATCHED", gemm->batched},

@@ -4,7 +4,7 @@
 #include "cuda/codegen/epilogue.h"
 #include "cuda/codegen/wgmma.h"
 #include "cuda/tactics/conv_geometry.h"
-#include "cuda/tactics/matmul/product.h"
+#include "cuda/tactics/matmul/packing.h"
 
 enum { CHUNK_BYTES = 16, WIDEST_STEP_BYTES = 128, WIDEST_BLOCK = 256 };
 
@@ -15,7 +15,7 @@ typedef struct PortableGemm {
   bool batched;         // B is an input, and each part is a matrix of the batch; else the parts are phases
   bool b_transposed;    // B is an input with its columns innermost
   int spatial;          // the axes that a window moves along; 0 for a matmul or a pointwise convolution
-  Filter filter;
+  Product product;
   int64_t merged; // of the filter's groups that make one of `groups`, with zeros between them
   int64_t groups, slots;
   Size parts, rows, columns, channels;

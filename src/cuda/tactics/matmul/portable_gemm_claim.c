@@ -6,7 +6,7 @@ enum { LEAST_GROUP_COLUMNS = 16, MOST_MERGED = 32, MOST_PHASES = 1024, LONGEST_K
 // A group's channels must start on a chunk, and a narrow group would leave most of a tile idle. Returns 0 if it takes
 // too many.
 static int64_t groups_to_merge(const PortableGemm *gemm) {
-  const Filter *f = &gemm->filter;
+  const Product *f = &gemm->product;
   int64_t best = 0;
   for (int64_t merged = 1; merged <= min_i64(f->groups, MOST_MERGED); ++merged) {
     if (f->groups % merged || (merged < f->groups && merged * f->channels % tiled_per_chunk(gemm))) continue;
@@ -16,23 +16,14 @@ static int64_t groups_to_merge(const PortableGemm *gemm) {
   return best;
 }
 
-static bool is_pointwise(const Node *node) {
-  const Window *window = &node->as.conv.window;
-  for (int axis = 0; axis < window->rank; ++axis)
-    if (window->taps[axis] != 1 || window->stride[axis] != 1 || !size_is(window->before[axis], 0) ||
-        !size_same(node->inputs[0]->shape.dims[2 + axis], node->outputs[0]->shape.dims[2 + axis]))
-      return false;
-  return true;
-}
-
 static bool describe_conv(PortableGemm *gemm) {
-  if (!filter_of(gemm->node, &gemm->filter) || !(gemm->merged = groups_to_merge(gemm))) return false;
+  if (!(gemm->merged = groups_to_merge(gemm))) return false;
   const ConvAttributes *conv = &gemm->node->as.conv;
   const Shape *result = &gemm->node->outputs[0]->shape;
-  gemm->spatial = is_pointwise(gemm->node) ? 0 : conv->window.rank;
-  gemm->groups = gemm->filter.groups / gemm->merged;
-  gemm->channels = size_of(gemm->merged * gemm->filter.channels);
-  gemm->columns = size_of(gemm->merged * gemm->filter.columns);
+  gemm->spatial = gemm->product.pointwise ? 0 : conv->window.rank;
+  gemm->groups = gemm->product.groups / gemm->merged;
+  gemm->channels = size_of(gemm->merged * gemm->product.channels);
+  gemm->columns = size_of(gemm->merged * gemm->product.columns);
   gemm->rows = result->dims[0];
   for (int axis = 0; axis < conv->window.rank; ++axis) {
     const int64_t phases = conv->transposed ? conv->window.stride[axis] : 1;
@@ -44,29 +35,17 @@ static bool describe_conv(PortableGemm *gemm) {
   return true;
 }
 
-// True if the value is a view that walks along its last axis but one more closely than along its last.
-static bool is_transposed(const Backend *backend, Value *matrix) {
-  const int last = matrix->shape.rank - 1;
-  Strided walk;
-  value_view_source(matrix, &walk);
-  const int64_t down = backend_typical(backend, walk.strides[last - 1]);
-  return size_is(matrix->shape.dims[last], 1) ||
-         (down > 0 && down < backend_typical(backend, walk.strides[last]) && !size_is(matrix->shape.dims[last - 1], 1));
-}
-
 static bool describe_matmul(const Backend *backend, PortableGemm *gemm) {
   const Shape *a = &gemm->node->inputs[0]->shape, *result = &gemm->node->outputs[0]->shape;
   const int last = a->rank - 1;
   gemm->channels = a->dims[last];
   gemm->columns = result->dims[last];
-  Product p;
-  gemm->batched = !product_of(gemm->node, &p);
+  gemm->batched = !gemm->product.weight.value;
   if (!gemm->batched) {
-    gemm->filter = (Filter){p.weights, {p.column_stride, p.channel_stride}, 1, p.channels, p.columns, false};
     gemm->rows = shape_product(a, 0, last);
     return true;
   }
-  gemm->b_transposed = !is_transposed(backend, gemm->node->inputs[1]);
+  gemm->b_transposed = !matrix_has_rows_innermost(backend, gemm->node->inputs[1]);
   gemm->parts = shape_product(a, 0, last - 1);
   gemm->rows = a->dims[last - 1];
   // Tiny matrices, and a vector times another, would fill too little of any tile.
@@ -77,8 +56,7 @@ static int column_axis_of(const Node *node) { return node->op == OP_CONV ? 1 : n
 
 static bool describe(const Backend *backend, Node *node, OperandFormat format, PortableGemm *gemm) {
   *gemm = (PortableGemm){.node = node, .format = format, .merged = 1, .groups = 1, .slots = 1, .parts = size_of(1)};
-  const Value *result = node->outputs[0];
-  return epilogue_fits(result, column_axis_of(node)) && !size_is(shape_count(&result->shape), 0) &&
+  return product_of(node, &gemm->product) && epilogue_fits(node->outputs[0], column_axis_of(node)) &&
          (node->op == OP_CONV ? describe_conv(gemm) : describe_matmul(backend, gemm)) &&
          !(gemm->batched && format_is_8_bit(format)) &&
          size_upper_bound(tiled_chunks(gemm)) <= LONGEST_K / tiled_per_chunk(gemm);
@@ -89,13 +67,11 @@ static bool describe(const Backend *backend, Node *node, OperandFormat format, P
 static bool is_shortcut(const Product *p) {
   for (int axis = 0; p->node->op == OP_CONV && axis < p->node->as.conv.window.rank; ++axis)
     if (conv_may_leave_input(p->node, axis)) return false;
-  return p->taps[0] * p->taps[1] == 1;
+  return p->tap_count == 1;
 }
 
 static bool fills_whole_steps(const Product *p) {
-  Filter unused;
-  return p->channels % (WIDEST_STEP_BYTES / 2) == 0 && p->channels * p->taps[0] * p->taps[1] <= LONGEST_K &&
-         (p->node->op != OP_CONV || filter_of(p->node, &unused));
+  return p->channels % (WIDEST_STEP_BYTES / 2) == 0 && p->channels * p->tap_count <= LONGEST_K;
 }
 
 static bool can_join(const Product *first, const Product *second) {
@@ -104,10 +80,8 @@ static bool can_join(const Product *first, const Product *second) {
 }
 
 static void claim_sum(Backend *backend, Group *const *owners, Group *group, PortableGemm *gemm) {
-  Product own;
-  const bool plain = product_of(gemm->node, &own);
-  if (!plain) own = (Product){.node = gemm->node, .column_axis = column_axis_of(gemm->node)};
-  const LinearSum sum = linear_sum_claim(backend, group, owners, &own, plain ? can_join : NULL);
+  const LinearSum sum =
+      linear_sum_claim(backend, group, owners, &gemm->product, product_is_plain(&gemm->product) ? can_join : NULL);
   const bool joined = sum.product_count > 1, swapped = joined && !is_shortcut(&sum.products[1]);
   if (swapped) ensure(describe(backend, sum.products[1].node, gemm->format, gemm));
   gemm->sum = sum;

@@ -29,7 +29,7 @@ static int count_registers(const Backend *backend, const Group *group, const Blo
   const int ending = n->ahead * (3 + epilogue_loaded_registers(group, &gemm->epilogue, n->width)) + 4 * n->width +
                      epilogue_shared_registers(group, &gemm->epilogue, n->width);
   return t->warp_rows * t->warp_columns / 32 + (int)max_i64(operands + copying, ending) + 24 +
-         (gemm->filter.transposed ? 8 : 0);
+         (gemm->product.transposed ? 8 : 0);
 }
 
 BlockNeeds tiled_needs(const Backend *backend, const Group *group, const BlockTiling *t) {

@@ -1,33 +1,71 @@
-// Convolutions and matmuls with constant weights, seen alike, and the sums of them that one accumulator can hold.
+// One description of convolutions and matmuls for every tactic, and the sums of them that one accumulator can hold.
 #pragma once
 
 #include "cuda/tactic.h"
+#include "eval/weight.h"
 
-// A product is a window over an image with `channels`, giving `columns` for each position. A matmul has one tap, and a
-// 1-D convolution a height of 1. Pairs are (y, x).
+// A product's second operand, where that is made of the model's constants.
+typedef struct Weight {
+  Value *value; // NULL if the operand is an activation, or a batch of different matrices
+  DType type;   // as the model keeps it: see WeightForm
+  // Of a quantised matrix, whose values are (code - zero point) * scale: the channels that share both. Otherwise 0.
+  int64_t block;
+  bool has_zero_points;
+} Weight;
+
+typedef struct ProductAxis {
+  int64_t taps, stride, dilation; // the dilation of a single tap is 1
+  Size before;
+} ProductAxis;
+
+// A window's axes are the last of MAX_SPATIAL, after trivial ones.
+enum { AXIS_Z = MAX_SPATIAL - 3, AXIS_Y, AXIS_X };
+
+// A product slides a window over an image. Each of its groups takes `channels` at each tap, and gives `columns` for
+// each position. A matmul has one tap and one group.
 typedef struct Product {
   Node *node;
   int column_axis; // of the result; also the input's channel axis
-  int64_t channels, columns;
-  int64_t taps[2], stride[2], dilation[2], before[2];
-  bool pointwise; // result row i reads input row i alone
-  const float *weights;
-  int64_t column_stride, channel_stride, tap_stride[2];
+  int spatial;     // the window's own axes
+  bool transposed;
+  bool pointwise;            // row i of the result reads row i of the input alone
+  int64_t groups, tap_count; // taps are numbered in row-major order
+  int64_t channels, columns; // 0 where they vary, as only those of two activations can
+  ProductAxis axes[MAX_SPATIAL];
+  Weight weight;
 } Product;
 
-// True for a float32 matmul, or plain 1-D or 2-D convolution, whose weights and padding are constant and not empty.
+// True for a float32 matmul, or convolution with a weight, that is not empty and whose positions fit in 32 bits.
 bool product_of(Node *node, Product *product);
-// The same for a convolution of several groups. `channels` are then those of one group, and `columns` those of all.
-bool grouped_product_of(Node *node, Product *product);
 
-static inline float product_weight(const Product *p, int64_t column, int64_t channel, int64_t y, int64_t x) {
-  return p
-      ->weights[column * p->column_stride + channel * p->channel_stride + y * p->tap_stride[0] + x * p->tap_stride[1]];
-}
+// True for a product with a weight and one group, that is not transposed and whose padding does not vary.
+bool product_is_plain(const Product *p);
 
-// The height (0) or the width (1) of a convolution's input or result, and the stride of a placement along it.
-Size image_extent(const Shape *shape, int which);
-Size image_stride(const Shape *shape, const Placement *at, int which);
+// The extent of a convolution's input or result along one of the product's axes, and a placement's stride along it.
+Size spatial_extent(const Shape *shape, int axis);
+Size spatial_stride(const Shape *shape, const Placement *at, int axis);
+
+// True if a matmul's operand is a view that walks down its rows more closely than along them.
+bool matrix_has_rows_innermost(const Backend *backend, Value *matrix);
+
+// Tensor cores keep FP8 sums to about 14 bits. After this much of K, kernels add them to float32 ones.
+enum { FP8_PROMOTION_DEPTH = 512 };
+
+// ---- Reading weights ----
+
+// Columns are counted through all the groups.
+typedef struct WeightTile {
+  int64_t column, columns, channel, channels;
+} WeightTile;
+
+// Writes out[tap][column][channel] of the tile, cast to `type`. For scales and zero points the tile starts on a block,
+// and the last index is the block. Threads may call it at once.
+void product_read(const Product *p, WeightField field, DType type, WeightTile tile, void *out);
+
+// All the values, as [tap][column][channel], for a product that has few.
+const float *product_weights(Arena *arena, const Product *p);
+
+// ---- Sums ----
 
 enum { MOST_PRODUCTS = 2, MOST_BIASES = 4 };
 
@@ -39,7 +77,8 @@ typedef struct LinearSum {
   int product_count, bias_count;
 } LinearSum;
 
-// Grows the sum round `first` and adds its nodes to the group. `accepts` judges a second product; NULL takes none.
+// Grows the sum round `first` and adds its nodes to the group. `accepts` judges a second product, which is a plain one;
+// NULL takes none.
 LinearSum linear_sum_claim(Backend *backend, Group *group, Group *const *owners, const Product *first,
                            bool (*accepts)(const Product *first, const Product *second));
 

@@ -1,0 +1,101 @@
+// What hopper_gemm.cuh is compiled for, and how it lays out shared memory. That file explains the terms.
+#pragma once
+
+// The tuner's knobs.
+typedef struct Tiling {
+  int groups, blocks, columns; // consumer warpgroups; 64-row blocks for each; the columns of a tile's sums
+  int occupancy;               // thread blocks for each multiprocessor
+  int turns;                   // ping-pong: each warpgroup has tiles of its own
+  int paired;                  // a cluster of two shares the second operand by multicast
+  int split;                   // the blocks of a cluster that share one tile's K; 1 for none
+  int resident, strips;
+  int even;   // of a chain: units have fewer rows than a tile, so that all blocks have as many
+  int banded; // tiles are taken in bands of columns
+  int tail;   // the tiles of the last, partial wave are split along K
+} Tiling;
+
+typedef struct GemmAxis {
+  int taps, stride, dilation, before;
+} GemmAxis;
+
+// One input, and its share of K.
+typedef struct GemmSegment {
+  int steps;         // in all; 0 if the segment is not there, or if K varies
+  int channel_steps; // for each tap
+  int spatial;       // the axes of its im2col tensor map, 2 or 3; or 0 for a tiled one
+  GemmAxis z, y, x;
+} GemmSegment;
+
+typedef struct GemmParameters {
+  Tiling tiling;
+
+  // ---- The problem ----
+  int element_bytes, step_bytes; // of an operand, and of K in one step
+  int slices;                    // the 32-byte slices of a step that hold more than padding
+  int columns, padded_columns;   // of the product (0 if they vary), and of its packed weights
+  GemmSegment first, second;
+  int transposed;                  // the convolution is, and the strides of `first` are its phases
+  int slab_channels, slab_columns; // of a grouped convolution, or 0
+  int has_bias, gated;
+  int promotion; // FP8 sums move to float32 ones after this many steps; 0 for never
+  // Of two activations: which of the two batch axes each moves along (a bit each, the inner one lowest), and whether
+  // the second has its columns innermost.
+  int batched, a_batch_axes, b_batch_axes, b_transposed;
+
+  // ---- What follows from both ----
+  int rows, threads, stages;
+  int entry_registers, producer_registers, consumer_registers; // 0 where no registers change hands
+  int strip_taps, strip_reach, strip_gap; // 1, 0 and 0 without strips; the reach is from the first tap to the last
+  int band;                               // tiles across
+  int width;                              // the neighbouring columns that a thread finishes at once
+  int ahead;                              // chunks whose epilogue operands are loaded early
+  int prefetch, streamed_rows;            // with more rows than that, those operands are prefetched into L2
+} GemmParameters;
+
+enum { GEMM_ALIGNMENT = 1024, GEMM_BARRIER_BYTES = 256, GEMM_MOST_STAGES = 12, GEMM_MOST_PIECES = 4 };
+
+// Offsets from a start that is aligned to GEMM_ALIGNMENT. A stage has its rows, and then its weights unless those are
+// resident. The barriers are a `full` and an `empty` one for each stage, and then the inbox's.
+typedef struct GemmShared {
+  int row_bytes, weight_bytes, stage_bytes; // of one step
+  int resident, inbox, inbox_bytes, barriers;
+  int bytes; // to launch with
+} GemmShared;
+
+HOST_AND_KERNEL GemmShared gemm_shared(GemmParameters p) {
+  GemmShared s = {0};
+  s.row_bytes = (p.rows + p.strip_reach) * p.step_bytes;
+  s.weight_bytes = p.strip_taps * p.tiling.columns * p.step_bytes;
+  s.stage_bytes = (s.row_bytes + GEMM_ALIGNMENT - 1) / GEMM_ALIGNMENT * GEMM_ALIGNMENT;
+  if (!p.tiling.resident) s.stage_bytes += s.weight_bytes;
+  s.resident = p.stages * s.stage_bytes;
+  s.inbox = s.resident + (p.tiling.resident ? (p.first.steps + p.second.steps) / p.strip_taps * s.weight_bytes : 0);
+  s.inbox_bytes = p.rows * p.tiling.columns * 4 / p.tiling.split * (p.tiling.split - 1);
+  s.barriers = s.inbox + s.inbox_bytes;
+  s.bytes = GEMM_ALIGNMENT + s.barriers + GEMM_BARRIER_BYTES;
+  return s;
+}
+
+// Along one axis of a transposed convolution, the outputs q * stride + phase meet `taps` of its taps. The i-th of those
+// is tap last_tap - i * stride, and reads input q + start + i.
+typedef struct AxisPhase {
+  int taps, last_tap, start;
+} AxisPhase;
+
+HOST_AND_KERNEL AxisPhase axis_phase(GemmAxis axis, int phase) {
+  const int first_tap = (phase + axis.before) % axis.stride;
+  AxisPhase result = {0};
+  result.taps = (axis.taps - first_tap + axis.stride - 1) / axis.stride;
+  if (axis.taps % axis.stride == 0) result.taps = axis.taps / axis.stride; // which is then a constant
+  result.last_tap = first_tap + (result.taps - 1) * axis.stride;
+  result.start = (phase + axis.before) / axis.stride - (result.taps - 1);
+  return result;
+}
+
+// Where the first window starts, in the phase that starts earliest.
+HOST_AND_KERNEL int axis_corner(GemmAxis axis, int transposed) {
+  int corner = transposed ? axis_phase(axis, 0).start : -axis.before;
+  for (int phase = 1; transposed && phase < axis.stride; ++phase)
+    if (axis_phase(axis, phase).start < corner) corner = axis_phase(axis, phase).start;
+  return corner;
+}

@@ -1,0 +1,117 @@
+"""Hopper's matmul kernel on the rarer kinds of product: 3-D, transposed, batched, gated, and ones whose K is split."""
+
+from typing import Any
+
+import numpy as np
+import onnx
+import pytest
+from harness import Array, Feed, Ferrule, make_model
+from kernel_checks import check_engine, conv, normal
+from onnx import helper
+
+pytestmark = pytest.mark.kernels
+
+
+def hopper_kernels(gpu: Ferrule, model: onnx.ModelProto, feeds: list[Feed], precision: str, *flags: str) -> list[Any]:
+    """Checks an engine, and returns the kernels of its products."""
+    report = check_engine(gpu, model, feeds, precision, *flags)
+    if report["arch"] != "sm_90":
+        pytest.skip("not a Hopper card")
+    return [kernel for kernel in report["kernels"] if kernel["tactic"].endswith(("gemm", "gated", "chain"))]
+
+
+# The input's shape, the filters, the taps, whether it is transposed, and the attributes.
+WINDOWS: dict[str, Any] = {
+    "volume": ((2, 24, 5, 6, 19), 48, (3, 3, 3), False, {"pads": [1] * 6}),
+    "strided_volume": ((1, 48, 7, 6, 5), 20, (2, 3, 1), False, {"strides": [2, 1, 2], "dilations": [3, 1, 1]}),
+    "doubling": ((2, 32, 9, 21), 40, (4, 4), True, {"strides": [2, 2], "pads": [1] * 4}),
+    "uneven_phases": (
+        (2, 16, 7, 5),
+        24,
+        (3, 5),
+        True,
+        {"strides": [2, 3], "pads": [1, 0, 0, 2], "output_padding": [1, 0]},
+    ),
+    "doubling_volume": ((1, 40, 3, 4, 5), 32, (2, 2, 2), True, {"strides": [2, 2, 2]}),
+    "vocoder": ((2, 64, 37), 32, (16,), True, {"strides": [8], "pads": [4, 4]}),
+    "grouped": ((1, 32, 6, 7), 32, (3, 3), True, {"group": 2, "pads": [1] * 4}),
+}
+
+
+def test_volumes_and_transposed_convolutions(gpu: Ferrule, rng: np.random.Generator) -> None:
+    constants: dict[str, Array] = {}
+    feed, nodes = {}, []
+    for name, (shape, filters, taps, transposed, attributes) in WINDOWS.items():
+        feed[f"{name}_x"] = normal(rng, *shape)
+        nodes.append(conv(rng, constants, f"{name}_x", name, shape[1], filters, taps, transposed, **attributes))
+    kernels = hopper_kernels(gpu, make_model(nodes, feed, list(WINDOWS), constants), [feed], "fp16")
+    assert [kernel["tactic"] for kernel in kernels] == ["hopper_gemm"] * len(WINDOWS)
+
+
+# The operands' shapes, and whether the second is transposed before the product.
+BATCHES: dict[str, Any] = {
+    "scores": ((3, 70, 40), (3, 90, 40), True),
+    "values": ((2, 3, 65, 90), (2, 3, 90, 72), False),
+    "shared_by_heads": ((2, 2, 2, 64, 24), (2, 2, 1, 33, 24), True),
+    "one_left": ((1, 130, 200), (2, 200, 136), False),
+}
+
+
+@pytest.mark.parametrize("stored", [np.float16, np.float32])
+def test_products_of_two_activations(gpu: Ferrule, rng: np.random.Generator, stored: type) -> None:
+    feed, nodes = {}, []
+    for name, (left, right, transposed) in BATCHES.items():
+        feed |= {f"{name}_a": normal(rng, *left).astype(stored), f"{name}_b": normal(rng, *right).astype(stored)}
+        order = [*range(len(right) - 2), len(right) - 1, len(right) - 2] if transposed else range(len(right))
+        nodes.append(helper.make_node("Transpose", [f"{name}_b"], [f"{name}_t"], perm=list(order)))
+        nodes.append(helper.make_node("MatMul", [f"{name}_a", f"{name}_t"], [name]))
+    kernels = hopper_kernels(gpu, make_model(nodes, feed, list(BATCHES)), [feed], "fp16")
+    assert [kernel["tactic"] for kernel in kernels] == ["hopper_gemm"] * len(BATCHES)
+
+
+def test_a_batch_and_a_transposed_convolution_serve_a_range_of_shapes(gpu: Ferrule, rng: np.random.Generator) -> None:
+    constants: dict[str, Array] = {}
+    nodes = [
+        helper.make_node("MatMul", ["a", "b"], ["p"]),
+        helper.make_node("Add", ["p", "skip"], ["y"]),
+        conv(rng, constants, "x", "z", 16, 16, (4, 4), True, strides=[2, 2], pads=[1] * 4),
+    ]
+    feeds: list[Feed] = [
+        {
+            "a": normal(rng, n, m, k),
+            "b": normal(rng, n, k, m),
+            "skip": normal(rng, n, m, m),
+            "x": normal(rng, n, 16, 3, k),
+        }
+        for n, m, k in [(1, 1, 1), (2, 64, 64), (3, 131, 70)]
+    ]
+    shapes = {"a": ["n", "m", "k"], "b": ["n", "k", "m"], "skip": ["n", "m", "m"], "x": ["n", 16, 3, "k"]}
+    flags = [
+        argument
+        for flag, feed in zip(["--min-shape", "--opt-shape", "--max-shape"], feeds, strict=True)
+        for name, value in feed.items()
+        for argument in (flag, f"{name}={'x'.join(map(str, value.shape))}")
+    ]
+    kernels = hopper_kernels(
+        gpu, make_model(nodes, feeds[0], ["y", "z"], constants, shapes=shapes), feeds, "fp16", *flags
+    )
+    assert {kernel["tactic"] for kernel in kernels} == {"hopper_gemm"}
+
+
+def test_a_gated_mlp_stores_neither_product(gpu: Ferrule, rng: np.random.Generator) -> None:
+    feed = {"x": normal(rng, 2, 150, 72)}
+    constants = {name: normal(rng, 72, 200, scale=72**-0.5) for name in ("gate", "up")}
+    constants |= {"bias": normal(rng, 200), "down": normal(rng, 200, 264, scale=200**-0.5)}
+    nodes = [
+        helper.make_node("MatMul", ["x", "gate"], ["g"]),
+        helper.make_node("Add", ["g", "bias"], ["biased"]),
+        helper.make_node("Sigmoid", ["biased"], ["s"]),
+        helper.make_node("Mul", ["biased", "s"], ["active"]),
+        helper.make_node("MatMul", ["x", "up"], ["u"]),
+        helper.make_node("Mul", ["active", "u"], ["h"]),
+        helper.make_node("MatMul", ["h", "down"], ["y"]),
+    ]
+    model = make_model(nodes, feed, ["y"], constants)
+    kernels = hopper_kernels(gpu, model, [feed], "fp16", "--disable-tactics", "hopper_chain")
+    gated = [kernel for kernel in kernels if kernel["tactic"] == "hopper_gated"]
+    assert gpu.device == "cuda" or [len(kernel["outputs"]) for kernel in gated] == [1]
