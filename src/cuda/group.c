@@ -31,3 +31,34 @@ bool group_is_late(const Backend *backend, const Group *group) {
   vec_each (output, &group->outputs) late |= is_late(backend->plan, output);
   return late;
 }
+
+bool group_requires(Backend *backend, Group *group, Size a, Size b) {
+  if (size_proves_le(a, b)) return true;
+  const Size holds = size_less(a, size_plus(b, 1));
+  const Size results = shape_count(&group->anchor->outputs[0]->shape);
+  if (size_is(holds, 0) || (backend_typical(backend, results) > 0 && !backend_typical(backend, holds))) return false;
+  vec_push(backend->arena, &group->requirements, holds);
+  return true;
+}
+
+void group_checks_at_most(Backend *backend, Group *group, Size size, int64_t limit) {
+  if (size_upper_bound(size) > limit)
+    vec_push(backend->arena, &group->requirements, size_less(size, size_of(limit + 1)));
+}
+
+void group_emit_requirements(Backend *backend, Block *block, const Group *group) {
+  if (!group->requirements.count) return;
+  const Origin origin = group->anchor->origin;
+  const char *name = group->tactic->name;
+  const char *message = arena_printf(backend->arena,
+                                     "node '%s' has sizes here that its kernel, %s, cannot take: build the engine for "
+                                     "these shapes (--shape), or with --disable-tactics %s",
+                                     origin.count ? origin.sources[0]->name : op_name(group->anchor->op), name, name);
+  Step *branch = plan_add_step(backend->plan, block, STEP_IF);
+  branch->size = shape_count(&group->anchor->outputs[0]->shape);
+  vec_each (requirement, &group->requirements) {
+    Step *check = plan_add_step(backend->plan, &branch->bodies[0], STEP_CHECK);
+    check->size = *requirement;
+    check->message = message;
+  }
+}

@@ -68,7 +68,8 @@ struct Group {
   Vec(Part) parts; // of a merged group
   // The part whose configurations a merged group shares, if any. The one that did best there is then tried first.
   const Group *model;
-  void *detail; // the tactic's own
+  Vec(Size) requirements; // conditions that each run checks: see group_requires
+  void *detail;           // the tactic's own
 };
 
 // The values of a tactic's knobs.
@@ -145,3 +146,13 @@ void group_add_node(Backend *backend, Group *group, Node *node);
 bool group_has_node(const Group *group, const Node *node);
 // True if only a run decides the size or the place of one of its operands.
 bool group_is_late(const Backend *backend, const Group *group);
+
+// For a claim: requires a <= b, such as that a count of rows fits the kernel's 32 bits. A size that data decides, or
+// one of an open range, has no useful bound, so what cannot be proved is checked by each run in which the group has
+// results. Returns false if it does not hold even at the typical shapes.
+bool group_requires(Backend *backend, Group *group, Size a, Size b);
+// The same in two halves, for limits that only huge tensors pass: a claim asks first, and later has each run check.
+static inline bool size_may_be_at_most(Size size, int64_t limit) { return size_lower_bound(size) <= limit; }
+void group_checks_at_most(Backend *backend, Group *group, Size size, int64_t limit);
+// Adds the steps that check those conditions.
+void group_emit_requirements(Backend *backend, Block *block, const Group *group);

@@ -11,9 +11,8 @@ static Size rows_of(const Shape *shape, int column_axis) {
 }
 
 bool epilogue_fits(const Value *root, int column_axis) {
-  const int64_t most = INT32_MAX - (1 << 20); // leaves room for the tiles that hang over the end
-  return root->type == DTYPE_F32 && size_upper_bound(rows_of(&root->shape, column_axis)) <= most &&
-         size_upper_bound(root->shape.dims[column_axis]) <= most;
+  return root->type == DTYPE_F32 && size_may_be_at_most(rows_of(&root->shape, column_axis), MOST_EPILOGUE_ROWS) &&
+         size_may_be_at_most(root->shape.dims[column_axis], MOST_EPILOGUE_ROWS);
 }
 
 Size epilogue_rows(const Epilogue *epilogue) { return rows_of(&epilogue->root->shape, epilogue->column_axis); }
@@ -128,6 +127,8 @@ static int find_input(const Group *group, const Epilogue *epilogue, const Value 
 void epilogue_claim(Backend *backend, Group *group, Group *const *owners, Value *root, int column_axis,
                     Epilogue *epilogue) {
   *epilogue = (Epilogue){.root = root, .column_axis = column_axis, .first_input = group->inputs.count};
+  group_checks_at_most(backend, group, epilogue_rows(epilogue), MOST_EPILOGUE_ROWS);
+  group_checks_at_most(backend, group, root->shape.dims[column_axis], MOST_EPILOGUE_ROWS);
   const Chain chain = find_chain(owners, root);
   for (int i = 1; i < chain.count; ++i) {
     Node *map = chain.values[i]->node;

@@ -24,7 +24,10 @@ typedef struct Epilogue {
   int first_input; // the group's inputs from here on are the epilogue's
 } Epilogue;
 
-// True if the rows and the columns of such a value are sure to be few enough.
+// Also the most columns. It leaves room for the tiles that hang over the end.
+enum { MOST_EPILOGUE_ROWS = INT32_MAX - (1 << 20) };
+
+// True if the rows and the columns of such a value can be few enough. epilogue_claim has each run check that they are.
 bool epilogue_fits(const Value *root, int column_axis);
 Size epilogue_rows(const Epilogue *epilogue);
 

@@ -122,6 +122,7 @@ static void emit_task(Lowering *l, Block *block, const Task *task) {
     for (int i = 0; i < count; ++i) fuser_add_outsider(l->fuser, task->operands[i].buffer, true);
   } else if (group) {
     vec_each (output, &group->outputs) allocate_now(l, block, output->at.buffer);
+    group_emit_requirements(l->backend, block, group);
     Block *own = add_pending(l, block, group);
     if (!group->tactic->configure) group->tactic->emit(l->backend, own, group, NULL);
   } else {

@@ -35,14 +35,19 @@ static Size thread_count(const Depthwise *d, const Blocking *b) {
   return size_times(size_mul(d->sum.root->shape.dims[0], tiles), ceil_div(all_columns(d), b->width));
 }
 
-static bool threads_fit(const Depthwise *d, const Blocking *b) {
-  return size_upper_bound(thread_count(d, b)) < INT32_MAX;
-}
-
 // A thread's columns are whole groups or part of one, and their inputs are one aligned vector.
 static int inputs_for_width(const Depthwise *d, int width) {
   if (width % d->filter.columns && d->filter.columns % width) return INT32_MAX / 16;
   return (int)(max_i64(width / d->filter.columns, 1) * d->filter.channels);
+}
+
+// Each run checks the threads of this blocking, and so of any that is no narrower.
+static Blocking checked_blocking(const Depthwise *d) {
+  return (Blocking){.width = inputs_for_width(d, 4) <= 4 ? 4 : 1, .tile = {1, 1}};
+}
+
+static bool threads_fit(const Depthwise *d, const Blocking *b) {
+  return b->width >= checked_blocking(d).width || size_upper_bound(thread_count(d, b)) < INT32_MAX;
 }
 
 static bool claim(Backend *backend, Node *anchor, Group *const *owners, Group *group) {
@@ -61,7 +66,8 @@ static bool claim(Backend *backend, Node *anchor, Group *const *owners, Group *g
   if (d.taps[1] * d.filter.channels > MOST_ROW_WEIGHTS || shape_count(&anchor->inputs[1]->shape).constant > 1 << 27)
     return false;
   // Only a huge result can fail this, and the generic kernels have 64-bit indices.
-  if (!threads_fit(&d, &(Blocking){.width = inputs_for_width(&d, 4) <= 4 ? 4 : 1, .tile = {1, 1}})) return false;
+  const Blocking checked = checked_blocking(&d);
+  if (!group_requires(backend, group, thread_count(&d, &checked), size_of(INT32_MAX - 1))) return false;
 
   Depthwise *kept = group->detail = arena_copy(backend->arena, &d, sizeof d);
   kept->sum = linear_sum_claim(backend, group, owners, &d.filter, NULL);

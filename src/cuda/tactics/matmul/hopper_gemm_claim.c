@@ -64,12 +64,30 @@ static bool windows_suit_tma(const Product *p, int axis) {
   const int64_t reach = p->transposed ? ceil_div(a->taps, a->stride) : (a->taps - 1) * a->dilation;
   const int64_t lower = axis_corner(gemm_axis(p, axis), p->transposed);
   const Size upper = gemm_upper_corner(p, axis);
-  return reach < 2 * limit && lower >= -limit && lower < limit && size_proves_le(size_of(-limit), upper) &&
-         size_proves_le(upper, size_of(limit - 1)) && size_lower_bound(input) >= 1;
+  // A tensor map cannot be empty, and with this much padding an empty input still has results.
+  const bool pads_widely = !p->transposed && 2 * a->before.constant > reach;
+  return reach < 2 * limit && lower >= -limit && lower < limit && size_upper_bound(upper) >= -limit &&
+         size_lower_bound(upper) < limit && (size_lower_bound(input) >= 1 || !pads_widely);
+}
+
+// Elements of an operand, and places of a tile's rows.
+static const int64_t LARGEST_OPERAND = (1ll << 38) - 1, MOST_PLACES = INT32_MAX / 2;
+
+static bool require_for_tma(Backend *backend, Group *group, const Product *p) {
+  const Shape *input = &p->node->inputs[0]->shape;
+  group_checks_at_most(backend, group, shape_count(input), LARGEST_OPERAND);
+  for (int axis = AXIS_Z; axis <= AXIS_X && !p->pointwise; ++axis) {
+    const Size upper = gemm_upper_corner(p, axis);
+    if (!group_requires(backend, group, size_of(-corner_limit(p)), upper) ||
+        !group_requires(backend, group, upper, size_of(corner_limit(p) - 1)) ||
+        !group_requires(backend, group, size_of(1), spatial_extent(input, axis)))
+      return false;
+  }
+  return true;
 }
 
 static bool tma_can_fetch(const Product *p) {
-  if (p->spatial > 3 || size_upper_bound(shape_count(&p->node->inputs[0]->shape)) >= 1ll << 38 ||
+  if (p->spatial > 3 || !size_may_be_at_most(shape_count(&p->node->inputs[0]->shape), LARGEST_OPERAND) ||
       p->channels * p->tap_count > 1 << 28)
     return false;
   for (int axis = AXIS_Z; axis <= AXIS_X && !p->pointwise; ++axis)
@@ -91,7 +109,7 @@ static Strips find_strips(const Gemm *gemm) {
   Gemm with_strips = *gemm;
   with_strips.strips = (Strips){(int)taps, (int)reach, (int)(reach - shared)};
   const bool fits = upper + with_strips.strips.gap < corner_limit(p) &&
-                    size_upper_bound(gemm_places(&with_strips, true)) <= INT32_MAX / 2;
+                    size_may_be_at_most(gemm_places(&with_strips, true), MOST_PLACES);
   return fits ? with_strips.strips : (Strips){0};
 }
 
@@ -109,11 +127,13 @@ static bool cut_into_slabs(const Product *p, Slabs *slabs) {
 
 // ---- Steps of K ----
 
+enum { LONGEST_K = 1 << 28 };
+
 static int64_t channel_bytes(const Gemm *gemm, const Product *p) {
   const Size channels = gemm->slabs.groups ? size_of(gemm->slabs.channels)
                         : gemm->batched    ? p->node->inputs[0]->shape.dims[p->column_axis]
                                            : size_of(p->channels);
-  return size_upper_bound(channels) * dtype_bytes(gemm->format.storage);
+  return min_i64(size_upper_bound(channels), LONGEST_K) * dtype_bytes(gemm->format.storage);
 }
 
 // Wide steps are the most efficient, but multiply more padding.
@@ -162,7 +182,7 @@ static bool repeats_within_matrix(Value *operand) {
 }
 
 static bool describe_batch(const Backend *backend, Gemm *gemm) {
-  enum { FEWEST_ROWS = 48, FEWEST_COLUMNS = 32, SHALLOWEST = 16, LONGEST_K = 1 << 28 }; // or mma.sync wastes less
+  enum { FEWEST_ROWS = 48, FEWEST_COLUMNS = 32, SHALLOWEST = 16 }; // or mma.sync wastes less
   const Node *node = gemm->sum.products[0].node;
   const Shape *a = &node->inputs[0]->shape, *b = &node->inputs[1]->shape;
   const Size rows = a->dims[a->rank - 2], depth = a->dims[a->rank - 1], columns = b->dims[b->rank - 1];
@@ -172,8 +192,8 @@ static bool describe_batch(const Backend *backend, Gemm *gemm) {
   const int size = dtype_bytes(gemm->format.storage);
   return (size == 2 || (size == 4 && !gemm->b_transposed)) && backend_typical(backend, rows) >= FEWEST_ROWS &&
          backend_typical(backend, columns) >= FEWEST_COLUMNS && backend_typical(backend, depth) >= SHALLOWEST &&
-         size_lower_bound(depth) >= 1 && size_upper_bound(depth) <= LONGEST_K &&
-         size_upper_bound(shape_count(b)) < 1ll << 38 && !repeats_within_matrix(node->inputs[0]) &&
+         size_lower_bound(depth) >= 1 && size_may_be_at_most(depth, LONGEST_K) &&
+         size_may_be_at_most(shape_count(b), LARGEST_OPERAND) && !repeats_within_matrix(node->inputs[0]) &&
          !repeats_within_matrix(node->inputs[1]);
 }
 
@@ -191,6 +211,9 @@ static void claim_matrices(Backend *backend, Group *group, const Gemm *gemm) {
       demand.may_repeat |= !size_is(operand->shape.dims[axis], 1) && size_is(walk.strides[axis], 0);
     vec_push(backend->arena, &group->inputs, (Operand){.value = operand, .demand = demand});
   }
+  const Shape *right = &group->anchor->inputs[1]->shape;
+  group_checks_at_most(backend, group, right->dims[right->rank - 2], LONGEST_K);
+  group_checks_at_most(backend, group, shape_count(right), LARGEST_OPERAND);
   group_add_node(backend, group, group->anchor);
 }
 
@@ -229,9 +252,12 @@ bool gemm_claim(Backend *backend, Node *anchor, Group *const *owners, Group *gro
     claim_matrices(backend, group, gemm);
   else
     claim_sum(backend, group, owners, gemm);
+  for (int i = 0; i < gemm->sum.product_count; ++i)
+    if (!require_for_tma(backend, group, &gemm->sum.products[i])) return false;
   choose_steps(gemm);
   gemm->strips = find_strips(gemm);
   epilogue_claim(backend, group, owners, gemm->sum.root, p.column_axis, &gemm->epilogue);
+  if (gemm->strips.taps) group_checks_at_most(backend, group, gemm_places(gemm, true), MOST_PLACES);
   group->first_overwritable = gemm->epilogue.first_input;
   group->end_overwritable = group->inputs.count;
   // Bytes are stored 16 at a time, which need not fit a slab.

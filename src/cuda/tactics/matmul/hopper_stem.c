@@ -132,6 +132,10 @@ static bool claim(Backend *backend, Node *anchor, Group *const *owners, Group *g
       (int)round_up(ceil_div((p.axes[AXIS_X].taps - 1) * p.axes[AXIS_X].dilation + 1, p.axes[AXIS_X].stride), 2);
   stem.steps = (int)p.axes[AXIS_Y].taps * stem.planes * stem.span / 2;
   if (stem.steps > MOST_STEPS) return false;
+  for (int i = 0; i < 2; ++i) {
+    const Shape *shape = &(i ? anchor->outputs : anchor->inputs)[0]->shape;
+    group_checks_at_most(backend, group, size_mul(shape->dims[0], shape_product(shape, 2, 4)), MOST_EPILOGUE_ROWS);
+  }
   stem.sum = linear_sum_claim(backend, group, owners, &p, NULL);
   vec_push(backend->arena, &group->inputs, (Operand){.value = claim_preparation(backend, group, owners, &stem)});
   epilogue_claim(backend, group, owners, claim_pool(backend, group, owners, &stem), 1, &stem.epilogue);

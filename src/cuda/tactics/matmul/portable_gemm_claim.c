@@ -59,7 +59,7 @@ static bool describe(const Backend *backend, Node *node, OperandFormat format, P
   return product_of(node, &gemm->product) && epilogue_fits(node->outputs[0], column_axis_of(node)) &&
          (node->op == OP_CONV ? describe_conv(gemm) : describe_matmul(backend, gemm)) &&
          !(gemm->batched && format_is_8_bit(format)) &&
-         size_upper_bound(tiled_chunks(gemm)) <= LONGEST_K / tiled_per_chunk(gemm);
+         size_may_be_at_most(tiled_chunks(gemm), LONGEST_K / tiled_per_chunk(gemm));
 }
 
 // ---- Sums of two products ----
@@ -113,6 +113,7 @@ static bool claim(Backend *backend, Node *anchor, Group *const *owners, Group *g
     gemm->sum.root = anchor->outputs[0];
     group_add_node(backend, group, anchor);
   }
+  group_checks_at_most(backend, group, tiled_chunks(gemm), LONGEST_K / tiled_per_chunk(gemm));
   gemm->arena = backend->arena;
   claim_inputs(backend, group, gemm);
   epilogue_claim(backend, group, owners, gemm->sum.root, column_axis_of(anchor), &gemm->epilogue);

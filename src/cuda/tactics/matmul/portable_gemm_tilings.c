@@ -41,7 +41,7 @@ BlockNeeds tiled_needs(const Backend *backend, const Group *group, const BlockTi
   const int loaded = epilogue_loaded_registers(group, &gemm->epilogue, n.width);
   n.ahead = (int)min_i64(t->warp_columns / 2 / n.width, loaded > 16 ? 1 : loaded > 8 ? 2 : 4);
 
-  const int64_t steps = ceil_div(size_upper_bound(tiled_chunks(gemm)) * CHUNK_BYTES, t->step_bytes);
+  const int64_t steps = ceil_div(min_i64(size_upper_bound(tiled_chunks(gemm)), INT32_MAX) * CHUNK_BYTES, t->step_bytes);
   const int stage = (n.rows + n.columns + (gemm->b_transposed ? 8 : 0)) * t->step_bytes;
   const int slabs = n.threads / 32 * 16 * (t->warp_columns + 8) * (int)sizeof(float);
   n.shared_bytes = (int)max_i64(min_i64(t->stages, steps) * stage, slabs);
@@ -98,7 +98,7 @@ void tiled_configure(Backend *backend, const Group *group, Bindings *bindings, C
   // The bytes of K in a step, and the stages. Without asynchronous copies there are always two.
   static const int rings[][2] = {{64, 2}, {128, 2}, {64, 4}, {128, 3}, {128, 5}};
   const PortableGemm *gemm = group->detail;
-  const int64_t depth = size_upper_bound(tiled_chunks(gemm)) * CHUNK_BYTES;
+  const int64_t depth = min_i64(size_upper_bound(tiled_chunks(gemm)), INT32_MAX) * CHUNK_BYTES;
   for (int i = 0; i < COUNT_OF(shapes); ++i)
     for (int ring = 0; ring < (backend->target.async_copies ? COUNT_OF(rings) : 2); ++ring) {
       const int *s = shapes[i], sums = s[2] * s[3] / 32;

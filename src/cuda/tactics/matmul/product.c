@@ -26,11 +26,25 @@ static bool describe_matmul(Product *p) {
   return true;
 }
 
+enum { FARTHEST = 1 << 29, LONGEST_STRIDE = 1024 };
+
+// How far from the origin a position along the axis can be.
+static Size farthest_position(const ProductAxis *axis, Size input, Size output) {
+  const Size padding = size_max(axis->before, size_times(axis->before, -1));
+  return size_max(size_max(input, size_times(output, axis->stride)), padding);
+}
+
 static bool positions_fit(const ProductAxis *axis, Size input, Size output) {
-  enum { FARTHEST = 1 << 29, LONGEST_STRIDE = 1024 };
   return axis->stride <= LONGEST_STRIDE && axis->dilation <= FARTHEST / LONGEST_STRIDE / axis->taps &&
-         size_upper_bound(input) <= FARTHEST && size_upper_bound(output) <= FARTHEST / axis->stride &&
-         size_upper_bound(axis->before) <= FARTHEST && size_lower_bound(axis->before) >= -FARTHEST;
+         size_may_be_at_most(farthest_position(axis, input, output), FARTHEST);
+}
+
+void product_check_positions(Backend *backend, Group *group, const Product *p) {
+  const Shape *input = &p->node->inputs[0]->shape, *output = &p->node->outputs[0]->shape;
+  for (int axis = MAX_SPATIAL - p->spatial; axis < MAX_SPATIAL; ++axis)
+    group_checks_at_most(backend, group,
+                         farthest_position(&p->axes[axis], spatial_extent(input, axis), spatial_extent(output, axis)),
+                         FARTHEST);
 }
 
 static bool describe_conv(Product *p) {
@@ -185,6 +199,7 @@ LinearSum linear_sum_claim(Backend *backend, Group *group, Group *const *owners,
     grown = larger;
   }
   for (int i = 0; i < grown.node_count; ++i) group_add_node(backend, group, grown.nodes[i]);
+  for (int i = 0; i < grown.sum.product_count; ++i) product_check_positions(backend, group, &grown.sum.products[i]);
   return grown.sum;
 }
 

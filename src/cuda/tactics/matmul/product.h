@@ -37,6 +37,8 @@ typedef struct Product {
 
 // True for a float32 matmul, or convolution with a weight, that is not empty and whose positions fit in 32 bits.
 bool product_of(Node *node, Product *product);
+// Has each run check that positions fit 32 bits, as product_of assumes. linear_sum_claim does it for its products.
+void product_check_positions(Backend *backend, Group *group, const Product *product);
 
 // True for a product with a weight and one group, that is not transposed and whose padding does not vary.
 bool product_is_plain(const Product *p);

@@ -64,14 +64,18 @@ static bool try_images(Backend *backend, const Norm *norm, Value *images, bool c
   const int root_axis = channels_first ? 1 : root->shape.rank - 1;
   const int64_t channels = shape->dims[axis].constant, size = channels / groups;
   const Size pixels = shape_product(shape, channels_first ? 2 : 1, shape->rank - !channels_first);
-  if (!epilogue_fits(root, root_axis) || size_upper_bound(pixels) > MOST_PIXELS ||
-      size_upper_bound(size_times(shape->dims[0], channels)) > INT32_MAX / 8 || size_upper_bound(pixels) <= 1 ||
-      size_is(shape_count(shape), 0) || min_i64(size * 8 / gcd_i64(size, 8), round_up(channels, 8)) > WIDEST_SLAB)
+  const Size planes = size_times(shape->dims[0], channels);
+  enum { MOST_PLANES = INT32_MAX / 8 };
+  if (!epilogue_fits(root, root_axis) || !size_may_be_at_most(pixels, MOST_PIXELS) ||
+      !size_may_be_at_most(planes, MOST_PLANES) || size_upper_bound(pixels) <= 1 || size_is(shape_count(shape), 0) ||
+      min_i64(size * 8 / gcd_i64(size, 8), round_up(channels, 8)) > WIDEST_SLAB)
     return false;
   if (!is_written_along(images, axis, &(int){SEARCH_STEPS}) &&
       !(channels_first && reaches_convolution(root, &(int){SEARCH_STEPS})))
     return false;
 
+  group_checks_at_most(backend, group, pixels, MOST_PIXELS);
+  group_checks_at_most(backend, group, planes, MOST_PLANES);
   GroupNorm *own = group->detail = arena_new(backend->arena, GroupNorm, 1);
   *own = (GroupNorm){shape->dims[0], pixels, axis, (int)channels, (int)size, norm->epsilon, {0}};
   for (int i = 0; i < norm->node_count; ++i) group_add_node(backend, group, norm->nodes[i]);

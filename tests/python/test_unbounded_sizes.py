@@ -1,0 +1,37 @@
+"""Products whose sizes have no useful bound stay on fast kernels."""
+
+import numpy as np
+import pytest
+from harness import Ferrule, make_model, onnxruntime_outputs
+from onnx import helper
+
+node = helper.make_node
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("tier", ["hopper", "portable"])
+def test_a_length_that_data_decides(gpu: Ferrule, rng: np.random.Generator, tier: str) -> None:
+    def weights(*shape):
+        return (rng.standard_normal(shape) / np.sqrt(np.prod(shape[1:]))).astype("f")
+
+    nodes = [
+        node("Concat", ["lead", "n"], ["shape"], axis=0),
+        node("Expand", ["x", "shape"], ["long"]),
+        node("Conv", ["long", "w1"], ["a"], strides=[2]),
+        node("ConvTranspose", ["a", "w2"], ["b"], strides=[4], pads=[2, 2]),
+        node("Conv", ["b", "w3"], ["c"], pads=[1, 1], group=32),
+        node("Conv", ["c", "w4"], ["d"], pads=[2, 2]),
+        node("Transpose", ["d"], ["rows"], perm=[0, 2, 1]),
+        node("MatMul", ["d", "rows"], ["y"]),
+    ]
+    constants = {"lead": np.array([1, 32]), "w1": weights(32, 32, 3), "w2": weights(32, 32, 8)}
+    constants |= {"w3": weights(32, 1, 3), "w4": weights(32, 32, 5)}
+    feed = {"x": weights(1, 32, 1) * 4, "n": np.array([9])}
+    model = make_model(nodes, feed, ["y"], constants)
+    engine = gpu.build(model, "--precision", "fp16", "--tier", tier, "--guard", "off")
+    tactics = {kernel["tactic"] for kernel in gpu.report("inspect", engine)["kernels"]}
+    assert not tactics & {"generic_conv", "generic_matmul"} and ("hopper_gemm" in tactics) == (tier == "hopper")
+    for n in 3, 70:
+        feed["n"] = np.array([n])
+        wanted = onnxruntime_outputs(model, feed)[0]
+        np.testing.assert_allclose(gpu.run(engine, feed)[0], wanted, atol=5e-3 * np.abs(wanted).max())
