@@ -137,7 +137,8 @@ static void fill_result(const Machine *machine, const Node *node, const Tensor *
   case OP_GATHER: kernel_gather(&inputs[0], &inputs[1], as->axis, y); break;
   case OP_SORT: kernel_sort(memory, inputs, as->sort, y); break;
   case OP_SUPPRESS:
-    kernel_suppress(&inputs[0], &inputs[1], *(const float *)inputs[2].data, size_now(machine, as->suppress.limit), y);
+    kernel_suppress(&inputs[0], &inputs[1], as->suppress.measure, *(const float *)inputs[2].data,
+                    size_now(machine, as->suppress.limit), y);
     break;
   case OP_SOFTMAX: kernel_softmax(memory, inputs, as->axis, y); break;
   case OP_ATTENTION:

@@ -28,9 +28,9 @@ typedef enum Op {
   OP_CONV,     // (x [N, C, ...], w [K, C / groups, ...]) -> [N, K, ...]; transposed, w is [C, K / groups, ...]
   OP_GATHER,   // (x, indices) -> y[i] = x[i, with indices[i] in place of i's `axis`], of the shape of `indices`
   OP_SCATTER,  // (x, indices, updates) -> x, with each update combined into the place that OP_GATHER would read
-  OP_SORT,     // (x) -> int64: the positions along `sort.axis` in sorted order. Stable; NaN is the largest value
+  OP_SORT,     // (x) -> int64: the positions along `sort.axis` in sorted order, or only the first of them. Stable
   OP_COMPACT,  // (bool [n]) -> int64 [count]: the positions that are true, in order; binds count
-  OP_SUPPRESS, // (boxes [B, N, 4], bool eligible [B, N], rank-0 threshold) -> bool [B, N]: see `suppress`
+  OP_SUPPRESS, // (boxes [B, N, F], bool eligible [B, N], rank-0 threshold) -> bool [B, N]: see `suppress`
   OP_READ,     // (int64 x of constant shape) -> (); binds a symbol to each element
   OP_CHECK,    // () -> (); stops the run with `check.message` if `check.condition` is 0
   OP_IF,       // (rank-0 bool, the inputs of bodies[0], the inputs of bodies[1]) -> the outputs of the one that ran
@@ -123,15 +123,22 @@ typedef struct ScatterAttributes {
   int axis;
 } ScatterAttributes;
 
+// NaN is the largest value.
 typedef struct SortAttributes {
   int axis;
   bool descending;
 } SortAttributes;
 
-// Boxes are float32 (low0, low1, high0, high1). Going along N, an eligible box is kept unless `limit` already are, or
-// its intersection over union with a kept one is above the threshold. A box with no area overlaps nothing.
+// ir/overlap.cuh defines these measures, and the F float32 fields of a box.
+typedef enum Overlap { OVERLAP_OF_AREAS, OVERLAP_OF_PIXELS, OVERLAP_AS_IN_CAFFE, OVERLAP_OF_GAUSSIANS } Overlap;
+
+static inline int overlap_fields(Overlap measure) { return measure == OVERLAP_OF_GAUSSIANS ? 5 : 4; }
+
+// Going along N, an eligible box is kept unless `limit` already are, or its overlap with a kept one is above the
+// threshold.
 typedef struct SuppressAttributes {
   Size limit;
+  Overlap measure;
 } SuppressAttributes;
 
 typedef struct CheckAttributes {

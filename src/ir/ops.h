@@ -81,8 +81,10 @@ Value *op_take(Graph *g, Value *x, Value *indices, int axis);
 // The indices broadcast to the shape of the updates.
 Value *op_scatter(Graph *g, Value *x, Value *indices, Value *updates, int axis, Reduction kind);
 Value *op_sort(Graph *g, Value *x, int axis, bool descending);
+// The first `count` of those positions. The caller makes sure that there are so many.
+Value *op_best(Graph *g, Value *x, int axis, bool descending, Size count);
 Value *op_compact(Graph *g, Value *mask);
-Value *op_suppress(Graph *g, Value *boxes, Value *eligible, Value *threshold, Size limit);
+Value *op_suppress(Graph *g, Value *boxes, Value *eligible, Value *threshold, SuppressAttributes suppress);
 
 Value *op_softmax(Graph *g, Value *x, int axis);
 // The mask broadcasts, and may be NULL. ir/attention.h has the form that takes further operands.

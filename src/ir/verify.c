@@ -216,7 +216,8 @@ static bool operands_are_right(const Node *node) {
     return same_tensor_type(in[0], out[0]) && is_index(in[1]) && in[2]->type == in[0]->type &&
            shape_same(&in[1]->shape, &in[2]->shape) &&
            same_but_for_axis(&in[0]->shape, &in[1]->shape, node->as.scatter.axis);
-  case OP_SORT: return out[0]->type == DTYPE_I64 && shape_same(&in[0]->shape, &out[0]->shape);
+  case OP_SORT:
+    return out[0]->type == DTYPE_I64 && same_but_for_axis(&in[0]->shape, &out[0]->shape, node->as.sort.axis);
   case OP_COMPACT: return in[0]->type == DTYPE_BOOL && in[0]->shape.rank == 1 && node->binds.count == 1;
   case OP_SUPPRESS: return in[0]->shape.rank == 3 && same_tensor_type(in[1], out[0]) && !in[2]->shape.rank;
   case OP_READ: return in[0]->type == DTYPE_I64 && size_is(shape_count(&in[0]->shape), node->binds.count);

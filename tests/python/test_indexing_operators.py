@@ -91,3 +91,15 @@ def test_one_hot_ignores_indices_out_of_range(ferrule: Ferrule) -> None:
     model = node_model("OneHot", "x,d,v", feed, {"d": ints(3), "v": floats([2, 7])}, axis=1)
     ferrule.compare(model, feed)
     assert np.count_nonzero(ferrule.run(model, feed)[0] == 7) == 2
+
+
+@pytest.mark.parametrize(("k", "largest", "dtype"), [(5, 1, np.float32), (1500, 0, np.int64)])
+def test_top_k_selects_from_long_rows(ferrule: Ferrule, gpu: Ferrule, rng: Generator, k, largest, dtype) -> None:
+    feeds = [
+        {"x": rng.integers(-most, most, (2, n)).astype(dtype)} for n, most in [(1500, 9), (8193, 2), (41000, 9000)]
+    ]
+    model = node_model("TopK", "x,k", feeds[0], {"k": ints([k])}, outputs="v,i", shapes=MATRIX, largest=largest)
+    for device in (ferrule, gpu):
+        device.compare(model, *feeds, flags=["--guard", "off"])
+    kernels = gpu.report("inspect", model, "--shape", "x=2x41000", "--guard", "off")["kernels"]
+    assert {kernel["tactic"] for kernel in kernels} & {"generic_select", "generic_sort"} == {"generic_select"}

@@ -133,7 +133,10 @@ static void suppression_keeps_the_first_of_overlapping_boxes(Arena *arena) {
   Value *boxes = trial_input_of(t, DTYPE_F32, DIMS(1, 6, 4),
                                 (double[]){0, 0, 2, 2, 0, 0, 2, 3, 1, 1, 1, 1, 5, 5, 6, 6, 0, 0, 2, 4, 8, 8, 9, 9});
   Value *eligible = trial_input_of(t, DTYPE_BOOL, DIMS(1, 6), (double[]){1, 1, 1, 0, 1, 1});
-  trial_run(t, (Value *[]){op_suppress(t->g, boxes, eligible, op_number(t->g, DTYPE_F32, 0.5), size_of(3))}, 1);
+  trial_run(t,
+            (Value *[]){op_suppress(t->g, boxes, eligible, op_number(t->g, DTYPE_F32, 0.5),
+                                    (SuppressAttributes){.limit = size_of(3)})},
+            1);
   assert_elements(t->outputs, ELEMENTS(1, 0, 1, 0, 1, 0));
 }
 

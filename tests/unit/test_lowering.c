@@ -210,9 +210,10 @@ static Value *make_suppress(Maker *m, Value *x) {
   Value *corners[] = {low[0], low[1], op_binary_number(g, SCALAR_ADD, low[0], 3),
                       op_binary_number(g, SCALAR_ADD, low[1], 2)};
   Value *eligible = op_binary_number(g, SCALAR_NE, x, 1);
-  return op_cast(
-      g, op_suppress(g, op_concat(g, corners, 4, 2), eligible, op_number(g, DTYPE_F32, 0.3), size_of(pick(m, 40))),
-      DTYPE_F32);
+  return op_cast(g,
+                 op_suppress(g, op_concat(g, corners, 4, 2), eligible, op_number(g, DTYPE_F32, 0.3),
+                             (SuppressAttributes){.limit = size_of(pick(m, 40))}),
+                 DTYPE_F32);
 }
 
 static Value *is_positive(Graph *g, Value *x) {

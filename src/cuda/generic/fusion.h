@@ -105,7 +105,7 @@ typedef struct Sorting {
   bool descending;
   bool wraps; // the keys are indices, to be sorted as emit_target gives them for `extent`
   Size extent;
-  Value *positions; // of the keys' shape, or with extent 1 along axes on which they are the same
+  Value *positions; // may be shorter along the axis, and have extent 1 along others on which the keys are the same
   const Placement *at;
 } Sorting;
 

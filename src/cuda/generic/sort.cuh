@@ -25,17 +25,8 @@ DEVICE u64 sort_key(u64 x) { return x; }
 DEVICE u32 sort_key(u32 x) { return x; }
 DEVICE u32 sort_key(i32 x) { return (u32)x ^ 1u << 31; } // and the narrower integers
 
-// The block sorts SLOTS / TILE tiles. Calls read(row, position) for the keys and write(row, place, entry) with them in
-// order.
-template <class Key, int TILE, int SLOTS, int THREADS, class Read, class Write>
-DEVICE void sort_tiles(Index rows, Index length, Read read, Write write) {
-  __shared__ Entry<Key> entries[SLOTS];
-  const Index tiles = (length + TILE - 1) / TILE, first = (Index)blockIdx.x * (SLOTS / TILE);
-  for (int slot = threadIdx.x; slot < SLOTS; slot += THREADS) {
-    const Index tile = first + slot / TILE, row = tile / tiles, position = tile % tiles * TILE + slot % TILE;
-    entries[slot] = {row < rows && position < length ? read(row, position) : ~(Key)0, (Key)position};
-  }
-  // A bitonic network, in the form whose comparisons all point the same way.
+// Sorts each TILE of the entries with a bitonic network, in the form whose comparisons all point the same way.
+template <int TILE, int SLOTS, int THREADS, class Key> DEVICE void sort_shared(Entry<Key> *entries) {
   for (int size = 2; size <= TILE; size *= 2) {
     for (int step = size / 2; step; step /= 2) {
       __syncthreads();
@@ -49,6 +40,19 @@ DEVICE void sort_tiles(Index rows, Index length, Read read, Write write) {
     }
   }
   __syncthreads();
+}
+
+// The block sorts SLOTS / TILE tiles. Calls read(row, position) for the keys and write(row, place, entry) with them in
+// order.
+template <class Key, int TILE, int SLOTS, int THREADS, class Read, class Write>
+DEVICE void sort_tiles(Index rows, Index length, Read read, Write write) {
+  __shared__ Entry<Key> entries[SLOTS];
+  const Index tiles = (length + TILE - 1) / TILE, first = (Index)blockIdx.x * (SLOTS / TILE);
+  for (int slot = threadIdx.x; slot < SLOTS; slot += THREADS) {
+    const Index tile = first + slot / TILE, row = tile / tiles, position = tile % tiles * TILE + slot % TILE;
+    entries[slot] = {row < rows && position < length ? read(row, position) : ~(Key)0, (Key)position};
+  }
+  sort_shared<TILE, SLOTS, THREADS>(entries);
   for (int slot = threadIdx.x; slot < SLOTS; slot += THREADS) {
     const Index tile = first + slot / TILE, row = tile / tiles, place = tile % tiles * TILE + slot % TILE;
     if (row < rows && place < length) write(row, place, entries[slot]);
@@ -73,4 +77,66 @@ template <int WAYS, class Key> DEVICE Index merged_place(const Entry<Key> *row, 
     result += low - (Index)begin;
   }
   return result;
+}
+
+// ---- Selection ----
+
+// An entry with this position only fills a place.
+template <class Key> DEVICE Entry<Key> no_entry() { return {~(Key)0, ~(Key)0}; }
+
+// A byte of the entry, from the most significant of its key to the least significant of its position.
+template <class Key> DEVICE u32 digit_of(Entry<Key> entry, int place) {
+  constexpr int BYTES = sizeof(Key);
+  return (u32)((place < BYTES ? entry.key : entry.position) >> 8 * (BYTES - 1 - place % BYTES)) & 255;
+}
+
+// The first warp finds the digit under which the entry of rank `wanted` lies, and how many lie under lower ones.
+DEVICE void find_digit(const u32 *counts, u32 wanted, u32 *found) {
+  u32 own = 0;
+  for (int i = 0; i < 8; ++i) own += counts[8 * threadIdx.x + i];
+  u32 through = own;
+  for (int step = 1; step < 32; step *= 2) {
+    const u32 earlier = __shfl_up_sync(~0u, through, step);
+    if (threadIdx.x >= step) through += earlier;
+  }
+  if (through - own >= wanted || (through < wanted && threadIdx.x < 31)) return;
+  u32 before = through - own, digit = 8 * threadIdx.x;
+  for (; digit < 255 && before + counts[digit] < wanted; ++digit) before += counts[digit];
+  found[0] = digit, found[1] = before, found[2] = counts[digit];
+}
+
+// Puts the `wanted` best of the block's THREADS * EACH entries into `best`, in any order, and fills the rest of its
+// ROOM. It is a radix selection: each round takes the entries below one digit, and goes on with those that have it.
+template <class Key, int EACH, int ROOM, int THREADS, class Read>
+DEVICE void select_best(u32 wanted, Entry<Key> *best, Read read) {
+  __shared__ u32 counts[256], found[3], taken;
+  Entry<Key> entries[EACH];
+  u32 open = 0; // a bit for each entry that is neither taken nor out
+#pragma unroll
+  for (int i = 0; i < EACH; ++i) {
+    entries[i] = read(i * THREADS + threadIdx.x);
+    open |= (u32)(entries[i].position != ~(Key)0) << i;
+  }
+  for (int slot = threadIdx.x; slot < ROOM; slot += THREADS) best[slot] = no_entry<Key>();
+  if (!threadIdx.x) taken = 0;
+  for (int place = 0; wanted; ++place) {
+    for (int digit = threadIdx.x; digit < 256; digit += THREADS) counts[digit] = 0;
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < EACH; ++i)
+      if (open >> i & 1) atomicAdd(&counts[digit_of(entries[i], place)], 1u);
+    __syncthreads();
+    if (threadIdx.x < 32) find_digit(counts, wanted, found);
+    __syncthreads();
+    const u32 digit = found[0];
+    const bool last = found[1] + found[2] <= wanted;
+    wanted = last ? 0 : wanted - found[1];
+#pragma unroll
+    for (int i = 0; i < EACH; ++i) {
+      const u32 own = digit_of(entries[i], place);
+      if (open >> i & 1 && own < digit + last) best[atomicAdd(&taken, 1u)] = entries[i];
+      if (own != digit) open &= ~(1u << i);
+    }
+  }
+  __syncthreads();
 }

@@ -1,15 +1,16 @@
 // Stable sorting of rows of any length. The plan has as many merging passes as the longest row could need, and those
-// that a run does not need have empty grids.
+// that a run does not need have empty grids. Where only a few of a long row are wanted, they are selected first.
 #include "cuda/generic/fusion.h"
 
 enum { LARGEST_TILE = 2048, FEWEST_SLOTS = 512, MOST_THREADS = 512, MERGE_THREADS = 256, WAYS = 8 };
+enum { SELECT_THREADS = 512, EACH = 16, CHUNK = SELECT_THREADS * EACH };
 
 static const int64_t LONGEST_ROW = INT64_C(1) << 35; // more than a card can hold
 
 typedef struct Sorter {
   const Sorting *sorting;
   Axes kept;
-  Size rows, length;
+  Size rows, length, wanted;
   const char *key_type;
   int tile;
   int buffers[2]; // of entries, if a row can be longer than a tile
@@ -24,9 +25,9 @@ static Emitter *begin(Context *context, const Sorter *s, const char *name, int t
   return e;
 }
 
-static void locate(Emitter *e, const Sorter *s, const char *position, Index *at) {
+static void locate(Emitter *e, const Sorter *s, Size extent, const char *position, Index *at) {
   index_spread(e, index_define(e, s->rows, "row"), &s->sorting->positions->shape, &s->kept, at);
-  at[s->sorting->axis] = index_define(e, s->length, "%s", position);
+  at[s->sorting->axis] = index_define(e, extent, "%s", position);
 }
 
 static const char *entries(Emitter *e, int buffer, Access access) {
@@ -38,24 +39,29 @@ static void emit_delivery(Emitter *e, const Sorter *s, const char *run, int buff
   if (buffer >= 0)
     emit_line(e, "if (length > %s) %s[row * length + place] = entry;", run, entries(e, buffer, ACCESS_WRITE));
   Index at[MAX_RANK] = {0};
-  locate(e, s, "place", at);
-  emit_store(e, s->sorting->positions, s->sorting->at, at, (Expression){"(i64)entry.position", false},
-             (Expression){emit_text(e, "length <= %s", run), false});
+  emit_open(e, "if (length <= %s && place < %s)", run, emit_size(e, s->wanted));
+  locate(e, s, s->wanted, "place", at);
+  emit_store(e, s->sorting->positions, s->sorting->at, at, (Expression){"(i64)entry.position", false}, ALWAYS);
+  emit_close(e);
 }
 
-static void emit_tiles(Context *context, Block *block, const Sorter *s) {
+static void emit_key_reader(Emitter *e, const Sorter *s) {
   const Sorting *sorting = s->sorting;
-  const int slots = (int)max_i64(s->tile, FEWEST_SLOTS), threads = (int)min_i64(slots / 2, MOST_THREADS);
-  Emitter *e = begin(context, s, "generic_sort", threads);
   emit_open(e, "const auto read = [&](Index row, Index position) -> %s", s->key_type);
   Index at[MAX_RANK] = {0};
-  locate(e, s, "position", at);
+  locate(e, s, s->length, "position", at);
   const Expression key = emit_element(e, sorting->keys, at, ALWAYS);
   if (sorting->wraps)
     emit_line(e, "return %s;", emit_target(e, key, sorting->extent).text);
   else
     emit_line(e, "return %ssort_key(%s);", sorting->descending ? "~" : "", key.text);
   emit_close_function(e);
+}
+
+static void emit_tiles(Context *context, Block *block, const Sorter *s) {
+  const int slots = (int)max_i64(s->tile, FEWEST_SLOTS), threads = (int)min_i64(slots / 2, MOST_THREADS);
+  Emitter *e = begin(context, s, "generic_sort", threads);
+  emit_key_reader(e, s);
   emit_open(e, "const auto write = [&](Index row, Index place, Item entry)");
   emit_delivery(e, s, emit_text(e, "%d", s->tile), s->buffers[0]);
   emit_close_function(e);
@@ -79,19 +85,74 @@ static void emit_merge(Context *context, Block *block, const Sorter *s, int64_t 
                  emit_text(e, "runs of %lld", (long long)run));
 }
 
+// One round: each block keeps the best of a chunk of `count` entries. A row's only chunk sorts those, and is done.
+// `from` is -1 in the first round, which reads the keys.
+static void emit_selection(Context *context, Block *block, const Sorter *s, Size count, Size needed, int from, int to) {
+  Emitter *e = begin(context, s, "generic_select", SELECT_THREADS);
+  const int room = s->tile;
+  emit_line(e, "const Index count = (Index)%s, chunks = (count + %d) / %d;", kernel_size(e->k, NULL, count), CHUNK - 1,
+            CHUNK);
+  emit_line(e, "const Index row = blockIdx.x / chunks, first = blockIdx.x %% chunks * %d;", CHUNK);
+  if (from < 0) emit_key_reader(e, s);
+  emit_line(e, "__shared__ Item best[%d];", room);
+  emit_open(e, "const auto read_entry = [&](Index i) -> Item");
+  emit_line(e, "if (i >= count - first) return no_entry<%s>();", s->key_type);
+  if (from < 0)
+    emit_line(e, "return {read(row, first + i), (%s)(first + i)};", s->key_type);
+  else
+    emit_line(e, "return %s[(u64)row * count + first + i];", entries(e, from, ACCESS_READ));
+  emit_close_function(e);
+  emit_line(e, "select_best<%s, %d, %d, %d>((u32)%s, best, read_entry);", s->key_type, EACH, room, SELECT_THREADS,
+            emit_size(e, s->wanted));
+  if (to >= 0) {
+    emit_open(e, "if (chunks > 1)");
+    emit_line(e, "for (int i = threadIdx.x; i < %d; i += %d) %s[(u64)blockIdx.x * %d + i] = best[i];", room,
+              SELECT_THREADS, entries(e, to, ACCESS_WRITE), room);
+    emit_line(e, "return;");
+    emit_close(e);
+  }
+  emit_line(e, "sort_shared<%d, %d, %d>(best);", room, room, SELECT_THREADS);
+  emit_open(e, "for (Index place = threadIdx.x; place < %d; place += %d)", room, SELECT_THREADS);
+  emit_line(e, "const Item entry = best[place];");
+  emit_delivery(e, s, "length", -1);
+  emit_close(e);
+  emitter_finish(e, block, "sort.cuh", size_mul(needed, size_mul(s->rows, size_ceil_div(count, size_of(CHUNK)))),
+                 emit_text(e, "the best %d of each %d", room, CHUNK));
+}
+
+static void emit_selections(Context *context, Block *block, Sorter *s, int64_t longest, int entry_bytes) {
+  s->tile = (int)power_of_two_from(max_i64(size_upper_bound(s->wanted), 1));
+  Size count = s->length, needed = size_of(1);
+  for (int from = -1; longest;) {
+    const Size next = size_times(size_ceil_div(count, size_of(CHUNK)), s->tile);
+    longest = longest > CHUNK ? ceil_div(longest, CHUNK) * s->tile : 0;
+    const int to =
+        longest ? scratch_buffer(context->backend, block, size_times(size_mul(s->rows, next), entry_bytes)) : -1;
+    emit_selection(context, block, s, count, needed, from, to);
+    needed = size_less(size_of(CHUNK), count);
+    count = next;
+    from = to;
+  }
+}
+
 void emit_sorting(Context *context, Block *block, const Sorting *sorting) {
   const Shape *shape = &sorting->positions->shape;
   const Axes all = axes_in_order(shape->rank);
   Sorter s = {.sorting = sorting, .kept = axes_select(&all, ~(1u << sorting->axis), shape), .buffers = {-1, -1}};
   s.rows = axes_product(&s.kept, shape);
-  s.length = shape->dims[sorting->axis];
+  s.length = sorting->keys->shape.dims[sorting->axis];
+  s.wanted = shape->dims[sorting->axis];
   const bool wide =
       sorting->wraps ? size_upper_bound(sorting->extent) > INT32_MAX : dtype_bytes(sorting->keys->type) > 4;
   const int64_t longest = min_i64(size_upper_bound(s.length), LONGEST_ROW);
   const int key_bytes = wide || longest > INT32_MAX ? 8 : 4;
   s.key_type = key_bytes == 8 ? "u64" : "u32";
+  if (longest > LARGEST_TILE && size_upper_bound(s.wanted) <= LARGEST_TILE) {
+    emit_selections(context, block, &s, longest, 2 * key_bytes);
+    return;
+  }
   s.tile = (int)power_of_two_from(min_i64(longest, LARGEST_TILE));
-  const Size bytes = size_times(shape_count(shape), 2 * (int64_t)key_bytes);
+  const Size bytes = size_times(size_mul(s.rows, s.length), 2 * (int64_t)key_bytes);
   if (longest > s.tile) s.buffers[0] = scratch_buffer(context->backend, block, bytes);
   if (longest > (int64_t)s.tile * WAYS) s.buffers[1] = scratch_buffer(context->backend, block, bytes);
   emit_tiles(context, block, &s);

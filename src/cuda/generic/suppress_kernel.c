@@ -1,7 +1,7 @@
 // Suppression of overlapping boxes.
 #include "cuda/generic/fusion.h"
 
-enum { THREADS = 256, BOX_BYTES = 16 };
+enum { THREADS = 256, BOX_BYTES = 20 };
 
 void emit_suppress(Context *context, Block *block, const Result *result) {
   Node *node = result->value->node;
@@ -14,12 +14,13 @@ void emit_suppress(Context *context, Block *block, const Result *result) {
 
   emit_open(e, "const auto read_box = [&](Index i)");
   at[1] = index_define(e, count, "i");
-  const char *corners[4];
-  for (int i = 0; i < 4; ++i) {
+  const Overlap measure = node->as.suppress.measure;
+  emit_line(e, "Box box = {};");
+  for (int i = 0; i < overlap_fields(measure); ++i) {
     at[2] = index_of(size_of(i));
-    corners[i] = emit_element(e, node->inputs[0], at, ALWAYS).text;
+    emit_line(e, "box.at[%d] = %s;", i, emit_element(e, node->inputs[0], at, ALWAYS).text);
   }
-  emit_line(e, "return Box{%s, %s, %s, %s};", corners[0], corners[1], corners[2], corners[3]);
+  emit_line(e, "return box;");
   emit_close_function(e);
 
   emit_open(e, "const auto read_eligible = [&](Index i) -> bool");
@@ -33,8 +34,11 @@ void emit_suppress(Context *context, Block *block, const Result *result) {
   emit_close_function(e);
 
   const char *threshold = emit_element(e, node->inputs[2], at, ALWAYS).text, *limit = emit_size(e, room);
-  emit_line(e, "suppress_row<%d>(%s, %s, %s, (Box *)%s + (u64)blockIdx.x * %s, read_box, read_eligible, write);",
-            THREADS, emit_size(e, count), limit, threshold,
+  static const char *const measures[] = {"of_areas", "of_pixels", "as_in_caffe", "of_gaussians"};
+  emit_line(e, "const auto overlaps = [&](Box a, Box b) { return overlap_%s(a, b) > %s; };", measures[measure],
+            threshold);
+  emit_line(e, "suppress_row<%d>(%s, %s, (Box *)%s + (u64)blockIdx.x * %s, overlaps, read_box, read_eligible, write);",
+            THREADS, emit_size(e, count), limit,
             kernel_address(e->k, NULL, DTYPE_U8, (Address){.buffer = kept}, ACCESS_BOTH), limit);
   emitter_finish(e, block, "suppress.cuh", rows, "");
 }

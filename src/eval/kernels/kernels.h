@@ -28,7 +28,8 @@ void kernel_scan(Memory *memory, const Tensor *x, ScanAttributes scan, const Ten
 
 void kernel_arg_reduce(Memory *memory, const Tensor *x, ReduceAttributes reduce, const Tensor *y);
 void kernel_sort(Memory *memory, const Tensor *x, SortAttributes sort, const Tensor *y);
-void kernel_suppress(const Tensor *boxes, const Tensor *eligible, float threshold, int64_t limit, const Tensor *y);
+void kernel_suppress(const Tensor *boxes, const Tensor *eligible, Overlap measure, float threshold, int64_t limit,
+                     const Tensor *y);
 
 // ---- matmul.c, conv.c and pool.c ----
 

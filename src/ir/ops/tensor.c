@@ -221,12 +221,19 @@ Value *op_scatter(Graph *g, Value *x, Value *indices, Value *updates, int axis, 
   return result;
 }
 
-Value *op_sort(Graph *g, Value *x, int axis, bool descending) {
+Value *op_best(Graph *g, Value *x, int axis, bool descending, Size count) {
   op_require_axis(x, axis);
   require_type(x, !dtype_is_storage_only(x->type), "the keys");
-  Value *result = op_node(g, OP_SORT, &x, 1, DTYPE_I64, &x->shape);
+  Shape shape = x->shape;
+  shape.dims[axis] = count;
+  Value *result = op_node(g, OP_SORT, &x, 1, DTYPE_I64, &shape);
   result->node->as.sort = (SortAttributes){axis, descending};
   return result;
+}
+
+Value *op_sort(Graph *g, Value *x, int axis, bool descending) {
+  op_require_axis(x, axis);
+  return op_best(g, x, axis, descending, x->shape.dims[axis]);
 }
 
 Value *op_compact(Graph *g, Value *mask) {
@@ -239,17 +246,17 @@ Value *op_compact(Graph *g, Value *mask) {
   return result;
 }
 
-Value *op_suppress(Graph *g, Value *boxes, Value *eligible, Value *threshold, Size limit) {
+Value *op_suppress(Graph *g, Value *boxes, Value *eligible, Value *threshold, SuppressAttributes suppress) {
   require_type(boxes, boxes->type == DTYPE_F32, "the boxes");
   require_type(eligible, eligible->type == DTYPE_BOOL, "the mask");
   op_require_same_type(boxes, threshold);
   require_rank(eligible, 2, "the mask");
   const Shape shape = eligible->shape;
-  boxes =
-      conform(g, boxes, &SHAPE(shape.dims[0], shape.dims[1], size_of(4)), "the extents of the boxes and of the scores");
+  boxes = conform(g, boxes, &SHAPE(shape.dims[0], shape.dims[1], size_of(overlap_fields(suppress.measure))),
+                  "the extents of the boxes and of the scores");
   Value *result = op_node(g, OP_SUPPRESS, (Value *[]){boxes, eligible, op_reshape(g, threshold, &(Shape){0})}, 3,
                           DTYPE_BOOL, &shape);
-  result->node->as.suppress.limit = limit;
+  result->node->as.suppress = suppress;
   return result;
 }
 

@@ -12,8 +12,8 @@ static void lower_top_k(Lowering *l) {
   op_check(g, size_min(size_less(size_of(-1), k), size_less(k, size_plus(size, 1))),
            "k is negative, or larger than the axis");
   const bool largest = attribute_int(l, "largest", 1);
-  Value *indices = size_is(k, 1) && largest ? op_arg_reduce(g, x, REDUCE_ARGMAX, axis, false)
-                                            : part_of(g, op_sort(g, x, axis, largest), axis, size_of(0), k);
+  Value *indices =
+      size_is(k, 1) && largest ? op_arg_reduce(g, x, REDUCE_ARGMAX, axis, false) : op_best(g, x, axis, largest, k);
   set_output(l, 0, op_gather(g, x, indices, axis));
   set_output(l, 1, indices);
 }

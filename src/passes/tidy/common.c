@@ -48,7 +48,6 @@ static bool add_attributes(Text *key, const Node *node) {
   case OP_VIEW:
   case OP_PAD:
   case OP_MATMUL:
-  case OP_SUPPRESS:
   case OP_CHECK:
   case OP_ROUTED:
   case OP_DEQUANTIZE: break;
@@ -69,6 +68,7 @@ static bool add_attributes(Text *key, const Node *node) {
     add_window(key, &as->conv.window);
     break;
   case OP_SCATTER: ADD_ALL(key, as->scatter.kind, as->scatter.axis); break;
+  case OP_SUPPRESS: add(key, as->suppress.measure); break;
   case OP_SORT: ADD_ALL(key, as->sort.axis, as->sort.descending); break;
   case OP_ATTENTION:
     text_append(key, &as->attention.scale, sizeof as->attention.scale);

@@ -35,7 +35,9 @@ static Value *suppress_by_class(Graph *g, Value *boxes, Value *eligible, Value *
   const Shape shape = eligible->shape, spread = shape_join(shape, SHAPE(size_of(4)));
   const Size rows = shape_product(&shape, 0, 2), count = shape.dims[2];
   boxes = RESHAPED(g, op_broadcast(g, boxes, &spread), rows, count, size_of(4));
-  return op_reshape(g, op_suppress(g, boxes, RESHAPED(g, eligible, rows, count), threshold, limit), &shape);
+  return op_reshape(
+      g, op_suppress(g, boxes, RESHAPED(g, eligible, rows, count), threshold, (SuppressAttributes){.limit = limit}),
+      &shape);
 }
 
 static Size boxes_per_class(Lowering *l) {
