@@ -147,6 +147,19 @@ def test_float_arithmetic_on_shapes_is_exact_bounded_and_needs_no_read(ferrule: 
     assert not re.search(r"\bread\b", min((tmp_path / "dump").iterdir()).read_text())
 
 
+def test_a_float_that_cannot_hold_an_open_extent_stops_the_run(ferrule: Ferrule) -> None:
+    model = parse("""(bool[n] x) => (int64[1] y) <float k = {4097}> {
+      n = Shape(x)  real = Cast<to = 1>(n)  scaled = Mul(real, k)  y = Cast<to = 7>(scaled)
+    }""")
+    exact, rounded = ({"x": np.zeros(n, bool)} for n in (8192, 4099))
+    engine = ferrule.build(model)
+    assert ferrule.run(engine, exact)[0] == 8192 * 4097
+    assert (
+        "--max-shape" in ferrule("run", engine, *ferrule.device_flags, *ferrule.input_flags(rounded), status=1).stderr
+    )
+    ferrule.compare(model, exact, rounded, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_random_shape_arithmetic(ferrule: Ferrule, seed: int) -> None:
     choose = random.Random(seed).choice

@@ -113,10 +113,7 @@ static Span usual_span(const Dimension *dimension) {
   const bool may_be_empty = role == AXIS_CACHED || role == AXIS_PAST || role == AXIS_SEQUENCE_COUNT ||
                             role == AXIS_SEQUENCE_ELEMENTS || !dimension->sampled;
   const int64_t opt = dimension->sampled >= 0 ? dimension->sampled : tuned[role];
-  const int64_t most = role == AXIS_BATCH               ? 32
-                       : role == AXIS_SEQUENCE_ELEMENTS ? 1 << 24
-                                                        : max_i64(4 * tuned[role], 1024);
-  return (Span){!may_be_empty, opt, max_i64(opt, most)};
+  return (Span){!may_be_empty, opt, max_i64(opt, OPEN_EXTENT)};
 }
 
 // ---- Relations between names ----
