@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from ._context import Context
 from ._dlpack import Borrowed
 from ._libraries import NUMPY, Library, library_of, to_host
+from ._lifetime import call
 from ._native import check, encode, library
 from ._tensors import Shape, TensorInfo
 from .errors import InvalidArgumentError
@@ -56,6 +57,9 @@ class Lane:
         self.in_place = engine.uses_gpu == (arrays.gpu is not None)
         with arrays.on_device():
             self.context = Context(engine)
+        assert self.context.handle
+        self.pointer = self.context.handle.pointer  # only this lane's thread has the context, and never closes it
+        self.may_wait = engine.may_wait
         self.inputs = [(info.name, encode(info.name), arrays.dtype(info)) for info in engine.inputs]
         self.outputs = [(info.name, encode(info.name), arrays.dtype(info)) for info in engine.outputs]
         self.shapes: list[Shape] | None = None
@@ -103,7 +107,7 @@ class Lane:
         return array
 
     def run_in_place(self, inputs: Sequence[Any], out: Sequence[Any] | None) -> list[Any]:
-        arrays, handle, set_address = self.arrays, self.context.handle, library.ferrule_context_set_address
+        arrays, handle, set_address = self.arrays, self.pointer, library.ferrule_context_set_address
         accepted = [arrays.accept(name, x, dtype) for (name, _, dtype), x in zip(self.inputs, inputs, strict=False)]
         shapes = [x.shape for x in accepted]
         if shapes != self.shapes:
@@ -121,10 +125,19 @@ class Lane:
             results.append(y)
         if out:
             self.refuse_overlaps(accepted, results)
-        self.context.enqueue(self.stream)
+        if self.may_wait:
+            self.context.enqueue(self.stream)
+        else:
+            check(library.ferrule_context_enqueue(handle, self.stream))
         if out or None in self.output_shapes:
             return [self.finish(index, y) for index, y in enumerate(results)]
         return results
+
+    def synchronize(self) -> None:
+        if self.in_place and self.arrays.gpu is not None:
+            with self.arrays.on_device():
+                check(call(library.ferrule_stream_wait, self.stream))
+            self.context.check()
 
     def refuse_overlaps(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         spans: list[tuple[int, int, str]] = []
@@ -165,6 +178,7 @@ class Caller:
 
     def __init__(self, engine: "Engine") -> None:
         self.names = tuple(info.name for info in engine.outputs)
+        self.is_busy = False  # a signal handler may run in the middle of a call
         self.libraries: dict[object, Library] = {}
         self.lanes: dict[tuple[Library, int], Lane] = {}
 
@@ -202,6 +216,12 @@ class Caller:
         with arrays.on_stream(stream_handle(stream)):
             return self.run(engine, arrays, inputs, targets)
 
+    def synchronize(self, stream: Any) -> None:
+        """Streams that are neither named nor current may have been destroyed, so they are left alone."""
+        for (arrays, used), lane in list(self.lanes.items()):
+            if used == (arrays.stream() if stream is None else stream_handle(stream)):
+                lane.synchronize()
+
     def run(self, engine: "Engine", arrays: Library, inputs: Sequence[Any], out: Sequence[Any] | None) -> Outputs:
         key = arrays, arrays.stream()
         lane = self.lanes.get(key)
@@ -209,7 +229,13 @@ class Caller:
             if len(self.lanes) == MOST_LANES:
                 del self.lanes[next(iter(self.lanes))]
             lane = self.lanes[key] = Lane(engine, *key)
-        outputs = Outputs(lane.run_in_place(inputs, out) if lane.in_place else lane.run_through_host(inputs, out))
+        if self.is_busy:
+            raise InvalidArgumentError("the engine is called from within one of its own calls")
+        try:
+            self.is_busy = True
+            outputs = Outputs(lane.run_in_place(inputs, out) if lane.in_place else lane.run_through_host(inputs, out))
+        finally:
+            self.is_busy = False
         outputs.names = self.names
         return outputs
 

@@ -1,53 +1,96 @@
 """Execution contexts: shapes, addresses and streams, as the C API has them."""
 
+import atexit
 import ctypes
+import threading
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from . import _native
-from ._native import AllocateFunction, check, create, decode, dims_of, encode, library, take_json
+from ._lifetime import Handle, call
+from ._native import AllocateFunction, check, decode, dims_of, encode, library, take_json
 from ._tensors import Array, HostTensors, Shape, copy_tensors
 from .errors import InvalidArgumentError
 
 if TYPE_CHECKING:
     from ._engine import Engine
 
+_on_gpus: "weakref.WeakSet[Context]" = weakref.WeakSet()
+
+
+@atexit.register
+def _log_last_faults() -> None:
+    """Destroying a context logs a fault that nothing has reported, but at the exit none is destroyed."""
+    for context in list(_on_gpus):
+        if context._lock.acquire(blocking=False):
+            library.ferrule_context_status(context.handle)
+            context._lock.release()
+
 
 class Context:
-    """The shapes, addresses and activations of one inference at a time. It serves one thread at a time."""
+    """The shapes, addresses and activations of one inference at a time. Threads that share it take turns."""
 
     def __init__(self, engine: "Engine") -> None:
-        self.handle = create(library.ferrule_context_create, engine.handle)
-        self._destroy = weakref.finalize(self, library.ferrule_context_destroy, self.handle)
+        self._may_wait = engine.may_wait
+        handle = Handle(library.ferrule_context_destroy, engine.callbacks)
+        check(call(library.ferrule_context_create, engine.handle, handle.out))
+        library.ferrule_context_set_log(handle, engine.callbacks.log, None)
+        self.handle: Handle | None = handle
         self.inputs, self.outputs = engine.inputs, engine.outputs
-        self._callbacks = engine.callbacks  # the library may still call them
         self._ranks = {info.name: len(info.shape or ()) for info in (*self.inputs, *self.outputs)}
-        self._allocator: object = None
+        self._lock, self._is_running = threading.RLock(), False
         self._raised: list[BaseException] = []
+        if engine.uses_gpu:
+            _on_gpus.add(self)
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a Context cannot be copied or pickled: ask the engine for another")
 
     def close(self) -> None:
-        """Frees its memory now. Any later use is an error."""
-        self._destroy()
-        self.handle = ctypes.c_void_p()
+        """Frees its memory, as soon as any call under way has returned. Any later use is an error."""
+        self.handle = None
+
+    def _refuse_reentry(self) -> None:
+        if self._is_running:
+            raise InvalidArgumentError("a context cannot be changed or run from within its own run")
+
+    def _change(self, function: Any, *arguments: Any) -> None:
+        with self._lock:
+            self._refuse_reentry()
+            check(function(self.handle, *arguments))
+
+    @contextmanager
+    def _running(self) -> Iterator[Handle | None]:
+        """The handle, and so what the library points into, lasts to the end of the block."""
+        with self._lock:
+            self._refuse_reentry()
+            handle = self.handle
+            try:
+                self._is_running = True
+                yield handle
+            finally:
+                self._is_running = False
 
     def set_profile(self, profile: int) -> None:
-        check(library.ferrule_context_set_profile(self.handle, profile))
+        self._change(library.ferrule_context_set_profile, profile)
 
     def set_shape(self, name: str, shape: Shape) -> None:
-        check(library.ferrule_context_set_shape(self.handle, encode(name), len(shape), dims_of(shape)))
+        self._change(library.ferrule_context_set_shape, encode(name), len(shape), dims_of(shape))
 
     def get_shape(self, name: str) -> Shape:
         """An extent that depends on data is -1 until a run has decided it."""
         if name not in self._ranks:
             raise InvalidArgumentError(f"the engine has no tensor '{name}'; it has {', '.join(self._ranks)}")
         dims = dims_of([0] * self._ranks[name])
-        check(library.ferrule_context_get_shape(self.handle, encode(name), dims))
+        with self._lock:
+            check(library.ferrule_context_get_shape(self.handle, encode(name), dims))
         return tuple(dims[: self._ranks[name]])
 
     def set_address(self, name: str, address: int) -> None:
         """Dense memory, on the device for a GPU engine. The caller keeps it alive."""
-        check(library.ferrule_context_set_address(self.handle, encode(name), address))
+        self._change(library.ferrule_context_set_address, encode(name), address)
 
     def set_allocator(self, allocate: Callable[[str, int], int] | None) -> None:
         """`allocate(name, bytes)` returns the address for an output whose size depends on data."""
@@ -61,39 +104,51 @@ class Context:
                 return 0
 
         function = AllocateFunction(on_allocate) if allocate else AllocateFunction()
-        library.ferrule_context_set_allocator(self.handle, function, None)
-        self._allocator = function
+        with self._running() as handle:
+            library.ferrule_context_set_allocator(handle, function, None)
+            if handle:
+                handle.needs[1:] = [function]
 
     def memory_size(self) -> int:
         """The bytes of activation memory that the current shapes need."""
         size = ctypes.c_size_t()
-        check(library.ferrule_context_memory_size(self.handle, ctypes.byref(size)))
+        self._change(library.ferrule_context_memory_size, ctypes.byref(size))
         return size.value
 
     def set_memory(self, address: int | None, size: int) -> None:
-        check(library.ferrule_context_set_memory(self.handle, address, size))
+        self._change(library.ferrule_context_set_memory, address, size)
 
     def set_run_counter(self, counter: int) -> None:
-        library.ferrule_context_set_run_counter(self.handle, counter)
+        self._change(library.ferrule_context_set_run_counter, counter)
 
     def enqueue(self, stream: int = 0) -> None:
         """Queues one inference on a CUDA stream. A CPU engine returns when it is done."""
-        status = library.ferrule_context_enqueue(self.handle, stream)
-        if status and self._raised:
-            raise self._raised.pop()
-        check(status)
+        if not self._may_wait:
+            return self._change(library.ferrule_context_enqueue, stream)
+        with self._running() as handle:
+            self._raised.clear()
+            status = call(library.ferrule_context_enqueue, handle, stream)
+            if status and self._raised:
+                raise self._raised.pop()
+            check(status)
+
+    def check(self) -> None:
+        """Raises ValueFaultError if a queued run that has ended met a fault. Wait for the run's stream first."""
+        self._change(library.ferrule_context_status)
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """Runs one inference from host memory, on either device, and waits for it."""
         tensors, outputs = HostTensors(inputs, self.inputs), ctypes.POINTER(_native.Tensor)()
-        check(library.ferrule_context_run(self.handle, tensors.items, tensors.count, ctypes.byref(outputs)))
-        return copy_tensors(outputs, len(self.outputs))
+        with self._running() as handle:
+            check(call(library.ferrule_context_run, handle, tensors.items, tensors.count, ctypes.byref(outputs)))
+            return copy_tensors(outputs, len(self.outputs))
 
     def seed_inputs(self) -> dict[str, Array]:
         """Seeded inputs that are valid for the model, at the current shapes or else the tuned ones."""
         inputs = ctypes.POINTER(_native.Tensor)()
-        check(library.ferrule_context_seed_inputs(self.handle, ctypes.byref(inputs)))
-        return copy_tensors(inputs, len(self.inputs))
+        with self._running() as handle:
+            check(library.ferrule_context_seed_inputs(handle, ctypes.byref(inputs)))
+            return copy_tensors(inputs, len(self.inputs))
 
     def time(
         self,
@@ -109,4 +164,7 @@ class Context:
         """Times inferences. The fields are those of ferrule_context_time."""
         tensors, size = HostTensors(inputs or {}, self.inputs), ctypes.sizeof(_native.TimingOptions)
         options = _native.TimingOptions(size, iterations, duration_ms, warm_up_ms, transfers, not graph, per_kernel)
-        return dict(take_json(create(library.ferrule_context_time, self.handle, tensors.items, tensors.count, options)))
+        text = ctypes.c_void_p()
+        with self._running() as handle:
+            check(call(library.ferrule_context_time, handle, tensors.items, tensors.count, options, ctypes.byref(text)))
+        return dict(take_json(text))

@@ -3,7 +3,6 @@
 import ctypes
 import os
 import threading
-import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ import numpy as np
 
 from ._call import Caller, Outputs, name_inputs
 from ._context import Context
+from ._lifetime import Handle
 from ._model import Buffer, Model, Options, Path, Serializable
 from ._native import INPUT, OUTPUT, check, create, dims_of, encode, library, take_json
 from ._tensors import HostTensors, Shape, read_infos
@@ -24,9 +24,10 @@ Profile = Mapping[str, Sequence[int] | Sequence[Sequence[int]]]
 class Engine:
     """A compiled model, from `build` or `load`. Many threads may call it at once."""
 
-    def __init__(self, handle: ctypes.c_void_p, options: Options) -> None:
-        self.handle, self.callbacks = handle, options.callbacks
-        self._destroy = weakref.finalize(self, library.ferrule_engine_destroy, handle)
+    def __init__(self, handle: Handle, options: Options) -> None:
+        self.handle: Handle | None = handle
+        self.callbacks = options.callbacks
+        self.may_wait = bool(library.ferrule_engine_may_wait(handle))
         self.uses_gpu = bool(library.ferrule_engine_uses_gpu(handle))
         self.inputs, self.outputs = (
             read_infos(library.ferrule_engine_tensor_count, library.ferrule_engine_tensor_info, handle, side)
@@ -58,6 +59,12 @@ class Engine:
             inputs = name_inputs(self.inputs, inputs, named)
         return caller.call(self, inputs, stream, out)
 
+    def synchronize(self, stream: Any = None) -> None:
+        """Waits for this thread's calls on `stream`, by default the current one, and raises a fault that they met."""
+        caller: Caller | None = getattr(self._local, "caller", None)
+        if caller:
+            caller.synchronize(stream)
+
     def create_context(self) -> Context:
         return Context(self)
 
@@ -84,8 +91,8 @@ class Engine:
         opened, settings, text = None if model is None else as_model(model), Options(**options), ctypes.c_void_p()
         for sample in samples:
             settings.add_sample(sample, self.inputs)
-        status = library.ferrule_engine_verify(
-            self.handle, opened and opened.handle, settings.handle, ctypes.byref(text)
+        status = settings.call(
+            library.ferrule_engine_verify, self.handle, opened and opened.handle, out=ctypes.byref(text)
         )
         verdict = dict(take_json(text)) if text else {}
         settings.callbacks.check(0 if verdict else status)
@@ -98,16 +105,23 @@ class Engine:
         return make_engine(Options(**options), library.ferrule_engine_refit, *arguments)
 
     def close(self) -> None:
-        """Frees the engine once its contexts have gone, without waiting for the garbage collector."""
-        self._local = threading.local()
-        self._destroy()
-        self.handle = ctypes.c_void_p()
+        """Frees the engine as soon as its contexts and its copies have gone, and the calls under way have returned."""
+        self.handle, self._local = None, threading.local()
 
     def __enter__(self) -> "Engine":
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def __copy__(self) -> "Engine":
+        """An engine never changes, so a copy shares its memory."""
+        copy = object.__new__(type(self))
+        copy.__dict__.update(self.__dict__, _local=threading.local())
+        return copy
+
+    def __deepcopy__(self, _: object) -> "Engine":
+        return self.__copy__()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return load, (self.serialize(),)
@@ -124,20 +138,29 @@ def as_model(source: Source) -> Model:
 
 
 def make_engine(options: Options, function: Any, *arguments: Any) -> Engine:
-    handle = ctypes.c_void_p()
-    status = function(*arguments, options.handle, ctypes.byref(handle))
-    try:
-        options.callbacks.check(status)
-    except BaseException:
-        library.ferrule_engine_destroy(handle)
-        raise
+    handle = Handle(library.ferrule_engine_destroy, options.callbacks)
+    options.callbacks.check(options.call(function, *arguments, out=handle.out))
     return Engine(handle, options)
 
 
 def settings_of(options: Options | None, values: Mapping[str, Any], more: bool = False) -> Options:
+    if options is not None and not isinstance(options, Options):
+        raise TypeError(f"options must be ferrule.Options, not {type(options).__name__}")
     if options and (values or more):
         raise InvalidArgumentError("give either an Options object or keywords, not both")
     return options or Options(**values)
+
+
+def expand_patterns(profile: Profile, names: Sequence[str]) -> Profile:
+    """A name may hold one *. An exact name outranks a pattern, and a later pattern an earlier one."""
+    expanded = {}
+    for pattern in (key for key in profile if "*" in key and key not in names):
+        start, _, end = pattern.partition("*")
+        matches = [name for name in names if name.startswith(start) and name[len(start) :].endswith(end)]
+        if not matches:
+            raise InvalidArgumentError(f"no input matches '{pattern}'; there are {', '.join(names)}")
+        expanded |= dict.fromkeys(matches, profile[pattern])
+    return expanded | {key: given for key, given in profile.items() if "*" not in key or key in names}
 
 
 def build(
@@ -151,13 +174,13 @@ def build(
     """Compiles, tunes and checks a model. The other keywords are those of `Options`, such as `precision="fp16"`."""
     opened, settings = as_model(model), settings_of(options, values, bool(shapes or samples))
     for number, profile in enumerate([shapes] if isinstance(shapes, Mapping) else shapes):
-        for name, given in profile.items():
+        for name, given in expand_patterns(profile, [info.name for info in opened.inputs]).items():
             three: Sequence[Any] = given if len(given) and hasattr(given[0], "__len__") else [given] * 3
             if len(three) != 3:
                 raise InvalidArgumentError(f"give input '{name}' one shape, or its smallest, tuned and largest")
             settings.set_shape_range(name, three[0], three[1], three[2], number)
     for sample in samples:
-        settings.add_sample(sample, opened.inputs)
+        settings.add_sample(sample, (*opened.inputs, *opened.defaulted_inputs))
     return make_engine(settings, library.ferrule_build, opened.handle)
 
 

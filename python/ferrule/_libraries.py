@@ -1,6 +1,5 @@
 """What a call needs from each array library, for arrays on one device. No library is imported here first."""
 
-import ctypes
 import math
 import sys
 from collections.abc import Iterator
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ._dlpack import CUDA_DEVICES, HOST_DEVICES, Borrowed
+from ._native import check, library
 from ._tensors import (
     CODES_BY_NUMPY_NAME,
     DTYPE_CODES,
@@ -21,7 +21,7 @@ from ._tensors import (
     same_values,
     to_numpy,
 )
-from .errors import DeviceError, InvalidArgumentError
+from .errors import InvalidArgumentError
 
 
 class Library:
@@ -193,9 +193,7 @@ class Foreign(Library):
 
     def on_device(self) -> AbstractContextManager[object]:
         """Their library may have made a CUDA context of its own."""
-        context = ctypes.c_void_p()
-        ctypes.CDLL("libcuda.so.1").cuCtxGetCurrent(ctypes.byref(context))
-        return nullcontext() if context else super().on_device()
+        return nullcontext() if library.ferrule_device_current() >= 0 else super().on_device()
 
     @contextmanager
     def on_stream(self, stream: int) -> Iterator[None]:
@@ -250,18 +248,10 @@ def to_host(value: Any) -> Any:
 def primary_context(gpu: int) -> Iterator[None]:
     """The array libraries work in a device's primary context, but need not have made it current on this thread.
 
-    It stays retained, because engines stay loaded in it.
+    With -1, a context that is current stays so.
     """
-    driver, device, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.c_void_p()
-    status = (
-        driver.cuInit(0)
-        or driver.cuDeviceGet(ctypes.byref(device), gpu)
-        or driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), device)
-        or driver.cuCtxPushCurrent_v2(context)
-    )
-    if status:
-        raise DeviceError(f"cannot use GPU {gpu}: CUDA error {status}")
+    check(library.ferrule_device_enter(gpu))
     try:
         yield
     finally:
-        driver.cuCtxPopCurrent_v2(ctypes.byref(context))
+        library.ferrule_device_leave()

@@ -1,4 +1,4 @@
-"""ferrule.h, as ctypes declares it. Calls release the GIL."""
+"""The public headers, as ctypes declares them. Calls release the GIL."""
 
 import ctypes
 import json
@@ -10,7 +10,9 @@ from typing import Any
 
 from .errors import BY_STATUS, Error, InvalidArgumentError
 
-INPUT, OUTPUT = 0, 1
+INPUT, OUTPUT, DEFAULTED_INPUT = 0, 1, 2
+ON_HOST, ON_DEVICE = 0, 1
+OPEN_EXTENT = 2**31 - 1
 Dims = POINTER(c_int64)
 
 
@@ -43,6 +45,7 @@ class TimingOptions(ctypes.Structure):
 
 LogFunction = CFUNCTYPE(None, c_void_p, c_int, c_char_p)
 ProgressFunction = CFUNCTYPE(c_int, c_void_p, c_char_p, c_int64, c_int64)
+InterruptFunction = CFUNCTYPE(c_int, c_void_p)
 AllocateFunction = CFUNCTYPE(c_void_p, c_void_p, c_char_p, c_size_t)
 
 _P, _OUT, _TEXT, _TENSORS, _STATUS = c_void_p, POINTER(c_void_p), c_char_p, POINTER(Tensor), c_int
@@ -51,10 +54,13 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "version": (_TEXT,),
     "last_error": (_TEXT,),
     "free": (None, _P),
+    "set_interrupt": (None, InterruptFunction, _P),
+    "parse_shapes": (_STATUS, _TEXT, POINTER(_TENSORS), POINTER(c_int32)),
     "dtype_name": (_TEXT, c_int),
     "model_open": (_STATUS, _TEXT, _OUT),
     "model_parse": (_STATUS, _P, c_size_t, _TEXT, _OUT),
     "model_destroy": (None, _P),
+    "model_file": (_TEXT, _P, c_int32),
     "model_tensor_count": (c_int32, _P, c_int),
     "model_tensor_info": (_STATUS, _P, c_int, c_int32, POINTER(TensorInfo)),
     "options_create": (_STATUS, _OUT),
@@ -72,6 +78,7 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "engine_deserialize": (_STATUS, _P, c_size_t, _P, _OUT),
     "engine_destroy": (None, _P),
     "engine_uses_gpu": (c_int, _P),
+    "engine_may_wait": (c_int, _P),
     "engine_tensor_count": (c_int32, _P, c_int),
     "engine_tensor_info": (_STATUS, _P, c_int, c_int32, POINTER(TensorInfo)),
     "engine_profile_count": (c_int32, _P),
@@ -90,9 +97,19 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "context_set_memory": (_STATUS, _P, _P, c_size_t),
     "context_set_run_counter": (None, _P, c_int64),
     "context_enqueue": (_STATUS, _P, _P),
+    "context_status": (_STATUS, _P),
+    "context_set_log": (None, _P, LogFunction, _P),
     "context_run": (_STATUS, _P, _TENSORS, c_int32, POINTER(_TENSORS)),
     "context_seed_inputs": (_STATUS, _P, POINTER(_TENSORS)),
     "context_time": (_STATUS, _P, _TENSORS, c_int32, POINTER(TimingOptions), _OUT),
+    "device_count": (c_int32,),
+    "device_current": (c_int32,),
+    "device_enter": (_STATUS, c_int32),
+    "device_leave": (None,),
+    "device_allocate": (_STATUS, c_size_t, _OUT),
+    "device_free": (None, _P),
+    "device_copy": (_STATUS, _P, c_int, _P, c_int, c_size_t, _P),
+    "stream_wait": (_STATUS, _P),
 }
 
 

@@ -48,7 +48,7 @@ class TensorInfo:
         return numpy_dtype(self.onnx_type)
 
 
-def read_infos(count: Any, describe: Any, handle: ctypes.c_void_p, side: int) -> tuple[TensorInfo, ...]:
+def read_infos(count: Any, describe: Any, handle: object, side: int) -> tuple[TensorInfo, ...]:
     infos = []
     for index in range(count(handle, side)):
         info = _native.TensorInfo(struct_size=ctypes.sizeof(_native.TensorInfo))

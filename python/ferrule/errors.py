@@ -45,6 +45,10 @@ class LimitExceededError(Error):
     """The model is past one of the stated limits."""
 
 
+class ValueFaultError(Error):
+    """A run met an FP16 overflow, an index out of range or the like, and its results are void."""
+
+
 class InternalError(Error):
     """A bug in Ferrule."""
 
@@ -61,4 +65,5 @@ BY_STATUS: dict[int, type[Error]] = {
     9: CancelledError,
     10: LimitExceededError,
     11: InternalError,
+    12: ValueFaultError,
 }

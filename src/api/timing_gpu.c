@@ -1,6 +1,7 @@
 // Inferences are queued back to back with events between them, and the host stays several ahead of the GPU, so that
 // an interval between two events holds no waiting for the host.
 #include "api/timing.h"
+#include "base/interrupt.h"
 
 enum { RUNS_AHEAD = 16, MOST_EVENTS = 3 * RUNS_AHEAD + 1 };
 
@@ -30,6 +31,7 @@ static void download(const Pipeline *p) {
 }
 
 static void enqueue(const Pipeline *p) {
+  interrupt_poll();
   context_bind(p->timing->context);
   executor_enqueue(p->io->executor, p->io->stream, p->timing->options.no_graph ? LAUNCH_DIRECTLY : LAUNCH_AUTOMATIC);
 }

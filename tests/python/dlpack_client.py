@@ -1,11 +1,13 @@
 """Calls an engine that negates a 2x3 array, with GPU memory that is known to it through DLPack alone."""
 
 import ctypes
+import logging
 import sys
 from typing import Any
 
 import numpy as np
 import pytest
+from serving_models import parse
 
 import ferrule
 from ferrule._dlpack import DLTensor
@@ -52,6 +54,17 @@ def main() -> None:
         for inputs, out, message in (transposed, y, "input 'x' must be"), (x, None, "`out`"), (x, x, "overlaps 'x'"):
             with pytest.raises(ferrule.Error, match=message):
                 engine(inputs, out=out)
+    text = "(float[2, 3] x) => (float[2, 3] y) <float[6] t = {1, 2, 3, 4, 5, 6}>"
+    text, log = text + "{ i = Cast<to = 7>(x) y = Gather(t, i) }", []
+    arrays += (bad := DeviceArray(host + 1),)
+    with ferrule.build(parse(text), device="cuda", level=0, guard="off", log=lambda *line: log.append(line)) as engine:
+        engine(bad, out=y, stream=stream.value)
+        with pytest.raises(ferrule.errors.ValueFaultError, match="Gather"):
+            engine.synchronize(stream.value)
+        assert np.isnan(y.read()).all() and log[-1][0] == logging.WARNING and "Gather" in log[-1][1]
+        engine(x, out=y, stream=stream.value)
+        engine.synchronize(stream.value)
+        assert y.read() == [1, 2, 3, 4, 5, 6]
     assert not any(cuda.cuMemFree_v2(array.address) for array in arrays) and not cuda.cuStreamDestroy_v2(stream)
     assert not cuda.cuCtxPopCurrent_v2(ctypes.byref(context))
     print("ok")

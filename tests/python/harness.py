@@ -1,5 +1,6 @@
 """Runs the ferrule binary as a user would, and holds its answers against ONNX Runtime's."""
 
+import importlib
 import itertools
 import json
 import os
@@ -7,11 +8,12 @@ import shlex
 import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import onnx
 import onnxruntime
+import pytest
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 from onnx_cases import graph_inputs, write_case
@@ -19,6 +21,20 @@ from onnx_cases import graph_inputs, write_case
 Array = NDArray[Any]
 Feed = Mapping[str, Array]
 Argument = str | Path | int | float
+
+
+def unavailable(reason: str) -> NoReturn:
+    """Skips the tests of an integration that is not set up. In CI, they fail."""
+    if os.environ.get("FERRULE_CI"):
+        pytest.fail(reason, pytrace=False)
+    pytest.skip(reason, allow_module_level=True)
+
+
+def require(module: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        unavailable(f"{module} cannot be imported: {error}")
 
 
 def make_model(

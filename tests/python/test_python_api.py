@@ -12,7 +12,7 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
-from harness import Ferrule, make_model
+from harness import Ferrule, make_model, require
 from onnx import TensorProto, helper
 
 import ferrule
@@ -161,7 +161,7 @@ def test_threads_share_an_engine(engine: ferrule.Engine) -> None:
 
 
 def test_pytorch_tensors(engine: ferrule.Engine, device: str) -> None:
-    torch = pytest.importorskip("torch")
+    torch = require("torch")
     for place in {"cpu", device}:
         x, counts = torch.tensor(X, device=place), torch.tensor(COUNTS, device=place)
         for inputs in (x, counts), (x.T.contiguous().T.bfloat16(), counts.long()), (X, counts), (x, [1, 0, 2]):
@@ -194,6 +194,34 @@ def test_any_dlpack_array_on_the_gpu(gpu: Ferrule) -> None:
     script = Path(__file__).with_name("dlpack_client.py")
     done = subprocess.run([sys.executable, script, model], env=environment, capture_output=True, text=True, check=False)
     assert (done.returncode, done.stdout) == (0, "ok\n"), done.stderr
+
+
+def test_a_fault_fails_its_own_call(device: str) -> None:
+    model = make_model([helper.make_node("Gather", ["x", "i"], ["y"])], {"i": COUNTS}, ["y"], {"x": X[1]})
+    engine = ferrule.build(model, device=device, cache="off")
+    with pytest.raises(errors.ValueFaultError, match="Gather"):
+        engine(COUNTS + 1)
+    assert engine(COUNTS)[0].tolist() == [4, 3, 5]
+
+
+def test_shapes_may_name_patterns_and_inputs_with_defaults() -> None:
+    inputs = {"past.0": X, "past.1": X, "k": X[0]}
+    shapes = {"past.0": ["a", 3], "past.1": ["b", 3]}
+    nodes = [
+        helper.make_node("Concat", ["past.0", "past.1"], ["h"], axis=0),
+        helper.make_node("Mul", ["h", "k"], ["y"]),
+    ]
+    model = make_model(nodes, inputs, ["y"], {"k": X[1]}, shapes=shapes)
+    engine = ferrule.build(model, shapes={"past.1": (1, 3), "past.*": (2, 3), "k": (3,)}, device="cpu", cache="off")
+    assert engine(X, X[:1], X[0])[0].tolist() == (np.concatenate([X, X[:1]]) * X[0]).tolist()
+    with pytest.raises(errors.InvalidArgumentError, match="no input matches"):
+        ferrule.build(model, shapes={"future.*": (2, 3)})
+
+
+def test_a_build_does_not_overwrite_its_model(tmp_path: Path) -> None:
+    onnx.save(example(), path := tmp_path / "m.onnx")
+    with pytest.raises(errors.InvalidArgumentError, match="a file of the model"):
+        ferrule.build(path, precision="int8", export_quantised=path)
 
 
 def test_the_onnx_backend(device: str) -> None:

@@ -32,6 +32,16 @@ def command(tmp_path: Path, monkeypatch: pytest.MonkeyPatch, capsys: pytest.Capt
     return run
 
 
+def test_an_output_spares_the_inputs_and_keeps_its_mode(command: Command, tmp_path: Path) -> None:
+    np.savez("small.onnx.npz", t0=X)
+    for flags in ["sanitize", "-o", "./model.onnx"], ["reduce", "-o", "small.onnx", "--input", "small.onnx.npz"]:
+        status, text = command(flags[0], chain(3), *flags[1:])
+        assert status == 1 and "would overwrite" in text
+    (tmp_path / "clean.onnx").touch(0o600)
+    assert command("sanitize", chain(3), "-o", "clean.onnx")[0] == 0
+    assert (tmp_path / "clean.onnx").stat().st_mode & 0o777 == 0o600
+
+
 def chain(length: int, odd: onnx.NodeProto | None = None) -> onnx.ModelProto:
     """t0 to t`length`, through `odd` in place of the node that makes its output."""
     nodes = [

@@ -1,6 +1,8 @@
 """Compares, checks, cleans, cuts and reduces ONNX models."""
 
 import argparse
+import ctypes
+import re
 import shlex
 import subprocess
 import sys
@@ -13,6 +15,7 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto
 
+from .._native import Tensor, decode, encode, library
 from .._tensors import Array
 from ..errors import Error, InvalidArgumentError
 from . import _graphs as graphs
@@ -26,11 +29,16 @@ def pair(text: str) -> tuple[str, str]:
     return name, value
 
 
-def shape(text: str) -> tuple[str, list[int]]:
-    name, equals, extents = text.rpartition("=")
-    if not equals or not all(extent.isdigit() for extent in extents.split("x")):
-        raise argparse.ArgumentTypeError(f"'{text}' is not like data=1x3x224x224")
-    return name, [int(extent) for extent in extents.split("x")]
+def shapes(text: str) -> list[tuple[str, list[int]]]:
+    parsed, count = ctypes.POINTER(Tensor)(), ctypes.c_int32()
+    if library.ferrule_parse_shapes(encode(text), ctypes.byref(parsed), ctypes.byref(count)):
+        raise argparse.ArgumentTypeError(library.ferrule_last_error().decode(errors="replace"))
+    try:
+        if not count.value or not parsed[0].name:
+            raise argparse.ArgumentTypeError(f"'{text}' is not like data=1x3x224x224")
+        return [(decode(shape.name), shape.dims[: shape.rank]) for shape in parsed[: count.value]]
+    finally:
+        library.ferrule_free(parsed)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -51,7 +59,7 @@ def parse_arguments() -> argparse.Namespace:
             add("--inputs", nargs="+", default=[], metavar="TENSOR", help="where to start")
             add("--outputs", nargs="+", default=[], metavar="TENSOR", help="where to stop")
         else:
-            add("--shape", type=shape, action="append", default=[], metavar="NAME=DIMS", help="an input's shape")
+            add("--shape", type=shapes, action="extend", default=[], metavar="NAME=DIMS", help="an input's shape")
         if name in ("compare", "reduce"):
             add("--input", action="append", default=[], metavar="NAME=FILE.npy|FILE.npz", help="default: seeded")
             add("--device", help="cpu or cuda[:N]")
@@ -62,7 +70,11 @@ def parse_arguments() -> argparse.Namespace:
             add("--option", type=pair, action="append", default=[], metavar="NAME=VALUE", help="a build option")
         if name == "reduce":
             add("--check", metavar="COMMAND", help="exits non-zero for a failing {model}, whose {inputs} are an .npz")
-    return parser.parse_args()
+    arguments = parser.parse_args()
+    for name, extents in getattr(arguments, "shape", ()):
+        if extents != dict(arguments.shape)[name]:
+            parser.error(f"--shape gives input '{name}' two shapes")
+    return arguments
 
 
 def read_inputs(flags: list[str]) -> dict[str, Array] | None:
@@ -106,14 +118,35 @@ def comparing_options(arguments: argparse.Namespace) -> dict[str, Any]:
     return {**options, "shapes": dict(arguments.shape)}
 
 
+def one_line(text: str) -> str:
+    """A name from a stranger's model cannot start a line, or steer the terminal."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e]", lambda found: ascii(found[0])[1:-1], text)
+
+
+def refuse_overwriting(arguments: argparse.Namespace) -> None:
+    read = [
+        *graphs.files_of(arguments.model),
+        *(Path(flag.rpartition("=")[2]) for flag in getattr(arguments, "input", ())),
+    ]
+    for written in (
+        Path(f"{arguments.output}{end}") for end in ("", ".data", ".npz")[: 3 if arguments.command == "reduce" else 2]
+    ):
+        for path in read:
+            if written.exists() and path.exists() and written.samefile(path):
+                raise InvalidArgumentError(f"--output: writing {written} would overwrite what is being read: {path}")
+
+
 def print_comparison(arguments: argparse.Namespace) -> int:
     found = compare(arguments.model, read_inputs(arguments.input), **comparing_options(arguments))
     print(f"{'':5} {'relative':>9} {'worst':>9}  tensor")
     for c in found:
-        print(f"{'WRONG' if c.problem else 'ok':5} {c.relative_error:9.2e} {c.worst_error:9.2e}  {c.name}  {c.node}")
+        print(
+            f"{'WRONG' if c.problem else 'ok':5} {c.relative_error:9.2e} {c.worst_error:9.2e} ",
+            one_line(f"{c.name}  {c.node}"),
+        )
     wrong = [c for c in found if c.problem]
     if wrong:
-        print(f"The first to depart is '{wrong[0].name}', from {wrong[0].node}: it {wrong[0].problem}")
+        print(one_line(f"The first to depart is '{wrong[0].name}', from {wrong[0].node}: it {wrong[0].problem}"))
     print(f"{len(found) - len(wrong)} match, {len(wrong)} differ")
     return bool(wrong)
 
@@ -128,6 +161,7 @@ def run(arguments: argparse.Namespace) -> int:
     if not arguments.output.parent.is_dir():
         raise InvalidArgumentError(f"--output: there is no folder {arguments.output.parent}")
     model = graphs.load(arguments.model)
+    refuse_overwriting(arguments)
     if arguments.command == "sanitize":
         result = sanitize(model, dict(arguments.shape))
     elif arguments.command == "extract":
@@ -145,7 +179,7 @@ def main() -> int:
     try:
         return run(parse_arguments())
     except (Error, OSError, ImportError) as error:
-        print(f"ferrule-tools: {error}", file=sys.stderr)
+        print(*(f"ferrule-tools: {one_line(line)}" for line in str(error).split("\n")), sep="\n", file=sys.stderr)
         return 1
 
 

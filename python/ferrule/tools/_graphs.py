@@ -2,12 +2,13 @@
 
 import math
 import os
+import shutil
 import tempfile
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import onnx
-from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, external_data_helper, helper
 
 from .._model import Model
 from .._tensors import Array
@@ -24,6 +25,13 @@ def load(source: Source) -> ModelProto:
     return onnx.load(source, format="protobuf")
 
 
+def files_of(path: Path) -> list[Path]:
+    """A model's file, and those of its external data."""
+    tensors = external_data_helper._get_all_tensors(onnx.load(path, format="protobuf", load_external_data=False))
+    places = {entry.value for tensor in tensors for entry in tensor.external_data if entry.key == "location"}
+    return [path, *(path.parent / place for place in places)]
+
+
 def save(model: ModelProto, path: Path) -> None:
     """Replaces the file in one step. A model too large for one file keeps its weights in PATH.data."""
     large = sum(tensor.ByteSize() for tensor in model.graph.initializer) > MOST_PROTOBUF_BYTES
@@ -32,7 +40,10 @@ def save(model: ModelProto, path: Path) -> None:
             model, Path(scratch, path.name), "protobuf", save_as_external_data=large, location=f"{path.name}.data"
         )
         for written in sorted(Path(scratch).iterdir(), reverse=True):
-            written.replace(path.with_name(written.name))
+            target = path.with_name(written.name).resolve()
+            if target.exists():
+                shutil.copymode(target, written)
+            shutil.move(written, target)
 
 
 def subgraphs(node: NodeProto) -> list[GraphProto]:
