@@ -9,6 +9,8 @@ PYTHON ?= $(VENV_PYTHON)
 SETUP := tools/setup.sh
 comma := ,
 python_packages = $(if $(filter $(VENV_PYTHON),$(PYTHON)),$(SETUP) python $(1))
+# The tests of what cannot be set up are skipped, but in CI that is a failure.
+if_possible = $(SETUP) $(1)$(if $(FERRULE_CI),, || true)
 # The system's Python if it has these modules, so that a machine with no network needs no more; else the usual one.
 python_having = $(if $(filter file,$(origin PYTHON)),$(shell python3 -c 'import $(1)' 2>/dev/null && echo python3 || echo $(PYTHON)),$(PYTHON))
 configure = cmake -S . -B $(1) -G Ninja --log-level=WARNING $(2) $(CMAKE_FLAGS)
@@ -35,16 +37,17 @@ triton: all
 # The product, its examples, its tests and the stand-in driver.
 everything:
 	@$(SETUP) test
-	@$(SETUP) onnxruntime || true
+	@$(call if_possible,onnxruntime)
 	@$(call configure,$(BUILD),-DFERRULE_TESTS=ON -DFERRULE_WERROR=ON)
 	cmake --build $(BUILD) -j $(JOBS)
 
 test: everything
-	@$(SETUP) browser || true
+	@$(call if_possible,browser)
 	@$(SETUP) nvrtc $(BUILD)
 	@$(call python_packages,test)
 	@$(call python_packages,serving)
-	@$(SETUP) tritonserver || true
+	@$(call python_packages,torch)
+	@$(call if_possible,tritonserver)
 	ctest --test-dir $(BUILD) -j $(JOBS) --output-on-failure --no-tests=error
 	FERRULE_BUILD=$(BUILD) $(PYTHON) -m pytest -q -n $(JOBS) $(ARGS)
 

@@ -63,8 +63,8 @@ install_python() {
   make_venv
   echo "Installing the Python packages of tools/requirements/$1.txt"
   local pip=(.venv/bin/pip install -q --disable-pip-version-check) list=(-r "tools/requirements/$1.txt")
-  # pip takes over a minute to resolve and compile Ray. Only pip may know the local mirror, so it is the fallback.
-  if ! { [[ $1 == serving ]] && "${pip[@]}" uv && .venv/bin/uv pip install -q -p .venv "${list[@]}"; }; then
+  # pip takes minutes over Ray and PyTorch. Only pip may know the local mirror, so it is the fallback.
+  if ! { "${pip[@]}" uv && .venv/bin/uv pip install -q -p .venv "${list[@]}"; }; then
     "${pip[@]}" "${list[@]}"
   fi
   echo "$wanted" >"$stamp"

@@ -1,135 +1,126 @@
 """A torch.compile back end: `torch.compile(model, backend="ferrule", options={"precision": "fp16"})`."""
 
 import gc
-import importlib.util
-import tempfile
+import logging
+import threading
+import weakref
 from collections.abc import Callable, Mapping, Sequence
-from itertools import compress
-from operator import attrgetter
-from pathlib import Path
+from contextlib import suppress
 from typing import Any
 
 import torch
 
-import ferrule
-from ferrule.errors import UnsupportedError
+from ferrule.errors import UnsupportedError, ValueFaultError
+
+from ._compiled import Compiled
+from ._graph import Graph, LeftToPyTorch
+from ._weights import BuiltIn
 
 __all__ = ["backend"]
 
-MOST_ENGINES = 8  # for each graph
+MOST_ENGINES = 16  # for each graph and set of weights
+MOST_SHAPES = 1024  # whose engine is remembered
+
+_building = threading.RLock()  # PyTorch's exporter serves one thread at a time
 
 
-def is_weight(value: Any) -> bool:
-    """Dynamo passes parameters and buffers as inputs. They are built in, so that they can be folded and packed."""
-    return isinstance(value, torch.nn.Parameter) or hasattr(value, "_dynamo_static_input_type")
+def say_left(reason: object) -> None:
+    logging.getLogger("ferrule").warning("a graph is left to PyTorch: %s", reason)
 
 
-class BuiltIn:
-    """The weights that engines were built with. They are kept alive, so that no other tensor can take an address."""
+class Instance:
+    """A graph with one set of weights. Instances of a class share their graph."""
 
-    def __init__(self, weights: Sequence[Any]) -> None:
-        self.kept = [x.detach() for x in weights]
-        self.versioned = [not x.is_inference() for x in weights]
-        self.stamps = self.stamps_of(weights)
+    def __init__(self, graph: Graph, arguments: Sequence[Any], options: Mapping[str, Any]) -> None:
+        self.graph, self.options = graph, options
+        self.built_in = BuiltIn(arguments, graph.weights)
+        self.engines: list[tuple[object, Compiled]] = []  # each with the numbers that it has built in
+        self.by_shapes: dict[object, Compiled] = {}
+        self.just_changed: set[int] = set()
+        self.is_full = False
 
-    def stamps_of(self, weights: Sequence[Any]) -> list[int]:
-        """This runs in every call, on hundreds of tensors, so its loops are those of the interpreter."""
-        versions = map(attrgetter("_version"), compress(weights, self.versioned))
-        return [*map(torch.Tensor.data_ptr, weights), *versions]
+    def take_new_weights(self, arguments: Sequence[Any], changed: Sequence[int]) -> None:
+        """A weight that changes before two calls in a row is taken for state, and becomes an input."""
+        constant = [i for i in self.built_in.places if i not in self.just_changed or i not in changed]
+        self.engines, self.by_shapes, self.just_changed = [], {}, set(changed)
+        self.built_in = BuiltIn(arguments, constant)
 
-    def are(self, weights: Sequence[Any]) -> bool:
-        try:
-            return self.stamps == self.stamps_of(weights)
-        except RuntimeError:  # one was replaced by an inference tensor, which has no version
-            return False
-
-
-class Specialised(torch.nn.Module):
-    """The graph as a function of its varying tensors alone, which returns tensors alone."""
-
-    def __init__(self, graph: Any, arguments: Sequence[Any], varying: Sequence[int]) -> None:
-        super().__init__()
-        self.graph, self.varying = graph, varying
-        self.others = [None if isinstance(x, torch.Tensor) else x for x in arguments]
-        for i, x in enumerate(arguments):
-            if isinstance(x, torch.Tensor) and i not in varying:
-                self.register_buffer(f"weight_{i}", x.detach().clone())
-
-    def results(self, *tensors: Any) -> Sequence[Any]:
-        given = dict(zip(self.varying, tensors, strict=True))
-        return list(self.graph(*(given.get(i, getattr(self, f"weight_{i}", x)) for i, x in enumerate(self.others))))
-
-    def forward(self, *tensors: Any) -> tuple[Any, ...]:
-        return tuple(y for y in self.results(*tensors) if isinstance(y, torch.Tensor))
-
-
-class Compiled:
-    """An engine for one set of shapes."""
-
-    def __init__(
-        self, graph: Any, arguments: Sequence[Any], varying: Sequence[int], options: Mapping[str, Any]
-    ) -> None:
-        with torch.inference_mode(False), torch.no_grad():
-            module = Specialised(graph, arguments, varying)
-            tensors = tuple(arguments[i].detach().clone() for i in varying)
-            watched = [*tensors, *module.buffers()]
-            before = [x._version for x in watched]
-            results = module.results(*tensors)
-            if before != [x._version for x in watched]:
-                raise UnsupportedError("the function changes an input or a buffer in place: is the model in eval()?")
-            # For each result: a tensor's device and strides, which later code may rely on, or the value itself.
-            self.layouts = [(y.device, y.stride()) if isinstance(y, torch.Tensor) else None for y in results]
-            self.literals = [None if isinstance(y, torch.Tensor) else y for y in results]
-            places = [x.device for x in (*watched, *results) if isinstance(x, torch.Tensor)]
-            device = next((str(place) for place in places if place.type == "cuda"), "cpu")
-            names = {f"input_{i}": i for i in varying}
-            with tempfile.TemporaryDirectory() as scratch:
-                path, modern = Path(scratch, "model.onnx"), importlib.util.find_spec("onnxscript") is not None
-                torch.onnx.export(module.eval(), tensors, path, input_names=list(names), dynamo=modern, verbose=False)
-                model = ferrule.Model(path)
-                self.used = [names[info.name] for info in model.inputs]
-                sample = {info.name: arguments[names[info.name]] for info in model.inputs}
-                self.engine = ferrule.build(model, samples=[sample], **{"device": device, **options})
-            for copy in watched:
-                copy.set_()  # frees its memory, which the exporter's caches would hold
-
-    def __call__(self, arguments: Sequence[Any]) -> list[Any]:
-        outputs, results = iter(self.engine(*(arguments[i] for i in self.used))), list(self.literals)
-        for index, layout in enumerate(self.layouts):
-            if layout:
-                y = results[index] = torch.as_tensor(next(outputs), device=layout[0])
-                if y.stride() != layout[1] and 0 not in layout[1]:
-                    results[index] = torch.empty_strided(y.shape, layout[1], dtype=y.dtype, device=y.device).copy_(y)
-        return results
-
-
-def backend(graph: Any, examples: Sequence[Any], options: Mapping[str, Any] | None = None) -> Callable[..., list[Any]]:
-    """`options` are those of `ferrule.build`. An engine is built for each new set of shapes, and of weights."""
-    weights = [i for i, x in enumerate(examples) if isinstance(x, torch.Tensor) and is_weight(x)]
-    varying = [i for i, x in enumerate(examples) if isinstance(x, torch.Tensor) and not is_weight(x)]
-    numbers = [i for i, x in enumerate(examples) if not isinstance(x, torch.Tensor)]
-    engines: dict[object, Compiled] = {}
-    built_in: BuiltIn | None = None
-
-    def run(*arguments: Any) -> list[Any]:
-        nonlocal built_in
-        if torch.is_grad_enabled() and any(arguments[i].requires_grad for i in weights + varying):
-            raise UnsupportedError("Ferrule computes no gradients: call the model under torch.no_grad()")
-        key = (*(arguments[i].shape for i in varying), *(arguments[i] for i in numbers))
-        # The work is queued before the weights are checked, so that the GPU does not wait for the check.
-        results = engines[key](arguments) if key in engines else None
-        current = [arguments[i] for i in weights]
-        if not (built_in and built_in.are(current)):
-            engines.clear()
-            built_in = BuiltIn(current)
-        elif results is not None:
-            return results
-        if len(engines) >= MOST_ENGINES:
-            del engines[next(iter(engines))]
-        engines[key] = Compiled(graph, arguments, varying, options or {})
+    def engine_for(self, arguments: Sequence[Any], numbers: object) -> Compiled | None:
+        for built_in, engine in self.engines:
+            if built_in == numbers and engine.takes(arguments):
+                return engine
+        if len(self.engines) == MOST_ENGINES:
+            if not self.is_full:
+                say_left(f"it has {MOST_ENGINES} engines, and these shapes or numbers would need another")
+            self.is_full = True
+            return None
+        varying = sorted({*self.graph.inputs, *self.graph.weights}.difference(self.built_in.places))
+        self.engines.append((numbers, Compiled(self.graph, arguments, varying, self.options)))
         # Building ran the graph eagerly, on copies. PyTorch would keep their memory, and that of its activations.
         gc.collect()
         torch.cuda.empty_cache()
-        return engines[key](arguments)
+        return self.engines[-1][1]
+
+    def run(self, arguments: Sequence[Any]) -> Sequence[Any] | None:
+        """The engine's outputs, or None if this call is left to PyTorch."""
+        graph, built_in = self.graph, self.built_in  # before the engine, which another thread may replace meanwhile
+        numbers = (*(arguments[i] for i in graph.numbers), *(arguments[i].item() for i in graph.wrapped))
+        key = numbers, *(arguments[i].shape for i in graph.inputs)
+        engine = self.by_shapes.get(key)
+        # The work is queued before the weights are checked, so that the GPU does not wait for the check.
+        outputs = engine.start(arguments) if engine and not engine.engine.may_wait else None
+        changed = built_in.changed(arguments)
+        if changed and engine:
+            with suppress(ValueFaultError):  # of the old weights
+                engine.finish()
+        if changed or not engine:
+            with _building:
+                if changed and built_in is self.built_in:
+                    self.take_new_weights(arguments, changed)
+                engine, outputs = self.engine_for(arguments, numbers), None
+                if not engine:
+                    return None
+                if len(self.by_shapes) == MOST_SHAPES:
+                    self.by_shapes.clear()
+                self.by_shapes[key] = engine
+        if not changed:
+            self.just_changed.clear()
+        if outputs is None:
+            outputs = engine.start(arguments)
+        engine.finish()
+        return outputs
+
+
+def backend(traced: Any, examples: Sequence[Any], options: Mapping[str, Any] | None = None) -> Callable[..., Any]:
+    """`options` are those of `ferrule.build`. Engines are built as calls need them."""
+    try:
+        graph = Graph(traced, examples)
+    except LeftToPyTorch as reason:
+        say_left(reason)
+        return traced
+    if not graph.computed:  # it only takes views
+        return traced
+    instances: dict[tuple[int, ...], tuple[Instance, object]] = {}
+    is_left = False
+
+    def instance_for(arguments: Sequence[Any]) -> Instance:
+        """It lasts as long as all its weights do."""
+        key = tuple([id(arguments[i]) for i in graph.weights])
+        if key not in instances:
+            watchers = [weakref.ref(arguments[i], lambda _: instances.pop(key, None)) for i in graph.weights]
+            instances[key] = Instance(graph, arguments, options or {}), watchers
+        return instances[key][0]
+
+    def run(*arguments: Any) -> Any:
+        nonlocal is_left
+        if torch.is_grad_enabled() and any(arguments[i].requires_grad for i in graph.weights + graph.inputs):
+            raise UnsupportedError("Ferrule computes no gradients: call the model under torch.no_grad()")
+        try:
+            outputs = None if is_left else instance_for(arguments).run(arguments)
+        except LeftToPyTorch as reason:
+            say_left(reason)
+            is_left, outputs = True, None
+            instances.clear()
+        return traced(*arguments) if outputs is None else graph.results_from(arguments, outputs)
 
     return run
