@@ -73,7 +73,6 @@ OrtStatus *claim_nodes(const Settings *settings, const OrtGraph *graph, OrtEpGra
   const OrtNode *parent;
   TRY(ort->Graph_GetParentNode(graph, &parent));
   if (parent) return NULL;
-  TRY(settings_check_ranges(settings, graph));
   LIST(OrtNode, nodes, graph, Graph_GetNumNodes, Graph_GetNodes); // in an order in which they can run
   SCOPED size_t *ids = NULL;
   SCOPED Place *places = NULL;

@@ -30,12 +30,19 @@ typedef struct Provider {
   OrtEp base;
   const char *name;
   Settings settings;
+  bool has_seen_model;
+  OrtStatus *refused; // for Compile to return: ONNX Runtime would only log a failure to claim nodes
 } Provider;
 
 static const char *provider_name(const OrtEp *provider) { return ((const Provider *)provider)->name; }
 
-static OrtStatus *get_capability(OrtEp *provider, const OrtGraph *graph, OrtEpGraphSupportInfo *claims) {
-  return claim_nodes(&((Provider *)provider)->settings, graph, claims);
+static OrtStatus *get_capability(OrtEp *base, const OrtGraph *graph, OrtEpGraphSupportInfo *claims) {
+  Provider *provider = (Provider *)base;
+  const OrtNode *parent;
+  TRY(ort->Graph_GetParentNode(graph, &parent));
+  if (!parent && !provider->has_seen_model) provider->refused = settings_check_ranges(&provider->settings, graph);
+  provider->has_seen_model |= !parent;
+  return claim_nodes(&provider->settings, graph, claims);
 }
 
 static void release_groups(OrtEp *provider, OrtNodeComputeInfo **groups, size_t count) {
@@ -49,6 +56,8 @@ static void release_groups(OrtEp *provider, OrtNodeComputeInfo **groups, size_t 
 static OrtStatus *compile(OrtEp *provider, const OrtGraph **graphs, const OrtNode **fused, size_t count,
                           OrtNodeComputeInfo **groups, OrtNode **context_nodes) {
   (void)context_nodes;
+  const OrtStatus *refused = ((Provider *)provider)->refused;
+  if (refused) return ort->CreateStatus(ORT_EP_FAIL, ort->GetErrorMessage(refused));
   for (size_t i = 0; i < count; ++i) {
     OrtStatus *status = group_create(&((Provider *)provider)->settings, graphs[i], fused[i], &groups[i]);
     if (!status) continue;
@@ -101,6 +110,7 @@ static OrtStatus *supported_devices(OrtEpFactory *base, const OrtHardwareDevice 
 static void release_provider(OrtEpFactory *factory, OrtEp *provider) {
   (void)factory;
   ort->ReleaseKeyValuePairs(((Provider *)provider)->settings.given);
+  ort->ReleaseStatus(((Provider *)provider)->refused);
   shape_ranges_free(&((Provider *)provider)->settings.ranges);
   free(provider);
 }

@@ -1,5 +1,7 @@
 """Small models for tests of the command line."""
 
+import struct
+import zlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,6 +15,17 @@ def identity(shape: Sequence[int | str], dtype: DTypeLike = np.float32, name: st
     """Shows what the command line fed it."""
     node = helper.make_node("Identity", [name], ["y"])
     return make_model([node], {name: np.zeros((), dtype)}, ["y"], shapes={name: shape})
+
+
+def deep_png(levels: Array) -> bytes:
+    """A 16-bit picture of 1 to 4 channels, of which Pillow writes only the first kind."""
+    height, width, channels = levels.shape
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in levels)
+    header = struct.pack(">IIBB3x", width, height, 16, (0, 4, 2, 6)[channels - 1])
+    chunks = b"IHDR" + header, b"IDAT" + zlib.compress(rows), b"IEND"
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
+        struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks
+    )
 
 
 def weighted_sum() -> onnx.ModelProto:

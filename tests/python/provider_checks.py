@@ -102,7 +102,33 @@ def check_a_given_range_and_threads() -> None:
     np.testing.assert_allclose(binding.copy_outputs_to_cpu()[0], onnxruntime_outputs(LINEAR, rows(4))[0], rtol=1e-5)
 
 
+def check_a_fault_fails_its_own_run() -> None:
+    model = parse("(int64[2] i) => (float[2] y) <float[3] table = {5, 6, 7}> { y = Gather(table, i) }")
+    runner = load(model)
+    for _ in range(3):  # the later runs replay a graph
+        with pytest.raises(Exception, match=r"Gather.*range"):
+            runner.run(None, {"i": np.array([0, 3])})
+        assert_agrees(runner, model, {"i": np.array([2, 0])})
+
+
+def check_the_cache_follows_what_is_built_in() -> None:
+    summed = parse("(float[2, 2] x, int64[1] axes) => (float[?] y) { y = ReduceSum<keepdims = 0>(x, axes) }")
+    for axis in 0, 1:
+        assert_agrees(load(summed, engine_cache="engines"), summed, {**rows(2), "axes": np.array([axis])})
+    if ON_DEVICE:
+        return
+    product = parse("(float[4, 32] x) => (float[4, 32] y) { y = MatMul(x, w) }")
+    product.graph.initializer.append(onnx.numpy_helper.from_array(np.eye(32, dtype=np.float32), "w"))
+    for largest in 0.25, 4:
+        Path("scales").write_text(f"TRT-8601-EntropyCalibration2\nx: {np.float32(largest / 127).view('u4'):08x}\n")
+        x = np.linspace(-largest, largest, 128, dtype=np.float32).reshape(4, 32)
+        runner = load(product, precision="int8", calibration_cache="scales", engine_cache="engines")
+        np.testing.assert_allclose(runner.run(None, {"x": x})[0], x, atol=largest / 100)
+
+
 def check_bad_options() -> None:
+    with pytest.raises(Exception, match="'z', which the model lacks"):
+        load(LINEAR, min_shapes="z:1x2", opt_shapes="z:1x2", max_shapes="z:1x2")
     for name, value in ("precission", "fp16"), ("precision", "fp15"), ("min_shapes", "x:1xx2"), ("max_shapes", "x:4x2"):
         with pytest.raises(Exception, match=name):
             load(LINEAR, False, **{name: value})

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import onnx
 import pytest
-from harness import Ferrule, make_model
+from harness import Ferrule, make_model, unavailable
 from onnx import helper
 
 CHROMIUM = next(filter(None, map(shutil.which, ["chromium-headless-shell", "chromium", "google-chrome"])), None)
-needs_chromium = pytest.mark.skipif(CHROMIUM is None, reason="Chromium is not installed")
+needs_chromium = pytest.mark.usefixtures("chromium")
 MARKUP = '</script><img src=x onerror="window.ran=1"><!-- @data@'
 
 HELPERS = """
@@ -25,6 +25,12 @@ const click = (element) => element.dispatchEvent(new MouseEvent("click", { bubbl
 const press = (key) => document.body.dispatchEvent(new KeyboardEvent("keydown", { key, bubbles: true }));
 const type = (words) => Object.assign(all("#search")[0], { value: words }).dispatchEvent(new Event("input"));
 """
+
+
+@pytest.fixture
+def chromium() -> None:
+    if CHROMIUM is None:
+        unavailable("Chromium is not installed")
 
 
 def in_browser(page: Path, script: str) -> Any:

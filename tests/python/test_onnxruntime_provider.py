@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import Ferrule
+from harness import Ferrule, unavailable
 
 pytestmark = pytest.mark.slow  # Python cannot load a library that was built with sanitizers.
 
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow  # Python cannot load a library that was built wit
 def run_checks(ferrule: Ferrule, provider: str) -> None:
     library = ferrule.binary.parent / "libferrule_onnxruntime.so"
     if not library.is_file():
-        pytest.skip("the provider is not built: see docs/onnxruntime.md")
+        unavailable("the provider is not built: see docs/onnxruntime.md")
     script = Path(__file__).with_name("provider_checks.py")
     # The provider keeps its CUDA context until the process ends.
     environment = ferrule.environment | {"STANDIN_STRICT": "0", "PYTHONPATH": os.fspath(script.parent)}

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import Ferrule
+from harness import Ferrule, unavailable
 from serving_models import TEXT, TEXT_RANGES, pixels_of
 
 pytestmark = pytest.mark.slow  # Python cannot load a library that was built with sanitizers.
@@ -25,9 +25,9 @@ def environment_of(ferrule: Ferrule) -> dict[str, str]:
 @pytest.fixture
 def cpu(ferrule: Ferrule) -> Ferrule:
     if not importlib.util.find_spec("ray"):
-        pytest.skip("needs Ray")
+        unavailable("needs Ray")
     if not shutil.which("unshare") or subprocess.run([*ISOLATED, "true"], capture_output=True, check=False).returncode:
-        pytest.skip("Ray is started only in a network namespace with loopback alone, and unshare cannot make one here")
+        unavailable("Ray is started only in a network namespace with loopback alone, and unshare cannot make one here")
     cpu = ferrule.on("cpu")
     cpu.build(TEXT, *TEXT_RANGES).rename(cpu.folder / "text.engine")
     return cpu

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import onnx
 import pytest
+from cli_models import deep_png
 from harness import Ferrule
 from PIL import Image
 from serving_models import RUNNING_SUM, SOFTMAX, TEXT, parse, pixels_of, sentence, sentence_answers
@@ -183,6 +184,34 @@ def test_pictures_are_prepared_as_the_command_line_does_it(
     assert scored["path"] == ["a", "b"] and scored["error"] == ["it is not a JPEG or PNG picture", ""]
     assert np.isnan(scored["y"][0]).all()
     np.testing.assert_allclose(scored["y"][1], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("channels", [1, 2, 3, 4])
+def test_16_bit_pictures_keep_their_levels(ferrule: Ferrule, rng: np.random.Generator, channels: int) -> None:
+    from ferrule_ray import PictureScorer
+
+    cpu, picture = ferrule.on("cpu"), ferrule.new_path(".png")
+    picture.write_bytes(deep_png(rng.integers(0, 65536, (9, 11, channels))))
+    engine = cpu.build(pixels_of("1, 3, 6, 6"))
+    (expected,) = cpu.run(engine, {}, picture, "--resize", "letterbox", "--mean", "0", "--std", "1")
+    scored = PictureScorer(engine, resize="letterbox", mean=[0], std=[1])({"bytes": [picture.read_bytes()]})
+    np.testing.assert_allclose(scored["y"], expected, atol=2 / 65535)
+
+
+def test_a_fault_fails_only_its_own_request_or_picture() -> None:
+    from ferrule_ray import PictureScorer
+
+    from ferrule.errors import ValueFaultError
+
+    lookup = "(uint8[n, 1, 1, 1] x) => (float[n, 1, 1, 1] y) <float[2] t = {5, 6}>"
+    lookup += "{ i = Cast<to = 7>(x) y = Gather(t, i) }"
+    engine, levels = build(parse(lookup), x=[(rows, 1, 1, 1) for rows in (1, 8, 8)]), [0, 1, 2, 1, 0]
+    results, sizes = run(engine, [{"x": np.full((1, 1, 1, 1), level, np.uint8)} for level in levels])
+    assert isinstance(results.pop(2), ValueFaultError) and [y["y"].item() for y in results] == [5, 6, 6, 5]
+    assert sizes == [2, 2]
+    scored = PictureScorer(engine)({"bytes": [deep_png(np.full((1, 1, 1), 257 * level)) for level in levels]})
+    np.testing.assert_array_equal(scored["y"].ravel(), [5, 6, np.nan, 6, 5])
+    assert ["Gather" in error for error in scored["error"]] == [level == 2 for level in levels]
 
 
 def test_an_engine_that_cannot_score_pictures_is_refused(text: Any) -> None:

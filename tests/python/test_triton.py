@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 import onnx
 import pytest
-from harness import Array, Feed, Ferrule, onnxruntime_outputs
+from harness import Array, Feed, Ferrule, onnxruntime_outputs, require, unavailable
 from serving_models import RUNNING_SUM, SOFTMAX, parse
 
-http = pytest.importorskip("tritonclient.http")
-grpc = pytest.importorskip("tritonclient.grpc")
+http = require("tritonclient.http")
+grpc = require("tritonclient.grpc")
 
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype  # noqa: E402
 
@@ -104,7 +104,7 @@ class Server:
 def server(module_ferrule: Ferrule) -> Iterator[Server]:
     binary, backends = Path(os.environ.get("TRITONSERVER", FETCHED)), module_ferrule.binary.parent / "triton"
     if not binary.is_file() or not backends.is_dir():
-        pytest.skip("needs tritonserver and the back end: see docs/serving.md")
+        unavailable("needs tritonserver and the back end: see docs/serving.md")
     # The server's own CUDA runtime cannot use the stand-in driver.
     server = Server(module_ferrule.on("cuda" if module_ferrule.device == "cuda" else "cpu"))
     flags = [f"--model-repository={server.models}", f"--backend-directory={backends}", "--model-control-mode=explicit"]
@@ -196,6 +196,29 @@ def test_each_request_finds_its_profile_and_only_a_bad_one_fails(server: Server)
 
     with ThreadPoolExecutor(16) as pool:
         list(pool.map(client, range(16)))
+
+
+def test_a_fault_in_a_shared_run_fails_only_its_own_request(server: Server) -> None:
+    server.load("faults", LOOKUP, f"max_batch_size: 8 {ranges('ids:1x2', 'ids:8x2')} {QUEUE}")
+
+    def client(number: int) -> None:
+        feed = {"ids": np.array([[number % 4, 4 if number in (3, 10) else 0]])}
+        if number not in (3, 10):
+            return server.assert_agrees("faults", LOOKUP, feed)
+        with pytest.raises(InferenceServerException, match=r"\[400\].*Gather.*range"):
+            server.infer("faults", feed, ["y"])
+
+    with ThreadPoolExecutor(16) as pool:
+        list(pool.map(client, range(32)))
+    runs, requests = server.runs_and_requests("faults")
+    assert requests == 30 and runs < requests
+
+
+def test_an_input_with_a_default_is_taken_if_it_is_listed(server: Server) -> None:
+    model = parse("(float[2] x, float[1] k) => (float[2] y) <float[1] k = {5}> { y = Mul(x, k) }")
+    server.load("defaulted", model, 'input { name: "k" }')
+    feed = {"x": np.ones(2, np.float32), "k": np.array([3], np.float32)}
+    assert server.infer("defaulted", feed, ["y"])[0].tolist() == [3, 3]
 
 
 @pytest.mark.parametrize(

@@ -10,12 +10,14 @@ from typing import Any
 import numpy as np
 
 import ferrule
-from ferrule.errors import InvalidArgumentError
+from ferrule.errors import InvalidArgumentError, ValueFaultError
 
 from ._protocol import Array
 
 Shape = tuple[int, ...]
 Tensors = dict[str, Array]
+USUAL_ROWS = 32  # of a run, where the engine has no limit
+OPEN_EXTENT = 2**31 - 1
 
 
 @dataclass(eq=False)
@@ -36,7 +38,8 @@ def most_rows(engine: ferrule.Engine) -> int:
     firsts = {next(iter(tensor["shape"]), 1) for tensor in account["inputs"] + account["outputs"]}
     if not engine.inputs or len(firsts) > 1 or isinstance(firsts.pop(), int):
         return 1
-    return max(profile[engine.inputs[0].name][2][0] for profile in engine.profiles)
+    ranges = [profile[engine.inputs[0].name] for profile in engine.profiles]
+    return max(max(tuned[0], USUAL_ROWS) if most[0] >= OPEN_EXTENT else most[0] for _, tuned, most in ranges)
 
 
 def keeps_rows_apart(engine: ferrule.Engine) -> bool:
@@ -48,7 +51,7 @@ def keeps_rows_apart(engine: ferrule.Engine) -> bool:
         return [y[row].tobytes() for y in context.run({name: x[order] for name, x in inputs.items()}).values()]
 
     for number, profile in enumerate(engine.profiles):
-        with suppress(InvalidArgumentError):  # the profile does not take two rows
+        with suppress(InvalidArgumentError, ValueFaultError):  # the profile does not take two rows, or these values
             context.set_profile(number)
             for name, (_, tuned, _) in profile.items():
                 context.set_shape(name, (2, *tuned[1:]))

@@ -53,7 +53,9 @@ class SharedEngine:
     def of(engine: ferrule.Engine) -> "SharedEngine":
         import ray
 
-        return SharedEngine(ray.put(np.frombuffer(engine.serialize(), np.uint8)), engine.uses_gpu)
+        # An engine that is on the CPU only because this node has no GPU moves to those of the other nodes.
+        moves = not engine.uses_gpu and engine.describe()["awaits_gpu"] and "GPU" in ray.cluster_resources()
+        return SharedEngine(ray.put(np.frombuffer(engine.serialize(), np.uint8)), engine.uses_gpu or moves)
 
     def load(self) -> ferrule.Engine:
         import ray

@@ -14,20 +14,44 @@ from ._protocol import Array
 RESIZES = ("crop", "stretch", "letterbox", "none")
 CROP_FRACTION = 0.875  # ImageNet models are scored on the middle 224 pixels of 256
 MOST_PIXELS = 100_000_000
-LETTERBOX_GREY = (114, 114, 114)
+LETTERBOX_GREY = 114
+LUMA = (0.299, 0.587, 0.114)
+PNG_DEPTH, PNG_GREY_ALPHA = 24, 4  # where a file has its bits for each level; the colour type that follows them
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 # What Pillow raises for a damaged file.
 DAMAGE = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
 
 
-def decode(data: bytes) -> Image.Image:
-    """Upright, in 8-bit RGB, with transparency lying on white."""
-    picture = ImageOps.exif_transpose(Image.open(io.BytesIO(data), formats=["JPEG", "PNG"]))
-    if picture.mode.startswith("I"):
-        picture = Image.fromarray(np.rint(np.asarray(picture) / 257).astype(np.uint8))
+def open_upright(data: bytes, raw_mode: str | None = None) -> Image.Image:
+    picture = Image.open(io.BytesIO(data), formats=["JPEG", "PNG"])
+    if raw_mode:
+        picture.tile = [(*tile[:3], raw_mode) for tile in picture.tile]
+    return ImageOps.exif_transpose(picture)
+
+
+def deep_levels(data: bytes) -> Array:
+    """The red, green and blue of a 16-bit PNG. Of colours Pillow keeps one byte, so they are read once for each."""
+    picture, colour_type = open_upright(data), data[PNG_DEPTH + 1]
+    levels = np.atleast_3d(np.asarray(picture)).astype(np.float64)
+    if colour_type == PNG_GREY_ALPHA:
+        levels = np.ascontiguousarray(open_upright(data, "RGBA")).view(">u2").astype(np.float64)
+    elif not picture.mode.startswith("I"):
+        levels = 256 * levels + np.asarray(open_upright(data, f"{picture.mode};16L"))
+    if levels.shape[2] in (2, 4):
+        levels, opacity = levels[..., :-1], levels[..., -1:] / 65535
+    else:
+        opacity = (levels != picture.info.get("transparency", -1)).any(axis=2, keepdims=True)
+    return np.broadcast_to(levels * opacity + 65535 * (1 - opacity), (*levels.shape[:2], 3))
+
+
+def decode(data: bytes) -> list[Image.Image]:
+    """Upright, from 0 to 255, with transparency lying on white: one RGB picture, or three planes of floats."""
+    if data.startswith(b"\x89PNG") and data[PNG_DEPTH : PNG_DEPTH + 1] == b"\x10":
+        return [Image.fromarray((plane / 257).astype(np.float32)) for plane in deep_levels(data).transpose(2, 0, 1)]
+    picture = open_upright(data)
     if picture.has_transparency_data:
         picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
-    return picture.convert("RGB")
+    return [picture.convert("RGB")]
 
 
 def crop(picture: Image.Image, width: int, height: int) -> Image.Image:
@@ -45,7 +69,7 @@ def crop(picture: Image.Image, width: int, height: int) -> Image.Image:
 def letterbox(picture: Image.Image, width: int, height: int) -> Image.Image:
     scale = min(width / picture.width, height / picture.height)
     wide, high = (max(1, round(extent * scale)) for extent in picture.size)
-    boxed = Image.new("RGB", (width, height), LETTERBOX_GREY)
+    boxed = Image.new(picture.mode, (width, height), (LETTERBOX_GREY,) * len(picture.getbands()))
     boxed.paste(picture.resize((wide, high), Image.Resampling.BILINEAR), ((width - wide) // 2, (height - high) // 2))
     return boxed
 
@@ -90,8 +114,16 @@ class PictureReader:
         return (crop if self.resize == "crop" else letterbox)(picture, *size)
 
     def read(self, data: bytes) -> Array:
-        picture = self.fit(decode(data))
-        pixels = np.asarray(picture) if self.channels == 3 else np.asarray(picture.convert("L"))[..., None]
+        planes = decode(data)
+        if len(planes) == 1:
+            picture = self.fit(planes[0])
+            pixels = np.asarray(picture) if self.channels == 3 else np.asarray(picture.convert("L"))[..., None]
+        else:
+            if self.dtype == np.uint8 and (np.stack(planes) % 1).any():
+                raise ValueError("it has 16-bit levels, which an input of type uint8 cannot hold")
+            pixels = np.stack([self.fit(plane) for plane in planes], axis=2)
+            pixels = pixels if self.channels == 3 else (pixels @ LUMA)[..., None]
+            pixels = np.rint(pixels) if self.dtype == np.uint8 else pixels
         pixels = pixels[..., ::-1] if self.bgr else pixels
         values = pixels if self.dtype == np.uint8 else (pixels - self.mean) / self.std
         return values if self.channels_last else values.transpose(2, 0, 1)

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 import ferrule
-from ferrule.errors import InvalidArgumentError, UnsupportedError
+from ferrule.errors import InvalidArgumentError, UnsupportedError, ValueFaultError
 
+from ._batching import USUAL_ROWS
 from ._cluster import EngineSource, SharedEngine, open_engine
 from ._protocol import Array
 
-EXTENSIONS = ["jpg", "jpeg", "png"]
-USUAL_ROWS = 32
+# Pictures of the kinds that are not read get a row too, which says so.
+EXTENSIONS = ["jpg", "jpeg", "jpe", "jfif", "png", "avif", "bmp", "gif", "heic", "jxl", "tif", "tiff", "webp"]
 PICTURES_PER_CALL = 256
 
 
@@ -34,7 +35,8 @@ def rows_per_run(engine: ferrule.Engine) -> tuple[int, int]:
 class PictureScorer:
     """A callable for `map_batches`. It turns the column "bytes" into one for each output, and "error".
 
-    That is "" for a good picture. For one that cannot be read it says why, and the outputs are NaN, or 0 if integers.
+    That is "" for a good picture. For one that cannot be read, or whose run meets a fault, it says why, and the outputs
+    are NaN, or 0 if integers.
     """
 
     def __init__(
@@ -51,21 +53,39 @@ class PictureScorer:
         self.engine = engine.load() if isinstance(engine, SharedEngine) else open_engine(engine)
         self.reader = PictureReader(self.engine, resize, mean, std, bgr)
         self.least_rows, self.most_rows = rows_per_run(self.engine)
+        shapes = self.engine.create_context()
+        shapes.set_shape(self.engine.inputs[0].name, (self.least_rows, *self.reader.shape))
+        self.output_shapes = [shapes.get_shape(info.name) for info in self.engine.outputs]
+
+    def run(self, pictures: Sequence[Array]) -> Sequence[Sequence[Array] | str]:
+        """Each picture's row of each output. A run with a fault is halved, until only the picture at fault has it."""
+        filled = [*pictures, *pictures[-1:] * (self.least_rows - len(pictures))]
+        try:
+            return list(zip(*self.engine(np.stack(filled)), strict=True))[: len(pictures)] if pictures else []
+        except ValueFaultError as fault:
+            half = len(pictures) // 2
+            return [*self.run(pictures[:half]), *self.run(pictures[half:])] if half else [str(fault)]
 
     def score(self, files: Sequence[bytes]) -> tuple[list[Array], list[str]]:
         from ._pictures import DAMAGE
 
-        pixels = np.zeros((max(len(files), self.least_rows), *self.reader.shape), self.reader.dtype)
-        errors = [""] * len(files)
+        pictures, errors = {}, [""] * len(files)
         for row, data in enumerate(files):
             try:
-                pixels[row] = self.reader.read(data)
+                pictures[row] = self.reader.read(data).astype(self.reader.dtype, copy=False)
             except DAMAGE as error:
                 unknown = str(error).startswith("cannot identify")
                 errors[row] = "it is not a JPEG or PNG picture" if unknown else str(error) or repr(error)
-        outputs = [y[: len(files)] for y in self.engine(pixels)]
-        for y in outputs:
-            y[np.array(errors, bool)] = np.nan if "float" in y.dtype.name else 0
+        outputs = [
+            np.full((len(files), *shape[1:]), np.nan if "float" in info.dtype.name else 0, info.dtype)
+            for info, shape in zip(self.engine.outputs, self.output_shapes, strict=True)
+        ]
+        for row, result in zip(pictures, self.run(list(pictures.values())), strict=True):
+            if isinstance(result, str):
+                errors[row] = result
+                continue
+            for y, values in zip(outputs, result, strict=True):
+                y[row] = values
         return outputs, errors
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
