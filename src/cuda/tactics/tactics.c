@@ -2,7 +2,7 @@
 #include "cuda/tactic.h"
 
 extern const Tactic hopper_attention_tactic, hopper_stem_tactic, hopper_chain_tactic, hopper_gemm_tactic;
-extern const Tactic mma_attention_tactic, depthwise_tactic, mma_gemm_tactic, simt_gemm_tactic;
+extern const Tactic mma_attention_tactic, simt_attention_tactic, depthwise_tactic, mma_gemm_tactic, simt_gemm_tactic;
 extern const Tactic group_norm_tactic;
 
 extern const Tactic hopper_gated_tactic;
@@ -16,6 +16,7 @@ static const Tactic *const tactics[] = {
     &hopper_gated_tactic,
     &hopper_gemm_tactic,
     &mma_attention_tactic,
+    &simt_attention_tactic,
     &depthwise_tactic,
     &mma_gemm_tactic,
     &simt_gemm_tactic,

@@ -1,96 +1,221 @@
-// The online softmax of both attention kernels, whose tensor cores leave results in the same registers: a thread has
-// two rows, eight apart, and two neighbouring columns of every eight. A block has QUERIES queries and takes KEYS keys
-// at a time, and a thread has SUMS results.
+// The online softmax of all the attention kernels, which take the keys a block at a time.
+//
+// Their products leave results in the same registers: a thread has two rows, eight apart, and two neighbouring columns
+// of every eight. Element i of its scores or sums is in its row i / 2 % 2, and in column i / 4 * 8 + i % 2 past its
+// first. Scores, masks and sums are float32.
+//
+// For each row a thread keeps a reference score and the total of its weights, which are exp(score - reference). When
+// the reference moves, the total and the sums of weighted values fade to match. The result is the sums over the total.
+//
+// The host defines A, SCALE, SOFT_CAP, pack_operand, key_count, sink_of, block_facts, mask_reader and the epilogue.
 #pragma once
 
+#include "key_blocks.cuh"
+
+constexpr int SCORES = A.keys / 2, SUMS = A.columns / 2;
 constexpr f32 LOG2_E = 1.44269504f;
+static_assert(A.keys % 16 == 0 && A.columns % 8 == 0, "the products take 16 keys and give 8 columns at a time");
 
-struct Head {
-  int batch, head, first_query;
+// The element of a thread's row `r` that is in its `n`th column.
+DEVICE constexpr int element_at(int r, int n) { return n / 2 * 4 + 2 * r + n % 2; }
+
+// ---- Masks ----
+
+// A bit for each of a thread's columns in one row.
+struct ColumnBits {
+  u32 words[(SCORES / 2 + 31) / 32];
+  __device__ bool has(int n) const { return words[n / 32] >> n % 32 & 1; }
 };
 
-DEVICE Head head_of_block(const Arguments &args, int queries = QUERIES) {
-  const u32 tiles = (args.queries + queries - 1) / queries;
-  const u32 place = CAUSAL ? gridDim.x - 1 - blockIdx.x : blockIdx.x; // the longest rows first
-  return {int(place / tiles / args.heads), int(place / tiles % args.heads), int(place % tiles * queries)};
+// Makes scaled scores of the products if a soft cap or the mask needs them so. Returns the factor that is still owed.
+DEVICE f32 cap_scores(f32 (&scores)[SCORES]) {
+  if (!A.capped) return SCALE;
+#pragma unroll
+  for (f32 &x : scores) x = A.half_precision ? fast_tanh(x * (SCALE / SOFT_CAP)) : tanhf(x * (SCALE / SOFT_CAP));
+  return SOFT_CAP;
 }
 
-DEVICE int key_blocks(const Arguments &args, Head at) {
-  const int seen = CAUSAL ? max(0, min(args.keys, at.first_query + QUERIES + args.causal_offset)) : args.keys;
-  return (seen + KEYS - 1) / KEYS;
+DEVICE f32 masked_score(f32 score, f32 factor, f32 added, bool kept) {
+  return A.replaces && !kept ? added : fmaf(score, factor, added);
 }
 
-// scores[i] belongs to the thread's row i / 2 % 2, and to this key past the thread's first.
-DEVICE int key_of(int i) { return i / 4 * 8 + i % 2; }
+// The generated function that computes the mask, for a thread whose first row is `query`. Given a block's first key and
+// a Sink, it calls take(r, n, added, kept) for each element. It reads nothing out of bounds, whatever the key.
+template <class Sink> DEVICE auto mask_of_rows(const Arguments &args, Tile tile, int query) {
+  return mask_reader<Sink>(args, (u32)tile.batch, (u32)tile.head, (u32)min(query, args.queries - 1),
+                           (u32)min(query + 8, args.queries - 1), threadIdx.x % 4);
+}
 
-constexpr int MASK_ROWS = MASK_VARIES_BY_QUERY ? 2 : 1;
-typedef f32 Mask[MASK_ROWS][KEYS / 4];
+// Masks the scores as their mask is computed.
+struct MaskAtOnce {
+  f32 (&scores)[SCORES];
+  f32 factor;
 
-DEVICE void load_mask(const Arguments &args, Head at, int query, u32 block, Mask &mask) {
-#if MASKED
-  const int key = block * KEYS + threadIdx.x % 4 * 2;
-#pragma unroll
-  for (int r = 0; r < MASK_ROWS; ++r) {
-    const auto *line = args.mask + (i64)at.batch * args.mask_batch + (i64)at.head * args.mask_head +
-                       (i64)min(query + 8 * r, args.queries - 1) * args.mask_row + (i64)key * args.mask_column;
-#pragma unroll
-    for (int n = 0; n < KEYS / 4; ++n) {
-      const int ahead = n / 2 * 8 + n % 2;
-      mask[r][n] = key + ahead < args.keys ? DECODE_MASK(line[(i64)ahead * args.mask_column]) : 0.f;
-    }
+  __device__ __forceinline__ void take(int r, int n, f32 added, bool kept) {
+    scores[element_at(r, n)] = masked_score(scores[element_at(r, n)], factor, added, kept);
   }
-#endif
-}
-
-// Adds the mask, and hides the keys that are past the end or in the future.
-DEVICE void mask_scores(const Arguments &args, Head at, int query, u32 block, const Mask &mask,
-                        f32 (&scores)[KEYS / 2]) {
-  const int key = block * KEYS + threadIdx.x % 4 * 2;
-#if MASKED
-#pragma unroll
-  for (int i = 0; i < KEYS / 2; ++i) scores[i] = scores[i] * SCALE + mask[i / 2 % MASK_ROWS][i / 4 * 2 + i % 2];
-#endif
-  if ((int)(block + 1) * KEYS > (CAUSAL ? min(args.keys, at.first_query + args.causal_offset) : args.keys)) {
-#pragma unroll
-    for (int i = 0; i < KEYS / 2; ++i) {
-      const int end = CAUSAL ? min(args.keys, query + i / 2 % 2 * 8 + args.causal_offset + 1) : args.keys;
-      if (key_of(i) >= end - key) scores[i] = float_infinity(1);
-    }
-  }
-}
-
-DEVICE f32 across_row_max(f32 x) {
-  x = fmaxf(x, __shfl_xor_sync(~0u, x, 1));
-  return fmaxf(x, __shfl_xor_sync(~0u, x, 2));
-}
-
-struct Row {
-  f32 highest, total;
 };
 
-// Turns scores into weights relative to the row's new highest score, and rescales what has been summed. Without a mask
-// the scale joins the exponent's factor. With one, the highest is subtracted first: masks come near the type's limit.
-DEVICE void weigh(f32 (&scores)[KEYS / 2], f32 (&sums)[SUMS], Row (&rows)[2], bool first_block) {
-  const f32 factor = MASKED ? LOG2_E : SCALE * LOG2_E;
+// Holds a block's mask, for a kernel that fetches it before it has the scores.
+struct Mask {
+  f32 added[2][SCORES / 2];
+  ColumnBits kept[2] = {};
+
+  __device__ __forceinline__ void take(int r, int n, f32 value, bool keep) {
+    added[r][n] = value;
+    kept[r].words[n / 32] |= (u32)keep << n % 32;
+  }
+
+  __device__ __forceinline__ void apply(f32 (&scores)[SCORES], f32 factor) const {
+#pragma unroll
+    for (int i = 0; i < SCORES; ++i) {
+      const int r = i / 2 % 2, n = i / 4 * 2 + i % 2;
+      scores[i] = masked_score(scores[i], factor, added[r][n], kept[r].has(n));
+    }
+  }
+};
+
+// The thread's columns that are before `key`, which counts from its first.
+DEVICE ColumnBits columns_before(int key) {
+  const int count = max(key, 0) / 8 * 2 + min(max(key, 0) % 8, 2);
+  ColumnBits bits;
+#pragma unroll
+  for (int w = 0; w < (SCORES / 2 + 31) / 32; ++w)
+    bits.words[w] = count >= 32 * w + 32 ? ~0u : (1u << max(count - 32 * w, 0)) - 1;
+  return bits;
+}
+
+// Hides the keys that are outside the band. The warp's 16 rows start at `warp_query`.
+DEVICE void hide_outside(f32 (&scores)[SCORES], Band band, int warp_query, int key) {
+  constexpr bool HAS_START = A.windowed || A.has_lengths;
+  if (key + A.keys <= band.end(warp_query) && (!HAS_START || key >= band.first(warp_query + 15))) return;
+  const int own_key = key + threadIdx.x % 4 * 2;
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
-    f32 highest = rows[r].highest, other = highest;
+    const int query = warp_query + threadIdx.x % 32 / 4 + 8 * r;
+    ColumnBits seen = columns_before(band.end(query) - own_key);
+    const ColumnBits passed = columns_before(band.first(query) - own_key);
 #pragma unroll
-    for (int j = 0; j < KEYS / 8; ++j)
-      highest = fmaxf(highest, scores[4 * j + 2 * r]), other = fmaxf(other, scores[4 * j + 2 * r + 1]);
-    highest = across_row_max(fmaxf(highest, other));
-    const f32 base = highest == float_infinity(1) ? 0.f : highest, fade = fast_exp2((rows[r].highest - base) * factor);
-    f32 totals[2] = {rows[r].total * fade, 0.f};
+    for (int w = 0; HAS_START && w < (SCORES / 2 + 31) / 32; ++w) seen.words[w] &= ~passed.words[w];
 #pragma unroll
-    for (int n = 0; n < KEYS / 4; ++n) {
-      f32 &x = scores[n / 2 * 4 + 2 * r + n % 2];
-      totals[n % 2] += x = fast_exp2(MASKED ? (x - base) * factor : x * factor - base * factor);
-    }
-    rows[r] = {highest, totals[0] + totals[1]};
-#pragma unroll
-    for (int n = 0; n < SUMS / 2; ++n)
-      if (!first_block) sums[n / 2 * 4 + 2 * r + n % 2] *= fade;
+    for (int n = 0; n < SCORES / 2; ++n)
+      if (!seen.has(n)) scores[element_at(r, n)] = float_infinity(1);
   }
+}
+
+// ---- Weights ----
+
+struct Row {
+  f32 reference = float_infinity(1), total = 0.f;
+  // A row that has seen nothing yet still needs a finite number to subtract.
+  __device__ f32 base() const { return reference == float_infinity(1) ? 0.f : reference; }
+};
+
+struct Weighing {
+  // A reference moves only when a score exceeds it by this much, which is seldom after the first block. Weights then
+  // reach exp(slack). At 0, each block looks for its highest scores.
+  f32 slack;
+  bool integer_test; // scores are compared with that limit as integers, three at a time
+  int polynomial;    // of every 8 exponentials, those that the FMA units compute while the special ones do the rest
+  bool totals;       // false if the product with the values adds up the weights too
+};
+
+// Beyond this, the reference is subtracted from the scores on its own, since its product with LOG2_E would be rounded
+// by too much, or overflow. Masks bring scores near the type's limit.
+constexpr f32 LARGEST_PLAIN_REFERENCE = 1024.f;
+
+DEVICE f32 highest_score(const f32 (&scores)[SCORES], int r) {
+  f32 highest[2] = {scores[element_at(r, 0)], scores[element_at(r, 1)]};
+#pragma unroll
+  for (int n = 2; n < SCORES / 2; ++n) highest[n % 2] = fmaxf(highest[n % 2], scores[element_at(r, n)]);
+  return fmaxf(highest[0], highest[1]);
+}
+
+// False only if none of the thread's scores in the row is above the limit. Floats that are not negative are in the
+// order of their bits.
+template <bool AS_INTEGERS> DEVICE bool may_exceed(const f32 (&scores)[SCORES], int r, f32 limit) {
+  if (!AS_INTEGERS) return highest_score(scores, r) > limit;
+  i32 highest = 0;
+#pragma unroll
+  for (int n = 0; n < SCORES / 2; n += 2)
+    highest = max(max(highest, (i32)bits_of_float(scores[element_at(r, n)])),
+                  (i32)bits_of_float(scores[element_at(r, n + 1)]));
+  return highest > (i32)bits_of_float(limit);
+}
+
+// 2^x for x below 128, within 1e-4: the whole part goes to the exponent field, and a cubic gives the rest.
+DEVICE f32 polynomial_exp2(f32 x) {
+  constexpr f32 SHIFT = 0x1.8p23f + 127;
+  x = max_or_nan(x, -127.f);
+  const f32 whole = __fadd_rn(x, SHIFT), part = x - __fadd_rn(whole, -SHIFT);
+  return float_of_bits(bits_of_float(whole) << 23) *
+         fmaf(fmaf(fmaf(0.05500896f, part, 0.24221137f), part, 0.69328297f), part, 1.f);
+}
+
+DEVICE f32 move_reference(Row &row, f32 highest, f32 slack) {
+  highest = fmaxf(highest, __shfl_xor_sync(~0u, highest, 1));
+  highest = fmaxf(highest, __shfl_xor_sync(~0u, highest, 2));
+  const f32 before = row.reference;
+  if (highest > before + slack) row.reference = highest;
+  const f32 fade = fast_exp2((before - row.base()) * LOG2_E);
+  row.total *= fade;
+  return fade;
+}
+
+// Turns scores, which are still to be multiplied by `factor`, into weights. Returns false, in all the warp's lanes, if
+// the references stayed; otherwise the sums must fade.
+template <const Weighing &HOW> DEVICE bool weigh(f32 (&scores)[SCORES], f32 factor, Row (&rows)[2], f32 (&fades)[2]) {
+  bool moves = HOW.slack == 0;
+  f32 slopes[2], offsets[2];
+#pragma unroll
+  for (int r = 0; r < 2; ++r) {
+    slopes[r] = factor * LOG2_E, offsets[r] = rows[r].reference * LOG2_E;
+    if (HOW.slack == 0) continue;
+    const f32 limit = (rows[r].reference + HOW.slack) * fast_reciprocal(factor);
+    moves |= may_exceed<HOW.integer_test>(scores, r, limit) | !(fabsf(rows[r].reference) <= LARGEST_PLAIN_REFERENCE);
+  }
+  if (HOW.slack != 0) moves = __any_sync(~0u, moves);
+  if (moves) {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      fades[r] = move_reference(rows[r], highest_score(scores, r) * factor, HOW.slack);
+      offsets[r] = rows[r].base() * LOG2_E;
+    }
+    if (__any_sync(~0u, fmaxf(fabsf(rows[0].base()), fabsf(rows[1].base())) > LARGEST_PLAIN_REFERENCE)) {
+#pragma unroll
+      for (int r = 0; r < 2; ++r) {
+        const bool large = fabsf(rows[r].base()) > LARGEST_PLAIN_REFERENCE;
+        const f32 early_factor = large ? factor : 1.f, early_base = large ? rows[r].base() : 0.f;
+#pragma unroll
+        for (int n = 0; n < SCORES / 2; ++n)
+          scores[element_at(r, n)] = __fmul_rn(scores[element_at(r, n)], early_factor) - early_base;
+        if (large) slopes[r] = LOG2_E, offsets[r] = 0.f;
+      }
+    }
+  }
+  f32 totals[2][2] = {{rows[0].total}, {rows[1].total}};
+#pragma unroll
+  for (int i = 0; i < SCORES; ++i) {
+    const f32 exponent = fmaf(scores[i], slopes[i / 2 % 2], -offsets[i / 2 % 2]);
+    scores[i] = i * HOW.polynomial % 8 < HOW.polynomial ? polynomial_exp2(exponent) : fast_exp2(exponent);
+    f32 &total = totals[i / 2 % 2][i % 2];
+    total = i < 4 && i % 2 ? scores[i] : total + scores[i];
+  }
+#pragma unroll
+  for (int r = 0; HOW.totals && r < 2; ++r) rows[r].total = totals[r][0] + totals[r][1];
+  return moves;
+}
+
+template <int COUNT> DEVICE void fade_sums(f32 (&sums)[COUNT], const f32 (&fades)[2]) {
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i) sums[i] *= fades[i / 2 % 2];
+}
+
+// ---- Results ----
+
+DEVICE f32 row_total(Row row) {
+  row.total += __shfl_xor_sync(~0u, row.total, 1);
+  return row.total + __shfl_xor_sync(~0u, row.total, 2);
 }
 
 // Four threads trade pairs of columns, so that each ends up with eight neighbouring ones.
@@ -106,17 +231,19 @@ DEVICE void trade(f32 (&columns)[8], int quarter) {
   }
 }
 
-DEVICE void store_row(const Arguments &args, const f32 (&sums)[SUMS], int r, f32 total, Head at, int query) {
-  total += __shfl_xor_sync(~0u, total, 1);
-  total += __shfl_xor_sync(~0u, total, 2);
-  const f32 share = (ZERO_MASKED_ROWS || args.keys == 0) && total == 0 ? 0.f : fast_reciprocal(total);
-  const int quarter = threadIdx.x % 4, row = (at.batch * args.heads + at.head) * args.queries + query;
+// Stores the thread's row `r`, which is that of `query`. `total` is the whole row's.
+DEVICE void store_row(const Arguments &args, const f32 *sums, int r, f32 reference, f32 total, Tile tile, int query) {
+  if (A.has_sinks) total += fast_exp2((sink_of(args, tile.head) - reference) * LOG2_E);
+  const bool gives_zero = total == 0 && (A.zero_masked_rows || band_of(args, tile.batch).keys == 0);
+  const f32 share = gives_zero ? 0.f : fast_reciprocal(total);
+  const int quarter = threadIdx.x % 4, row = (tile.batch * args.heads + tile.head) * args.queries + query;
 #pragma unroll
-  for (int c = 0; c < SUMS / 16; ++c) {
+  for (int c = 0; c < A.columns; c += 32) {
     f32 columns[8];
 #pragma unroll
-    for (int i = 0; i < 8; ++i) columns[i] = sums[16 * c + i / 2 * 4 + 2 * r + i % 2] * share;
+    for (int n = 0; n < 8; ++n) columns[n] = c + n / 2 * 8 < A.columns ? sums[element_at(r, c / 4 + n)] * share : 0.f;
     trade(columns, quarter);
-    if (query < args.queries && 32 * c + 8 * quarter < WIDTH) epilogue_run(args, row, 32 * c + 8 * quarter, columns);
+    const int within = c + 8 * quarter, column = (SLICES > 1 ? tile.first_column : 0) + within;
+    if (query < args.queries && within < A.columns && column < A.width) epilogue_run(args, row, column, columns);
   }
 }

@@ -1,75 +1,124 @@
-// The portable tier's tactic for attention: see cuda/tactics/attention/mma_attention.cuh.
+// The tactics for attention on every card: by mma.sync, and in exact float32. See mma_attention.cuh.
 #include <math.h>
 
-#include "cuda/tactics/attention/attention.h"
+#include "cuda/tactics/attention/mask.h"
+#include "cuda/tactics/attention/mma_attention_parameters.cuh"
 
-enum { WIDEST_HEAD_BYTES = 512, MOST_REGISTERS = 255 };
+enum {
+  MOST_COLUMNS = 256,       // of the result that a block holds in registers
+  MOST_WHOLE_BYTES = 512,   // of a key that is held whole
+  PART_BYTES = 256,         // of one part of a longer key
+  SPARE_REGISTERS = 52,     // for addresses, operands and the epilogue
+  TILE_REGISTERS = 12,      // for each tile of queries, beside its scores and sums
+  LEAST_SLICE_COLUMNS = 64, // narrower slices repeat too much of the scores' work
+};
 
 // The knobs of a Configuration.
 typedef struct Blocking {
-  int warps, tiles, keys, stages;
+  int warps, tiles, keys, stages, slices, parts;
 } Blocking;
 
-typedef struct Needs {
-  int queries, head_bytes, shared_bytes, occupancy; // head_bytes are those of a key and a value, padded
-} Needs;
+typedef struct Tiling {
+  AttentionParameters a;
+  MmaAttention p;
+  MmaAttentionShared shared;
+} Tiling;
 
-static bool wants(Backend *backend, Node *node) {
+extern const Tactic simt_attention_tactic;
+
+static bool wants_mma(Backend *backend, Node *node) {
   const DType storage = operand_format(node->arithmetic).storage;
-  return target_multiplies(&backend->target, storage) && attention_fits(node, WIDEST_HEAD_BYTES / dtype_bytes(storage));
+  return storage && target_multiplies(&backend->target, storage) && attention_fits(node);
 }
 
-static bool claim(Backend *backend, Node *anchor, Group *const *owners, Group *group) {
-  if (!wants(backend, anchor)) return false;
-  attention_claim(backend, anchor, owners, group);
+static bool wants_simt(Backend *backend, Node *node) {
+  (void)backend;
+  return attention_fits(node);
+}
+
+static bool claim_mma(Backend *backend, Node *anchor, Group *const *owners, Group *group) {
+  if (!wants_mma(backend, anchor)) return false;
+  attention_claim(backend, anchor, owners, group, operand_format(anchor->arithmetic).storage);
   return true;
 }
 
-static int element_bytes(const Group *group) { return dtype_bytes(group->inputs.items[QUERY].at.type); }
+static bool claim_simt(Backend *backend, Node *anchor, Group *const *owners, Group *group) {
+  if (!wants_simt(backend, anchor)) return false;
+  attention_claim(backend, anchor, owners, group, DTYPE_F32);
+  return true;
+}
+
+static int element_bytes(const Group *group) { return dtype_bytes(group->inputs.items[ATTENTION_QUERIES].at.type); }
+static int queries_of(const MmaAttention *p) { return 16 * p->tiles * p->warps; }
 
 // The occupancy is 0 if the blocking does not fit.
-static Needs needs_of(const Backend *backend, const Group *group, Blocking b) {
-  Value *const *inputs = group->anchor->inputs;
-  const int key_bytes = (int)round_up(inputs[KEY]->shape.dims[3].constant * element_bytes(group), 32);
-  const int width = (int)round_up(inputs[VALUE]->shape.dims[3].constant, 32);
-  Needs n = {.queries = 16 * b.tiles * b.warps, .head_bytes = key_bytes + width * element_bytes(group)};
-  n.shared_bytes = n.queries * (key_bytes + 16) + b.stages * b.keys * (n.head_bytes + 32);
-  const int registers = b.tiles * (b.keys / 2 + width / 2 + attention_mask_registers(group, b.keys) + 12) + 52;
-  if (registers <= MOST_REGISTERS && n.shared_bytes <= backend->target.block_shared_bytes)
-    n.occupancy = (int)max_i64(1, min_i64(2048 / (round_up(registers, 8) * b.warps),
-                                          backend->target.processor_shared_bytes / (n.shared_bytes + 1024)));
-  return n;
+static Tiling tiling_of(const Backend *backend, const Group *group, Blocking b) {
+  Tiling t = {attention_parameters(group, b.keys, b.slices),
+              {.warps = b.warps,
+               .tiles = b.tiles,
+               .element_bytes = element_bytes(group),
+               .exact = group->tactic == &simt_attention_tactic,
+               .parts = b.parts,
+               .stages = b.stages},
+              {0}};
+  t.shared = mma_attention_shared(t.a, t.p);
+  const int registers =
+      b.tiles * (b.keys / 2 + t.a.columns / 2 + mask_elements(group, b.keys) + TILE_REGISTERS) + SPARE_REGISTERS;
+  if (registers <= MOST_THREAD_REGISTERS)
+    t.p.occupancy = (int)min_i64(max_i64(PROCESSOR_REGISTERS / 32 / (round_up(registers, 8) * b.warps), 1),
+                                 target_blocks_that_fit(&backend->target, t.shared.bytes));
+  return t;
 }
 
-// Times are in clock cycles of one processor.
-static double estimate(const Backend *backend, const Group *group, Blocking b, Needs n, Bindings *shapes) {
-  const Shape *q = &group->anchor->inputs[QUERY]->shape;
-  const int64_t heads = backend_extent(backend, shape_product(q, 0, 2), shapes);
-  const int64_t queries = backend_extent(backend, q->dims[2], shapes);
-  const int64_t keys = backend_extent(backend, group->anchor->inputs[KEY]->shape.dims[2], shapes);
-  const double steps = (double)ceil_div(keys, b.keys) * (group->anchor->as.attention.causal && queries > 128 ? 0.6 : 1);
-  const double blocks = (double)ceil_div(heads * ceil_div(queries, n.queries), backend->target.processors);
-  const double warps = (double)min_i64(b.warps, ceil_div(queries, 16ll * b.tiles));
-  const double warp_step = b.tiles * (b.keys * (n.head_bytes / 40.0 + 4) + 100) + b.keys * n.head_bytes / 40.0;
-  const double step = warp_step * warps / 4 + b.keys * n.head_bytes / 100.0;
-  const double alone = 2000 + steps * (fmax(step, warp_step) * 1.5 + (b.stages > 1 ? 100 : 700));
-  return 2 + hypot(blocks * steps * step, ceil(blocks / n.occupancy) * alone) / 1750;
+// The constants are clock cycles of one multiprocessor, fitted on an H100.
+static double estimate(const Backend *backend, const Group *group, const Tiling *t, const AttentionExtents *extents) {
+  const double start = 2000, per_tile = 100, wait = t->p.stages > 1 ? 100 : 700, softmax_per_key = 4;
+  const double product_bytes_per_cycle = t->p.exact ? 8 : 40, read_bytes_per_cycle = t->p.exact ? 10 : 40;
+  const double copied_bytes_per_cycle = 100, cycles_per_microsecond = 1750;
+
+  const int queries = queries_of(&t->p), keys = t->a.keys, key_bytes = t->shared.part_bytes * t->p.parts;
+  const int head_bytes = key_bytes + t->a.columns * t->p.element_bytes;
+  const double steps = attention_steps(extents, &t->a, queries);
+  const int64_t tiles = extents->heads * ceil_div(extents->queries, queries) * ceil_div(t->a.width, t->a.columns);
+  const double blocks = (double)ceil_div(tiles, backend->target.processors);
+  const double warps = (double)min_i64(t->p.warps, ceil_div(extents->queries, 16ll * t->p.tiles));
+  const double tile_step = keys * (head_bytes / product_bytes_per_cycle + softmax_per_key) + per_tile +
+                           mask_elements(group, keys) * mask_instructions(group);
+  const double warp_step = t->p.tiles * tile_step + keys * head_bytes / read_bytes_per_cycle;
+  const double copied = (double)keys * head_bytes + (t->p.parts > 1 ? (double)queries * key_bytes : 0);
+  const double step = warp_step * warps / 4 + copied / copied_bytes_per_cycle;
+  const double alone = start + steps * (fmax(step, warp_step) * 1.5 + t->p.parts * wait);
+  return 2 + hypot(blocks * steps * step, ceil(blocks / t->p.occupancy) * alone) / cycles_per_microsecond;
 }
 
-static void configure(Backend *backend, const Group *group, Bindings *shapes, Candidates *candidates) {
+static void list_blockings(Backend *backend, const Group *group, const AttentionExtents *extents, int slices, int parts,
+                           Candidates *candidates) {
   static const int rows[][2] = {{2, 1}, {4, 1}, {8, 1}, {4, 2}}, key_counts[] = {16, 32, 64, 80, 112, 128};
-  const int64_t most_keys = size_upper_bound(group->anchor->inputs[KEY]->shape.dims[2]);
+  const int64_t most_keys = size_upper_bound(group->anchor->inputs[ATTENTION_KEYS]->shape.dims[2]);
   for (int r = 0; r < COUNT_OF(rows); ++r)
     for (int i = 0; i < 2 * COUNT_OF(key_counts); ++i) {
-      const Blocking b = {rows[r][0], rows[r][1], key_counts[i / 2], 1 + i % 2};
-      const Needs n = needs_of(backend, group, b);
-      if (!n.occupancy || (b.stages > 1 && (!backend->target.async_copies || most_keys <= b.keys)) ||
+      const Blocking b = {rows[r][0], rows[r][1], key_counts[i / 2], 1 + i % 2, slices, parts};
+      const Tiling t = tiling_of(backend, group, b);
+      const bool wants_stages = parts > 1 || (backend->target.async_copies && most_keys > b.keys);
+      if (!t.p.occupancy || (b.stages > 1 ? !wants_stages : parts > 1) ||
           (i >= 2 && most_keys <= key_counts[i / 2 - 1]))
         continue;
       vec_push(backend->arena, &candidates->list,
-               (Candidate){.configuration = {{b.warps, b.tiles, b.keys, b.stages}},
-                           .microseconds = estimate(backend, group, b, n, shapes)});
+               (Candidate){.configuration = {{b.warps, b.tiles, b.keys, b.stages, slices, parts}},
+                           .microseconds = estimate(backend, group, &t, extents)});
     }
+}
+
+static void configure(Backend *backend, const Group *group, Bindings *shapes, Candidates *candidates) {
+  const AttentionExtents extents = attention_extents(backend, group, shapes);
+  const AttentionParameters a = attention_parameters(group, 16, 1);
+  const int key_bytes = a.depth * element_bytes(group), fewest = (int)ceil_div(a.width, MOST_COLUMNS);
+  for (int slices = fewest; slices <= 2 * fewest; slices += fewest) {
+    if (slices > fewest && a.width <= slices * LEAST_SLICE_COLUMNS) break;
+    if (key_bytes <= 2 * MOST_WHOLE_BYTES) list_blockings(backend, group, &extents, slices, 1, candidates);
+    for (int bytes = PART_BYTES; key_bytes > MOST_WHOLE_BYTES && bytes >= PART_BYTES / 2; bytes /= 2)
+      list_blockings(backend, group, &extents, slices, (int)ceil_div(key_bytes, bytes), candidates);
+  }
 }
 
 // Strides count chunks of 16 bytes.
@@ -84,32 +133,39 @@ static void write_operand(KernelWriter *k, const char *name, const Placement *at
 static void emit(Backend *backend, Block *block, const Group *group, const Configuration *configuration) {
   Blocking b;
   memcpy(&b, configuration->knobs, sizeof b);
-  const Needs n = needs_of(backend, group, b);
-  const char *format = operand_format(group->anchor->arithmetic).name;
-  const Size *q = group->anchor->inputs[QUERY]->shape.dims;
+  Tiling t = tiling_of(backend, group, b);
+  const char *format = t.p.exact ? "f32" : operand_format(group->anchor->arithmetic).name;
 
-  KernelWriter *k = kernel_begin(backend, "mma_attention");
-  const KernelConstant constants[] = {{"WARPS", b.warps},         {"MREP", b.tiles},
-                                      {"KEYS", b.keys},           {"STAGES", b.stages},
-                                      {"OCCUPANCY", n.occupancy}, {"ELEMENT_BYTES", element_bytes(group)}};
-  kernel_define_all(k, constants, COUNT_OF(constants));
-  write_operand(k, "q", &group->inputs.items[QUERY].at);
-  write_operand(k, "k", &group->inputs.items[KEY].at);
-  write_operand(k, "v", &group->inputs.items[VALUE].at);
-  attention_write(k, group);
-  text_printf(&k->code, "#define MMA mma_%s\n#include \"mma_attention.cuh\"\n", format);
+  KernelWriter *k = kernel_begin(backend, group->tactic->name);
+  write_operand(k, "q", &group->inputs.items[ATTENTION_QUERIES].at);
+  write_operand(k, "k", &group->inputs.items[ATTENTION_KEYS].at);
+  write_operand(k, "v", &group->inputs.items[ATTENTION_VALUES].at);
+  attention_write(k, group, &t.a);
+  kernel_parameters(k, "mma_attention_parameters.cuh", MmaAttention, "P", &t.p);
+  text_printf(&k->code, "#define tensor_product mma_%s\n#include \"mma_attention.cuh\"\n", t.p.exact ? "f16" : format);
 
-  k->launch.grid[0] = size_mul(size_mul(q[0], q[1]), size_ceil_div(q[2], size_of(n.queries)));
+  k->launch.grid[0] = attention_tiles(group, &t.a, queries_of(&t.p));
   k->launch.threads = 32 * b.warps;
-  k->launch.shared_bytes = n.shared_bytes;
-  const char *description = kernel_text(k, "%s %d queries by %d keys, %d warps, %d stages, %d per SM", format,
-                                        n.queries, b.keys, b.warps, b.stages, n.occupancy);
-  kernel_finish(k, block, group_label(backend, group, description));
+  k->launch.shared_bytes = t.shared.bytes;
+  Text text = {.arena = backend->arena};
+  text_printf(&text, "%s %d queries by %d keys, %d warps, %d stages, %d per SM", format, queries_of(&t.p), b.keys,
+              b.warps, b.stages, t.p.occupancy);
+  if (b.slices > 1) text_printf(&text, ", %d columns", t.a.columns);
+  if (b.parts > 1) text_printf(&text, ", depth in %d parts", b.parts);
+  kernel_finish(k, block, group_label(backend, group, text_string(&text)));
 }
 
 const Tactic mma_attention_tactic = {.name = "mma_attention",
                                      .tier = TIER_PORTABLE,
-                                     .claim = claim,
+                                     .claim = claim_mma,
                                      .configure = configure,
                                      .emit = emit,
-                                     .wants_composite = wants};
+                                     .wants_composite = wants_mma};
+
+// It belongs to every tier, since the generic kernels would store the scores.
+const Tactic simt_attention_tactic = {.name = "simt_attention",
+                                      .tier = TIER_GENERIC,
+                                      .claim = claim_simt,
+                                      .configure = configure,
+                                      .emit = emit,
+                                      .wants_composite = wants_simt};

@@ -1,29 +1,43 @@
-// Attention with an online softmax by mma.sync, in half floats or TF32.
+// Attention for every card: by mma.sync in half floats or TF32, or by plain multiply-adds in exact float32.
 //
-// Each of a block's WARPS warps has MREP tiles of 16 queries of one head. The queries stay in shared memory, and the
-// keys and values pass through one or two STAGES of it. Rows there are padded by a chunk against bank conflicts.
+// Each of a block's warps has some tiles of 16 queries of one head. The queries stay in shared memory, and the keys and
+// values pass through one or two stages of it. A head that is too deep for that comes in parts: each step then brings a
+// part of the queries and of the keys, and a block's values arrive while its scores are summed. A head that is too wide
+// for the registers is shared between thread blocks, each of which computes the scores.
+//
+// Barriers. Each step starts with a wait for all copies and a __syncthreads. That also shows that every warp has left
+// the step before, whose stage can then be refilled. With one stage, a second __syncthreads ends the step.
+#include "attention.cuh"
 #include "chunks.cuh"
 
-constexpr int QUERIES = 16 * MREP * WARPS, THREADS = 32 * WARPS, PADDED_WIDTH = (WIDTH + 31) / 32 * 32;
-constexpr int SUMS = PADDED_WIDTH / 2, SLICES = (DEPTH * ELEMENT_BYTES + 31) / 32;
-constexpr int KEY_PITCH = 32 * SLICES + 16, VALUE_PITCH = PADDED_WIDTH * ELEMENT_BYTES + 16;
-constexpr int QUERY_BYTES = QUERIES * KEY_PITCH, STAGE_BYTES = KEYS * (KEY_PITCH + VALUE_PITCH);
+constexpr MmaAttentionShared SHARED = mma_attention_shared(A, P);
+constexpr int QUERIES = 16 * P.tiles * P.warps, THREADS = 32 * P.warps;
+constexpr Weighing WEIGHING = {0.f, false, 0, true};
+static_assert(P.parts == 1 || P.stages == 2, "one part is multiplied while the next arrives");
+static_assert(!P.exact || P.element_bytes == 4, "exact products read float32");
+static_assert(SLICES == 1 || A.columns * P.element_bytes % 16 == 0, "a slice starts with a chunk");
 
-#include "attention.cuh"
+typedef f32 Scores[P.tiles][SCORES];
+typedef f32 Sums[P.tiles][SUMS];
 
-// Copies ROWS rows of ELEMENTS, `step` chunks apart. What lies past them, or past `rows_left`, becomes zeros.
-template <int ROWS, int ELEMENTS, int PITCH> DEVICE void copy_rows(u32 to, const Chunk *from, i64 step, int rows_left) {
-  constexpr int CHUNKS = PITCH / 16 - 1, BYTES = ELEMENTS * ELEMENT_BYTES;
+// ---- Copies ----
+
+// Copies the first `bytes` of ROWS rows, `step` chunks apart, from row `first` of the `count` that there are. All else
+// within PITCH becomes zeros.
+template <int ROWS, int PITCH, bool WHOLE_CHUNKS>
+DEVICE void copy_rows(u32 to, const Chunk *from, i64 step, int first, int count, int bytes) {
+  constexpr int CHUNKS = PITCH / 16 - 1;
+  from += first * step;
 #pragma unroll 4
-  for (int first = 0; first < ROWS * CHUNKS; first += THREADS) {
-    const int row = (first + threadIdx.x) / CHUNKS, chunk = (first + threadIdx.x) % CHUNKS;
-    const int bytes = row >= rows_left ? 0 : BYTES == 16 * CHUNKS ? 16 : max(min(BYTES - 16 * chunk, 16), 0);
+  for (int start = 0; start < ROWS * CHUNKS; start += THREADS) {
+    const int row = (start + threadIdx.x) / CHUNKS, chunk = (start + threadIdx.x) % CHUNKS;
+    const int own = (u32)(first + row) >= count ? 0 : bytes >= 16 * CHUNKS ? 16 : max(min(bytes - 16 * chunk, 16), 0);
     const u32 place = to + row * PITCH + 16 * chunk;
     if (ROWS * CHUNKS % THREADS && row >= ROWS) break;
 #if __CUDA_ARCH__ >= 800
-    async_copy<false>(shared_address(dynamic_shared()) + place, from + row * step + chunk, bytes);
+    async_copy<false>(shared_address(dynamic_shared()) + place, from + row * step + chunk, own);
 #else
-    *(Chunk *)(dynamic_shared() + place) = load_chunk<BYTES % 16 != 0>(from + row * step + chunk, bytes);
+    *(Chunk *)(dynamic_shared() + place) = load_chunk<!WHOLE_CHUNKS>(from + row * step + chunk, own);
 #endif
   }
 }
@@ -36,126 +50,217 @@ DEVICE void await_copies() {
   __syncthreads();
 }
 
-DEVICE u32 stage_of(u32 block) { return QUERY_BYTES + block % STAGES * STAGE_BYTES; }
+DEVICE u32 queries_of(u32 step) { return SHARED.queries + (P.parts > 1 ? step % 2 : 0) * SHARED.query_bytes; }
+DEVICE u32 keys_of(u32 step) { return SHARED.keys + step % P.stages * SHARED.key_bytes; }
+DEVICE u32 values_of(u32 step) { return SHARED.values + (P.parts > 1 ? 0 : step % P.stages) * SHARED.value_bytes; }
 
-DEVICE void copy_block(const Arguments &args, Head at, u32 block) {
-  const i64 head = (u32)at.head / args.heads_per_key, batch = at.batch, first = block * KEYS;
-  copy_rows<KEYS, DEPTH, KEY_PITCH>(
-      stage_of(block), (const Chunk *)args.k + batch * args.k_batch + head * args.k_head + first * args.k_row,
-      args.k_row, args.keys - first);
-  copy_rows<KEYS, WIDTH, VALUE_PITCH>(stage_of(block) + KEYS * KEY_PITCH,
-                                      (const Chunk *)args.v + batch * args.v_batch + head * args.v_head +
-                                          first * args.v_row,
-                                      args.v_row, args.keys - first);
+// Where a tile's operands start.
+struct Operands {
+  const Chunk *q, *k, *v;
+};
+
+DEVICE Operands operands_of(const Arguments &args, Tile tile) {
+  const i64 batch = tile.batch, head = tile.head, key_head = (u32)tile.head / args.heads_per_key;
+  return {(const Chunk *)args.q + batch * args.q_batch + head * args.q_head,
+          (const Chunk *)args.k + batch * args.k_batch + key_head * args.k_head,
+          (const Chunk *)args.v + batch * args.v_batch + key_head * args.v_head +
+              tile.first_column * P.element_bytes / 16};
 }
+
+DEVICE void copy_values(const Arguments &args, Operands from, Tile tile, Band band, u32 step, int key) {
+  copy_rows<A.keys, SHARED.value_pitch, A.width * P.element_bytes % 16 == 0>(
+      values_of(step), from.v, args.v_row, key, band.keys, (A.width - tile.first_column) * P.element_bytes);
+}
+
+DEVICE void copy_step(const Arguments &args, Operands from, Tile tile, Band band, u32 step, int key, int part) {
+  constexpr bool WHOLE_CHUNKS = A.depth * P.element_bytes % 16 == 0;
+  const int skipped = part * SHARED.part_bytes, bytes = A.depth * P.element_bytes - skipped;
+  if (P.parts > 1 || step == 0)
+    copy_rows<QUERIES, SHARED.key_pitch, WHOLE_CHUNKS>(queries_of(step), from.q + skipped / 16, args.q_row,
+                                                       tile.first_query, args.queries, bytes);
+  copy_rows<A.keys, SHARED.key_pitch, WHOLE_CHUNKS>(keys_of(step), from.k + skipped / 16, args.k_row, key, band.keys,
+                                                    bytes);
+  if (P.parts == 1) copy_values(args, from, tile, band, step, key);
+}
+
+// ---- Products on tensor cores, by the instruction that the host names tensor_product ----
 
 // Adds to the four results of one tile of eight columns.
 DEVICE void multiply(f32 *results, const u32 (&a)[4], u32 b0, u32 b1) {
   f32 d[4] = {results[0], results[1], results[2], results[3]};
-  MMA(d, a, b0, b1);
+  tensor_product(d, a, b0, b1);
 #pragma unroll
   for (int i = 0; i < 4; ++i) results[i] = d[i];
 }
 
-DEVICE void score(f32 (&scores)[MREP][KEYS / 2], u32 stage) {
-  const u32 lane = threadIdx.x % 32, base = shared_address(dynamic_shared());
-  const u32 queries = base + (threadIdx.x / 32 * 16 * MREP + lane % 16) * KEY_PITCH + lane / 16 * 16;
-  const u32 keys = base + stage + (lane % 8 + lane / 16 * 8) * KEY_PITCH + lane / 8 % 2 * 16;
+// Tensor cores would truncate a float32. Cards before sm_80 have no TF32, and never get here with one.
+DEVICE u32 as_tf32(f32 x) {
+#if __CUDA_ARCH__ >= 800
+  return round_to_tf32(x);
+#else
+  return bits_of_float(x);
+#endif
+}
+
+template <bool TRANSPOSE> DEVICE void load_operand(u32 (&words)[4], u32 place) {
+  load_matrices<TRANSPOSE>(words, shared_address(dynamic_shared()) + place);
 #pragma unroll
-  for (int slice = 0; slice < SLICES; ++slice) {
-    u32 a[MREP][4], b[4];
+  for (int i = 0; P.element_bytes == 4 && i < 4; ++i) words[i] = as_tf32(float_of_bits(words[i]));
+}
+
+DEVICE void add_scores(Scores &scores, u32 queries, u32 keys) {
+  const u32 lane = threadIdx.x % 32;
+  queries += (threadIdx.x / 32 * 16 * P.tiles + lane % 16) * SHARED.key_pitch + lane / 16 * 16;
+  keys += (lane % 8 + lane / 16 * 8) * SHARED.key_pitch + lane / 8 % 2 * 16;
 #pragma unroll
-    for (int m = 0; m < MREP; ++m)
-      load_matrices<false>(a[m], queries + 16 * m * KEY_PITCH + 32 * slice), round_operands(a[m]);
+  for (int byte = 0; byte < SHARED.part_bytes; byte += 32) {
+    u32 a[P.tiles][4], b[4];
 #pragma unroll
-    for (int n = 0; n < KEYS / 16; ++n) {
-      load_matrices<false>(b, keys + 16 * n * KEY_PITCH + 32 * slice);
-      round_operands(b);
+    for (int m = 0; m < P.tiles; ++m) load_operand<false>(a[m], queries + 16 * m * SHARED.key_pitch + byte);
 #pragma unroll
-      for (int i = 0; i < 2 * MREP; ++i)
+    for (int n = 0; n < A.keys / 16; ++n) {
+      load_operand<false>(b, keys + 16 * n * SHARED.key_pitch + byte);
+#pragma unroll
+      for (int i = 0; i < 2 * P.tiles; ++i)
         multiply(scores[i / 2] + 8 * n + i % 2 * 4, a[i / 2], b[i % 2 * 2], b[i % 2 * 2 + 1]);
     }
   }
 }
 
-#if ELEMENT_BYTES == 2
+// In TF32 a lane has the weights of keys 2t and 2t + 1, where the instruction expects t and t + 4. It takes the values
+// to match.
 DEVICE void weights_as_operand(const f32 *weights, u32 (&a)[4]) {
 #pragma unroll
-  for (int i = 0; i < 4; ++i) a[i] = PACK_OPERAND(weights[2 * i], weights[2 * i + 1]);
+  for (int i = 0; i < 4; ++i)
+    a[i] =
+        P.element_bytes == 2 ? pack_operand(weights[2 * i], weights[2 * i + 1]) : as_tf32(weights[i % 2 * 2 + i / 2]);
 }
 
 // The registers of two neighbouring tiles of columns.
 DEVICE void load_values(u32 corner, u32 (&b)[4]) {
   const u32 lane = threadIdx.x % 32;
-  load_matrices<true>(b, shared_address(dynamic_shared()) + corner + lane % 16 * VALUE_PITCH + lane / 16 * 16);
-}
-#else
-// A lane has the weights of keys 2t and 2t + 1, where the instruction expects t and t + 4. It takes the values to
-// match.
-DEVICE void weights_as_operand(const f32 *weights, u32 (&a)[4]) {
+  if (P.element_bytes == 2) return load_operand<true>(b, corner + lane % 16 * SHARED.value_pitch + lane / 16 * 16);
+  const f32 *values = (const f32 *)(dynamic_shared() + corner + lane % 4 * 2 * SHARED.value_pitch) + lane / 4;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) a[i] = round_to_tf32(weights[i % 2 * 2 + i / 2]);
+  for (int i = 0; i < 4; ++i) b[i] = as_tf32(values[i % 2 * (SHARED.value_pitch / 4) + i / 2 * 8]);
 }
 
-DEVICE void load_values(u32 corner, u32 (&b)[4]) {
-  const f32 *values =
-      (const f32 *)(dynamic_shared() + corner + threadIdx.x % 4 * 2 * VALUE_PITCH) + threadIdx.x % 32 / 4;
+DEVICE void add_values(Sums &sums, const Scores &weights, u32 values) {
 #pragma unroll
-  for (int i = 0; i < 4; ++i) b[i] = round_to_tf32(values[i % 2 * (VALUE_PITCH / 4) + i / 2 * 8]);
-}
-#endif
-
-DEVICE void add_values(f32 (&sums)[MREP][SUMS], const f32 (&weights)[MREP][KEYS / 2], u32 values) {
+  for (int key = 0; key < A.keys; key += 32 / P.element_bytes) {
+    u32 a[P.tiles][4], b[4];
 #pragma unroll
-  for (int key = 0; key < KEYS; key += 32 / ELEMENT_BYTES) {
-    u32 a[MREP][4], b[4];
+    for (int m = 0; m < P.tiles; ++m) weights_as_operand(weights[m] + key / 2, a[m]);
 #pragma unroll
-    for (int m = 0; m < MREP; ++m) weights_as_operand(weights[m] + key / 2, a[m]);
+    for (int column = 0; column < A.columns; column += 16) {
+      load_values(values + key * SHARED.value_pitch + column * P.element_bytes, b);
 #pragma unroll
-    for (int n = 0; n < (WIDTH + 15) / 16; ++n) {
-      load_values(values + key * VALUE_PITCH + 16 * n * ELEMENT_BYTES, b);
-#pragma unroll
-      for (int i = 0; i < 2 * MREP; ++i)
-        multiply(sums[i / 2] + 8 * n + i % 2 * 4, a[i / 2], b[i % 2 * 2], b[i % 2 * 2 + 1]);
+      for (int i = 0; i < 2 * P.tiles; ++i)
+        if (column + i % 2 * 8 < A.columns)
+          multiply(sums[i / 2] + column / 2 + i % 2 * 4, a[i / 2], b[i % 2 * 2], b[i % 2 * 2 + 1]);
     }
   }
 }
 
-KERNEL(THREADS, OCCUPANCY) {
-  const Head at = head_of_block(args);
-  const int blocks = key_blocks(args, at), warp_query = at.first_query + threadIdx.x / 32 * 16 * MREP;
-  const int query = warp_query + threadIdx.x % 32 / 4;
-  await_predecessors();
-  if (blocks) {
-    const Chunk *head = (const Chunk *)args.q + (i64)at.batch * args.q_batch + (i64)at.head * args.q_head;
-    copy_rows<QUERIES, DEPTH, KEY_PITCH>(0, head + (i64)at.first_query * args.q_row, args.q_row,
-                                         args.queries - at.first_query);
-    copy_block(args, at, 0);
-  }
+// ---- Exact products ----
 
-  f32 sums[MREP][SUMS] = {};
-  Row rows[MREP][2];
-#pragma unroll
-  for (int m = 0; m < MREP; ++m) rows[m][0] = rows[m][1] = {float_infinity(1), 0.f};
+template <int N> DEVICE Pack<f32, N> floats_at(u32 place) { return *(const Pack<f32, N> *)(dynamic_shared() + place); }
+
+DEVICE void add_exact_scores(Scores &scores, u32 queries, u32 keys) {
+  queries += (threadIdx.x / 32 * 16 * P.tiles + threadIdx.x % 32 / 4) * SHARED.key_pitch;
+  keys += threadIdx.x % 4 * 2 * SHARED.key_pitch;
 #pragma unroll 1
-  for (u32 block = 0; block < blocks; ++block) {
-    Mask masks[MREP];
+  for (int byte = 0; byte < SHARED.part_bytes; byte += 16) {
+    Pack<f32, 4> q[2 * P.tiles];
 #pragma unroll
-    for (int m = 0; m < (MASK_VARIES_BY_QUERY ? MREP : 1); ++m) load_mask(args, at, query + 16 * m, block, masks[m]);
-    await_copies();
-    if (STAGES > 1 && block + 1 < blocks) copy_block(args, at, block + 1);
-    if (warp_query < args.queries) {
-      f32 scores[MREP][KEYS / 2] = {};
-      score(scores, stage_of(block));
+    for (int r = 0; r < 2 * P.tiles; ++r) q[r] = floats_at<4>(queries + 8 * r * SHARED.key_pitch + byte);
 #pragma unroll
-      for (int m = 0; m < MREP; ++m) {
-        mask_scores(args, at, query + 16 * m, block, masks[MASK_VARIES_BY_QUERY ? m : 0], scores[m]);
-        weigh(scores[m], sums[m], rows[m], false);
+    for (int n = 0; n < SCORES / 2; ++n) {
+      const Pack<f32, 4> k = floats_at<4>(keys + (n / 2 * 8 + n % 2) * SHARED.key_pitch + byte);
+#pragma unroll
+      for (int i = 0; i < 8 * P.tiles; ++i) {
+        f32 &score = scores[i / 8][element_at(i / 4 % 2, n)];
+        score = fmaf(q[i / 4].at[i % 4], k.at[i % 4], score);
       }
-      add_values(sums, scores, stage_of(block) + KEYS * KEY_PITCH);
     }
-    if (STAGES == 1 && block + 1 < blocks) __syncthreads(), copy_block(args, at, block + 1);
+  }
+}
+
+// The four threads that share a row each lend their weights to the others in turn.
+DEVICE void add_exact_values(Sums &sums, const Scores &weights, u32 values) {
+#pragma unroll 1
+  for (int lender = 0; lender < 4; ++lender) {
+#pragma unroll
+    for (int n = 0; n < SCORES / 2; ++n) {
+      f32 weight[2 * P.tiles];
+#pragma unroll
+      for (int r = 0; r < 2 * P.tiles; ++r)
+        weight[r] = __shfl_sync(~0u, weights[r / 2][element_at(r % 2, n)], lender, 4);
+      const u32 row = values + (n / 2 * 8 + 2 * lender + n % 2) * SHARED.value_pitch + threadIdx.x % 4 * 8;
+#pragma unroll
+      for (int c = 0; c < SUMS / 2; c += 2) {
+        const Pack<f32, 2> v = floats_at<2>(row + 16 * c);
+#pragma unroll
+        for (int i = 0; i < 4 * P.tiles; ++i) {
+          f32 &sum = sums[i / 4][element_at(i / 2 % 2, c + i % 2)];
+          sum = fmaf(weight[i / 2], v.at[i % 2], sum);
+        }
+      }
+    }
+  }
+}
+
+KERNEL(THREADS, P.occupancy) {
+  const Tile tile = tile_of_block(args, QUERIES);
+  const Operands from = operands_of(args, tile);
+  const int warp_query = tile.first_query + threadIdx.x / 32 * 16 * P.tiles, query = warp_query + threadIdx.x % 32 / 4;
+  const bool has_queries = warp_query < args.queries;
+  await_predecessors();
+  const Band band = band_of(args, tile.batch);
+  KeyWalk<QUERIES> walk(args, tile);
+  bool more = !walk.done();
+  KeyBlock next = {};
+  if (more) next = walk.take(), copy_step(args, from, tile, band, 0, next.key, 0);
+
+  Sums sums = {};
+  Row rows[P.tiles][2];
+#pragma unroll 1
+  for (u32 step = 0; more;) {
+    const KeyBlock block = next;
+    more = !block.last;
+    if (more) next = walk.take();
+    const bool masked = A.masked && !block.clear;
+    Mask masks[P.tiles];
+#pragma unroll
+    for (int m = 0; m < P.tiles; ++m)
+      if (masked) mask_of_rows<Mask>(args, tile, query + 16 * m)(block.key, masks[m]);
+    Scores scores = {};
+#pragma unroll 1
+    for (int part = 0; part < P.parts; ++part, ++step) {
+      await_copies();
+      const bool same_block = part + 1 < P.parts;
+      if (P.stages > 1 && (same_block || more))
+        copy_step(args, from, tile, band, step + 1, same_block ? block.key : next.key, same_block ? part + 1 : 0);
+      if (P.parts > 1 && part == 0) copy_values(args, from, tile, band, step, block.key);
+      if (has_queries) (P.exact ? add_exact_scores : add_scores)(scores, queries_of(step), keys_of(step));
+    }
+    if (has_queries) {
+#pragma unroll
+      for (int m = 0; m < P.tiles; ++m) {
+        const f32 factor = cap_scores(scores[m]);
+        if (masked) masks[m].apply(scores[m], factor);
+        hide_outside(scores[m], band, warp_query + 16 * m, block.key);
+        f32 fades[2];
+        weigh<WEIGHING>(scores[m], masked ? 1.f : factor, rows[m], fades);
+        fade_sums(sums[m], fades);
+      }
+      (P.exact ? add_exact_values : add_values)(sums, scores, values_of(step - 1));
+    }
+    if (P.stages == 1 && more) __syncthreads(), copy_step(args, from, tile, band, step, next.key, 0);
   }
 #pragma unroll
-  for (int r = 0; r < 2 * MREP; ++r) store_row(args, sums[r / 2], r % 2, rows[r / 2][r % 2].total, at, query + 8 * r);
+  for (int r = 0; r < 2 * P.tiles; ++r) {
+    const Row row = rows[r / 2][r % 2];
+    store_row(args, sums[r / 2], r % 2, row.reference, row_total(row), tile, query + 8 * r);
+  }
 }
