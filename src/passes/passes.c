@@ -4,6 +4,7 @@
 #include "ir/verify.h"
 #include "passes/pass.h"
 #include "passes/precision/source_facts.h"
+#include "passes/recover/mask_terms.h"
 
 void ungroup_norms(Pass *pass, Graph *graph);
 
@@ -19,6 +20,9 @@ typedef enum PassId {
   SOFTMAX,
   ATTENTION,
   MASKS,
+  DIAGONALS,
+  BLOCKS,
+  COPIES,
   CROPS,
   PADDING,
   INTEGERS,
@@ -58,6 +62,9 @@ static const struct {
     [SOFTMAX] = {"softmax", recover_softmax, false},
     [ATTENTION] = {"attention", recover_attention, false},
     [MASKS] = {"masks", simplify_masks, false},
+    [DIAGONALS] = {"diagonals", shrink_diagonals, false},
+    [BLOCKS] = {"blocks", summarise_masks, true},
+    [COPIES] = {"copies", copy_masks, true},
     [CROPS] = {"crops", crop_products, false},
     [PADDING] = {"padding", absorb_padding, false},
     [INTEGERS] = {"integers", multiply_codes, false},
@@ -84,12 +91,13 @@ static const PassId schedule[] = {
     BROADCASTS, FOLD, INDICES, SIMPLIFY, POWERS, COMMON,   // and what that uncovered
     GELU, SOFTMAX, ATTENTION, MASKS, GROUPS,               // recover what exporters took apart
     CROPS,                                                 // leave out rows that nothing reads
+    BROADCASTS, DIAGONALS, BLOCKS,                         // make attention masks cheap
     PADDING, INTEGERS, BROADCASTS, FOLD,                   // multiply quantised operands as they are
     JOINS, PICTURES,                                       // leave less to copy
     PATCHES, HOIST, NORMS, SCALES,                                // shape each product and its epilogue
     BROADCASTS, FOLD, COMMON, MATMULS, RECIPROCALS,        // merge products
     BROADCASTS, FOLD, SIMPLIFY, COMMON,                    // tidy again
-    PRECISION, ROUNDING, PAIRS, REQUANTISE, ORDER};
+    PRECISION, ROUNDING, PAIRS, REQUANTISE, ORDER, COPIES};
 // clang-format on
 
 int passes_count(void) { return PASS_COUNT; }

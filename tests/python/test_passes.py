@@ -63,13 +63,13 @@ def last_graph(folder: Path) -> str:
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
-def test_attention_is_fused_only_where_it_is_the_same(
+def test_attention_is_fused_in_each_spelling(
     ferrule: Ferrule, rng: np.random.Generator, tmp_path: Path, spelling: str
 ) -> None:
     flags = ["--dump", str(tmp_path / "graphs")]
     ferrule.compare(layer(spelling, rng), feed(rng, 3, 9), feed(rng, 2, 21), flags=flags)
     graph = last_graph(tmp_path / "graphs")
-    assert ("= attention" in graph) == (spelling != "mildly_filled")
+    assert "= attention" in graph
     assert "map.gelu" in graph
 
 

@@ -64,9 +64,16 @@ typedef enum Spelling {
   STRICT_CAUSAL,
   CAUSAL_AND_PADDING,
   FINITE_CAUSAL_AND_PADDING,
-  // Not attention:
   WEAK_FILL,
+  FLOORED,
+  SHIFTED,
+  CAPPED,
+  ZEROED_WEIGHTS,
+  // Not attention:
   OTHER_AXIS,
+  CAPPED_AFTER_MASK,
+  ZEROED_OTHER_WEIGHTS,
+  ZEROED_AFTER_WEAK_FILL,
   WEIGHTS_READ_TWICE,
   OTHER_GUARD,
   NEGATIVE_SCALE,
@@ -92,8 +99,10 @@ static Value *constant_mask(Graph *g, Spelling spelling) {
   return op_constant(g, DTYPE_F32, &SHAPE(size_of(LENGTH), size_of(LENGTH)), data);
 }
 
-static Value *masked(Graph *g, Value *scores, Size length, Spelling spelling) {
-  Value *padding = input_of(g, DTYPE_BOOL, SHAPE(size_of(BATCH), size_of(1), size_of(1), length));
+static Value *capped(Graph *g, Value *scores) { return times(g, op_unary(g, SCALAR_TANH, times(g, scores, 0.5)), 2); }
+
+static Value *masked(Graph *g, Value *scores, Value *padding, Spelling spelling) {
+  const Size length = padding->shape.dims[3];
   Value *keys = op_iota(g, length), *queries = op_iota_along(g, length, 0, 2), *zero = number_of(g, 0);
   Value *both = op_binary(g, SCALAR_AND, op_binary(g, SCALAR_LE, keys, queries), padding);
   switch (spelling) {
@@ -101,7 +110,14 @@ static Value *masked(Graph *g, Value *scores, Size length, Spelling spelling) {
   case ADDED_MASK: return op_add(g, op_select(g, padding, zero, number_of(g, -FLT_MAX)), scores);
   case FILLED_MASK:
     return op_select(g, padding, op_add(g, scores, weights_of(g, DIMS(HEADS, 1, 1))), number_of(g, -FLT_MAX));
-  case WEAK_FILL: return op_select(g, padding, scores, number_of(g, -1e4));
+  case ZEROED_AFTER_WEAK_FILL:
+  case WEAK_FILL: return op_select(g, padding, scores, number_of(g, spelling == WEAK_FILL ? -1e4 : -1));
+  case ZEROED_OTHER_WEIGHTS:
+  case ZEROED_WEIGHTS: return op_select(g, padding, scores, number_of(g, -FLT_MAX));
+  case FLOORED: return op_binary_number(g, SCALAR_MAX, masked(g, scores, padding, GUARDED_MASK), -FLT_MAX);
+  case SHIFTED: return op_sub(g, scores, op_reduce(g, scores, REDUCE_MAX, 1u << 3));
+  case CAPPED: return masked(g, capped(g, scores), padding, ADDED_MASK);
+  case CAPPED_AFTER_MASK: return capped(g, masked(g, scores, padding, ADDED_MASK));
   case OTHER_GUARD:
   case GUARDED_MASK: return op_add(g, scores, op_select(g, padding, zero, number_of(g, -INFINITY)));
   case COMPUTED_CAUSAL: return op_select(g, op_binary(g, SCALAR_LT, queries, keys), number_of(g, -FLT_MAX), scores);
@@ -129,7 +145,10 @@ static Value *attention(Graph *g, int variant) {
                       ? op_matmul(g, times(g, x[0], 0.6), times(g, keys, 0.6))
                       : op_binary_number(g, SCALAR_DIV, op_matmul(g, x[0], keys), spelling == NEGATIVE_SCALE ? -3 : 3);
   name_next(g, "softmax");
-  Value *p = op_softmax(g, masked(g, scores, length, spelling), spelling == OTHER_AXIS ? last - 1 : last);
+  Value *padding = input_of(g, DTYPE_BOOL, SHAPE(size_of(BATCH), size_of(1), size_of(1), length));
+  Value *p = op_softmax(g, masked(g, scores, padding, spelling), spelling == OTHER_AXIS ? last - 1 : last);
+  if (spelling == ZEROED_WEIGHTS || spelling == ZEROED_AFTER_WEAK_FILL) p = op_select(g, padding, p, number_of(g, 0));
+  if (spelling == ZEROED_OTHER_WEIGHTS) p = op_select(g, padding, number_of(g, 0), p);
   if (spelling == GUARDED_MASK || spelling == CAUSAL_AND_PADDING || spelling == OTHER_GUARD)
     p = op_select(g, op_binary(g, SCALAR_NE, p, p), number_of(g, spelling == OTHER_GUARD), p);
   name_next(g, "mix");
@@ -138,14 +157,16 @@ static Value *attention(Graph *g, int variant) {
 }
 
 static void attention_is_recovered(Arena *arena) {
-  for (int spelling = 0; spelling < WEAK_FILL; ++spelling) {
+  for (int spelling = 0; spelling < OTHER_AXIS; ++spelling) {
     const Module *module = rewritten(arena, attention, spelling, plain, 1e-6);
     const Node *node = find_op(module, OP_ATTENTION, 0);
     const bool causal = spelling == CONSTANT_CAUSAL || (spelling >= COMPUTED_CAUSAL && spelling <= CAUSAL_AND_PADDING);
     const bool unmasked = spelling <= SCALE_ON_BOTH || spelling == MERGED_HEADS || spelling == GROUPED_KEYS ||
-                          spelling == ZERO_MASK || (causal && spelling != CAUSAL_AND_PADDING);
+                          spelling == ZERO_MASK || spelling == SHIFTED || (causal && spelling != CAUSAL_AND_PADDING);
+    const bool replaces = spelling == FILLED_MASK || spelling == WEAK_FILL || spelling == ZEROED_WEIGHTS;
     assert_int_equal(100 * spelling + node->as.attention.causal, 100 * spelling + causal);
-    assert_int_equal(100 * spelling + node->input_count, 100 * spelling + 4 - unmasked);
+    assert_int_equal(100 * spelling + node->input_count, 100 * spelling + 4 - unmasked + replaces);
+    assert_true(node->as.attention.soft_cap == (spelling == CAPPED ? 2 : 0));
     for (int i = 0; i < 3; ++i) assert_true(value_is(node->inputs[i]->node->inputs[0], OP_INPUT));
     assert_true(size_is(node->inputs[1]->shape.dims[1], spelling == GROUPED_KEYS ? 2 : HEADS));
     assert_true(has_source(node, "scores") && has_source(node, "softmax") && has_source(node, "mix"));
@@ -154,7 +175,7 @@ static void attention_is_recovered(Arena *arena) {
 }
 
 static void near_misses_stay_apart(Arena *arena) {
-  for (int spelling = WEAK_FILL; spelling < SPELLINGS; ++spelling)
+  for (int spelling = OTHER_AXIS; spelling < SPELLINGS; ++spelling)
     assert_int_equal(count_ops(rewritten(arena, attention, spelling, plain, 1e-6), OP_ATTENTION), 0);
 }
 

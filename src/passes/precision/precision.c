@@ -23,6 +23,7 @@ typedef struct Traits {
   bool coordinate; // flows into an index, a rounding or an angle, where a small error becomes a large one
   bool delicate;   // is kept in float32, though a product may read a rounded copy
   bool operand;    // a narrow product reads it
+  bool biases;     // is looked up, scaled or added to make a term of a narrow attention's scores
 } Traits;
 
 typedef struct Chooser {
@@ -155,7 +156,7 @@ static bool reads_coordinates(const Node *node) {
 }
 
 static bool reads_delicately(const Node *node, int index) {
-  if (node->op == OP_ATTENTION) return index == 3;
+  if (node->op == OP_ATTENTION) return index >= 3;
   if (node->op == OP_REDUCE) return node->as.reduce.kind > REDUCE_MAX;
   return node->op == OP_SOFTMAX || node->op == OP_SORT || node->op == OP_SCAN || node_is_map(node, SCALAR_EXP) ||
          node_is_opaque(node) || (node->op == OP_OUTPUT && node->graph->owner);
@@ -190,6 +191,11 @@ static bool holds_codes(const Node *node) {
   return node->op == OP_QUANTIZE || (node->op != OP_MAP && (type == DTYPE_I8 || type == DTYPE_U8));
 }
 
+static bool passes_bias_on(const Node *node) {
+  return node->op == OP_GATHER || node->op == OP_PAD || node_is_map(node, SCALAR_ADD) ||
+         node_is_map(node, SCALAR_MUL) || node_is_map(node, SCALAR_SELECT);
+}
+
 static void look_backwards(const Chooser *c, Node *node) {
   const Traits *traits = &c->traits[node->position];
   const bool product = multiplies(node);
@@ -201,6 +207,7 @@ static void look_backwards(const Chooser *c, Node *node) {
     const bool real = node->output_count && (dtype_is_float(node->outputs[0]->type) || holds_codes(node));
     input->reaches |= product ? factor : traits->reaches && real;
     input->operand |= factor && narrow;
+    input->biases |= product ? narrow && !factor : traits->biases && passes_bias_on(node);
     input->coordinate |= reads_coordinates(node) || (traits->coordinate && real && (!product || !node->arithmetic));
     input->delicate |= reads_delicately(node, i) || (!narrow && (factor || traits->pinned));
   }
@@ -218,7 +225,9 @@ static DType choose_storage(const Chooser *c, const Node *node) {
   if (traits->precision < PRECISION_FP16 || !node->input_count || traits->weight || node_is_opaque(node))
     return DTYPE_F32;
   if (traits->counts || traits->coordinate || traits->delicate || node_is_8_bit(node)) return DTYPE_F32;
-  if (!traits->operand && (!traits->activation || !traits->reaches || traits->statistic || is_square(node)))
+  const bool small_product = traits->biases && node->op == OP_MATMUL && node->arithmetic >= ARITHMETIC_F16;
+  if (!traits->operand && !small_product &&
+      (!traits->activation || !traits->reaches || traits->statistic || is_square(node)))
     return DTYPE_F32;
   if (traits->precision == PRECISION_BF16) return DTYPE_BF16;
   if (!traits->unfit || traits->pinned) return DTYPE_F16;

@@ -1,7 +1,10 @@
-// Recovers attention from softmax(q k' * scale + mask) v, however the scale, the masks and the heads are spelled.
-#include "passes/pass.h"
+// Recovers attention from softmax(q k' * scale + mask) v, however the scale, a soft cap, the masks and the heads are
+// spelled.
+#include <math.h>
 
-enum { MOST_STEPS = 8 };
+#include "passes/recover/mask_terms.h"
+
+enum { MOST_STEPS = 12 };
 
 // One node between the first matmul and the softmax, and which of its inputs is the scores.
 typedef struct Step {
@@ -14,6 +17,7 @@ typedef struct Match {
   int step_count;
   Step steps[MOST_STEPS]; // last first
   bool zero_masked_rows;
+  const Node *zeroing; // a Where that puts 0 in place of some weights, or NULL
 } Match;
 
 // A reshape of the leading axes alone.
@@ -29,17 +33,18 @@ static bool regroups_heads(const Value *value) {
 
 static bool is_usable_factor(double factor) { return factor > 0x1p-30 && factor < 0x1p30; }
 
-// Putting a number in place of a score is the same as adding it, if the number is so large that it absorbs the score.
-static bool absorbs_scores(Value *fill) {
+static bool is_outweighing(Value *fill) {
   double number;
-  return uniform_number(fill, &number) && number <= -1e12;
+  return uniform_number(fill, &number) && number <= OUTWEIGHING;
 }
 
 static bool may_lead_to_products(Value *value, int way) {
   double factor;
-  if (regroups_heads(value)) return true;
+  if (regroups_heads(value) || is_map(value, SCALAR_TANH)) return true;
   if (match_scaling(value, &factor) == operand(value, way)) return is_usable_factor(factor);
-  if (is_map(value, SCALAR_SELECT)) return way > 0 && absorbs_scores(operand(value, 3 - way));
+  if (is_map(value, SCALAR_SELECT)) return way > 0;
+  // A floor this low absorbs the score, and so is a floor of the mask.
+  if (is_map(value, SCALAR_MAX)) return is_outweighing(operand(value, !way));
   return is_map(value, SCALAR_ADD) || (is_map(value, SCALAR_SUB) && way == 0);
 }
 
@@ -74,16 +79,36 @@ static Value *beneath_rounding(const Pass *pass, Value *value) {
   return p->type == DTYPE_F32 && half->use_count == 1 && p->use_count == 1 ? p : NULL;
 }
 
+// The branch of a Where that is not 0.
+static int weights_branch(const Node *select) { return value_is_uniform(select->inputs[1], 0) ? 2 : 1; }
+
+static Value *beneath_zeroing(Match *match, Value *value) {
+  if (match->zeroing || !is_map(value, SCALAR_SELECT)) return NULL;
+  const int branch = weights_branch(value->node);
+  if (!value_is_uniform(operand(value, 3 - branch), 0) || operand(value, branch)->use_count != 1) return NULL;
+  match->zeroing = value->node;
+  return operand(value, branch);
+}
+
+// Zeroing the weights of the keys that were hidden just before the softmax matters only to a query that sees none.
+static bool zeroes_hidden_keys(const Match *match) {
+  const Node *last = match->step_count ? match->steps[0].node : NULL;
+  const int branch = weights_branch(match->zeroing);
+  return last && node_is_map(last, SCALAR_SELECT) && last->inputs[0] == match->zeroing->inputs[0] &&
+         match->steps[0].way == branch && is_outweighing(last->inputs[3 - branch]);
+}
+
 static bool match_weights(const Pass *pass, Match *match, Value *weights) {
   if (weights->use_count != 1) return false;
   for (int step = 0; step < MOST_STEPS && weights && !value_is(weights, OP_SOFTMAX); ++step) {
     Value *inner = beneath_nan_guard(weights);
+    if (!inner) inner = beneath_zeroing(match, weights);
     match->zero_masked_rows |= inner != NULL;
     if (!inner && regroups_heads(weights) && operand(weights, 0)->use_count == 1) inner = operand(weights, 0);
     weights = inner ? inner : beneath_rounding(pass, weights);
   }
   return weights && value_is(weights, OP_SOFTMAX) && weights->node->as.axis == weights->shape.rank - 1 &&
-         find_products(match, operand(weights, 0), 0);
+         find_products(match, operand(weights, 0), 0) && (!match->zeroing || zeroes_hidden_keys(match));
 }
 
 // ---- Building ----
@@ -136,41 +161,69 @@ static Value *distinct_heads(Graph *g, Value *x) {
   return op_squeeze(g, first_along(g, grouped, 1u << 2), 2);
 }
 
-// Follows the steps forwards, keeping the scores as q k' * scale + mask. Returns the mask, or NULL.
-static Value *build_mask(Graph *g, const Match *match, const Shape *heads, double *scale) {
-  Value *mask = NULL;
+// The scores so far: (kept ? factor * f(q k') : 0) + mask, where f is tanh(inner_factor * x) or nothing.
+typedef struct Scores {
+  double factor, inner_factor; // the second is 0 without a tanh
+  Value *mask, *kept;          // NULL for 0 and for true
+} Scores;
+
+static void apply_mask(Graph *g, Scores *scores, Step step, const Shape *heads, Value *fill) {
+  const Node *node = step.node;
+  Value *inputs[3] = {0};
+  for (int j = 0; j < node->input_count; ++j)
+    inputs[j] = j != step.way  ? with_heads(g, node->inputs[j], heads)
+                : scores->mask ? scores->mask
+                               : op_number(g, DTYPE_F32, 0);
+  if (node_is_map(node, SCALAR_SELECT)) {
+    Value *kept = step.way == 1 ? inputs[0] : op_binary_number(g, SCALAR_XOR, inputs[0], 1);
+    scores->kept = scores->kept ? op_binary(g, SCALAR_AND, scores->kept, kept) : kept;
+    if (fill) inputs[3 - step.way] = fill;
+  }
+  scores->mask =
+      !scores->mask && node_is_map(node, SCALAR_ADD) ? inputs[!step.way] : op_map(g, node->as.scalar, inputs);
+}
+
+// Follows the steps forwards. Returns false if they are not of that form.
+static bool follow_steps(Graph *g, const Match *match, const Shape *heads, Scores *scores) {
   for (int i = match->step_count - 1; i >= 0; --i) {
     const Node *node = match->steps[i].node;
-    const int way = match->steps[i].way;
     double factor;
     if (node->op == OP_VIEW) continue;
     if (match_scaling(node->outputs[0], &factor)) {
-      *scale *= factor;
-      if (mask) mask = op_binary_number(g, SCALAR_MUL, mask, factor);
-      continue;
+      scores->factor *= factor;
+      if (scores->mask) scores->mask = op_binary_number(g, SCALAR_MUL, scores->mask, factor);
+    } else if (node_is_map(node, SCALAR_TANH)) {
+      if (scores->mask || scores->inner_factor != 0) return false;
+      *scores = (Scores){.factor = 1, .inner_factor = scores->factor};
+    } else {
+      apply_mask(g, scores, match->steps[i], heads, !i && match->zeroing ? op_number(g, DTYPE_F32, -INFINITY) : NULL);
     }
-    Value *inputs[3] = {0};
-    for (int j = 0; j < node->input_count; ++j) inputs[j] = j == way ? mask : with_heads(g, node->inputs[j], heads);
-    if (!mask) inputs[way] = op_number(g, DTYPE_F32, 0);
-    mask = !mask && node_is_map(node, SCALAR_ADD) ? inputs[!way] : op_map(g, node->as.scalar, inputs);
   }
-  return mask;
+  return true;
 }
 
 static void fuse(Pass *pass, Node *last, const Match *match) {
   Graph *g = rewrite_at(last);
-  double scale = 1;
-  Value *q = without_factors(g, operand(match->products, 0), &scale, 0);
-  Value *k = without_factors(g, operand(match->products, 1), &scale, 0);
+  Scores scores = {.factor = 1};
+  Value *q = without_factors(g, operand(match->products, 0), &scores.factor, 0);
+  Value *k = without_factors(g, operand(match->products, 1), &scores.factor, 0);
   const Shape heads = batch_and_heads(match, q);
-  Value *mask = build_mask(g, match, &heads, &scale);
-  if (!is_usable_factor(scale)) return;
+  if (!follow_steps(g, match, &heads, &scores)) return;
+  const bool capped = scores.inner_factor != 0;
+  const double scale = capped ? scores.factor * scores.inner_factor : scores.factor;
+  if (!is_usable_factor(scale) || !is_usable_factor(scores.factor)) return;
   k = with_heads(g, op_swap_axes(g, k, k->shape.rank - 2, k->shape.rank - 1), &heads);
   Value *v = with_heads(g, last->inputs[1], &heads), *few_k = distinct_heads(g, k), *few_v = distinct_heads(g, v);
   const bool grouped = size_same(few_k->shape.dims[1], few_v->shape.dims[1]);
-  Value *result =
-      op_attention(g, with_heads(g, q, &heads), grouped ? few_k : k, grouped ? few_v : v, mask,
-                   (AttentionAttributes){.scale = (float)scale, .zero_masked_rows = match->zero_masked_rows});
+  const AttentionOperands operands = {.q = with_heads(g, q, &heads),
+                                      .k = grouped ? few_k : k,
+                                      .v = grouped ? few_v : v,
+                                      .mask = scores.mask,
+                                      .kept = scores.kept};
+  Value *result = op_attention_of(g, &operands,
+                                  (AttentionAttributes){.scale = (float)scale,
+                                                        .zero_masked_rows = match->zero_masked_rows,
+                                                        .soft_cap = capped ? (float)scores.factor : 0});
   result->node->origin = origin_merge(pass->module, match->products->node->origin, last->origin);
   replace_node(pass, last, op_reshape(g, result, &last->outputs[0]->shape));
 }

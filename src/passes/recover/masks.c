@@ -1,158 +1,303 @@
-// Drops an attention's mask if it is all zeros, and turns the part of it that hides later keys into the causal flag.
+// Finds the band of diagonals outside which an attention's mask hides every key, makes that the node's causal limit and
+// window, and simplifies the mask to what it says within the band. A mask of zeros goes altogether.
 #include <math.h>
 
 #include "eval/eval.h"
-#include "ir/attention.h"
 #include "ir/ramp.h"
-#include "passes/pass.h"
+#include "passes/recover/mask_terms.h"
 
-enum { MOST_ELEMENTS = 1 << 24, MOST_DEPTH = 4 };
+enum { MOST_ELEMENTS = 1 << 24, MOST_DEPTH = 6 };
 
-// A mask, as a causal rule and the rest of it.
-typedef struct Split {
-  bool found, causal;
-  Size offset;
-  Value *rest; // NULL if nothing is left
-} Split;
+// The places where first <= key - query <= last. All zeros is every place.
+typedef struct Band {
+  bool has_first, has_last;
+  Size first, last;
+} Band;
 
-// The map that the value is, or is one view of; or NULL.
-static const Node *map_beneath(const Value *value) {
-  const Node *node = value_is(value, OP_VIEW) ? operand(value, 0)->node : value->node;
-  return node->op == OP_MAP ? node : NULL;
+static const Band EVERYWHERE = {0};
+
+static Band intersect(Band a, Band b) {
+  if (b.has_first) a.first = a.has_first ? size_max(a.first, b.first) : b.first;
+  if (b.has_last) a.last = a.has_last ? size_min(a.last, b.last) : b.last;
+  return (Band){a.has_first || b.has_first, a.has_last || b.has_last, a.first, a.last};
 }
 
-// That map's input, seen as the value sees its result.
-static Value *input_seen(Graph *g, Value *value, int index) {
-  Value *input = map_beneath(value)->inputs[index];
-  return value_is(value, OP_VIEW) ? op_view(g, input, &value->shape, &value->node->as.view) : input;
+// Drops an edge that no query reaches.
+static Band trim(Band band, const Shape *scores) {
+  if (band.has_first && size_proves_le(band.first, size_sub(size_of(1), scores->dims[2])))
+    band.has_first = false, band.first = size_of(0);
+  if (band.has_last && size_proves_le(size_plus(scores->dims[3], -1), band.last))
+    band.has_last = false, band.last = size_of(0);
+  return band;
+}
+
+static bool contains(Band outer, Band inner) {
+  return (!outer.has_first || (inner.has_first && size_proves_le(outer.first, inner.first))) &&
+         (!outer.has_last || (inner.has_last && size_proves_le(inner.last, outer.last)));
+}
+
+static bool gives_each_query_a_key(Band band, const Shape *scores) {
+  return (!band.has_last || size_proves_le(size_of(0), band.last)) &&
+         (!band.has_first || size_proves_le(size_add(band.first, scores->dims[2]), scores->dims[3])) &&
+         (!band.has_first || !band.has_last || size_proves_le(band.first, band.last));
+}
+
+// ---- Comparisons of positions ----
+
+static bool slopes_by(const Strided *ramp, const Shape *shape, int64_t per_key) {
+  const int64_t wanted[] = {0, 0, -per_key, per_key};
+  for (int axis = 0; axis < 4; ++axis)
+    if (!size_is(shape->dims[axis], 1) && !size_is(ramp->strides[axis], wanted[axis])) return false;
+  return true;
+}
+
+// Where low * low_sign + gap <= high, for ramps.
+static bool band_of_order(Value *low, int64_t gap, Value *high, int64_t low_sign, Band *band) {
+  Strided lower, margin;
+  if (!value_as_ramp(low, &lower) || !value_as_ramp(high, &margin)) return false;
+  margin.offset = size_plus(size_sub(margin.offset, size_times(lower.offset, low_sign)), -gap);
+  for (int axis = 0; axis < 4; ++axis)
+    margin.strides[axis] = size_sub(margin.strides[axis], size_times(lower.strides[axis], low_sign));
+  const bool falls = slopes_by(&margin, &low->shape, -1);
+  *band = falls ? (Band){.has_last = true, .last = margin.offset}
+                : (Band){.has_first = true, .first = size_times(margin.offset, -1)};
+  return falls || slopes_by(&margin, &low->shape, 1);
+}
+
+// True if the condition has that truth in a band, and nowhere else.
+static bool band_of_comparison(Graph *g, Value *condition, bool truth, Band *band) {
+  const Node *map = map_beneath(condition);
+  if (!map || !(node_is_map(map, SCALAR_LE) || node_is_map(map, SCALAR_LT))) return false;
+  Value *low = input_seen(g, condition, !truth), *high = input_seen(g, condition, truth);
+  const int64_t gap = node_is_map(map, SCALAR_LT) == truth;
+  if (!map_beneath(low) || !node_is_map(map_beneath(low), SCALAR_ABS)) return band_of_order(low, gap, high, 1, band);
+  Band other;
+  low = input_seen(g, low, 0);
+  if (!band_of_order(low, gap, high, 1, band) || !band_of_order(low, gap, high, -1, &other)) return false;
+  *band = intersect(*band, other);
+  return true;
 }
 
 // ---- Constants ----
 
-typedef enum Entry { ENTRY_SHOWS, ENTRY_HIDES, ENTRY_OUTWEIGHS, ENTRY_OTHER } Entry;
-
-// A finite number this low hides a key from any query that sees another.
-static Entry entry_of_number(double number) {
-  return number == 0           ? ENTRY_SHOWS
-         : number == -INFINITY ? ENTRY_HIDES
-         : number <= -1e12     ? ENTRY_OUTWEIGHS
-                               : ENTRY_OTHER;
-}
-
-static Entry entry_at(const HostTensor *tensor, int64_t index, bool shown) {
-  if (tensor->type != DTYPE_BOOL) return entry_of_number(((const float *)tensor->data)[index]);
-  return ((const uint8_t *)tensor->data)[index] == shown ? ENTRY_SHOWS : ENTRY_HIDES;
-}
-
-static Split split_tensor(const HostTensor *tensor, const Shape *shape, bool shown, bool alone) {
-  const int64_t count = host_tensor_count(tensor), rows = tensor->dims[2], columns = tensor->dims[3];
-  int64_t seen = 0;
-  while (seen < count && entry_at(tensor, seen, shown) == ENTRY_SHOWS) ++seen;
-  if (seen == count) return (Split){.found = tensor->type != DTYPE_BOOL};
-  if (!seen || seen >= columns || !size_is(shape->dims[2], rows) || !size_is(shape->dims[3], columns))
-    return (Split){0};
-  for (int64_t i = 0; i < count; ++i) {
-    const Entry entry = entry_at(tensor, i, shown);
-    const bool hides = entry == ENTRY_HIDES || (entry == ENTRY_OUTWEIGHS && alone);
-    if (i % columns < i / columns % rows + seen ? entry != ENTRY_SHOWS : !hides) return (Split){0};
-  }
-  return (Split){true, true, size_of(seen - 1), NULL};
-}
-
-// For a float32 mask, or for a condition that is `shown` where a key is seen. `alone` if no other mask is added.
-static Split split_constant(Graph *g, Value *value, bool shown, bool alone) {
-  Value *core = first_along(g, value, repeated_axes(value));
-  if (!shape_is_constant(&core->shape) || size_is(shape_count(&core->shape), 0)) return (Split){0};
-  Arena *arena = arena_open();
+// A constant mask, row by row.
+typedef struct Rows {
   HostTensor tensor;
-  Split split = {0};
-  if (eval_constant(arena, core, MOST_ELEMENTS, &tensor)) split = split_tensor(&tensor, &value->shape, shown, alone);
-  arena_close(arena);
-  return split;
+  int64_t count, queries, keys;
+} Rows;
+
+static bool evaluate(Arena *arena, Graph *g, Value *value, Rows *rows) {
+  Value *core = without_repeats(g, value);
+  if (!shape_is_constant(&core->shape) || size_is(shape_count(&core->shape), 0) ||
+      !eval_constant(arena, core, MOST_ELEMENTS, &rows->tensor))
+    return false;
+  rows->queries = rows->tensor.dims[2];
+  rows->keys = rows->tensor.dims[3];
+  rows->count = host_tensor_count(&rows->tensor) / rows->keys;
+  return true;
 }
 
-// ---- Expressions ----
-
-// key <= query + offset, from a comparison of ramps.
-static Split split_comparison(Graph *g, Value *condition, bool shown) {
-  Strided margin; // not negative where the key is seen
-  if (!ramp_difference(input_seen(g, condition, !shown), input_seen(g, condition, shown), &margin)) return (Split){0};
-  static const int64_t wanted[] = {0, 0, 1, -1};
-  for (int axis = 0; axis < 4; ++axis)
-    if (!size_is(condition->shape.dims[axis], 1) && !size_is(margin.strides[axis], wanted[axis])) return (Split){0};
-  const bool strict = node_is_map(map_beneath(condition), SCALAR_LT) == shown;
-  return (Split){true, true, size_plus(margin.offset, -strict), NULL};
+static double entry(const Rows *rows, int64_t row, int64_t key) {
+  const int64_t index = row * rows->keys + key;
+  return rows->tensor.type == DTYPE_BOOL ? (double)((const uint8_t *)rows->tensor.data)[index]
+                                         : ((const float *)rows->tensor.data)[index];
 }
 
-// The rest is a condition too, with the same meaning of `shown`.
-static Split split_condition(Graph *g, Value *condition, bool shown, int depth) {
-  const Node *map = depth < MOST_DEPTH ? map_beneath(condition) : NULL;
-  if (!map) return split_constant(g, condition, shown, true);
-  if (node_is_map(map, SCALAR_LE) || node_is_map(map, SCALAR_LT)) return split_comparison(g, condition, shown);
-  if (node_is_map(map, SCALAR_XOR) && value_is_uniform(map->inputs[1], 1)) {
-    Split split = split_condition(g, input_seen(g, condition, 0), !shown, depth + 1);
-    if (split.rest) split.rest = op_binary_number(g, SCALAR_XOR, split.rest, 1);
-    return split;
-  }
-  for (int side = 0; side < 2 && node_is_map(map, shown ? SCALAR_AND : SCALAR_OR); ++side) {
-    Split split = split_condition(g, input_seen(g, condition, side), shown, depth + 1);
-    if (!split.found) continue;
-    Value *other = input_seen(g, condition, !side);
-    split.rest = split.rest ? op_binary(g, map->as.scalar, split.rest, other) : other;
-    return split;
-  }
-  return (Split){0};
+static bool has_every_place(const Rows *rows, const Value *value) {
+  return size_is(value->shape.dims[2], rows->queries) && size_is(value->shape.dims[3], rows->keys);
 }
 
-// A finite fill gives a query whose keys are all hidden the mean of every value, later ones included. So it is causal
-// only if each query is sure to see a key.
-static Split split_select(Graph *g, Value *mask, int fill_side, bool alone) {
-  double fill;
-  if (!uniform_number(map_beneath(mask)->inputs[fill_side], &fill)) return (Split){0};
-  const Entry entry = entry_of_number(fill);
-  if (entry != ENTRY_HIDES && entry != ENTRY_OUTWEIGHS) return (Split){0};
-  Split split = split_condition(g, input_seen(g, mask, 0), fill_side == 2, 0);
-  if (!split.found) return split;
-  Value *inputs[] = {split.rest, input_seen(g, mask, 1), input_seen(g, mask, 2)}, *kept = inputs[3 - fill_side];
-  split.rest = split.rest ? op_map(g, SCALAR_SELECT, inputs) : value_is_uniform(kept, 0) ? NULL : kept;
-  const bool sees_a_key = alone && !split.rest && size_proves_le(size_of(0), split.offset);
-  return entry == ENTRY_HIDES || sees_a_key ? split : (Split){0};
-}
-
-static Split split_mask(Graph *g, Value *mask, int depth) {
-  const Node *map = depth < MOST_DEPTH ? map_beneath(mask) : NULL;
-  for (int side = 0; map && side < 2; ++side) {
-    Split split = {0};
-    if (node_is_map(map, SCALAR_SELECT)) split = split_select(g, mask, side + 1, !depth);
-    if (node_is_map(map, SCALAR_ADD) && (split = split_mask(g, input_seen(g, mask, side), depth + 1)).found) {
-      Value *other = input_seen(g, mask, !side);
-      split.rest = split.rest ? op_add(g, split.rest, other) : other;
+// The band that holds all the entries outside [lowest, highest], if it holds no others.
+static Band band_of_constant(Graph *g, Value *value, double lowest, double highest) {
+  Arena *arena = arena_open();
+  Rows rows;
+  int64_t first = INT32_MAX, last = -INT32_MAX, shown = 0, within = 0;
+  const int64_t count = evaluate(arena, g, value, &rows) && has_every_place(&rows, value) ? rows.count : 0;
+  for (int64_t row = 0; row < count; ++row)
+    for (int64_t key = 0, query = row % rows.queries; key < rows.keys; ++key) {
+      if (entry(&rows, row, key) >= lowest && entry(&rows, row, key) <= highest) continue;
+      first = min_i64(first, key - query), last = max_i64(last, key - query), ++shown;
     }
-    if (split.found) return split;
+  for (int64_t row = 0; row < count; ++row)
+    within += max_i64(min_i64(row % rows.queries + last + 1, rows.keys) - max_i64(row % rows.queries + first, 0), 0);
+  arena_close(arena);
+  return shown && shown == within ? (Band){true, true, size_of(first), size_of(last)} : EVERYWHERE;
+}
+
+static Value *number_like(Graph *g, const Value *value, double number) {
+  return op_broadcast(g, op_number(g, value->type, number), &value->shape);
+}
+
+// One number, if the constant is that throughout the band. Otherwise a mask loses what it has outside the band.
+static Value *constant_within(Graph *g, Value *value, Band band) {
+  Arena *arena = arena_open();
+  Rows rows = {0};
+  bool uniform = evaluate(arena, g, value, &rows), any = false, cleared = false;
+  if (!has_every_place(&rows, value) || !size_is_constant(band.first) || !size_is_constant(band.last))
+    band = EVERYWHERE;
+  float *kept = arena_new(arena, float, value->type == DTYPE_F32 ? rows.count * rows.keys : 0);
+  double number = 0;
+  for (int64_t row = 0; row < rows.count; ++row)
+    for (int64_t key = 0, query = row % rows.queries; key < rows.keys; ++key) {
+      const double x = entry(&rows, row, key);
+      if ((band.has_first && key - query < band.first.constant) ||
+          (band.has_last && key - query > band.last.constant)) {
+        cleared |= x <= OUTWEIGHING;
+        continue;
+      }
+      if (value->type == DTYPE_F32) kept[row * rows.keys + key] = (float)x;
+      uniform &= !any || x == number;
+      number = x, any = true;
+    }
+  if (uniform && any) {
+    value = number_like(g, value, number);
+  } else if (cleared) {
+    const Shape shape = shape_of_ints(4, rows.tensor.dims);
+    const float *data = arena_copy(g->module->arena, kept, host_tensor_bytes(&rows.tensor));
+    value = op_broadcast(g, op_constant(g, DTYPE_F32, &shape, data), &value->shape);
   }
-  return split_constant(g, mask, true, !depth);
+  arena_close(arena);
+  return value;
+}
+
+// ---- Finding the band ----
+
+// A band outside which the condition never has that truth.
+static Band band_where(Graph *g, Value *condition, bool truth, int depth) {
+  Choice choice;
+  Band band = EVERYWHERE;
+  if (depth == MOST_DEPTH || !value_as_choice(g, condition, &choice) || choice.yes == choice.no) return band;
+  condition = choice.condition;
+  truth = truth == (choice.yes != 0);
+  if (band_of_comparison(g, condition, truth, &band)) return band;
+  const Node *map = map_beneath(condition);
+  if (!map || !node_is_map(map, truth ? SCALAR_AND : SCALAR_OR)) return band_of_constant(g, condition, !truth, !truth);
+  return intersect(band_where(g, input_seen(g, condition, 0), truth, depth + 1),
+                   band_where(g, input_seen(g, condition, 1), truth, depth + 1));
+}
+
+// A band outside which the mask is at most `limit`.
+static Band band_of_mask(Graph *g, Value *mask, double limit, int depth) {
+  Choice choice;
+  if (depth == MOST_DEPTH) return EVERYWHERE;
+  if (value_as_choice(g, mask, &choice))
+    return (choice.yes <= limit) == (choice.no <= limit) ? EVERYWHERE
+                                                         : band_where(g, choice.condition, choice.no <= limit, 0);
+  const Node *map = map_beneath(mask);
+  if (map && node_is_map(map, SCALAR_ADD))
+    return intersect(band_of_mask(g, input_seen(g, mask, 0), limit, depth + 1),
+                     band_of_mask(g, input_seen(g, mask, 1), limit, depth + 1));
+  double fill;
+  for (int side = 1; map && node_is_map(map, SCALAR_SELECT) && side <= 2; ++side)
+    if (uniform_number(map->inputs[side], &fill) && fill <= limit)
+      return intersect(band_where(g, input_seen(g, mask, 0), side == 2, 0),
+                       band_of_mask(g, input_seen(g, mask, 3 - side), limit, depth + 1));
+  return band_of_constant(g, mask, -INFINITY, limit);
+}
+
+// ---- What is left within it ----
+
+static Value *within(Graph *g, Value *value, Band band, int depth);
+
+static Value *choice_within(Graph *g, Value *value, const Choice *choice, Band band, int depth) {
+  Value *condition = within(g, choice->condition, band, depth + 1);
+  double truth;
+  if (uniform_number(condition, &truth)) return number_like(g, value, truth != 0 ? choice->yes : choice->no);
+  if (value->type == DTYPE_BOOL && choice->yes != 0 && choice->no == 0) return condition;
+  if (condition == choice->condition) return value;
+  return op_select(g, condition, op_number(g, value->type, choice->yes), op_number(g, value->type, choice->no));
+}
+
+static Value *map_within(Graph *g, Value *value, Band band, int depth) {
+  const Node *map = map_beneath(value);
+  const ScalarOp op = map->as.scalar;
+  Value *inputs[3] = {0};
+  bool changed = false;
+  for (int i = 0; i < map->input_count; ++i) {
+    Value *seen = input_seen(g, value, i);
+    inputs[i] = within(g, seen, band, depth + 1);
+    changed |= inputs[i] != seen;
+  }
+  double number;
+  if (op == SCALAR_SELECT && uniform_number(inputs[0], &number)) return inputs[number != 0 ? 1 : 2];
+  for (int side = 0; op != SCALAR_SELECT && side < 2; ++side)
+    if (value_is_uniform(inputs[side], op == SCALAR_AND)) return inputs[!side];
+  return changed ? op_map(g, op, inputs) : value;
+}
+
+// A mask or a condition that equals this one within the band: the same value, if nothing is gained.
+static Value *within(Graph *g, Value *value, Band band, int depth) {
+  if (depth == 2 * MOST_DEPTH || value_uniform_element(value)) return value;
+  Choice choice;
+  if (value_as_choice(g, value, &choice) && choice.condition != value)
+    return choice_within(g, value, &choice, band, depth);
+  Band own;
+  for (int truth = 0; truth < 2; ++truth)
+    if (band_of_comparison(g, value, truth, &own) && contains(trim(own, &value->shape), band))
+      return number_like(g, value, truth);
+  const Node *map = map_beneath(value);
+  const bool combines = map && (node_is_map(map, SCALAR_AND) || node_is_map(map, SCALAR_OR) ||
+                                node_is_map(map, SCALAR_ADD) || node_is_map(map, SCALAR_SELECT));
+  return combines ? map_within(g, value, band, depth) : constant_within(g, value, band);
+}
+
+// ---- The pass ----
+
+typedef struct Masking {
+  Value *mask, *kept;
+  Band band;
+} Masking;
+
+// A finite fill gives a query whose keys are all hidden the mean of every value, those outside the band included. So it
+// makes a band only if nothing hides the keys within, and each query has one.
+static Masking simplify_masking(Graph *g, Masking given) {
+  const Shape *scores = &given.mask->shape;
+  const Band hard = trim(intersect(given.band, band_of_mask(g, given.mask, -INFINITY, 0)), scores);
+  const Band soft = trim(intersect(hard, band_of_mask(g, given.mask, OUTWEIGHING, 0)), scores);
+  Masking simpler = {within(g, given.mask, soft, 0), NULL, soft};
+  if (!contains(soft, hard) && !(is_bias(simpler.mask) && gives_each_query_a_key(soft, scores)))
+    simpler = (Masking){within(g, given.mask, hard, 0), NULL, hard};
+  if (given.kept) simpler.kept = within(g, given.kept, simpler.band, 0);
+  if (simpler.kept && value_is_uniform(simpler.kept, 1)) simpler.kept = NULL;
+  if (!simpler.kept && value_is_uniform(simpler.mask, 0)) simpler.mask = NULL;
+  return simpler;
+}
+
+// Layers share their masks.
+static const Masking *simplified(Pass *pass, Table *known, Graph *g, Masking given) {
+  const Band *band = &given.band;
+  const Size key[] = {size_of(given.mask->id),
+                      size_of(given.kept ? given.kept->id : -1),
+                      size_of(band->has_first),
+                      size_of(band->has_last),
+                      band->first,
+                      band->last};
+  Masking *simpler = table_get(known, key, sizeof key);
+  if (simpler) return simpler;
+  const Origin origin = pass->module->origin;
+  pass->module->origin = beneath_views(given.mask)->node->origin;
+  simpler = arena_new(pass->scratch, Masking, 1);
+  *simpler = simplify_masking(g, given);
+  pass->module->origin = origin;
+  table_put(known, key, sizeof key, simpler);
+  return simpler;
 }
 
 void simplify_masks(Pass *pass, Graph *graph) {
-  Table splits = {.arena = pass->scratch}; // layers share their masks
+  Table known = {.arena = pass->scratch};
   for_each_node (node, graph) {
-    if (node->op != OP_ATTENTION || node->as.attention.extras != 1u << ATTENTION_MASK ||
-        node->outputs[0]->type != DTYPE_F32)
-      continue;
+    if (node->op != OP_ATTENTION || node->outputs[0]->type != DTYPE_F32) continue;
+    AttentionOperands o = attention_operands(node, node->inputs);
+    AttentionAttributes as = node->as.attention;
+    if (!o.mask || o.lengths) continue;
     Graph *g = rewrite_at(node);
-    Split *split = table_get_pointer(&splits, node->inputs[3]);
-    if (!split) {
-      split = arena_new(pass->scratch, Split, 1);
-      pass->module->origin = beneath_views(node->inputs[3])->node->origin;
-      *split = split_mask(g, node->inputs[3], 0);
-      pass->module->origin = node->origin;
-      table_put_pointer(&splits, node->inputs[3], split);
-    }
-    AttentionAttributes attention = node->as.attention;
-    if (!split->found || (split->causal && attention.causal)) continue;
-    if (split->causal) attention.causal = true, attention.causal_offset = split->offset;
+    const Band band = {as.windowed, as.causal, as.window_offset, as.causal_offset};
+    const Masking *simpler = simplified(pass, &known, g, (Masking){o.mask, o.kept, band});
+    if (simpler->mask == o.mask && simpler->kept == o.kept && contains(simpler->band, band)) continue;
+    o.mask = simpler->mask, o.kept = simpler->kept;
+    as.windowed = simpler->band.has_first, as.window_offset = simpler->band.first;
+    as.causal = simpler->band.has_last, as.causal_offset = simpler->band.last;
     // The old node is left for the removal of dead nodes, so that no mask in the table goes with it.
-    value_replace(node->outputs[0],
-                  op_attention(g, node->inputs[0], node->inputs[1], node->inputs[2], split->rest, attention));
+    value_replace(node->outputs[0], op_attention_of(g, &o, as));
   }
 }

@@ -1,4 +1,4 @@
-// Recovers softmax from e / sum(e), where e is exp(x - max(x)).
+// Recovers softmax from e / sum(e), where e is exp(x - max(x)). A softmax of x - max(x) is one of x.
 #include "passes/pass.h"
 
 // If the value is a reduction of x repeated back to x's shape, returns the reduced axes; else 0.
@@ -14,8 +14,16 @@ static unsigned spread_reduction(Value *value, Reduction kind, const Value *x) {
   return reduce->as.reduce.axes;
 }
 
+static void drop_shift(Node *softmax) {
+  Value *shifted = softmax->inputs[0];
+  if (is_map(shifted, SCALAR_SUB) &&
+      spread_reduction(operand(shifted, 1), REDUCE_MAX, operand(shifted, 0)) == 1u << softmax->as.axis)
+    node_set_input(softmax, 0, operand(shifted, 0));
+}
+
 void recover_softmax(Pass *pass, Graph *graph) {
   for_each_node (node, graph) {
+    if (node->op == OP_SOFTMAX) drop_shift(node);
     if (!node_is_map(node, SCALAR_DIV) || !is_map(node->inputs[0], SCALAR_EXP)) continue;
     Value *powers = node->inputs[0], *shifted = operand(powers, 0);
     if (!is_map(shifted, SCALAR_SUB) || powers->use_count != 2) continue;

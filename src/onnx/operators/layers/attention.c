@@ -107,8 +107,8 @@ static void lower_attention(Lowering *l) {
   Value *v = after_past(l, PAST_VALUE, heads_input(l, V, "kv_num_heads"));
   const float cap = attribute_float(l, "softcap", 0);
   const bool zero_scale = has_attribute(l, "scale") && attribute_float(l, "scale", 0) == 0;
-  const bool fused = softmax_type(l, q) == q->type && !(cap > 0) && !wants_output(l, 3);
-  AttentionAttributes attention = {.scale = zero_scale ? 0 : attention_scale(l, &q)};
+  const bool fused = softmax_type(l, q) == q->type && !wants_output(l, 3);
+  AttentionAttributes attention = {.scale = zero_scale ? 0 : attention_scale(l, &q), .soft_cap = cap > 0 ? cap : 0};
   Value *bias = score_bias(l, q->type, extent(k, 2), visible_keys(l, q, k, fused, &attention));
   attention.zero_masked_rows = bias != NULL;
   ignore_attribute(l, "qk_matmul_output_mode");
@@ -155,7 +155,7 @@ static void lower_rotary_embedding(Lowering *l) {
 }
 
 const Operator attention_operators[] = {
-    {"Attention", 23, .lower = lower_attention, .note = "Not fused with `softcap`, or when the scores are an output."},
+    {"Attention", 23, .lower = lower_attention, .note = "Not fused when the scores are an output."},
     {"FlexAttention", 1, .lower = lower_flex_attention, .domain = "ai.onnx.preview"},
     {"RotaryEmbedding", 23, .lower = lower_rotary_embedding},
     {0},
