@@ -28,7 +28,7 @@ MAY_INCLUDE = {
     "cuda/tactics": ["cuda/generic"],
     "cuda/lower": ["cuda/generic", "cuda/tactics"],
     "cuda/tune": ["cuda/tactics"],
-    "runner": ["onnx", "passes", "cuda"],
+    "runner": ["onnx", "passes", "cuda/codegen"],
     "engine": ["runner"],
     "quant": ["runner"],
     "job": ["engine", "quant"],

@@ -4,6 +4,7 @@
 #include "builder/quantise.h"
 #include "builder/recipe.h"
 #include "guard/guard.h"
+#include "guard/knowledge.h"
 #include "guard/seed_roles.h"
 #include "runner/tensors.h"
 #include "runtime/device.h"
@@ -52,6 +53,8 @@ static Candidate build_checked(Job *job, Arena **arena) {
     Candidate candidate = {.subject = &job->subject, .choices = choices, .place = job->place, .is_final = true};
     candidate_build(*arena, job, &candidate);
     const Miss miss = guard_check(job, &candidate);
+    if (!miss.c && job->options->strict && job->options->guard != GUARD_OFF && job->verdict.status == VERDICT_UNCHECKED)
+      fail(FERRULE_CHECK_FAILED, "the build is strict, and the engine is %s", verdict_summary(&job->verdict));
     if (!miss.c) return candidate;
     guard_find_departure(job, &candidate, miss);
     if (repairs == MOST_REPAIRS || !guard_blame(job, &candidate, miss, &choices) || job->options->strict)
@@ -82,6 +85,7 @@ static void write_about(Arena *arena, const Job *job, const Candidate *candidate
   json_t *defaulted = json_put(about, "defaulted_inputs", json_array());
   for (int i = 0; i < onnx_value_count(job->model.onnx, FERRULE_DEFAULTED_INPUT); ++i)
     json_add(defaulted, json_text(onnx_value_info(job->model.onnx, FERRULE_DEFAULTED_INPUT, i).name));
+  knowledge_write(about, job);
   const Module *reference = job->subject.reference;
   Seed *seeds = seeds_infer(job->arena, reference, job->options, job->fixed, NULL);
   seeds_vary(seeds, reference->signature.inputs.count, job->seed_variation);
@@ -131,13 +135,12 @@ static Engine *finish_for_gpu(Arena *arena, Job *job, Candidate *candidate, Aren
   return engine;
 }
 
-// A CPU engine's graph points into its model and its options, so it is built from copies that the engine owns.
-static TensorSet copy_sample(Arena *arena, TensorSet sample) {
-  TensorSet copy = {arena_new(arena, NamedTensor, sample.count), sample.count};
-  for (int i = 0; i < sample.count; ++i)
-    copy.items[i] =
-        (NamedTensor){arena_string(arena, sample.items[i].name), tensor_clone(arena, &sample.items[i].tensor)};
-  return copy;
+// The first sample gives the import what the model leaves open, unless an engine recorded that.
+static void choose_import_sample(Options *options, const OnnxModel *model) {
+  const SampleSource samples = options_samples(options);
+  const ImportOptions import = {.ranges = options->ranges.items, .range_count = options->ranges.count};
+  if (sample_count(&samples) && !options->about)
+    options->import_sample = sample_next(options->arena, &samples, &(RowCursor){0}, model, &import);
 }
 
 Engine *engine_build(Arena *arena, Model model, const Options *given) {
@@ -147,22 +150,25 @@ Engine *engine_build(Arena *arena, Model model, const Options *given) {
   const Place place = choose_place(options, &arch);
   log_precision(options, place);
   model.onnx = port_types_apply(scratch, model.onnx, options);
-  const SampleSource samples = quantise_take_samples(options, model.onnx);
+  choose_import_sample(options, model.onnx);
   DeviceScope scope;
   if (place == ON_GPU) device_enter(&scope, device_context(options->ordinal));
   Bytes bundle = {0};
+  // A CPU engine's graph points into its model and its options, so it is built from copies that the engine owns.
   if (place == ON_CPU) {
     bundle = onnx_bundle(arena, model.onnx);
     model.onnx = port_types_apply(arena, onnx_unbundle(arena, bundle, model.name), options);
-    options->import_sample = copy_sample(arena, options->import_sample);
+    options->import_sample = sample_copy(arena, options->import_sample);
   }
 
   Job *job = job_create(scratch, model, options, place, arch);
-  quantise_job(job, &samples);
+  knowledge_recall_ranges(job);
+  quantise_job(job);
   if (options->guard == GUARD_OFF)
     verdict_note(&job->verdict, "the guard is off");
   else
     cases_prepare(job);
+  knowledge_recall_magnitudes(job);
   Candidate candidate = build_checked(job, &candidate_arena);
   Engine *engine = place == ON_CPU ? finish_for_cpu(arena, job, &candidate, candidate_arena, bundle)
                                    : finish_for_gpu(arena, job, &candidate, candidate_arena);

@@ -32,6 +32,7 @@ static Engine *rebuild(Arena *arena, const Engine *engine, Options *recipe) {
   report_log(recipe->reporter, FERRULE_LOG_INFO, "the engine is for another device, so its model is built again");
   Arena *scratch = arena_open();
   recipe->portable = true;
+  recipe->about = engine->about;
   Cleanup note;
   note_push(&note, engine->awaits_gpu
                        ? "the engine was built without a GPU, and is built again for this one unless the "

@@ -2,23 +2,14 @@
 
 #include <math.h>
 
-// Of the samples that must be fetched or dealt into batches.
-enum { QUICK_GUARD_SAMPLES = 2, FULL_GUARD_SAMPLES = 16 };
+#include "builder/stopwatch.h"
+#include "guard/seed_roles.h"
+#include "runner/shapes.h"
+
+// Whose rates a CPU engine's layers are weighed by.
+enum { TYPICAL_ARCH = 90 };
 
 #define HOW_TO_CALIBRATE "give samples of real inputs (--samples DIR), a calibration cache or a model with Q/DQ nodes"
-
-SampleSource quantise_take_samples(Options *options, const OnnxModel *model) {
-  const SampleSource all = {options->samples.items, options->samples.count, options->fetch_sample, options->fetch_user,
-                            options->fetch_count};
-  const ImportOptions import = {.ranges = options->ranges.items, .range_count = options->ranges.count};
-  if (!all.fetched_count && (!all.added_count || !rows_needed(model, &import, all.added[0]))) return all;
-  const int most = options->guard == GUARD_FULL ? FULL_GUARD_SAMPLES : QUICK_GUARD_SAMPLES;
-  options->samples.items = arena_new(options->arena, TensorSet, most);
-  options->samples.capacity = most;
-  options->samples.count = samples_for_guard(options->arena, &all, model, &import, options->samples.items, most);
-  options->import_sample = options->samples.items[0];
-  return all;
-}
 
 // Says why not, unless that is obvious.
 static bool should_calibrate(const Job *job, const SampleSource *samples) {
@@ -26,7 +17,7 @@ static bool should_calibrate(const Job *job, const SampleSource *samples) {
   Reporter *reporter = job->options->reporter;
   const char *goal = goal_name(quant->goal);
   if (!quant->goal) {
-    if (quant->cache || quant->max_error > 0 || quant->timing_only)
+    if (quant->cache || quant->ranges.count || quant->max_error > 0 || quant->timing_only)
       report_log(reporter, FERRULE_LOG_WARNING, "nothing is calibrated unless the precision is int8, fp8 or best");
     return false;
   }
@@ -34,7 +25,7 @@ static bool should_calibrate(const Job *job, const SampleSource *samples) {
     report_log(reporter, FERRULE_LOG_INFO, "the model is quantised already: its scales are used, and the rest is FP16");
     return false;
   }
-  const bool has_scales = sample_count(samples) || quant->cache || quant->timing_only;
+  const bool has_scales = sample_count(samples) || quant->cache || quant->ranges.count || quant->timing_only;
   if (!has_scales && quant->goal != GOAL_BEST)
     fail(FERRULE_INVALID_ARGUMENT, "precision '%s' needs scales: " HOW_TO_CALIBRATE ", or ask for --timing-only", goal);
   if (!has_scales) {
@@ -56,19 +47,42 @@ static bool should_calibrate(const Job *job, const SampleSource *samples) {
   return true;
 }
 
-void quantise_job(Job *job, const SampleSource *samples) {
+static const Calibration *calibrate_job(Job *job, const SampleSource *samples) {
   const Options *options = job->options;
-  if (!job->scheme && should_calibrate(job, samples)) {
-    job->calibration =
-        calibrate(job->arena, &(QuantRequest){job->model.onnx, job->subject.reference, &options->quant, samples,
-                                              options->choices.pins.items, options->choices.pins.count,
-                                              job_abilities(job, &options->choices) & ABILITY_FP8, options->reporter});
-    job->scheme = job->calibration->scheme;
+  const Module *module = job->subject.reference;
+  Bindings *shapes = bindings_create(job->arena);
+  shapes_choose(module, 0, SHAPES_USEFUL, shapes);
+  return calibrate(job->arena,
+                   &(QuantRequest){.model = job->model.onnx,
+                                   .module = module,
+                                   .options = &options->quant,
+                                   .samples = samples,
+                                   .seeds = seeds_infer(job->arena, module, options, job->fixed, shapes),
+                                   .seed_shapes = shapes,
+                                   .pins = options->choices.pins.items,
+                                   .pin_count = options->choices.pins.count,
+                                   .abilities = job_abilities(job, &options->choices),
+                                   .target = target_typical(job->arch ? job->arch : TYPICAL_ARCH),
+                                   .gpu = job->gpu,
+                                   .magnitudes = &job->magnitudes,
+                                   .time_engine = job->place == ON_GPU && options->level ? stopwatch_time : NULL,
+                                   .user = job,
+                                   .reporter = options->reporter});
+}
+
+void quantise_job(Job *job) {
+  const Options *options = job->options;
+  const SampleSource samples = options_samples(options);
+  if (!job->scheme && should_calibrate(job, &samples)) {
+    const Calibration *calibration = calibrate_job(job, &samples);
+    job->calibration = calibration;
     if (options->quant.export_path)
-      scheme_export(job->scheme, job->model.onnx, job->subject.reference, options->quant.export_path);
+      scheme_export(calibration->scheme, job->model.onnx, job->subject.reference, options->quant.export_path);
+    if (!calibration->scheme->tensors.count) return;
+    job->scheme = calibration->scheme;
     scheme_apply(job->scheme, job->subject.reference);
     job->verdict.calibrated = true;
-    job->verdict.source_error = job->calibration->error;
+    job->verdict.source_error = calibration->error;
   } else if (options->quant.export_path) {
     fail(FERRULE_INVALID_ARGUMENT, "nothing was calibrated, so there is no quantised model to write to %s",
          options->quant.export_path);
@@ -96,16 +110,25 @@ static void write_scales(json_t *object, const Job *job) {
   json_put(object, "calibrated_on", json_integer(c ? c->calibrated_rows : 0));
   json_put(object, "held_out", json_integer(c ? c->held_out_rows : 0));
   json_put(object, "error", json_rounded(c ? c->error : NAN));
+  json_put(object, "measured_on", json_text(c ? c->measured_on : NULL));
   json_put(object, "max_error", json_finite(c ? c->max_error : NAN));
+  json_put(object, "time_us", json_rounded(c ? c->chosen_us : NAN));
+  json_put(object, "fp16_time_us", json_rounded(c ? c->fp16_us : NAN));
+}
+
+// Unless it is NULL, `*name` is set to the source node that the note is for.
+static const LayerNote *note_for(const Job *job, const ProductOutcome *product, const char **name) {
+  for (int i = 0; job->calibration && i < product->origin.count; ++i) {
+    const LayerNote *note = table_get_string(&job->calibration->notes, product->origin.sources[i]->name);
+    if (note && name) *name = product->origin.sources[i]->name;
+    if (note) return note;
+  }
+  return NULL;
 }
 
 static void write_layer(json_t *entry, const Job *job, const ProductOutcome *product, double multiply_adds) {
   const char *name = product->origin.count ? product->origin.sources[0]->name : "?";
-  const LayerNote *note = NULL;
-  for (int i = 0; job->calibration && !note && i < product->origin.count; ++i) {
-    note = table_get_string(&job->calibration->notes, product->origin.sources[i]->name);
-    if (note) name = product->origin.sources[i]->name;
-  }
+  const LayerNote *note = note_for(job, product, &name);
   const bool ours = note && note->reason && !product->type && !product->is_attention;
   json_put(entry, "node", json_text(name));
   json_put(entry, "precision", json_text(!product->type ? "float" : dtype_is_float(product->type) ? "fp8" : "int8"));
@@ -115,27 +138,34 @@ static void write_layer(json_t *entry, const Job *job, const ProductOutcome *pro
   json_put(entry, "gain_us", json_rounded(note ? note->gain_us : NAN));
 }
 
-static void log_account(const Job *job, const json_t *account, int narrow, int layers) {
+static void log_account(const Job *job, const Candidate *candidate, const json_t *account, int narrow) {
   const Calibration *c = job->calibration;
   Text text = {.arena = job->arena};
-  text_printf(&text, "%d of %d layers, with %.1f%% of the multiply-adds, %s 8 bits", narrow, layers,
+  text_printf(&text, "%d of %d layers, with %.1f%% of the multiply-adds, %s 8 bits", narrow, candidate->products.count,
               100 * json_number_field(account, "share_in_8_bits"), job->place == ON_CPU ? "round to" : "run in");
   if (c && c->held_out_rows)
     text_printf(&text, "; the outputs' error is %.3g on %lld samples kept out of calibration", c->error,
                 (long long)c->held_out_rows);
-  else if (c)
-    text_printf(&text, "; the outputs' error was not measured, which takes two or more samples");
+  else if (c && c->measured_on)
+    text_printf(&text, "; the outputs' error is %.3g on %s", c->error, c->measured_on);
   if (c && isfinite(c->max_error)) text_printf(&text, " (budget %g)", c->max_error);
+  if (c && narrow && isfinite(c->fp16_us))
+    text_printf(&text, "; a run takes %.4g us, and %.4g us in FP16", c->chosen_us, c->fp16_us);
   report_log(job->options->reporter, FERRULE_LOG_INFO, "%s", text_string(&text));
-  if (c && isnan(c->max_error) && c->error > DEFAULT_MAX_ERROR)
-    report_log(job->options->reporter, FERRULE_LOG_WARNING,
-               "quantising moves the outputs by %.3g of their spread; precision 'best' or --max-error would keep the "
-               "worst layers wide",
-               c->error);
+  int over = 0;
+  vec_each (product, &candidate->products) {
+    const LayerNote *note = note_for(job, product, NULL);
+    over += note && note->over_budget;
+  }
+  // Whoever asks for one format expects it throughout.
+  if (over && (job->options->quant.goal != GOAL_BEST || !narrow))
+    report_log(job->options->reporter, job->options->quant.goal == GOAL_BEST ? FERRULE_LOG_INFO : FERRULE_LOG_WARNING,
+               "%d of the layers stay in FP16 to keep the error within %g; --max-error loosens that", over,
+               c->max_error);
 }
 
 void quantise_write_account(json_t *about, const Job *job, const Candidate *candidate) {
-  if (!candidate->products.count && !job->scheme) return;
+  if (!candidate->products.count && !job_is_calibrated(job)) return;
   json_t *account = json_put(about, "quantisation", json_object());
   write_scales(account, job);
   json_t *layers = json_put(account, "layers", json_array());
@@ -155,7 +185,7 @@ void quantise_write_account(json_t *about, const Job *job, const Candidate *cand
   json_put(account, "share_in_8_bits", json_rounded(all > 0 ? (work[0] + work[1]) / all : 0));
   if (narrow && (job->place != ON_CPU || job->scheme))
     json_put(about, "precision", json_text(work[1] > work[0] ? "fp8" : "int8"));
-  log_account(job, account, narrow, candidate->products.count);
+  log_account(job, candidate, account, narrow);
   quantise_warn(about, job->options->reporter);
 }
 

@@ -3,11 +3,8 @@
 
 #include "job/job.h"
 
-// Returns all the samples, and leaves among the options' own those that the guard can run.
-SampleSource quantise_take_samples(Options *options, const OnnxModel *model);
-
 // Calibrates if the options ask for it, and then makes the job's reference the quantised model.
-void quantise_job(Job *job, const SampleSource *samples);
+void quantise_job(Job *job);
 
 // Adds "quantisation" to an engine's "about" section, and logs its gist. docs/quantisation.md gives the fields.
 void quantise_write_account(json_t *about, const Job *job, const Candidate *candidate);

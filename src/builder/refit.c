@@ -12,8 +12,8 @@ static Options *options_for(Arena *arena, const Engine *engine, const Options *g
   Options *options = recipe_read(arena, engine->about, given);
   options->guard = given->guard;
   options->strict |= given->strict;
-  vec_each (sample, &given->samples) vec_push(arena, &options->samples, *sample);
-  vec_each (range, &given->value_ranges) vec_push(arena, &options->value_ranges, *range);
+  options->about = engine->about;
+  options_take_data(options, given);
   options->device = engine->plan ? CHOICE_CUDA : CHOICE_CPU;
   options->awaits_gpu = json_is_true(json_object_get(engine->about, "awaits_gpu"));
   options->portable = engine->bundle.data != NULL;

@@ -1,9 +1,9 @@
 // The guard, applied to an engine that exists already.
 #include "builder/builder.h"
 #include "builder/port_types.h"
-#include "builder/quantise.h"
 #include "builder/recipe.h"
 #include "guard/guard.h"
+#include "guard/knowledge.h"
 #include "runtime/device.h"
 
 static void require_same_ports(const char *side, const Port *ours, int our_count, const Port *theirs, int their_count) {
@@ -25,11 +25,8 @@ static Options *options_for(Arena *arena, const Engine *engine, const Options *g
   Options *options = recipe_read(arena, engine->about, given);
   options->guard = given->guard == GUARD_FULL ? GUARD_FULL : GUARD_QUICK;
   options->strict = false;
-  vec_each (sample, &given->samples) vec_push(arena, &options->samples, *sample);
-  options->fetch_sample = given->fetch_sample;
-  options->fetch_user = given->fetch_user;
-  options->fetch_count = given->fetch_count;
-  vec_each (range, &given->value_ranges) vec_push(arena, &options->value_ranges, *range);
+  options->about = engine->about;
+  options_take_data(options, given);
   return options;
 }
 
@@ -68,9 +65,6 @@ bool engine_verify(json_t *object, const Engine *engine, const Model *model, con
   Options *options = options_for(scratch, engine, given);
   Model source = model ? *model : engine_model(scratch, engine);
   source.onnx = port_types_apply(scratch, source.onnx, options);
-  const TensorSet built_in = options->import_sample;
-  quantise_take_samples(options, source.onnx);
-  options->import_sample = built_in;
   DeviceScope scope;
   if (engine->plan) {
     engine_require_device(engine, options->ordinal);
@@ -81,6 +75,7 @@ bool engine_verify(json_t *object, const Engine *engine, const Model *model, con
   job->verifying = true;
   signature_require_same_ports(engine->signature, &job->subject.reference->signature);
   cases_prepare(job);
+  knowledge_recall_magnitudes(job);
 
   const Digest identity = engine_model_identity(engine);
   const Candidate candidate = {.subject =

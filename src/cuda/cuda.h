@@ -14,6 +14,7 @@ typedef struct CudaOptions {
   bool use_gpu; // the current CUDA context is on such a GPU: candidates are checked and timed on it
   Tier tier;
   int level;                // how many candidates are checked and timed: none at 0, all at 5
+  bool one_point;           // only the tuned shapes are tuned for, and the rest of a range takes their choices
   bool strict;              // a candidate that gives a wrong result fails the build, and is not just passed over
   bool unchecked;           // kernels record no faults
   bool check_nans;          // a run fails at the first kernel that writes a NaN

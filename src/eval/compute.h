@@ -29,3 +29,6 @@ Tensor *compute_plugin(const Machine *machine, const Node *node, Tensor *inputs)
 
 // False if the inputs cause the node's fault. (faults.c)
 bool operands_are_valid(const Node *node, const Tensor *inputs);
+
+// Of a float32 tensor, without its NaNs. (magnitude.c)
+float largest_magnitude(Memory *memory, const Tensor *x);

@@ -2,11 +2,14 @@
 #include "eval/eval.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <string.h>
 
-#include "eval/compute.h"
+#include "base/interrupt.h"
+#include "eval/accelerator.h"
 #include "eval/kernels/kernels.h"
 #include "eval/streaming.h"
+#include "eval/work.h"
 #include "ir/weight.h"
 
 // A value whose only reader is a map is not computed in its turn. It waits, and joins that map's chain.
@@ -26,7 +29,7 @@ struct Evaluator {
   Machine machine;
   EvalOptions options;
   int64_t iterations, nodes_done, node_total;
-  double next_poll;
+  double operations, next_poll;
   const Node *current;
 };
 
@@ -46,6 +49,23 @@ static bool is_wanted(const Evaluator *e, const Value *value) {
          (!e->options.wants || e->options.wants(e->options.user, value));
 }
 
+static bool is_measured(const Evaluator *e, const Value *value) {
+  return e->options.magnitudes && e->options.measures(value);
+}
+
+// The same tensor, with its bytes where the host can read them.
+static Tensor on_host(const Evaluator *e, Tensor tensor) {
+  if (e->options.accelerator) e->options.accelerator->fetch(e->options.accelerator, &tensor);
+  return tensor;
+}
+
+static void measure(const Evaluator *e, const Value *value, const Tensor *tensor) {
+  Accelerator *accelerator = e->options.accelerator;
+  if (accelerator && accelerator->measure(accelerator, tensor, value)) return;
+  float *largest = &e->options.magnitudes[value->id];
+  *largest = fmaxf(*largest, largest_magnitude(e->machine.memory, tensor));
+}
+
 static bool is_rounded(const Evaluator *e, const Value *value) {
   if (!e->options.simulate_precision || value->storage == value->type) return false;
   return !value_is(value, OP_VIEW) || value->node->inputs[0]->storage != value->storage;
@@ -61,10 +81,14 @@ static void require_shape(const Evaluator *e, const Value *value, const HostTens
 
 static void define(Evaluator *e, const Value *value, Tensor tensor) {
   Memory *memory = e->machine.memory;
-  if (is_rounded(e, value)) tensor = round_to_storage(memory, &tensor, value->storage);
+  Accelerator *accelerator = e->options.accelerator;
+  if (is_measured(e, value)) measure(e, value, &tensor);
+  if (is_rounded(e, value))
+    tensor = accelerator ? accelerator->round(accelerator, &e->machine, &tensor, value->storage)
+                         : round_to_storage(memory, &tensor, value->storage);
   const bool wanted = is_wanted(e, value);
   if (wanted && e->options.observe) {
-    const Tensor dense = tensor_dense(memory, &tensor);
+    const Tensor fetched = on_host(e, tensor), dense = tensor_dense(memory, &fetched);
     const HostTensor seen = tensor_as_host(&dense);
     e->options.observe(e->options.user, value, &seen);
   }
@@ -135,7 +159,8 @@ static bool streams(const Evaluator *e, const Node *node) {
 
 static bool can_wait(const Evaluator *e, const Value *value) {
   const Node *user = value_sole_user(value);
-  return user && user->op == OP_MAP && !user->fault && !is_rounded(e, value) && !is_wanted(e, value);
+  return user && user->op == OP_MAP && !user->fault && !is_rounded(e, value) && !is_wanted(e, value) &&
+         !is_measured(e, value);
 }
 
 static void visit_link(Evaluator *e, const Node *node) {
@@ -157,6 +182,7 @@ static void run_nodes(Evaluator *e, const Graph *graph);
 static void run_body(Evaluator *e, const Graph *body, const Tensor *inputs, Tensor *outputs) {
   Memory *memory = e->machine.memory;
   const int mark = memory_mark(memory);
+  if (e->options.bodies_run) e->options.bodies_run[body->owner->id] |= body == body->owner->bodies[0] ? 1 : 2;
   for (int i = 0; i < body->inputs.count; ++i) {
     define(e, body->inputs.items[i], inputs[i]);
     storage_release(memory, inputs[i].storage);
@@ -191,7 +217,7 @@ static void define_outputs(Evaluator *e, const Node *node, const Tensor *outputs
 
 static void run_if(Evaluator *e, const Node *node) {
   const Tensor *inputs = take_inputs(e, node);
-  const bool condition = *inputs[0].data;
+  const bool condition = *on_host(e, inputs[0]).data;
   const Graph *body = node->bodies[!condition];
   inputs += 1 + (condition ? 0 : node->bodies[0]->inputs.count);
   for (int i = 0; i < body->inputs.count; ++i) storage_retain(inputs[i].storage);
@@ -222,7 +248,8 @@ static void stack_slice(Evaluator *e, const Value *value, Tensor *stack, int64_t
   }
   Tensor place = tensor_shaped(stack->type, stack->rank - 1, stack->dims + 1);
   place.data = tensor_slice(*stack, 0, index, 1).data;
-  tensor_assign(&place, slice);
+  const Tensor fetched = on_host(e, *slice);
+  tensor_assign(&place, &fetched);
   storage_release(e->machine.memory, slice->storage);
 }
 
@@ -240,7 +267,7 @@ static void run_loop(Evaluator *e, const Node *node) {
   for (;; ++done) {
     bindings_set(e->machine.bindings, loop->iteration, done);
     for (int i = 0; i < loop->carried; ++i) bind_extents(e, node, node->bodies[0]->inputs.items[i], &state[i]);
-    if (done >= trips || (loop->conditional && !*state[0].data)) break;
+    if (done >= trips || (loop->conditional && !*on_host(e, state[0]).data)) break;
     if (++e->iterations > e->options.most_iterations && e->options.most_iterations)
       fail(FERRULE_LIMIT_EXCEEDED, "the model's loops ran more than %" PRId64 " times", e->options.most_iterations);
     for (int i = loop->carried; i < node->input_count; ++i) storage_retain(state[i].storage);
@@ -257,25 +284,36 @@ static void run_loop(Evaluator *e, const Node *node) {
 // ---- Graphs ----
 
 static void read_sizes(Evaluator *e, const Node *node) {
-  const Tensor x = take(e, node->inputs[0]);
+  const Tensor x = on_host(e, take(e, node->inputs[0]));
   for (int i = 0; i < node->binds.count; ++i)
     bindings_set(e->machine.bindings, node->binds.items[i], ((int64_t *)x.data)[tensor_offset(&x, 0, x.rank, i)]);
 }
 
 static void run_plugin(Evaluator *e, const Node *node) {
-  const Tensor *outputs = compute_plugin(&e->machine, node, take_inputs(e, node));
+  Tensor *inputs = take_inputs(e, node);
+  for (int i = 0; i < node->input_count; ++i) on_host(e, inputs[i]);
+  const Tensor *outputs = compute_plugin(&e->machine, node, inputs);
   for (int i = 0; i < node->output_count; ++i) define(e, node->outputs[i], outputs[i]);
 }
 
 static void check_operands(Evaluator *e, const Node *node) {
   Tensor inputs[3];
   for (int i = 0; i < node->input_count; ++i) inputs[i] = slot_of(e, node->inputs[i])->tensor;
+  on_host(e, slot_of(e, node->inputs[node->input_count > 1])->tensor); // the one whose elements are checked
   if (operands_are_valid(node, inputs)) return;
   e->current = NULL; // the message names the node
   fail(FERRULE_VALUE_FAULT, "%s", node->fault);
 }
 
+static void count_work(Evaluator *e, const Node *node) {
+  e->operations += node_operations(node, e->machine.bindings);
+  if (e->options.operations) *e->options.operations = e->operations;
+  if (e->options.most_operations > 0 && e->operations > e->options.most_operations)
+    fail(FERRULE_LIMIT_EXCEEDED, "the run would take too long");
+}
+
 static void run_node(Evaluator *e, const Node *node) {
+  if (e->options.operations || e->options.most_operations > 0) count_work(e, node);
   if (node->fault && !e->options.unchecked) check_operands(e, node);
   switch (node->op) {
   case OP_INPUT:
@@ -290,7 +328,10 @@ static void run_node(Evaluator *e, const Node *node) {
       fail(FERRULE_INVALID_ARGUMENT, "%s", node->as.check.message);
     break;
   default:
-    if (slot_of(e, node->outputs[0])->streamed)
+    if (e->options.accelerator)
+      define(e, node->outputs[0],
+             e->options.accelerator->compute(e->options.accelerator, &e->machine, node, take_inputs(e, node)));
+    else if (slot_of(e, node->outputs[0])->streamed)
       *slot_of(e, node->outputs[0]) = (LiveValue){.tensor = shape_now(&e->machine, node->outputs[0]), .streamed = true};
     else if (streams(e, node))
       define(e, node->outputs[0], compute_streaming(&e->machine, node, take_inputs(e, node)));
@@ -312,6 +353,7 @@ static void poll_reporter(Evaluator *e) {
 static void run_nodes(Evaluator *e, const Graph *graph) {
   const int mark = memory_mark(e->machine.memory);
   for_each_node (node, graph) {
+    interrupt_poll();
     if (e->options.reporter) poll_reporter(e);
     e->current = node;
     run_node(e, node);
@@ -335,7 +377,7 @@ static void list_weights(Evaluator *e, const Graph *graph) {
 // A weight is streamed if all its readers can take it so, and no observer wants it whole.
 static void choose_streamed_weights(Evaluator *e) {
   vec_each (weight, &e->weights) {
-    bool streamed = !is_wanted(e, *weight);
+    bool streamed = !e->options.accelerator && !is_wanted(e, *weight) && !is_measured(e, *weight);
     for_each_use (use, *weight) {
       const Node *reader = use->node;
       streamed &= (use->index == streamed_operand(reader) && value_is_weight(*weight)) ||
@@ -360,13 +402,16 @@ static void run_main_graph(void *argument) {
     require_shape(e, graph->inputs.items[i], &call->inputs[i], "input");
     Tensor input = tensor_borrow(&call->inputs[i]);
     if (!tensor_count(&input)) input = tensor_new(memory, input.type, &input); // its data may be NULL
+    // An accelerator keeps what has no storage, as a constant.
+    if (e->options.accelerator && !input.storage) input = tensor_copy(memory, &input);
     define(e, graph->inputs.items[i], input);
     memory_release_to(memory, 0);
   }
   run_nodes(e, graph);
   const Node *end = graph_output(graph);
   for (int i = 0; i < end->input_count; ++i) {
-    const Tensor x = take(e, end->inputs[i]), own = x.storage ? tensor_dense(memory, &x) : tensor_copy(memory, &x);
+    const Tensor x = on_host(e, take(e, end->inputs[i])),
+                 own = x.storage ? tensor_dense(memory, &x) : tensor_copy(memory, &x);
     call->outputs[i] = tensor_as_host(&own);
   }
 }
@@ -385,7 +430,7 @@ void evaluator_run(Evaluator *e, Bindings *bindings, const HostTensor *inputs, H
   e->machine.bindings = bindings;
   e->machine.simulate_precision = e->options.simulate_precision;
   e->iterations = e->nodes_done = e->node_total = 0;
-  e->next_poll = 0;
+  e->operations = e->next_poll = 0;
   e->current = NULL;
   for (const Node *node = e->module->graph->first; node && e->options.reporter; node = node->next) ++e->node_total;
 

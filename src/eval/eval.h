@@ -15,8 +15,16 @@ typedef struct EvalOptions {
   // value from then on. May be NULL.
   const HostTensor *(*substitute)(void *user, const Value *value);
   void *user;
-  int64_t most_iterations; // of all loops together, before FERRULE_LIMIT_EXCEEDED; 0 is no limit
-  Reporter *reporter;      // polled for cancellation; may be NULL
+  // Unless it is NULL: by value id, each is raised to the largest magnitude in that float32 value, if `measures` wants
+  // it. Values in bodies count too. A NaN does not.
+  float *magnitudes;
+  bool (*measures)(const Value *value);
+  uint8_t *bodies_run;             // unless it is NULL: by node id, gains bit b once bodies[b] has run
+  double *operations;              // unless it is NULL, gets the run's work, as eval/work.h counts it
+  double most_operations;          // before FERRULE_LIMIT_EXCEEDED; 0 is no limit
+  struct Accelerator *accelerator; // may be NULL; the same one in all of an evaluator's runs that have any
+  int64_t most_iterations;         // of all loops together, before FERRULE_LIMIT_EXCEEDED; 0 is no limit
+  Reporter *reporter;              // polled for cancellation; may be NULL
 } EvalOptions;
 
 // Keeps scratch memory from one run to the next. It never changes the module, so many may share one across threads.

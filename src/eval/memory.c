@@ -102,6 +102,8 @@ Storage *memory_allocate(Memory *memory, int64_t count, int64_t size) {
   for (int larger = 0; !storage && larger <= CLASSES_PER_DOUBLING; ++larger)
     storage = pop(&memory->idle[size_class + larger]);
   if (!storage) storage = new_block(memory, class_capacity(size_class));
+  storage->bytes = (size_t)(count * size);
+  storage->where = ON_HOST_ALONE;
   memory->live_bytes += storage->capacity;
   if (memory->live_bytes > memory->most_live_bytes) memory->most_live_bytes = memory->live_bytes;
   memory_hold(memory, storage);

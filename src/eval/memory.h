@@ -6,9 +6,14 @@
 // So many bytes past the end of any block may be read, which lets vector loads run over.
 enum { STORAGE_SLACK = 64 };
 
+// Only an accelerator makes it anything but the first.
+typedef enum Whereabouts { ON_HOST_ALONE, ON_BOTH_SIDES, ON_DEVICE_ALONE } Whereabouts;
+
 typedef struct Storage {
   char *data;
-  size_t capacity;
+  size_t capacity, bytes; // the second are in use
+  Whereabouts where;
+  void *twin; // the accelerator's memory for it, or NULL
   int references;
   struct Storage *next, *next_idle;
 } Storage;

@@ -1,7 +1,10 @@
 // Finds what made a candidate miss, by building it again without some passes or tactics, or with some nodes in a wider
 // precision, and bisecting.
+#include <math.h>
+
 #include "guard/guard.h"
 #include "guard/judge.h"
+#include "passes/precision/source_facts.h"
 
 // A repaired precision should not pass by a hair, since the GPU rounds a little differently from its simulation.
 #define PRECISION_HEADROOM 0.7
@@ -146,6 +149,76 @@ static bool blame_precision(const Inquiry *inquiry, Choices *choices) {
   return widen_nodes(inquiry, PRECISION_FP32, choices);
 }
 
+// ---- Overflow ----
+
+typedef struct Overflow {
+  Arena *arena;
+  const Inquiry *inquiry;
+  const float *magnitudes;
+  Table pinned;
+  Choices choices;
+  const char *first;
+} Overflow;
+
+static bool is_float32(const Value *value) { return value->type == DTYPE_F32; }
+
+static void widen_origin(Overflow *o, const Node *node) {
+  Arena *arena = o->inquiry->job->arena;
+  for (int i = 0; i < node->origin.count; ++i) {
+    const char *name = node->origin.sources[i]->name;
+    if (table_get_string(&o->pinned, name)) continue;
+    table_put_string(&o->pinned, name, name);
+    name = arena_string(arena, name);
+    vec_push(arena, &o->choices.pins, (PrecisionPin){name, PRECISION_TF32, true});
+    if (!o->first) o->first = name;
+  }
+}
+
+// Widens each node that keeps such a value in FP16, or multiplies it so.
+static void widen_overflows(Overflow *o, const Graph *graph) {
+  for_each_node (node, graph) {
+    bool overflows = false;
+    for (int i = 0; i < node->output_count; ++i)
+      overflows |= node->outputs[i]->storage == DTYPE_F16 && is_too_large_for_f16(o->magnitudes[node->outputs[i]->id]);
+    for (int i = 0; node->arithmetic == ARITHMETIC_F16 && i < node->input_count && i < 3; ++i)
+      overflows |= is_too_large_for_f16(o->magnitudes[node->inputs[i]->id]);
+    if (overflows) widen_origin(o, node);
+    for (int b = 0; b < 2 && node->bodies[b]; ++b) widen_overflows(o, node->bodies[b]);
+  }
+}
+
+static void find_overflows(void *argument) {
+  Overflow *o = argument;
+  const Job *job = o->inquiry->job;
+  const Case *c = o->inquiry->c;
+  Candidate exact = {.subject = c->subject, .choices = o->inquiry->base, .place = ON_EXACT_SIMULATION};
+  candidate_build(o->arena, job, &exact);
+  float *magnitudes = magnitudes_blank(o->arena, exact.module);
+  Bindings *bindings = bindings_create(o->arena);
+  signature_bind(&exact.module->signature, c->profile, c->inputs, bindings);
+  runner_run(runner_create(o->arena, exact.module, job->gpu), bindings, c->inputs,
+             (EvalOptions){.magnitudes = magnitudes,
+                           .measures = is_float32,
+                           .most_iterations = GUARD_MOST_ITERATIONS,
+                           .reporter = job->options->reporter});
+  o->magnitudes = magnitudes;
+  widen_overflows(o, exact.module->graph);
+}
+
+// The reference measures only the model's named tensors. The optimised graph has others, and one run of it without
+// rounding shows all of those that are too large, with no search.
+static bool blame_overflow(const Inquiry *inquiry, Choices *choices) {
+  Overflow o = {.arena = arena_open(), .inquiry = inquiry, .choices = choices_copy(&inquiry->base)};
+  o.pinned.arena = o.arena;
+  Error error;
+  const bool found = job_try(find_overflows, &o, &error) && o.first;
+  arena_close(o.arena);
+  if (!found) return false;
+  *choices = o.choices;
+  convict(inquiry->job, "precision", arena_printf(inquiry->job->arena, "fp16 overflows in %s", o.first));
+  return true;
+}
+
 bool guard_blame(Job *job, const Candidate *candidate, Miss miss, Choices *choices) {
   const Inquiry real = {job, miss.c, candidate->place, job->verdict.limits, candidate->choices};
   if (candidate->place == ON_CPU) return blame_pass(&real, choices);
@@ -158,6 +231,8 @@ bool guard_blame(Job *job, const Candidate *candidate, Miss miss, Choices *choic
   rounded.place = ON_SIMULATION;
   rounded.limits.relative *= PRECISION_HEADROOM;
   rounded.limits.worst *= PRECISION_HEADROOM;
+  const bool may_overflow = miss.faulted || !isfinite(job->verdict.outputs[miss.output].relative);
+  if (candidate->rounding == PRECISION_FP16 && may_overflow && blame_overflow(&exact, choices)) return true;
   if (!agrees(&rounded, real.base) &&
       (agrees(&exact, real.base) ? blame_precision(&rounded, choices) : blame_pass(&exact, choices)))
     return true;

@@ -54,15 +54,18 @@ static bool narrow(Arena *arena, Job *job, const Candidate *candidate, Miss miss
 
 void guard_find_departure(Job *job, const Candidate *candidate, Miss miss) {
   Verdict *verdict = &job->verdict;
-  if (verdict->departure.value) return;
+  if (verdict->departure.value || miss.faulted) return; // a fault's message names its tensor
   const Module *module = miss.c->subject->reference;
   verdict->departure =
       (Departure){graph_output(module->graph)->inputs[miss.output], module->signature.outputs.items[miss.output].name,
                   verdict->outputs[miss.output].relative};
   bool *cleared = arena_new(job->arena, bool, module->value_count), more = !miss.c->too_large;
+  Arena *held = arena_open();
+  reference_hold(held, job);
   for (int round = 0; more && round < MOST_ROUNDS; ++round) {
     Arena *scratch = arena_open();
     more = narrow(scratch, job, candidate, miss, cleared);
     arena_close(scratch);
   }
+  arena_close(held);
 }

@@ -1,12 +1,13 @@
 // Compares engines with their model, and finds what is at fault when they differ. docs/guard.md tells the whole story.
 #pragma once
 
-#include "guard/reference.h"
+#include "guard/cases.h"
 
 // Where a candidate went wrong.
 typedef struct Miss {
   Case *c; // NULL if it did not
   int output;
+  bool faulted; // the run stopped at a check of its values, such as for an overflow of FP16
 } Miss;
 
 // Runs the job's cases, up to the first miss, and puts the result in its verdict.

@@ -43,8 +43,9 @@ static bool explains(Difference movement, Difference miss, Limits limits) {
          miss.worst <= fmax(limits.worst, NOISE_MARGIN * movement.worst);
 }
 
-static void excuse(Hearing *h, int output, Difference instead, const char *reason) {
-  h->judgement.outputs[output] = (Difference){instead.relative, instead.worst, NULL};
+// The output keeps its real error.
+static void excuse(Hearing *h, int output, const char *reason) {
+  h->judgement.outputs[output].problem = NULL;
   h->judgement.excuses[output] = reason;
 }
 
@@ -53,7 +54,7 @@ static Noise noise_at_probes(const Hearing *h, Probes probes, const ProbeResult 
   static const double units[] = {
       [PRECISION_FP32] = 0x1p-22, [PRECISION_TF32] = 0x1p-22, [PRECISION_FP16] = 0x1p-10, [PRECISION_BF16] = 0x1p-7};
   const int count = h->c->subject->reference->value_count;
-  Noise noise = {arena_new(h->arena, double, count), arena_new(h->arena, double, count), false};
+  Noise noise = {arena_new(h->arena, double, count), arena_new(h->arena, double, count), false, false};
   for (int i = 0; i < probes.count; ++i) {
     const Value *value = value_is(probes.items[i], OP_QUANTIZE) ? probes.items[i]->node->inputs[0] : probes.items[i];
     noise.relative[value->id] = units[h->candidate->rounding];
@@ -62,25 +63,45 @@ static Noise noise_at_probes(const Hearing *h, Probes probes, const ProbeResult 
   return noise;
 }
 
-// The candidate is built again to show its operands of each discontinuous operation. They must be within the limits,
-// and its outputs must be what the reference makes of them. That build may round differently from the real one, whose
-// output must then either match as well, or differ by no more than such rounding is seen to move it.
-static void consider_jumps(Hearing *h) {
-  const Probes probes = probes_before_jumps(h->arena, h->c->subject->reference);
+// Builds the candidate again to show its operands of each discontinuous operation. Returns false if it has none, or
+// cannot be built so.
+static bool probe_jumps(const Hearing *h, Probes *probes, ProbeResult *result) {
+  *probes = probes_before_jumps(h->arena, h->c->subject->reference);
+  return probes->count && h->candidate->subject &&
+         probe_run(h->arena, h->job, h->candidate, h->c, *probes, true, h->limits, result);
+}
+
+// What is wrong with the first of them that is not within the limits, or NULL.
+static const char *find_wrong_operand(const Hearing *h, Probes probes, const ProbeResult *result) {
+  for (int i = 0; i < probes.count; ++i)
+    if (result->differences[i].problem)
+      return arena_printf(h->arena, "tensor '%s' is off before any decision is made of it: %s",
+                          probes.items[i]->name ? probes.items[i]->name : "", result->differences[i].problem);
+  return NULL;
+}
+
+// Finding nothing, as the model does, proves little. The scores behind that must agree too.
+static void look_behind_blanks(Hearing *h) {
+  Probes probes;
   ProbeResult result;
-  if (!probes.count || !h->candidate->subject ||
-      !probe_run(h->arena, h->job, h->candidate, h->c, probes, true, h->limits, &result))
+  if (probe_jumps(h, &probes, &result)) h->judgement.outputs[0].problem = find_wrong_operand(h, probes, &result);
+  find_miss(h);
+}
+
+// The operands must be within the limits, and the outputs must be what the reference makes of them. The probed build
+// may round differently from the real one, whose output must then either match as well, or differ by no more than such
+// rounding is seen to move it.
+static void consider_jumps(Hearing *h) {
+  Probes probes;
+  ProbeResult result;
+  if (!probe_jumps(h, &probes, &result)) return;
+  const char *wrong = find_wrong_operand(h, probes, &result);
+  if (wrong) {
+    report_log(h->job->options->reporter, FERRULE_LOG_VERBOSE, "%s", wrong);
     return;
-  bool quantises = false;
-  for (int i = 0; i < probes.count; ++i) {
-    if (result.differences[i].problem) {
-      report_log(h->job->options->reporter, FERRULE_LOG_VERBOSE,
-                 "tensor '%s' is off before any decision is made of it: %s",
-                 probes.items[i]->name ? probes.items[i]->name : "", result.differences[i].problem);
-      return;
-    }
-    quantises |= value_is(probes.items[i], OP_QUANTIZE);
   }
+  bool quantises = false;
+  for (int i = 0; i < probes.count; ++i) quantises |= value_is(probes.items[i], OP_QUANTIZE);
 
   const Difference *response = NULL;
   for (int i = 0; i < h->count; ++i) {
@@ -88,7 +109,7 @@ static void consider_jumps(Hearing *h) {
     if (!miss.problem) continue;
     const Difference own = compare(h->arena, &result.expected[i], &h->actual[i], h->limits);
     if (!own.problem) {
-      h->judgement.outputs[i] = own;
+      excuse(h, i, "rounding within the limits changes decisions, and the output is right for those");
       continue;
     }
     const Difference probed = compare(h->arena, &result.expected[i], &result.outputs[i], h->limits);
@@ -100,7 +121,17 @@ static void consider_jumps(Hearing *h) {
       movement = response[i];
     }
     if ((movement.problem || quantises) && explains(movement, miss, h->limits))
-      excuse(h, i, probed, "rounding decides it on this data, so it was judged in a build with extra outputs");
+      excuse(h, i, "rounding within the limits changes decisions, so it was judged in a build with extra outputs");
+  }
+}
+
+// Such an output has no scale of its own: two equal attentions that are subtracted leave only rounding.
+static void consider_cancellation(Hearing *h) {
+  if (!h->c->has_floors) noise_find_floors(h->job, h->c);
+  h->c->has_floors = true;
+  for (int i = 0; i < h->count; ++i) {
+    if (!h->c->expected[i].floors || h->judgement.excuses[i]) continue;
+    h->judgement.outputs[i] = compare(h->arena, &h->c->expected[i], &h->actual[i], h->limits);
   }
 }
 
@@ -110,30 +141,46 @@ static void consider_conditioning(Hearing *h) {
   if (!h->c->sensitivity)
     h->c->sensitivity =
         noise_response(arena, h->job, h->c, noise_of_rounding(arena, h->c->subject->reference), h->limits);
-  for (int i = 0; i < h->count; ++i)
-    if (h->judgement.outputs[i].problem && explains(h->c->sensitivity[i], h->judgement.outputs[i], h->limits))
-      excuse(h, i, (Difference){0},
-             "on this data, rounding in the model's own precision moves it as far as the engine is off");
+  for (int i = 0; i < h->count; ++i) {
+    const Difference movement = h->c->sensitivity[i];
+    if (!h->judgement.outputs[i].problem || !explains(movement, h->judgement.outputs[i], h->limits)) continue;
+    excuse(h, i, "rounding in the model's own precision moves it as far as the engine is off");
+    h->judgement.chaotic[i] = NOISE_MARGIN * movement.relative >= 1;
+  }
+}
+
+static void consider_excuses(Hearing *h) {
+  Arena *held = arena_open();
+  reference_hold(held, h->job);
+  consider_jumps(h);
+  if (find_miss(h)) consider_cancellation(h);
+  if (find_miss(h)) consider_conditioning(h);
+  find_miss(h);
+  arena_close(held);
 }
 
 Judgement judge(Arena *arena, Job *job, const Candidate *candidate, Case *c, Limits limits) {
   const int count = c->subject->reference->signature.outputs.count;
-  Hearing h = {
-      arena,  job,   candidate, c,
-      limits, count, NULL,      {arena_new(arena, Difference, count), arena_new(arena, const char *, count), -1}};
+  Hearing h = {.arena = arena, .job = job, .candidate = candidate, .c = c, .limits = limits, .count = count};
+  h.judgement = (Judgement){arena_new(arena, Difference, count), arena_new(arena, const char *, count),
+                            arena_new(arena, bool, count), -1, false};
   Error error;
   if (!job_try(run, &h, &error)) {
     if (error.status == FERRULE_INVALID_ENGINE || !count) fail(error.status, "%s", error.message);
     for (int i = 0; i < count; ++i)
       h.judgement.outputs[i] =
           (Difference){INFINITY, INFINITY, arena_printf(arena, "the run fails: %s", error.message)};
+    h.judgement.faulted = error.status == FERRULE_VALUE_FAULT;
     find_miss(&h);
     return h.judgement;
   }
-  if (!compare_outputs(&h) || (case_confirm(job, c) && !compare_outputs(&h))) return h.judgement;
-  if (c->too_large) return h.judgement;
-  consider_jumps(&h);
-  if (find_miss(&h)) consider_conditioning(&h);
-  find_miss(&h);
+  if (!compare_outputs(&h) || (case_confirm(job, c) && !compare_outputs(&h))) {
+    if (c->blank && !c->too_large) look_behind_blanks(&h);
+  } else if (!c->too_large) {
+    consider_excuses(&h);
+  }
+  for (int i = 0; i < count; ++i)
+    if (c->expected[i].floors && !h.judgement.outputs[i].problem && !h.judgement.excuses[i])
+      h.judgement.excuses[i] = "terms cancel to zero but for rounding, so the error is relative to those terms";
   return h.judgement;
 }

@@ -1,13 +1,15 @@
 // Deciding whether a candidate agrees with the reference on one case.
 #pragma once
 
-#include "guard/reference.h"
+#include "guard/cases.h"
 
 typedef struct Judgement {
   Difference *outputs;
-  // For each output that is over the limits but has no `problem`, why that is the model's doing; NULL for the others.
+  // For each output that passes though it is not within the limits at its own scale, why; NULL for the others.
   const char **excuses;
-  int miss; // the first output with a problem, or -1
+  bool *chaotic; // for each output, whether its excuse would serve any values of about the right size
+  int miss;      // the first output with a problem, or -1
+  bool faulted;  // see Miss
 } Judgement;
 
 // A candidate with no subject cannot be built again, and so is not probed.
@@ -40,6 +42,7 @@ Probes probes_before_jumps(Arena *arena, const Module *module);
 typedef struct Noise {
   double *relative, *absolute;
   bool spare_whole_numbers;
+  bool breaks_ties; // equal elements of different values move apart
 } Noise;
 
 // A few units in the last place of each rounded result, in the type that the model declares for it.
@@ -47,3 +50,7 @@ Noise noise_of_rounding(Arena *arena, const Module *module);
 
 // For each output, the furthest that it moves in a few runs of the reference with that noise.
 Difference *noise_response(Arena *arena, const Job *job, const Case *c, Noise noise, Limits limits);
+
+// Finds the outputs, and the parts of them, that are zero but for rounding, because terms cancel. Gives each the size
+// of those terms as its floor.
+void noise_find_floors(Job *job, Case *c);

@@ -1,8 +1,8 @@
 // How far the reference's outputs move when its inner values are disturbed.
 #include <math.h>
 
+#include "base/parallel.h"
 #include "guard/judge.h"
-#include "runner/shapes.h"
 #include "runner/tensors.h"
 
 static bool map_rounds(const Node *node) {
@@ -53,7 +53,8 @@ static double rounding_noise(DType storage) {
 
 Noise noise_of_rounding(Arena *arena, const Module *module) {
   const bool *from_inputs = values_from_inputs(arena, module);
-  Noise noise = {arena_new(arena, double, module->value_count), arena_new(arena, double, module->value_count), true};
+  Noise noise = {arena_new(arena, double, module->value_count), arena_new(arena, double, module->value_count), true,
+                 false};
   for_each_node (node, module->graph) {
     for (int i = 0; rounds(node) && i < node->output_count; ++i) {
       const Value *value = node->outputs[i];
@@ -64,13 +65,18 @@ Noise noise_of_rounding(Arena *arena, const Module *module) {
   return noise;
 }
 
+enum { CHUNK = 1 << 15 };
+
 typedef struct Trial {
   const Job *job;
   const Case *c;
   Noise noise;
   int number;
   Arena *arena, *value_arena;
+  const Value *value;
+  const HostTensor *exact;
   HostTensor disturbed;
+  size_t room_bytes; // at its data
   const Expected *outputs;
 } Trial;
 
@@ -80,30 +86,43 @@ static bool is_noisy(void *user, const Value *value) {
 }
 
 // From -1 to 1. Equal elements move alike, so that ties stay ties. Each odd trial mirrors the one before it.
-static double direction(double x, int trial) {
+static double direction(double x, uint64_t salt, int trial) {
   uint64_t state;
   memcpy(&state, &x, sizeof state);
-  state += (uint64_t)(trial / 2) * 0x632BE59BD9B4E019u;
-  return ((double)(random_next(&state) >> 11) * 0x1p-52 - 1) * (trial % 2 ? -1 : 1);
+  state += (salt + (uint64_t)(trial / 2)) * 0x632BE59BD9B4E019u;
+  return ((double)(int64_t)(random_next(&state) >> 11) * 0x1p-52 - 1) * (trial % 2 ? -1 : 1);
 }
 
-static void free_value_arena(void *trial) { arena_free(((Trial *)trial)->value_arena); }
+static void disturb_chunk(void *argument, int64_t chunk) {
+  const Trial *trial = argument;
+  const HostTensor *exact = trial->exact;
+  const double relative = trial->noise.relative[trial->value->id], absolute = trial->noise.absolute[trial->value->id];
+  const uint64_t salt = trial->noise.breaks_ties ? (uint64_t)trial->value->id << 8 : 0;
+  const bool plain = exact->type == DTYPE_F32;
+  for (int64_t i = chunk * CHUNK, end = min_i64(i + CHUNK, host_tensor_count(exact)); i < end; ++i) {
+    double x = plain ? ((const float *)exact->data)[i] : element_get_double(exact->type, exact->data, i);
+    if (x != 0 && fabs(x) < 1e30 && !(trial->noise.spare_whole_numbers && fabs(x) <= 0x1p16 && x == (int)x))
+      x += direction(x, salt, trial->number) * (relative * fabs(x) + absolute);
+    if (plain)
+      ((float *)trial->disturbed.data)[i] = (float)x;
+    else
+      element_set_double(exact->type, trial->disturbed.data, i, x);
+  }
+}
 
 static void disturb(void *user, const Value *value, const HostTensor *tensor) {
   Trial *trial = user;
-  Arena *arena = arena_open();
-  arena_keep(arena);
-  free_value_arena(trial);
-  trial->value_arena = arena;
-  trial->disturbed = tensor_clone(arena, tensor);
-  const double relative = trial->noise.relative[value->id], absolute = trial->noise.absolute[value->id];
-  for (int64_t i = 0, count = host_tensor_count(tensor); i < count; ++i) {
-    const double x = element_get_double(tensor->type, tensor->data, i);
-    if (x == 0 || !(fabs(x) < 1e30) || (trial->noise.spare_whole_numbers && fabs(x) <= 0x1p16 && x == rint(x)))
-      continue;
-    element_set_double(tensor->type, trial->disturbed.data, i,
-                       x + direction(x, trial->number) * (relative * fabs(x) + absolute));
+  void *room = trial->disturbed.data;
+  if (!room || host_tensor_bytes(tensor) > trial->room_bytes) {
+    arena_clear(trial->value_arena);
+    trial->room_bytes = host_tensor_bytes(tensor);
+    room = arena_alloc(trial->value_arena, trial->room_bytes, 1);
   }
+  trial->value = value;
+  trial->exact = tensor;
+  trial->disturbed = *tensor;
+  trial->disturbed.data = room;
+  parallel_for(ceil_div(host_tensor_count(tensor), CHUNK), disturb_chunk, trial);
 }
 
 static const HostTensor *disturbed(void *user, const Value *value) {
@@ -117,25 +136,75 @@ static void run_trial(void *argument) {
                     (EvalOptions){.observe = disturb, .wants = is_noisy, .substitute = disturbed, .user = trial});
 }
 
+// The outputs, or NULL if the noise makes the run fail.
+static const Expected *run_noisy(Arena *arena, const Job *job, const Case *c, Noise noise, int number) {
+  Trial trial = {
+      .job = job, .c = c, .noise = noise, .number = number, .arena = arena, .value_arena = arena_child(arena)};
+  Error error;
+  return job_try(run_trial, &trial, &error) ? trial.outputs : NULL;
+}
+
 Difference *noise_response(Arena *arena, const Job *job, const Case *c, Noise noise, Limits limits) {
-  const Module *module = c->subject->reference;
-  Bindings *bindings = bindings_create(arena);
-  signature_bind(&module->signature, c->profile, c->inputs, bindings);
-  const int trials = cost_of(module, bindings).operations < CHEAP_OPERATIONS / 100 ? 16 : 4;
-  Difference *most = arena_new(arena, Difference, module->signature.outputs.count);
+  const int count = c->subject->reference->signature.outputs.count;
+  const double operations = fmax(c->trace.operations, case_cost(arena, c).operations);
+  const int trials = operations < CHEAP_OPERATIONS / 100 ? 16 : operations < CHEAP_OPERATIONS ? 4 : 2;
+  Difference *most = arena_new(arena, Difference, count);
   for (int number = 0; number < trials; ++number) {
     Arena *scratch = arena_open();
-    Trial *trial = arena_new(scratch, Trial, 1);
-    *trial = (Trial){.job = job, .c = c, .noise = noise, .number = number, .arena = scratch};
-    arena_defer(scratch, free_value_arena, trial);
-    Error error;
-    const int count = job_try(run_trial, trial, &error) ? module->signature.outputs.count : 0;
-    for (int i = 0; i < count; ++i) {
-      const Difference moved = compare(arena, &c->expected[i], &trial->outputs[i].tensor, limits);
+    const Expected *outputs = run_noisy(scratch, job, c, noise, number);
+    for (int i = 0; outputs && i < count; ++i) {
+      const Difference moved = compare(arena, &c->expected[i], &outputs[i].tensor, limits);
       most[i] = (Difference){fmax(most[i].relative, moved.relative), fmax(most[i].worst, moved.worst),
                              moved.problem ? moved.problem : most[i].problem};
     }
     arena_close(scratch);
   }
   return most;
+}
+
+// ---- Cancellation ----
+
+// Noise of a few units in the last place must dwarf the output, which then holds nothing else. And stronger noise must
+// move it in proportion, which tells terms that cancel from an output that is merely chaotic.
+enum { DWARFING = 4, STRONGER = 16 };
+
+// For each output, how far each of its parts moves; all zeros where that cannot be said.
+static PartSize *movements(Arena *arena, const Job *job, const Case *c, Noise noise) {
+  const int count = c->subject->reference->signature.outputs.count;
+  PartSize *sizes = arena_new(arena, PartSize, (int64_t)count * PART_COUNT);
+  const Expected *outputs = run_noisy(arena, job, c, noise, 0);
+  for (int i = 0; outputs && i < count; ++i) {
+    const HostTensor *moved = &outputs[i].tensor;
+    PartSize *own = sizes + (int64_t)i * PART_COUNT;
+    if (!dtype_is_float(moved->type) || !tensor_same_shape(moved, &c->expected[i].tensor) ||
+        !measure_parts(&c->expected[i], moved, own))
+      memset(own, 0, PART_COUNT * sizeof *own);
+  }
+  return sizes;
+}
+
+static bool is_dwarfed(PartSize size) { return size.errors > DWARFING * size.values; }
+
+void noise_find_floors(Job *job, Case *c) {
+  const Module *module = c->subject->reference;
+  const int parts = module->signature.outputs.count * PART_COUNT;
+  Arena *scratch = arena_open();
+  Noise noise = noise_of_rounding(scratch, module);
+  noise.spare_whole_numbers = false;
+  noise.breaks_ties = true;
+  const PartSize *weak = movements(scratch, job, c, noise), *strong = NULL;
+  double unit = 0;
+  for (int i = 0; i < module->value_count; ++i) {
+    unit = fmax(unit, noise.relative[i]);
+    noise.relative[i] *= STRONGER;
+  }
+  for (int i = 0; i < parts; ++i) {
+    if (!is_dwarfed(weak[i])) continue;
+    if (!strong) strong = movements(scratch, job, c, noise);
+    if (fabs(log2(strong[i].errors / weak[i].errors / STRONGER)) > 1) continue;
+    Expected *expected = &c->expected[i / PART_COUNT];
+    if (!expected->floors) expected->floors = arena_new(job->arena, double, PART_COUNT);
+    expected->floors[i % PART_COUNT] = weak[i].errors / unit;
+  }
+  arena_close(scratch);
 }

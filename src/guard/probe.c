@@ -4,6 +4,17 @@
 #include "guard/judge.h"
 #include "runner/tensors.h"
 
+// A probability's relative error is its logit's absolute one. One this small decides nothing, so it is not held to
+// that.
+#define PROBABILITY_FLOOR 1e-3
+enum { MOST_STEPS = 8 };
+
+static bool passes_probabilities(const Node *node) {
+  return node->op == OP_VIEW || node->op == OP_CONCAT || node->op == OP_GATHER || node_is_map(node, SCALAR_CAST) ||
+         node_is_map(node, SCALAR_MUL) || node_is_map(node, SCALAR_SQRT) || node_is_map(node, SCALAR_SELECT) ||
+         (node->op == OP_REDUCE && node->as.reduce.kind == REDUCE_MAX) || node->op == OP_WINDOW;
+}
+
 typedef struct Probing {
   Arena *arena;
   const Job *job;
@@ -29,13 +40,26 @@ static double deviation(const HostTensor *a, const HostTensor *b) {
   return sqrt(squares / (double)max_i64(count, 1));
 }
 
+// Whether the value is, or is picked from or is a product of, results of sigmoids or softmaxes.
+static bool is_probability(const Value *value, int depth) {
+  const Node *node = value->node;
+  if (node->op == OP_SOFTMAX || node_is_map(node, SCALAR_SIGMOID)) return true;
+  if (depth > MOST_STEPS || !passes_probabilities(node)) return false;
+  const bool needs_all = node_is_map(node, SCALAR_MUL);
+  for (int i = 0; i < node->input_count; ++i)
+    if (is_probability(node->inputs[i], depth + 1) != needs_all) return !needs_all;
+  return needs_all;
+}
+
 static void observe(void *user, const Value *value, const HostTensor *tensor) {
   Probing *p = user;
   const int index = p->slots[value->id] - 1;
   p->same_shape = tensor_same_shape(tensor, &p->probed[index]);
+  Limits limits = p->limits;
+  if (is_probability(value, 0)) limits.floor = PROBABILITY_FLOOR;
   p->result->differences[index] = value_is(value, OP_QUANTIZE)
                                       ? compare_codes(p->arena, tensor, &p->probed[index], p->limits)
-                                      : compare(p->arena, &(Expected){*tensor, NULL}, &p->probed[index], p->limits);
+                                      : compare(p->arena, &(Expected){.tensor = *tensor}, &p->probed[index], limits);
   if (p->same_shape && !value_is(value, OP_QUANTIZE))
     p->result->deviations[index] = deviation(tensor, &p->probed[index]);
 }
@@ -64,6 +88,8 @@ bool probe_run(Arena *arena, const Job *job, const Candidate *candidate, const C
   Probing p = {.arena = arena, .job = job, .c = c, .substitute = substitute_values, .limits = limits, .result = result};
   p.candidate =
       (Candidate){.subject = c->subject, .choices = candidate->choices, .place = candidate->place, .probes = probes};
+  // Where the reference carries on from the probes, any configuration of the kernels will do.
+  if (substitute_values) p.candidate.tuning = TUNING_NONE;
   p.slots = arena_new(arena, int, c->subject->reference->value_count);
   for (int i = 0; i < probes.count; ++i) p.slots[probes.items[i]->id] = i + 1;
   Error error;
@@ -110,11 +136,12 @@ static bool jumps(const Node *node) {
   }
 }
 
-// By node id: whether its result reaches an output through nothing but views, casts and concatenations.
+// By node id: whether its result reaches an output through nothing but what picks or multiplies probabilities.
 static bool *final_nodes(Arena *arena, const Module *module) {
   bool *final = arena_new(arena, bool, module->node_count);
   for_each_node_backwards (node, module->graph) {
-    const bool moves = node->op == OP_VIEW || node->op == OP_CONCAT || node_is_map(node, SCALAR_CAST);
+    const bool moves =
+        passes_probabilities(node) && (!node_is_map(node, SCALAR_MUL) || is_probability(node->outputs[0], 0));
     if (node->op != OP_OUTPUT && !(moves && final[node->id])) continue;
     for (int i = 0; i < node->input_count; ++i) final[node->inputs[i]->node->id] = true;
   }

@@ -2,19 +2,70 @@
 
 #include "runner/tensors.h"
 
-Expected *reference_run(Arena *arena, const Job *job, const Case *c, EvalOptions options) {
-  const Module *module = c->subject->reference;
-  const Node *output = graph_output(module->graph);
-  Arena *scratch = arena_open();
-  Bindings *bindings = bindings_create(scratch);
-  HostTensor *outputs = arena_new(scratch, HostTensor, output->input_count);
-  signature_bind(&module->signature, c->profile, c->inputs, bindings);
+static void let_go(void *held) { *(HeldRunner *)held = (HeldRunner){0}; }
+
+void reference_hold(Arena *arena, const Job *job) {
+  if (job->held->arena) return;
+  job->held->arena = arena_child(arena);
+  arena_defer(arena, let_go, job->held);
+}
+
+// Other subjects than the job's own may not outlast the hold.
+static Runner *runner_for(Arena *scratch, const Job *job, const Subject *subject) {
+  HeldRunner *held = job->held;
+  if (!held->arena || subject != &job->subject) return runner_create(scratch, subject->reference, job->gpu);
+  if (!held->runner) held->runner = runner_create(held->arena, subject->reference, job->gpu);
+  return held->runner;
+}
+
+static const HostTensor *run(Arena *scratch, const Job *job, const Case *c, Bindings *bindings, EvalOptions options) {
+  signature_bind(&c->subject->reference->signature, c->profile, c->inputs, bindings);
   options.most_iterations = GUARD_MOST_ITERATIONS;
   options.reporter = job->options->reporter;
-  evaluator_run(evaluator_create(scratch, module), bindings, c->inputs, outputs, &options);
+  options.unchecked = job->options->unchecked;
+  return runner_run(runner_for(scratch, job, c->subject), bindings, c->inputs, options);
+}
+
+Expected *reference_run(Arena *arena, const Job *job, const Case *c, EvalOptions options) {
+  const Node *output = graph_output(c->subject->reference->graph);
+  Arena *scratch = arena_open();
+  Bindings *bindings = bindings_create(scratch);
+  const HostTensor *outputs = run(scratch, job, c, bindings, options);
   Expected *expected = arena_new(arena, Expected, output->input_count);
   for (int i = 0; i < output->input_count; ++i)
-    expected[i] = (Expected){tensor_clone(arena, &outputs[i]), concat_parts(arena, output->inputs[i], bindings)};
+    expected[i] = (Expected){tensor_clone(arena, &outputs[i]), concat_parts(arena, output->inputs[i], bindings), NULL};
   arena_close(scratch);
   return expected;
+}
+
+Trace trace_create(Arena *arena, const Job *job, const Module *module) {
+  return (Trace){job->may_use_fp16 ? magnitudes_blank(arena, module) : NULL,
+                 arena_new(arena, uint8_t, module->node_count), 0};
+}
+
+EvalOptions trace_options(Trace *trace) {
+  return (EvalOptions){.magnitudes = trace->magnitudes,
+                       .measures = is_named_activation,
+                       .bodies_run = trace->bodies_run,
+                       .operations = &trace->operations};
+}
+
+typedef struct Tracing {
+  const Job *job;
+  Case *c;
+  double most_operations;
+} Tracing;
+
+static void run_for_trace(void *argument) {
+  const Tracing *t = argument;
+  Arena *scratch = arena_open();
+  EvalOptions options = trace_options(&t->c->trace);
+  options.most_operations = t->most_operations;
+  run(scratch, t->job, t->c, bindings_create(scratch), options);
+  arena_close(scratch);
+}
+
+bool reference_trace(Arena *arena, const Job *job, Case *c, double most_operations, Error *error) {
+  c->trace = trace_create(arena, job, c->subject->reference);
+  return job_try(run_for_trace, &(Tracing){job, c, most_operations}, error);
 }

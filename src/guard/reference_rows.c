@@ -91,6 +91,16 @@ void rows_reduce(Arena *arena, const Job *job, Case *c) {
   }
 }
 
+int64_t rows_take(Case *part, const Case *whole, int64_t first) {
+  const int64_t batch = batch_of(whole), start = min_i64(first, batch - ROWS);
+  for (int i = 0; i < whole->subject->reference->signature.inputs.count; ++i) {
+    const size_t bytes = host_tensor_bytes(&part->inputs[i]);
+    if (tensor_same_shape(&part->inputs[i], &whole->inputs[i])) continue;
+    memcpy(part->inputs[i].data, (const char *)whole->inputs[i].data + (size_t)start * (bytes / ROWS), bytes);
+  }
+  return start + ROWS < batch ? start + ROWS : 0;
+}
+
 void rows_expand(Arena *arena, Case *c) {
   const Signature *signature = &c->subject->reference->signature;
   const int64_t batch = batch_of(c);
@@ -104,6 +114,6 @@ void rows_expand(Arena *arena, Case *c) {
     whole.data = arena_alloc(arena, host_tensor_bytes(&whole), 1);
     repeat_rows(whole.data, part->data, host_tensor_bytes(part) / ROWS, batch);
     c->expected[i] =
-        (Expected){whole, concat_parts(arena, graph_output(c->subject->reference->graph)->inputs[i], bindings)};
+        (Expected){whole, concat_parts(arena, graph_output(c->subject->reference->graph)->inputs[i], bindings), NULL};
   }
 }

@@ -157,6 +157,7 @@ static Seed seed_for_range(const ValueRange *range, DType type) {
   if (seed.low > seed.high)
     fail(FERRULE_INVALID_ARGUMENT, "input_range: %g to %g holds no %s for input '%s'", range->low, range->high,
          info->name, range->input);
+  seed.given = true;
   return seed;
 }
 

@@ -2,7 +2,6 @@
 
 #include <math.h>
 
-#include "eval/eval.h"
 #include "runner/host_io.h"
 #include "runner/tensors.h"
 
@@ -12,11 +11,51 @@ Module *job_import(Arena *arena, const Job *job, const ImportOptions *import) {
   return module;
 }
 
+static int pass_progress_on(void *user, const char *phase, int64_t done, int64_t total) {
+  (void)phase;
+  Reporter *reporter = user;
+  pthread_mutex_lock(&reporter->lock);
+  const int stop = reporter->progress(reporter->progress_user, "checking", done, total);
+  pthread_mutex_unlock(&reporter->lock);
+  return stop;
+}
+
+// The guard's own builds can be cancelled, but say nothing.
+static Reporter *quiet_reporter(Arena *arena, Reporter *reporter) {
+  if (!reporter->progress) return NULL;
+  const Reporter quiet = {.progress = pass_progress_on, .progress_user = reporter};
+  return arena_copy(arena, &quiet, sizeof quiet);
+}
+
+static bool declares_fp16(const Graph *graph) {
+  for_each_node (node, graph) {
+    for (int i = 0; i < node->output_count; ++i)
+      if (node->outputs[i]->storage == DTYPE_F16) return true;
+    for (int b = 0; b < 2 && node->bodies[b]; ++b)
+      if (declares_fp16(node->bodies[b])) return true;
+  }
+  return false;
+}
+
+static bool may_use_fp16(const Choices *choices, const Module *module) {
+  bool may = choices->precision == PRECISION_FP16;
+  vec_each (pin, &choices->pins) may |= pin->precision == PRECISION_FP16;
+  return may || (choices->precision == PRECISION_TF32 && declares_fp16(module->graph));
+}
+
+static Span *empty_spans(Arena *arena, int count) {
+  Span *spans = arena_new(arena, Span, count);
+  for (int i = 0; i < count; ++i) spans[i] = (Span){INFINITY, -INFINITY};
+  return spans;
+}
+
 Job *job_create(Arena *arena, Model model, const Options *options, Place place, int arch) {
   Job *job = arena_new(arena, Job, 1);
   *job = (Job){.arena = arena, .model = model, .options = options, .place = place, .arch = arch};
   job->cache_folder = options_cache_folder(arena, options);
-  job->magnitudes.arena = arena;
+  job->magnitudes.by_name.arena = job->bodies_run.arena = arena;
+  job->held = arena_new(arena, HeldRunner, 1);
+  if (place == ON_GPU) job->gpu = runner_gpu_create(arena, job->cache_folder, options->reporter);
   job->scheme = options->scheme;
   job->subject.import = (ImportOptions){
       .ranges = options->ranges.items, .range_count = options->ranges.count, .sample = options->import_sample};
@@ -27,6 +66,9 @@ Job *job_create(Arena *arena, Model model, const Options *options, Place place, 
   first.reporter = options->reporter;
   job->subject.reference = job_import(arena, job, &first);
   report_progress(options->reporter, "importing", 1, 1);
+  job->may_use_fp16 = may_use_fp16(&options->choices, job->subject.reference);
+  job->sampled = empty_spans(arena, job->subject.reference->signature.inputs.count);
+  job->recalled = empty_spans(arena, job->subject.reference->signature.inputs.count);
   job->verdict = (Verdict){.arena = arena, .signature = &job->subject.reference->signature, .place = place};
   const json_t *error = json_object_get(options->scales_account, "error");
   job->verdict.calibrated = job->scheme != NULL;
@@ -69,22 +111,8 @@ static void add_probes(Module *module, const Probes *probes) {
   node_create(module->graph, OP_OUTPUT, outputs.items, outputs.count, 0);
 }
 
-static int pass_progress_on(void *user, const char *phase, int64_t done, int64_t total) {
-  (void)phase;
-  Reporter *reporter = user;
-  pthread_mutex_lock(&reporter->lock);
-  const int stop = reporter->progress(reporter->progress_user, "checking", done, total);
-  pthread_mutex_unlock(&reporter->lock);
-  return stop;
-}
-
-// The guard's own builds can be cancelled, but say nothing.
 static Reporter *reporter_for(Arena *arena, const Job *job, const Candidate *candidate) {
-  Reporter *reporter = job->options->reporter;
-  if (candidate->is_final) return reporter;
-  if (!reporter->progress) return NULL;
-  const Reporter quiet = {.progress = pass_progress_on, .progress_user = reporter};
-  return arena_copy(arena, &quiet, sizeof quiet);
+  return candidate->is_final ? job->options->reporter : quiet_reporter(arena, job->options->reporter);
 }
 
 void candidate_build(Arena *arena, const Job *job, Candidate *candidate) {
@@ -96,9 +124,9 @@ void candidate_build(Arena *arena, const Job *job, Candidate *candidate) {
   passes_run(module, &(PassOptions){.for_gpu = for_gpu,
                                     .abilities = job_abilities(job, choices),
                                     .products = &candidate->products,
-                                    .calibrated = job->scheme != NULL,
+                                    .calibrated = job_is_calibrated(job),
                                     .precision = for_gpu ? choices->precision : PRECISION_FP32,
-                                    .magnitudes = job->magnitudes.count ? &job->magnitudes : NULL,
+                                    .magnitudes = job->magnitudes.all.count ? &job->magnitudes.by_name : NULL,
                                     .pins = choices->pins.items,
                                     .pin_count = choices->pins.count,
                                     .disabled = choices->disabled_passes,
@@ -117,7 +145,8 @@ void candidate_compile(const Job *job, Candidate *candidate) {
   const CudaOptions cuda = {.arch = job->arch,
                             .use_gpu = job->place == ON_GPU,
                             .tier = options->tier,
-                            .level = options->level,
+                            .level = candidate->tuning == TUNING_NONE ? 0 : options->level,
+                            .one_point = candidate->tuning == TUNING_FOR_TIMING,
                             .strict = options->strict && candidate->is_final,
                             .unchecked = options->unchecked,
                             .check_nans = candidate->checks_nans,
@@ -142,13 +171,12 @@ static const HostTensor *run_module(Arena *arena, const Job *job, const Candidat
                                     const HostTensor *inputs) {
   const Module *module = candidate->module;
   Bindings *bindings = bindings_create(arena);
-  HostTensor *outputs = arena_new(arena, HostTensor, module->signature.outputs.count);
   signature_bind(&module->signature, profile, inputs, bindings);
-  evaluator_run(evaluator_create(arena, module), bindings, inputs, outputs,
-                &(EvalOptions){.simulate_precision = candidate->place == ON_SIMULATION,
-                               .most_iterations = GUARD_MOST_ITERATIONS,
-                               .reporter = job->options->reporter});
-  return outputs;
+  return runner_run(runner_create(arena, module, job->gpu), bindings, inputs,
+                    (EvalOptions){.simulate_precision = candidate->place == ON_SIMULATION,
+                                  .unchecked = job->options->unchecked,
+                                  .most_iterations = GUARD_MOST_ITERATIONS,
+                                  .reporter = job->options->reporter});
 }
 
 HostTensor *candidate_run(Arena *arena, const Job *job, const Candidate *candidate, int profile,

@@ -13,6 +13,17 @@ typedef struct Subject {
 
 typedef struct Case Case;
 
+// See reference_hold.
+typedef struct HeldRunner {
+  Arena *arena;
+  Runner *runner;
+} HeldRunner;
+
+// It holds nothing if `low` is above `high`.
+typedef struct Span {
+  double low, high;
+} Span;
+
 typedef struct Job {
   Arena *arena;
   Model model;
@@ -26,13 +37,26 @@ typedef struct Job {
   const Calibration *calibration; // NULL unless this job made the scheme
   TensorSet fixed;                // the inputs whose values are built in
   Vec(Case *) cases;
-  Table magnitudes;   // see PassOptions
-  int seed_variation; // the one that the model accepted
+  RunnerGpu *gpu; // NULL unless the place is ON_GPU
+  HeldRunner *held;
+  bool may_use_fp16; // here, or on a GPU that the engine moves to
+  Magnitudes magnitudes;
+  Span *sampled, *recalled; // for each input: its range in the samples, and in those of the engine's earlier builds
+  Table bodies_run;         // from a description of each branch or loop body that ran to the first Case that ran it
+  const char *untaken;      // one that computes something and never ran, or NULL
+  int seed_variation;       // the one that the model accepted
   Verdict verdict;
 } Job;
 
 // Imports the reference. `arch` is 0 for the CPU.
 Job *job_create(Arena *arena, Model model, const Options *options, Place place, int arch);
+
+static inline bool job_is_calibrated(const Job *job) { return job->scheme || job->calibration; }
+
+static inline SampleSource options_samples(const Options *options) {
+  return (SampleSource){options->samples.items, options->samples.count, options->fetch_sample, options->fetch_user,
+                        options->fetch_count};
+}
 
 // The model as the engine should compute it.
 Module *job_import(Arena *arena, const Job *job, const ImportOptions *import);
@@ -47,11 +71,15 @@ bool job_try(void (*body)(void *), void *argument, Error *error);
 // Values of a subject's reference.
 typedef Vec(const Value *) Probes;
 
+// How much of the tuner's work a candidate needs: all, that for the tuned shapes, or none.
+typedef enum Tuning { TUNING_AS_ASKED, TUNING_FOR_TIMING, TUNING_NONE } Tuning;
+
 typedef struct Candidate {
   const Subject *subject;
   Choices choices;
   Place place;
   Probes probes; // extra outputs, after the model's
+  Tuning tuning;
   bool checks_nans;
   bool is_final; // it may become the engine, so its passes and kernels are reported
 

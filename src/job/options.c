@@ -1,5 +1,6 @@
 #include "job/options.h"
 
+#include <float.h>
 #include <locale.h>
 #include <math.h>
 #include <stdlib.h>
@@ -39,6 +40,7 @@ Options *options_derive(Arena *arena, const Options *options) {
   copy->arena = arena;
   copy->choices = choices_copy(&options->choices);
   copy->value_ranges.capacity = copy->port_types.capacity = copy->samples.capacity = copy->ranges.capacity = 0;
+  copy->quant.ranges.capacity = 0;
   copy->ranges.items = arena_copy(arena, options->ranges.items, (size_t)options->ranges.count * sizeof(NamedRange));
   return copy;
 }
@@ -223,6 +225,15 @@ static void set_max_error(Options *options, const char *value) {
   options->quant.max_error = error;
 }
 
+static void add_dynamic_range(Options *options, const char *value) {
+  const char *form = "NAME=MAGNITUDE, with a magnitude above 0", *number,
+             *tensor = split_name(options, value, form, &number);
+  char *end;
+  const double limit = parse_number(number, &end);
+  if (*end || !(limit > 0 && limit <= FLT_MAX)) refuse(value, form);
+  vec_push(options->arena, &options->quant.ranges, (DynamicRange){tensor, limit});
+}
+
 static const struct {
   const char *name;
   void (*set)(Options *options, const char *value);
@@ -235,6 +246,7 @@ static const struct {
     {"output_type", add_output_type},
     {"calibration", set_calibration},
     {"calibration_cache", set_calibration_cache},
+    {"dynamic_range", add_dynamic_range},
     {"max_error", set_max_error},
     {"timing_only", set_timing_only},
     {"export_quantised", set_export_quantised},
@@ -293,6 +305,14 @@ void options_add_sample(Options *options, const ferrule_tensor *inputs, int coun
   }
   vec_push(options->arena, &options->samples, sample);
   options->import_sample = options->samples.items[0];
+}
+
+void options_take_data(Options *options, const Options *given) {
+  vec_each (sample, &given->samples) vec_push(options->arena, &options->samples, *sample);
+  options->fetch_sample = given->fetch_sample;
+  options->fetch_user = given->fetch_user;
+  options->fetch_count = given->fetch_count;
+  vec_each (range, &given->value_ranges) vec_push(options->arena, &options->value_ranges, *range);
 }
 
 static const char *environment(const char *name) {

@@ -38,6 +38,7 @@ typedef struct Options {
   // What an earlier build calibrated, and its account of that. NULL unless the options come from an engine.
   const Scheme *scheme;
   const json_t *scales_account;
+  const json_t *about; // of the engine that is being built again or verified, or NULL
   GuardLevel guard;
   bool strict, check_nans, portable;
   bool unchecked; // the option run_checks is false
@@ -65,6 +66,9 @@ Options *options_derive(Arena *arena, const Options *options);
 void options_set(Options *options, const char *name, const char *value);
 void options_set_range(Options *options, const char *input, int profile, const ShapeRange *range);
 void options_add_sample(Options *options, const ferrule_tensor *inputs, int count);
+
+// Adds the other options' samples, sample source and input ranges.
+void options_take_data(Options *options, const Options *given);
 
 // NULL if caching is off.
 const char *options_cache_folder(Arena *arena, const Options *options);

@@ -47,10 +47,21 @@ static void print_miss(Text *text, const Verdict *verdict) {
                 culprit->name);
 }
 
+static void print_reservations(Text *text, const Verdict *verdict) {
+  int worst = -1;
+  for (int i = 0; verdict->excuses && i < verdict->signature->outputs.count; ++i)
+    if (verdict->excuses[i] && (worst < 0 || verdict->outputs[i].relative > verdict->outputs[worst].relative))
+      worst = i;
+  if (worst >= 0)
+    text_printf(text, "; in output '%s', %s", verdict->signature->outputs.items[worst].name, verdict->excuses[worst]);
+  if (verdict->blind_spot) text_printf(text, "; not checked: %s", verdict->blind_spot);
+}
+
 const char *verdict_summary(const Verdict *verdict) {
   Text text = {.arena = verdict->arena};
   if (verdict->status == VERDICT_UNCHECKED) {
-    text_printf(&text, "unchecked: %s", verdict->unchecked.count ? verdict->unchecked.items[0] : "nothing ran");
+    const char *first = verdict->unchecked.count ? verdict->unchecked.items[0] : "nothing ran";
+    text_printf(&text, "unchecked: %s", verdict->blind_spot ? verdict->blind_spot : first);
   } else if (verdict->status == VERDICT_FAILED) {
     text_printf(&text, "the engine disagrees with the model: ");
     print_miss(&text, verdict);
@@ -61,6 +72,7 @@ const char *verdict_summary(const Verdict *verdict) {
                 verdict->place == ON_SIMULATION ? "; kernels unchecked" : "");
     if (verdict->calibrated && isfinite(verdict->source_error))
       text_printf(&text, "; quantising itself makes an error of %.2g", rounded(verdict->source_error));
+    print_reservations(&text, verdict);
     if (verdict->status == VERDICT_REPAIRED) {
       text_printf(&text, ", after a repair: ");
       print_miss(&text, verdict);
@@ -92,6 +104,7 @@ static void write_runs(json_t *object, const Verdict *verdict) {
     write_errors(output, verdict->outputs[i]);
     json_put(output, "passed", json_boolean(!verdict->outputs[i].problem));
     json_put(output, "problem", json_text(verdict->outputs[i].problem));
+    json_put(output, "excuse", json_text(verdict->excuses[i]));
   }
 }
 

@@ -33,8 +33,10 @@ typedef struct Verdict {
   Limits limits;
   Vec(const HostTensor *) runs; // the inputs of each
   Difference *outputs;          // the worst of the runs; NULL if there were none
+  const char **excuses;         // for each output, why it is not held to the limits, or NULL
   Sentences unchecked;
-  const char *miss; // the first thing that was wrong, or NULL
+  const char *blind_spot; // what the summary must own up to, or NULL
+  const char *miss;       // the first thing that was wrong, or NULL
   Departure departure;
   Vec(Culprit) culprits;
 } Verdict;

@@ -4,13 +4,11 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "base/parallel.h"
 #include "quant/calibrator.h"
-#include "runner/shapes.h"
 
-// Spent on measuring the harm of all sites together: some seconds on a many-core host.
+// Spent on measuring the harm of all sites together: some seconds on a many-core host, or on a GPU.
 #define HARM_OPERATIONS 2e12
-enum { MOST_HARM_UNITS = 8 };
+enum { GPU_SPEEDUP = 8, MOST_HARM_UNITS = 8 };
 
 typedef struct Harming {
   Calibrator *c;
@@ -37,12 +35,11 @@ static int most_blamed_first(const void *left, const void *right) {
 // There is time for a few units only, so it takes those that went furthest wrong.
 static void measure_harm(Calibrator *c) {
   qsort(c->held_out.items, (size_t)c->held_out.count, sizeof(HeldOut), most_blamed_first);
-  Bindings *bindings = bindings_create(c->arena);
-  signature_bind_point(&c->module->signature, 0, POINT_OPT, bindings);
-  const double affordable = HARM_OPERATIONS / (cost_of(c->module, bindings).operations * c->sites.count + 1);
-  Harming h = {c, (int)fmin(fmax(affordable, 1), (double)min_i64(c->held_out.count, MOST_HARM_UNITS)),
-               units_width(c->units)};
-  parallel_for(h.lanes, measure_lane, &h);
+  const Units *units = c->units;
+  const double runs = HARM_OPERATIONS * (units->gpu ? GPU_SPEEDUP : 1) / (units->cost.operations * c->sites.count + 1);
+  const double most = fmin(c->held_out.count, fmax(MOST_HARM_UNITS, units->pack));
+  Harming h = {c, (int)fmin(fmax(runs, 1) * units->pack, most), units_width(units)};
+  units_share_out(units, h.lanes, measure_lane, &h);
   report_progress(c->request->reporter, "measuring layers", c->sites.count, c->sites.count);
 }
 
@@ -77,6 +74,7 @@ static void widen_partners(Calibrator *c, const Site *widened) {
       if (!sum || site->format == FORMAT_WIDE || site->layers.count != 1 || sum_after(site->layers.items[0]) != sum)
         continue;
       site->format = FORMAT_WIDE;
+      site->over_budget = true;
       site->reason = "it shares an accumulator with a layer that is over the accuracy budget";
     }
   }
@@ -100,10 +98,11 @@ double meet_budget(Calibrator *c, double budget) {
   double error = error_now(c);
   if (error > budget) measure_harm(c);
   // Each miss aims a little lower, which bounds the number of runs.
-  for (int misses = 1; error > budget; ++misses) {
+  for (int misses = 1; error > budget && count_narrow(c); ++misses) {
     const double allowed = narrow_power(c) * fmax(pow(budget / error, 2), 0.25) * pow(0.98, misses * misses);
     for (Site *site; (site = worst_bargain(c)) && narrow_power(c) > allowed;) {
       site->format = FORMAT_WIDE;
+      site->over_budget = true;
       site->reason =
           arena_printf(c->arena, "over the accuracy budget: alone it makes an error of %.2g, to save about %.2g us",
                        site->harm, site->gain_us);

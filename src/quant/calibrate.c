@@ -9,9 +9,8 @@
 
 // Stands for every tensor's range in an engine that is only for timing.
 #define MADE_UP_LIMIT 16
-// What an H100 sustains in FP16. Only the ratio of the two matters to the search.
-#define MULTIPLY_ADDS_PER_US 3e8
-#define BYTES_PER_US 2.5e6
+// A given range that makes this error in its own tensor was not measured on this model. No calibration comes near it.
+#define MISFIT 0.4
 
 const char *method_name(Method method) {
   static const char *const names[] = {"least-error", "min-max", "percentile", "entropy"};
@@ -72,27 +71,8 @@ static void find_sites(Calibrator *c) {
   vec_each (site, &c->sites) site->residual = shares_with_residuals(site);
 }
 
-// 8 bits halve both the arithmetic and the traffic. The shapes are the engine's.
-static void estimate_gains(Calibrator *c) {
-  const Module *module = c->request->module;
-  const Layers real = module == c->module ? c->layers : layers_find(c->arena, module);
-  Bindings *bindings = bindings_create(c->arena);
-  signature_bind_point(&module->signature, 0, POINT_OPT, bindings);
-  vec_each (site, &c->sites) {
-    vec_each (each, &site->layers) {
-      const Layer *layer = table_get_string(&real.by_key, (*each)->key);
-      int64_t inputs = 1, results = 1;
-      if (layer) size_try_eval(shape_count(&layer->node->inputs[0]->shape), bindings, &inputs);
-      if (layer) size_try_eval(shape_count(&layer->node->outputs[0]->shape), bindings, &results);
-      const double depth = (double)((*each)->channels * (*each)->taps);
-      const double bytes_saved = (site->residual ? 3 : 2) * (double)inputs + depth * (double)(*each)->columns;
-      site->gain_us += (double)results * depth / MULTIPLY_ADDS_PER_US / 2 + bytes_saved / BYTES_PER_US;
-    }
-  }
-}
-
 // A calibration cache lists every tensor, since TensorRT quantises more of them.
-static void gather_statistics(Calibrator *c, bool for_cache) {
+static void prepare_statistics(Calibrator *c, bool for_cache) {
   c->statistics = arena_new(c->arena, Statistics *, c->module->value_count);
   vec_each (site, &c->sites) {
     const Layer *layer = site->layers.items[0];
@@ -106,7 +86,110 @@ static void gather_statistics(Calibrator *c, bool for_cache) {
         c->statistics[value->id] = statistics_create(c->arena, -1, 1);
     }
   }
-  observe_units(c);
+}
+
+// ---- Given scales ----
+
+static void read_given_scales(Calibrator *c, bool cached) {
+  const QuantOptions *options = c->request->options;
+  if (cached) cache_read(c, options->cache);
+  const Table names = options->ranges.count ? onnx_tensor_names(c->arena, c->request->model) : (Table){0};
+  vec_each (range, &options->ranges) {
+    if (!table_get_string(&names, range->tensor))
+      fail(FERRULE_INVALID_ARGUMENT, "dynamic_range: the model has no tensor '%s'", range->tensor);
+    table_put_string(&c->given, range->tensor,
+                     arena_copy(c->arena, &(GivenScale){range->limit, 0}, sizeof(GivenScale)));
+  }
+}
+
+// `lack` says why a site without one stays wide, or is NULL if samples will give it one.
+static void apply_given_scales(Calibrator *c, const char *lack) {
+  vec_each (site, &c->sites) {
+    const char *name = site->value->name ? site->value->name : "?";
+    const GivenScale *scale = table_get_string(&c->given, name);
+    if (scale) site->limit = scale->limit;
+    if (!scale && lack) site->reason = arena_printf(c->arena, "%s for its input '%s'", lack, name);
+  }
+}
+
+typedef struct Fit {
+  int judged, misfits;
+  const Site *worst;
+  double worst_misfit;
+} Fit;
+
+static Fit measure_fit(const Calibrator *c) {
+  Fit fit = {0};
+  vec_each (site, &c->sites) {
+    const GivenScale *scale = site->limit && site->statistics ? table_get_string(&c->given, site->value->name) : NULL;
+    if (!scale || !scale->line) continue;
+    const double misfit = statistics_misfit(site->statistics, site->limit, INT8_MAX);
+    fit.judged += 1;
+    fit.misfits += misfit > MISFIT;
+    if (misfit > fit.worst_misfit) fit.worst = site, fit.worst_misfit = misfit;
+  }
+  return fit;
+}
+
+// A few scales that do not fit are left to the budget.
+static void require_fit(const Calibrator *c) {
+  const Fit fit = measure_fit(c);
+  if (3 * fit.misfits <= fit.judged) return;
+  fail(
+      FERRULE_INVALID_ARGUMENT,
+      "%s does not fit the model's ranges: on %s, %d of its %d scales clip or blur their tensors beyond use. Tensor "
+      "'%s' reaches %.3g, and its range is %.3g. It may be for other weights or inputs: delete it, and calibrate again",
+      c->request->options->cache, c->seeded ? "seeded inputs of the size that it gives" : "the samples", fit.misfits,
+      fit.judged, fit.worst->value->name, site_largest(fit.worst), fit.worst->limit);
+}
+
+// ---- Running the model ----
+
+typedef struct Survey {
+  Calibrator c;
+  const SampleSource *samples; // NULL if the model is not to run
+  const char *lack;            // see apply_given_scales
+  bool for_cache;
+  Magnitudes *magnitudes;
+} Survey;
+
+static void survey(void *argument) {
+  Survey *s = argument;
+  Calibrator *c = &s->c;
+  if (s->samples) {
+    c->units = units_create(c->arena, c->request, s->samples);
+    c->module = c->units->module;
+  }
+  find_sites(c);
+  apply_given_scales(c, s->lack);
+  if (!s->samples) return;
+  prepare_statistics(c, s->for_cache);
+  observe_units(c, s->magnitudes);
+  vec_each (site, &c->sites)
+    if (!site->limit && !site->reason && site_largest(site) == 0) site->reason = "its input is zero on every sample";
+}
+
+// The scales do not say whether an input has negative values, so the kind that suits them better counts.
+static Calibrator survey_seeds(const Survey *blank, const Calibrator *unrun) {
+  Calibrator best = *unrun;
+  Error error;
+  for (int is_signed = 1; is_signed >= 0 && (!best.units || measure_fit(&best).misfits); --is_signed) {
+    Magnitudes unused = {.by_name.arena = unrun->arena};
+    Survey s = {blank->c, seeded_samples(unrun->arena, unrun, is_signed), blank->lack, false, &unused};
+    s.c.seeded = true;
+    if (!attempt(survey, &s, &error)) {
+      if (error.status == FERRULE_CANCELLED || error.status == FERRULE_DEVICE_ERROR ||
+          error.status == FERRULE_OUT_OF_MEMORY)
+        fail(error.status, "%s", error.message);
+    } else if (!best.units || measure_fit(&s.c).misfits < measure_fit(&best).misfits) {
+      best = s.c;
+    }
+  }
+  if (!best.units)
+    fail(FERRULE_INVALID_ARGUMENT,
+         "the scales cannot be checked, since the model does not take seeded inputs (%s): give a few samples too",
+         error.message);
+  return best;
 }
 
 // ---- Formats ----
@@ -120,10 +203,11 @@ static void propose_site(void *argument, int64_t index) {
   const Proposing *p = argument;
   const QuantOptions *options = p->c->request->options;
   Site *site = &p->c->sites.items[index];
+  if (p->c->seeded) site->statistics = NULL;
   site->format = site->reason ? FORMAT_WIDE : options->goal == GOAL_FP8 ? FORMAT_FP8 : FORMAT_INT8;
   if (site->format == FORMAT_WIDE) return;
   propose(p->arenas[index], site, site->format, options->method);
-  if (options->goal != GOAL_BEST || site->limit || !p->c->request->may_choose_fp8) return;
+  if (options->goal != GOAL_BEST || site->limit || !(p->c->request->abilities & ABILITY_FP8)) return;
   // FP8 is as fast, except that it leaves a residual wide.
   propose(p->arenas[index], site, FORMAT_FP8, options->method);
   if ((site->residual ? 2 : 1) * site->proposals[FORMAT_FP8].noise < site->proposals[FORMAT_INT8].noise)
@@ -146,62 +230,73 @@ static void add_note(Arena *arena, Calibration *result, const Layer *layer, Laye
 
 static void write_result(Arena *arena, const Calibrator *c, Calibration *result) {
   result->notes.arena = arena;
-  vec_each (layer, &c->layers.all) add_note(arena, result, layer, (LayerNote){layer->unfit, NAN, NAN});
+  vec_each (layer, &c->layers.all) add_note(arena, result, layer, (LayerNote){layer->unfit, NAN, NAN, false});
   vec_each (site, &c->sites) {
     vec_each (layer, &site->layers)
-      add_note(arena, result, *layer, (LayerNote){site->reason, site->harm, site->gain_us});
+      add_note(arena, result, *layer, (LayerNote){site->reason, site->harm, site->gain_us, site->over_budget});
   }
   // By way of the engine's own form, so that what is built now is what a later build from the engine gets.
   json_t *list = json_own(arena, json_array());
   scheme_write(list, assemble(c->arena, c, NULL));
   result->scheme = scheme_read(arena, list);
-  if (!c->units) return;
+  if (!c->units || c->seeded) return;
   const int64_t each = max_i64(c->units->rows_each, 1);
-  result->held_out_rows = c->held_out.count * each;
-  result->calibrated_rows = (c->units->count - c->held_out.count) * each;
+  result->held_out_rows = c->in_sample ? 0 : c->held_out.count * each;
+  result->calibrated_rows = c->units->count * each - result->held_out_rows;
 }
 
 static void judge_error(Calibrator *c, Calibration *result) {
-  const QuantOptions *options = c->request->options;
-  const bool budgeted = options->max_error > 0 || (options->goal == GOAL_BEST && c->units);
-  if (budgeted && !c->held_out.count)
+  const QuantRequest *request = c->request;
+  if (!c->units) return;
+  if (request->options->max_error > 0 && c->in_sample && !c->seeded)
     fail(FERRULE_INVALID_ARGUMENT,
-         "an accuracy budget needs at least two samples: one to calibrate on, and one to check with");
-  if (budgeted) {
-    result->max_error = options->max_error > 0 ? options->max_error : DEFAULT_MAX_ERROR;
-    result->error = meet_budget(c, result->max_error);
-  } else if (c->held_out.count) {
-    result->error = measure_error(c, assemble(c->arena, c, NULL), c->held_out.count, c->request->reporter);
-  }
+         "an accuracy budget needs at least two samples that differ: one to calibrate on, and one to check with");
+  result->measured_on = c->seeded ? "seeded data" : c->in_sample ? "calibration samples" : "held-out samples";
+  result->max_error = request->options->max_error > 0 ? request->options->max_error : DEFAULT_MAX_ERROR;
+  result->error = request->options->goal == GOAL_BEST && request->time_engine
+                      ? choose_fastest(c, result->max_error, result)
+                      : meet_budget(c, result->max_error);
 }
 
 Calibration *calibrate(Arena *arena, const QuantRequest *request) {
   const QuantOptions *options = request->options;
-  Calibrator c = {.arena = arena_open(), .request = request, .module = request->module};
-  Calibration *result = arena_new(arena, Calibration, 1);
-  *result = (Calibration){.scales_from = "timing-only", .error = NAN, .max_error = NAN};
   const bool sampled = sample_count(request->samples) > 0;
   const bool cached = options->cache && (!sampled || !access(options->cache, F_OK));
+  const bool given = cached || options->ranges.count;
+  Calibration *result = arena_new(arena, Calibration, 1);
+  *result = (Calibration){.scales_from = cached    ? "cache"
+                                         : sampled ? "samples"
+                                         : given   ? "ranges"
+                                                   : "timing-only",
+                          .method = sampled && !cached ? method_name(options->method) : NULL,
+                          .error = NAN,
+                          .max_error = NAN,
+                          .fp16_us = NAN,
+                          .chosen_us = NAN};
+  Arena *scratch = arena_open();
+  Survey blank = {.c = {.arena = scratch, .request = request, .module = request->module, .given.arena = scratch},
+                  .lack = cached              ? "the calibration cache has no scale"
+                          : given && !sampled ? "no dynamic range is given"
+                                              : NULL};
+  read_given_scales(&blank.c, cached);
+
+  Survey first = blank;
+  if (cached || !sampled) survey(&first);
+  if (cached) cache_check(&first.c, options->cache);
   if (sampled) {
-    c.units = units_create(c.arena, request);
-    c.module = c.units->module;
-    result->scales_from = "samples";
-    result->method = cached ? NULL : method_name(options->method);
+    first = (Survey){blank.c, request->samples, blank.lack, options->cache && !cached, request->magnitudes};
+    survey(&first);
   }
-  find_sites(&c);
-  estimate_gains(&c);
-  if (cached) {
-    cache_read(&c, options->cache);
-    result->scales_from = "cache";
-  }
-  if (sampled) gather_statistics(&c, options->cache && !cached);
-  if (options->cache && !cached) cache_write(&c, options->cache);
+  Calibrator c = given && !sampled && count_narrow(&first.c) ? survey_seeds(&blank, &first.c) : first.c;
+  require_fit(&c);
+  if (first.for_cache) cache_save(&c, options->cache);
   vec_each (site, &c.sites) {
-    if (!sampled && !cached) site->limit = MADE_UP_LIMIT;
+    if (!sampled && !given) site->limit = MADE_UP_LIMIT;
   }
+  estimate_gains(&c);
   choose_formats(&c);
   judge_error(&c, result);
   write_result(arena, &c, result);
-  arena_close(c.arena);
+  arena_close(scratch);
   return result;
 }

@@ -21,6 +21,7 @@ typedef struct Site {
   Proposal proposals[FORMAT_WIDE];
   Format format;      // as things stand
   const char *reason; // why that is FORMAT_WIDE
+  bool over_budget;   // the reason is the accuracy budget
   double harm, gain_us;
 } Site;
 
@@ -29,22 +30,43 @@ typedef struct HeldOut {
   double blame; // its share of the squared error, when all units were last measured
 } HeldOut;
 
+// A range that was given, not measured.
+typedef struct GivenScale {
+  double limit;
+  int line; // of the cache, or 0 for a dynamic range
+} GivenScale;
+
 typedef struct Calibrator {
   Arena *arena;
   const QuantRequest *request;
-  Units *units;         // NULL without samples
+  Table given;          // GivenScales, by tensor name
+  Units *units;         // NULL without samples or seeds
+  bool seeded;          // the units are seeded, and so may judge scales but not shape them
   const Module *module; // that the layers and sites belong to
   Layers layers;
   Vec(Site) sites;
   Statistics **statistics; // by value id; NULL where none are kept
   Vec(HeldOut) held_out;
+  bool in_sample; // those were calibrated on too, for want of others
 } Calibrator;
 
 // Runs the units: most for the statistics, and some to be held out. (observe.c)
-void observe_units(Calibrator *c);
+void observe_units(Calibrator *c, Magnitudes *magnitudes);
+
+// Samples of the size that the given scales say, either round zero or above it. (seeded.c)
+SampleSource *seeded_samples(Arena *arena, const Calibrator *c, bool is_signed);
+
+static inline int count_narrow(const Calibrator *c) {
+  int count = 0;
+  vec_each (site, &c->sites) count += site->format != FORMAT_WIDE;
+  return count;
+}
 
 // Fills in the site's proposal. Different sites may be done at once, in different arenas. (propose.c)
 void propose(Arena *arena, Site *site, Format format, Method method);
+
+// The largest magnitude in the site's statistics. (propose.c)
+double site_largest(const Site *site);
 
 // The scheme that gives each site its format, or that quantises `only` alone. (assemble.c)
 Scheme *assemble(Arena *arena, const Calibrator *c, const Site *only);
@@ -56,6 +78,12 @@ double measure_error(const Calibrator *c, const Scheme *scheme, int count, Repor
 // Widens sites until the error is within the budget, and returns that error. (budget.c)
 double meet_budget(Calibrator *c, double budget);
 
-// TensorRT's calibration cache. Reading sets the sites' limits. (tensorrt_cache.c)
+// Sets each site's gain. (speed.c)
+void estimate_gains(Calibrator *c);
+// As meet_budget, by measured times. It widens every site unless the engine is then faster than in FP16. (speed.c)
+double choose_fastest(Calibrator *c, double budget, Calibration *result);
+
+// TensorRT's calibration cache. Reading fills `given`; the check refuses one that lacks the sites. (tensorrt_cache.c)
 void cache_read(Calibrator *c, const char *path);
-void cache_write(const Calibrator *c, const char *path);
+void cache_check(const Calibrator *c, const char *path);
+void cache_save(const Calibrator *c, const char *path);

@@ -160,10 +160,15 @@ static bool is_never_negative(Value *value, int depth) {
   return all;
 }
 
-static double largest_magnitude(const Site *site) {
-  double largest = site->limit;
-  for (int64_t c = 0; !site->limit && c < site->statistics->channel_count; ++c)
+double site_largest(const Site *site) {
+  double largest = 0;
+  for (int64_t c = 0; c < site->statistics->channel_count; ++c)
     largest = fmax(largest, site->statistics->channels[c].largest);
+  return largest;
+}
+
+static double largest_magnitude(const Site *site) {
+  const double largest = site->limit ? site->limit : site_largest(site);
   return largest > 0x1p-60 ? largest : 1;
 }
 

@@ -5,10 +5,21 @@
 #include "passes/passes.h"
 #include "quant/scheme.h"
 #include "quant/statistics.h"
+#include "runner/magnitudes.h"
+#include "runner/runner.h"
+#include "runner/samples.h"
+#include "runner/seed.h"
+#include "target/target.h"
 
 typedef enum QuantGoal { GOAL_NONE, GOAL_INT8, GOAL_FP8, GOAL_BEST } QuantGoal;
 
 #define DEFAULT_MAX_ERROR 0.1
+
+// The largest magnitude that a tensor's codes are to stand for.
+typedef struct DynamicRange {
+  const char *tensor;
+  double limit;
+} DynamicRange;
 
 typedef struct QuantOptions {
   QuantGoal goal;
@@ -16,42 +27,35 @@ typedef struct QuantOptions {
   double max_error; // 0 for the default
   bool timing_only;
   const char *cache, *export_path; // NULL if not set
+  Vec(DynamicRange) ranges;        // they override the cache and the samples
 } QuantOptions;
 
-// The samples that were added, and then those of the callback.
-typedef struct SampleSource {
-  const TensorSet *added;
-  int added_count;
-  ferrule_sample_fn fetch;
-  void *user;
-  int64_t fetched_count;
-} SampleSource;
+typedef struct KernelTime {
+  Vec(const char *) nodes; // the names of its source nodes
+  double microseconds;
+} KernelTime;
 
-static inline int64_t sample_count(const SampleSource *source) { return source->added_count + source->fetched_count; }
-
-// What the first gives lasts until the next call of either; what the second gives, as long as the arena. (samples.c)
-TensorSet sample_get(Arena *arena, const SampleSource *source, int64_t index);
-TensorSet sample_keep(Arena *arena, const SampleSource *source, int64_t index);
-
-// The first extent of the sample's largest input, if that has more axes; or 0.
-int64_t sample_rows(TensorSet sample);
-
-// The rows that the model needs in each batch, if the sample's will not do; or 0.
-int64_t rows_needed(const OnnxModel *model, const ImportOptions *import, TensorSet sample);
-
-// Up to `most` samples for the guard. Where the model needs another batch than the samples have, their rows are dealt
-// into batches of that size. Returns how many it wrote.
-int samples_for_guard(Arena *arena, const SampleSource *source, const OnnxModel *model, const ImportOptions *import,
-                      TensorSet *samples, int most);
+typedef struct EngineTimes {
+  double total; // of a run, in microseconds; NaN if the engine could not be timed
+  Vec(KernelTime) kernels;
+} EngineTimes;
 
 typedef struct QuantRequest {
   const OnnxModel *model;
   const Module *module; // imported for the shapes of the engine
   const QuantOptions *options;
   const SampleSource *samples;
+  const Seed *seeds; // for each input, where there are no samples
+  Bindings *seed_shapes;
   const PrecisionPin *pins;
   int pin_count;
-  bool may_choose_fp8;
+  unsigned abilities; // of the engine's kernels
+  Target target;
+  RunnerGpu *gpu;         // may be NULL
+  Magnitudes *magnitudes; // gains those of all the samples
+  // Builds the engine with a scheme, or in FP16 for NULL, and times it. NULL if there is no GPU to time it on.
+  EngineTimes (*time_engine)(void *user, Arena *arena, const Scheme *scheme);
+  void *user;
   Reporter *reporter;
 } QuantRequest;
 
@@ -59,17 +63,20 @@ typedef struct QuantRequest {
 typedef struct LayerNote {
   const char *reason; // why it stays wide, or NULL
   double harm;        // the outputs' error if only this layer's input is quantised; NaN if that was not measured
-  double gain_us;     // estimated
+  double gain_us;     // measured if the engines were timed, and else estimated
+  bool over_budget;   // that is the reason
 } LayerNote;
 
 typedef struct Calibration {
   const Scheme *scheme;
-  const char *scales_from; // "samples", "cache" or "timing-only"
+  const char *scales_from; // "samples", "cache", "ranges" or "timing-only"
   const char *method;      // NULL unless they are from samples
   int64_t calibrated_rows, held_out_rows;
-  double error;     // on the rows that were held out; NaN if none were
-  double max_error; // NaN if no budget applied
-  Table notes;      // from a source node's name to its LayerNote
+  const char *measured_on;   // "held-out samples", "calibration samples" or "seeded data"; NULL if the error was not
+  double error;              // NaN if it was not measured
+  double max_error;          // NaN if no budget applied
+  double fp16_us, chosen_us; // the times of a run; NaN if they were not measured
+  Table notes;               // from a source node's name to its LayerNote
 } Calibration;
 
 // (calibrate.c)

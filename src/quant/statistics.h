@@ -27,8 +27,12 @@ typedef struct Statistics {
 
 Statistics *statistics_create(Arena *arena, int axis, int64_t channel_count);
 
-// Any thread may add. Returns false if the tensor holds a NaN or an infinity.
-bool statistics_add(Statistics *statistics, const HostTensor *tensor);
+// Adds the first `samples` of the `parts` equal parts of the tensor's first axis, each as a sample of its own. Any
+// thread may add, and `in_parallel` is for one that is alone. Returns the first part with a NaN or an infinity, or -1.
+int statistics_add(Statistics *statistics, const HostTensor *tensor, int parts, int samples, bool in_parallel);
+
+// The root mean square of the error that this range makes, over that of the values.
+double statistics_misfit(const Statistics *statistics, double limit, int steps);
 
 // ---- Choosing a range (ranges.c) ----
 

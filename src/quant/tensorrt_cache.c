@@ -1,5 +1,6 @@
 // TensorRT's calibration cache is text. The first line names the release and the calibrator. Each other one is
 // "TENSOR: HEX", where HEX is the bits of a float32: the tensor's largest magnitude over 127.
+#include <float.h>
 #include <math.h>
 #include <stdlib.h>
 
@@ -21,15 +22,12 @@ static Entry parse_line(char *line, const char *path, int number) {
   if (!length || length > 8 || digits[length + strspn(digits + length, " ")])
     fail(FERRULE_INVALID_ARGUMENT, "%s, line %d: expected a tensor's name, a colon and a scale in hexadecimal", path,
          number);
+  // No scale is so small that it has fewer digits. TensorRT writes zero as one.
+  if (length < 8 && strspn(digits, "0") < length)
+    fail(FERRULE_INVALID_ARGUMENT,
+         "%s, line %d: the scale has %zu of its 8 digits, so the file is cut short or damaged", path, number, length);
   *colon = 0;
   return (Entry){line, float_of_bits((uint32_t)strtoul(digits, NULL, 16)), number};
-}
-
-// TensorRT writes 0 for a tensor of zeros and infinity for a mask, so only the scales that are used must make sense.
-static void require_usable(const Entry *entry, const char *path) {
-  if (!(entry->scale > 0) || !isfinite(entry->scale * INT8_MAX))
-    fail(FERRULE_INVALID_ARGUMENT, "%s, line %d: the scale of tensor '%s' is %g, and must be above 0 and finite", path,
-         entry->line, entry->name, entry->scale);
 }
 
 static Entries parse(Arena *arena, const char *path) {
@@ -74,20 +72,24 @@ static void require_same_model(const Calibrator *c, const Entries *entries, cons
 void cache_read(Calibrator *c, const char *path) {
   const Entries entries = parse(c->arena, path);
   require_same_model(c, &entries, path);
-  Table scales = {.arena = c->arena};
-  vec_each (entry, &entries) table_put_string(&scales, entry->name, entry);
+  vec_each (entry, &entries) {
+    const GivenScale scale = {(double)entry->scale * INT8_MAX, entry->line};
+    table_put_string(&c->given, entry->name, arena_copy(c->arena, &scale, sizeof scale));
+  }
+}
+
+void cache_check(const Calibrator *c, const char *path) {
   const char *missing = NULL;
   int misses = 0;
   vec_each (site, &c->sites) {
     const char *name = site->value->name ? site->value->name : "?";
-    const Entry *entry = table_get_string(&scales, name);
-    if (entry) {
-      require_usable(entry, path);
-      site->limit = (double)entry->scale * INT8_MAX;
-      continue;
-    }
-    site->reason = arena_printf(c->arena, "the calibration cache has no scale for its input '%s'", name);
-    if (!misses++) missing = name;
+    const GivenScale *scale = table_get_string(&c->given, name);
+    if (!scale && !misses++) missing = name;
+    // TensorRT writes 0 for a tensor of zeros and infinity for a mask, so only the scales that are used must make
+    // sense.
+    if (scale && !(scale->limit > 0 && scale->limit <= FLT_MAX))
+      fail(FERRULE_INVALID_ARGUMENT, "%s, line %d: the scale of tensor '%s' is %g, and must be above 0 and finite",
+           path, scale->line, name, scale->limit / INT8_MAX);
   }
   if (2 * misses > c->sites.count)
     fail(FERRULE_INVALID_ARGUMENT,
@@ -98,7 +100,7 @@ void cache_read(Calibrator *c, const char *path) {
                "%s has no scale for %d of the tensors, such as '%s': their layers stay in FP16", path, misses, missing);
 }
 
-void cache_write(const Calibrator *c, const char *path) {
+void cache_save(const Calibrator *c, const char *path) {
   const Method method = c->request->options->method;
   Text text = {.arena = c->arena};
   text_printf(&text, "TRT-8601-%s\n", method == METHOD_MIN_MAX ? "MinMaxCalibration" : "EntropyCalibration2");

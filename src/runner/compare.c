@@ -1,20 +1,24 @@
 #include "runner/compare.h"
 
+#include <float.h>
 #include <inttypes.h>
 #include <math.h>
 #include <string.h>
 
+#include "base/parallel.h"
 #include "runner/tensors.h"
 
 // A smaller part says little about its own scale, and is only judged with the whole.
-enum { LEAST_PART = 16, PART_COUNT = UINT8_MAX + 1 };
+enum { LEAST_PART = 16 };
+// Threads take slices, whose bounds do not depend on the number of threads.
+enum { LEAST_SLICE = 1 << 17, MOST_SLICES = 64 };
 
 Limits limits_for(Precision rounding) {
   switch (rounding) {
-  case PRECISION_FP32: return (Limits){1e-4, 2e-3, 1e-4};
-  case PRECISION_TF32: return (Limits){2e-2, 0.2, 1e-3};
-  case PRECISION_FP16: return (Limits){3e-2, 0.3, 1e-3};
-  default: return (Limits){0.15, 1.5, 1e-3};
+  case PRECISION_FP32: return (Limits){1e-4, 2e-3, 0};
+  case PRECISION_TF32: return (Limits){2e-2, 0.2, 0};
+  case PRECISION_FP16: return (Limits){3e-2, 0.3, 0};
+  default: return (Limits){0.15, 1.5, 0};
   }
 }
 
@@ -69,62 +73,130 @@ static Difference compare_exactly(Arena *arena, const HostTensor *expected, cons
                                    spell_element(arena, expected, actual, first))};
 }
 
-// Sums of squares are long doubles, which no double's square overflows.
-typedef struct Part {
+typedef struct Sums {
   int64_t count;
-  long double squares, error_squares;
-  double scale;
-} Part;
+  double squares, error_squares;
+} Sums;
+
+typedef struct Slice {
+  Sums sums[PART_COUNT];
+  int64_t stray; // an element that is not finite on one side and differs on the other, or -1
+  int64_t worst;
+  double worst_error;
+} Slice;
+
+typedef struct Comparing {
+  const Expected *expected;
+  const HostTensor *actual;
+  int64_t count, slice_count;
+  Slice *slices;
+  double scales[PART_COUNT];
+} Comparing;
+
+static int64_t slice_start(const Comparing *c, int64_t slice) {
+  return min_i64(slice * ceil_div(c->count, c->slice_count), c->count);
+}
 
 // Magnitudes like this stand for infinity in masks, and would drown every other element.
 static bool is_huge(double x) { return fabs(x) >= 1e30; }
 
-static void part_add(Part *part, double wanted, double got) {
-  const long double scale = is_huge(wanted) ? fabs(wanted) : 1, error = (long double)got - wanted;
-  part->count += 1;
-  part->squares += wanted / scale * (wanted / scale);
-  part->error_squares += error / scale * (error / scale);
+static void add_squares(Sums *sums, Sums more) {
+  *sums = (Sums){sums->count + more.count, sums->squares + more.squares, sums->error_squares + more.error_squares};
 }
 
-// Sets the part's scale, and returns its relative error.
-static double part_finish(Part *part, Limits limits) {
-  const long double count = (long double)max_i64(part->count, 1);
-  part->scale = fmax((double)sqrtl(part->squares / count), limits.floor);
-  return (double)(sqrtl(part->error_squares / count) / part->scale);
+static void sum_slice(void *argument, int64_t index) {
+  const Comparing *c = argument;
+  Slice *slice = &c->slices[index];
+  Sums whole = {0};
+  slice->stray = -1;
+  for (int64_t i = slice_start(c, index), end = slice_start(c, index + 1); i < end; ++i) {
+    const double wanted = element(&c->expected->tensor, i), got = element(c->actual, i);
+    if (isfinite(wanted) && isfinite(got)) {
+      const double error = is_huge(wanted) ? got / wanted - 1 : got - wanted;
+      const Sums one = {1, is_huge(wanted) ? 1 : wanted * wanted, error * error};
+      add_squares(&whole, one);
+      if (c->expected->parts) add_squares(&slice->sums[c->expected->parts[i]], one);
+    } else if (wanted != got && !(isnan(wanted) && isnan(got))) {
+      slice->stray = i;
+      return;
+    }
+  }
+  slice->sums[WHOLE_TENSOR] = whole;
+}
+
+static void search_slice(void *argument, int64_t index) {
+  const Comparing *c = argument;
+  int64_t worst = 0;
+  double worst_error = 0;
+  for (int64_t i = slice_start(c, index), end = slice_start(c, index + 1); i < end; ++i) {
+    const double wanted = element(&c->expected->tensor, i), error = fabs(element(c->actual, i) - wanted);
+    const double scale = fabs(wanted) + c->scales[c->expected->parts ? c->expected->parts[i] : WHOLE_TENSOR];
+    if (!(error > worst_error * scale)) continue;
+    worst_error = error / scale;
+    worst = i;
+  }
+  c->slices[index].worst = worst;
+  c->slices[index].worst_error = worst_error;
+}
+
+// Leaves the totals in the first slice.
+static Comparing sum_all(Arena *arena, const Expected *expected, const HostTensor *actual) {
+  Comparing c = {.expected = expected, .actual = actual, .count = host_tensor_count(actual)};
+  c.slice_count = min_i64(c.count / LEAST_SLICE + 1, MOST_SLICES);
+  c.slices = arena_new(arena, Slice, c.slice_count);
+  parallel_for(c.slice_count, sum_slice, &c);
+  for (const Slice *slice = c.slices + 1; slice < c.slices + c.slice_count; ++slice) {
+    for (int part = 0; part < PART_COUNT; ++part) add_squares(&c.slices->sums[part], slice->sums[part]);
+    if (c.slices->stray < 0) c.slices->stray = slice->stray;
+  }
+  return c;
+}
+
+static PartSize size_of_part(const Comparing *c, int part) {
+  const Sums *sums = &c->slices->sums[c->slices->sums[part].count >= LEAST_PART ? part : WHOLE_TENSOR];
+  const double count = (double)max_i64(sums->count, 1);
+  return (PartSize){sqrt(sums->squares / count), sqrt(sums->error_squares / count)};
+}
+
+bool measure_parts(const Expected *expected, const HostTensor *actual, PartSize sizes[PART_COUNT]) {
+  Arena *scratch = arena_open();
+  const Comparing c = sum_all(scratch, expected, actual);
+  for (int part = 0; part < PART_COUNT; ++part) sizes[part] = size_of_part(&c, part);
+  const bool alike = c.slices->stray < 0;
+  arena_close(scratch);
+  return alike;
+}
+
+// Below this, the type's own steps no longer shrink with its values.
+static double least_normal(DType type) {
+  if (type == DTYPE_F64) return 1e-150; // and squares would vanish
+  if (type == DTYPE_F32 || type == DTYPE_BF16 || type == DTYPE_F8_E8M0) return FLT_MIN;
+  return dtype_info(type)->highest > 448 ? 0x1p-14 : 0x1p-6;
 }
 
 static Difference compare_floats(Arena *arena, const Expected *expected, const HostTensor *actual, Limits limits) {
-  const HostTensor *reference = &expected->tensor;
-  const int64_t count = host_tensor_count(reference);
-  Part whole = {0}, parts[PART_COUNT] = {0};
-  for (int64_t i = 0; i < count; ++i) {
-    const double wanted = element(reference, i), got = element(actual, i);
-    if (isfinite(wanted) && isfinite(got)) {
-      part_add(&whole, wanted, got);
-      if (expected->parts) part_add(&parts[expected->parts[i]], wanted, got);
-    } else if (wanted != got && !(isnan(wanted) && isnan(got))) {
-      return (Difference){INFINITY, INFINITY, spell_element(arena, reference, actual, i)};
-    }
+  Arena *scratch = arena_open();
+  Comparing c = sum_all(scratch, expected, actual);
+  const int64_t stray = c.slices->stray;
+  Difference difference = {0};
+  double overall = 0;
+  for (int part = 0; part < PART_COUNT; ++part) {
+    const PartSize size = size_of_part(&c, part);
+    c.scales[part] = fmax(fmax(size.values, expected->floors ? expected->floors[part] : 0),
+                          fmax(limits.floor, least_normal(actual->type)));
+    overall = size.errors / c.scales[part]; // the whole comes last
+    difference.relative = fmax(difference.relative, overall);
   }
-
-  Difference difference = {.relative = part_finish(&whole, limits)};
-  const double overall = difference.relative;
-  for (Part *part = parts; part < parts + PART_COUNT; ++part) {
-    if (part->count >= LEAST_PART)
-      difference.relative = fmax(difference.relative, part_finish(part, limits));
-    else
-      part->scale = whole.scale;
-  }
+  if (stray < 0 && difference.relative > 0) parallel_for(c.slice_count, search_slice, &c);
   int64_t worst = 0;
-  for (int64_t i = 0; i < count; ++i) {
-    const double wanted = element(reference, i),
-                 scale = expected->parts ? parts[expected->parts[i]].scale : whole.scale;
-    const double error = fabs(element(actual, i) - wanted) / (fabs(wanted) + scale);
-    if (!(error > difference.worst)) continue;
-    difference.worst = error;
-    worst = i;
+  for (const Slice *slice = c.slices; slice < c.slices + c.slice_count; ++slice) {
+    if (slice->worst_error > difference.worst) worst = slice->worst;
+    difference.worst = fmax(difference.worst, slice->worst_error);
   }
+  arena_close(scratch);
 
+  const HostTensor *reference = &expected->tensor;
+  if (stray >= 0) return (Difference){INFINITY, INFINITY, spell_element(arena, reference, actual, stray)};
   if (difference.relative > limits.relative)
     difference.problem = arena_printf(arena, "the relative error%s is %.2g, over the limit of %g; %s",
                                       overall > limits.relative ? "" : " of one concatenated part", difference.relative,

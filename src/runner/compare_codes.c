@@ -69,13 +69,13 @@ static Difference compare_beyond_a_step(Arena *arena, const HostTensor *expected
              : fabsf(y[i] - x[i]) <= 1)
       y[i] = x[i];
   }
-  const Difference difference = compare(arena, &(Expected){wanted, NULL}, &got, limits);
+  const Difference difference = compare(arena, &(Expected){.tensor = wanted}, &got, limits);
   arena_close(scratch);
   return difference;
 }
 
 Difference compare_codes(Arena *arena, const HostTensor *expected, const HostTensor *actual, Limits limits) {
-  if (!tensor_same_shape(expected, actual)) return compare(arena, &(Expected){*expected, NULL}, actual, limits);
+  if (!tensor_same_shape(expected, actual)) return compare(arena, &(Expected){.tensor = *expected}, actual, limits);
   if (dtype_bytes(expected->type) > 1 || dtype_info(expected->type)->highest < INT8_MAX)
     return compare_beyond_a_step(arena, expected, actual, limits);
   const Tally tally = count_bytes(arena, expected, actual);

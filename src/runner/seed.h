@@ -19,15 +19,25 @@ typedef struct Seed {
   double low, high;
   HostTensor fixed;
   bool steers; // its values decide shapes or trip counts, and the caller gave no range
+  bool given;  // the caller gave the range
 } Seed;
 
-// Other guesses, for when the model refuses the seeds or gives NaN. Variation 0 changes nothing.
-enum { SEED_VARIATIONS = 6 };
+// Other guesses, for when the model refuses the seeds or gives NaN. Variation 0 changes nothing. Those from
+// SEED_LAST_RESORTS on take the variety out of all integers and masks, and suit only a model that fails on the others.
+enum { SEED_LAST_RESORTS = 6, SEED_VARIATIONS = 9 };
 // Returns false if the variation would repeat an earlier one.
 bool seeds_vary(Seed *seeds, int count, int variation);
 
 // Allocates and fills the data of a tensor that has its type and shape. Equal streams give equal data.
 void seed_fill(Arena *arena, const Seed *seed, uint64_t stream, HostTensor *tensor);
+
+// Whether a tensor's type and extents are those of pictures or video frames.
+typedef enum PictureLayout { NOT_A_PICTURE, CHANNELS_FIRST, CHANNELS_LAST } PictureLayout;
+PictureLayout picture_layout(const HostTensor *tensor);
+
+// Likewise fills such a tensor with patches between `low` and `high`. White noise would excite a network's fine filters
+// far more than photographs do.
+void seed_picture(Arena *arena, double low, double high, uint64_t stream, HostTensor *tensor);
 
 void seeds_write(json_t *list, const Seed *seeds, int count);
 Seed *seeds_read(Arena *arena, const json_t *list, const Signature *signature);

@@ -12,8 +12,10 @@ static double graph_operations(const Graph *graph, Bindings *bindings) {
   double operations = 0;
   for_each_node (node, graph) {
     operations += node_operations(node, bindings);
+    const double trips =
+        node->op == OP_LOOP && !node->as.loop.conditional ? likely_extent(node->as.loop.trips, bindings) : 1;
     for (int b = 0; b < 2; ++b)
-      if (node->bodies[b]) operations += graph_operations(node->bodies[b], bindings);
+      if (node->bodies[b]) operations += trips * graph_operations(node->bodies[b], bindings);
   }
   return operations;
 }

@@ -12,7 +12,7 @@ typedef struct Cost {
 // About a tenth of a second on a many-core host.
 #define CHEAP_OPERATIONS 4e10
 
-// Sizes that depend on data count as 1, and a loop's body as one trip.
+// Sizes that depend on data count as 1, and so do the trips of a loop that has a condition.
 Cost cost_of(const Module *module, Bindings *bindings);
 
 typedef enum ShapeChoice {

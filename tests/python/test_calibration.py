@@ -67,7 +67,7 @@ def test_bias_correction_cancels_rounded_weights(cpu: Ferrule, rng: Random, tmp_
     x[:, 0] = rng.uniform(0, 8, 200)
     model = make_model([node("MatMul", ["x", "w"], ["y"])], {"x": x}, ["y"], {"w": weights})
     (tmp_path / "plain.cache").write_text(f"TRT-8601-MinMaxCalibration\nx: {struct.pack('>f', 1.01 * 8 / 127).hex()}\n")
-    flags = ["--precision", "int8", "--calibration-cache", "plain.cache"]
+    flags = ["--precision", "int8", "--calibration-cache", "plain.cache", "--max-error", "100"]
     shifts = []
     for more in ([], ["--samples", str(save_samples(tmp_path / "rows", x))]):
         shifts.append(float((cpu.run(cpu.build(model, *flags, *more), {"x": x})[0] - x @ weights).mean()))
@@ -208,6 +208,7 @@ def test_cache_is_written_and_read(cpu: Ferrule, rng: Random, samples: Path, tmp
         ("x: 3c010204\n", "is not a calibration cache"),
         ("TRT-8601-EntropyCalibration2\npool: 00000000\n", "line 2: the scale of tensor 'pool' is 0"),
         ("TRT-8601-EntropyCalibration2\npool: bf800000\n", "the scale of tensor 'pool' is -1"),
+        ("TRT-8601-EntropyCalibration2\nx: 3c010204\npool: 3c010", "line 3: the scale has 5 of its 8 digits"),
         ("TRT-8601-EntropyCalibration2\npool 3c010204\n", "line 2: expected a tensor's name"),
         (
             "TRT-8601-EntropyCalibration2\nimages: 3c010204\n",
@@ -322,3 +323,84 @@ def test_layers_that_share_an_accumulator_are_widened_together(cpu: Ferrule, rng
     reason = {layer["node"]: layer["reason"] for layer in layers}
     assert reason["shortcut"].startswith("over the accuracy budget")
     assert reason["main"].startswith("it shares an accumulator")
+
+
+def dense_layers(rng: Random, gain: float = 1) -> onnx.ModelProto:
+    nodes = [node("MatMul", ["x", "a"], ["h"]), node("Relu", ["h"], ["r"]), node("MatMul", ["r", "b"], ["y"], name="y")]
+    weights = {"a": normal(rng, 32, 32, scale=gain / 32**0.5), "b": normal(rng, 32, 32, scale=32**-0.5)}
+    return make_model(nodes, {"x": normal(rng, 4, 32)}, ["y"], weights)
+
+
+@pytest.mark.parametrize("with_samples", [False, True])
+def test_cache_for_other_weights_is_refused_or_outvoted(
+    cpu: Ferrule, rng: Random, tmp_path: Path, with_samples: bool
+) -> None:
+    samples = save_samples(tmp_path / "s", normal(rng, 40, 32))
+    flags: list[Any] = ["--precision", "int8", "--calibration-cache", "c"]
+    cpu.build(dense_layers(rng), *flags, "--samples", samples)
+    flags += ["--samples", samples] * with_samples
+    for gain in (8, 1e-3):
+        assert "c does not fit the model's ranges" in cpu.refusal(dense_layers(rng, gain), *flags)
+    feed = {"x": normal(rng, 4, 32)}
+    for gain, share in ((1, 1), (2.5, 0.5)):
+        model = dense_layers(rng, gain)
+        engine = cpu.build(model, *flags)
+        account = cpu.report("inspect", engine)["quantisation"]
+        assert account["measured_on"] == ("held-out samples" if with_samples else "seeded data")
+        assert account["share_in_8_bits"] == share
+        assert spread_error(cpu.run(engine, feed)[0], onnxruntime_outputs(model, feed)[0]) < 0.1
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+def test_one_format_has_a_budget_too(cpu: Ferrule, rng: Random, tmp_path: Path, precision: str) -> None:
+    """The second layer takes differences of nearly equal channels, which 8 bits lose."""
+    alike = normal(rng, 32, 1) + normal(rng, 32, 32, scale=0.02)
+    nodes = [node("MatMul", ["x", "a"], ["h"]), node("MatMul", ["h", "b"], ["y"])]
+    weights = {"a": alike, "b": np.float32(np.eye(32) - np.roll(np.eye(32), 1, 0))}
+    model = cpu.save(make_model(nodes, {"x": normal(rng, 4, 32)}, ["y"], weights))
+    flags = [
+        "--device",
+        "cpu",
+        "--json",
+        "--precision",
+        precision,
+        "--samples",
+        save_samples(tmp_path / "s", normal(rng, 40, 32)),
+    ]
+    done = cpu("inspect", model, *flags)
+    assert json.loads(done.stdout)["quantisation"]["error"] <= 0.1 and "--max-error loosens that" in done.stderr
+    loose = json.loads(cpu("inspect", model, *flags, "--max-error", 100).stdout)["quantisation"]
+    assert loose["share_in_8_bits"] == 1 and loose["error"] > 0.1
+
+
+def test_blank_samples_are_refused(cpu: Ferrule, rng: Random, tmp_path: Path) -> None:
+    path, like = cpu.save(residual_network(rng)), pictures(rng, 4)
+    tints = normal(rng, 4, 3, 1, 1)
+    for name, blank in (("zeros", like * 0), ("ones", like * 0 + 1), ("tinted", like * 0 + tints)):
+        assert "cannot calibrate" in cpu.refusal(
+            path, "--precision", "int8", "--samples", save_samples(tmp_path / name, blank)
+        )
+    copies = save_samples(tmp_path / "copies", *[like[:1]] * 10)
+    account = cpu.report("inspect", path, "--precision", "int8", "--samples", copies)["quantisation"]
+    assert (account["held_out"], account["measured_on"]) == (0, "calibration samples")
+
+
+def test_dynamic_ranges_are_scales(cpu: Ferrule, rng: Random) -> None:
+    model = cpu.save(dense_layers(rng))
+    report = cpu.report("inspect", model, "--precision", "int8", "--dynamic-range", "x=4")
+    assert report["quantisation"]["scales_from"] == "ranges"
+    assert reasons(report) == {"y": "no dynamic range is given for its input 'r'"}
+    assert "no tensor 'z'" in cpu.refusal(model, "--precision", "int8", "--dynamic-range", "z=4")
+
+
+@pytest.mark.slow
+def test_best_is_never_slower_than_fp16(gpu: Ferrule, rng: Random, tmp_path: Path) -> None:
+    """Quantising the input of one small layer is a kernel more, and saves nothing."""
+    model = make_model(
+        [node("MatMul", ["x", "w"], ["y"])], {"x": normal(rng, 4, 32)}, ["y"], {"w": normal(rng, 32, 32)}
+    )
+    flags = ["--precision", "best", "--level", "1", "--samples", save_samples(tmp_path / "s", normal(rng, 20, 32))]
+    done = gpu("inspect", gpu.save(model), "--json", *gpu.device_flags, *flags)
+    account = json.loads(done.stdout)["quantisation"]
+    assert account["time_us"] <= account["fp16_time_us"]
+    assert ("chose FP16, since 8 bits gain nothing" in done.stderr) == (account["share_in_8_bits"] == 0)

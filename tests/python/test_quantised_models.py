@@ -151,7 +151,8 @@ def test_guard_follows_codes_that_drift(gpu: Ferrule, rng: Random) -> None:
     verdict = gpu.report("inspect", engine)["verdict"]
     drift = spread_error(gpu.run(engine, {"x": x})[0], onnxruntime_outputs(model, {"x": x})[0])
     assert drift > verdict["limits"]["relative_error"]
-    assert verdict["status"] == "passed" and verdict["relative_error"] < 1e-3
+    assert verdict["status"] == "passed" and verdict["relative_error"] == pytest.approx(drift, rel=0.2)
+    assert "the output is right for those" in verdict["outputs"][0]["excuse"]
 
 
 def test_depthwise_layer(gpu: Ferrule, rng: Random) -> None:

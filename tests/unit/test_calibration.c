@@ -69,8 +69,9 @@ static void methods_differ_on_an_outlier(Arena *arena) {
   Statistics *statistics = statistics_create(arena, -1, 1);
   float *values = arena_new(arena, float, COUNT);
   for (int i = 0; i < COUNT; ++i) values[i] = powf((float)i / COUNT, 2);
-  for (int i = 0; i < 1000; ++i) assert_true(statistics_add(statistics, &(HostTensor){DTYPE_F32, 1, {COUNT}, values}));
-  assert_true(statistics_add(statistics, &(HostTensor){DTYPE_F32, 1, {1}, &(float){8}}));
+  for (int i = 0; i < 1000; ++i)
+    assert_int_equal(statistics_add(statistics, &(HostTensor){DTYPE_F32, 1, {COUNT}, values}, 1, 1, false), -1);
+  assert_int_equal(statistics_add(statistics, &(HostTensor){DTYPE_F32, 1, {1}, &(float){8}}, 1, 1, false), -1);
   double limits[METHOD_ENTROPY + 1];
   for (int method = 0; method <= METHOD_ENTROPY; ++method)
     limits[method] = range_choose(statistics, (Method)method, INT8_MAX, (Weighting){0}).limit;

@@ -247,9 +247,26 @@ static void a_model_that_fp32_cannot_pin_down_is_noted_and_not_blamed(Arena *are
   sketch_node(s, "Mul", "product,large", "angle", "");
   sketch_node(s, "Sin", "angle", "y", "");
   sketch_output(s, "y");
-  json_t *verdict = verdict_of(arena, sketch_model(s), make_options(arena, "precision=fp32 strict=true"));
-  assert_contains(text_at(verdict, "unchecked.0"),
-                  "output 'y' itself: on this data, rounding in the model's own precision");
+  json_t *verdict = verdict_of(arena, sketch_model(s), make_options(arena, "precision=fp32"));
+  assert_string_equal(text_at(verdict, "status"), "unchecked");
+  assert_contains(text_at(verdict, "summary"), "rounding in the model's own precision changes it altogether");
+  assert_true(number_at(verdict, "relative_error") > 0.1);
+  assert_int_equal(json_array_size(report_at(verdict, "culprits")), 0);
+  assert_miss(sketch_model(s), make_options(arena, "precision=fp32 strict=true"), "the engine is unchecked");
+}
+
+// No score comes near the threshold, so the model and the faulty engine both find nothing.
+static void finding_nothing_does_not_hide_wrong_scores(Arena *arena) {
+  Sketch *s = dense_sketch(arena, "64,64");
+  sketch_constant(s, "threshold", FERRULE_FLOAT32, "", &(float){2});
+  sketch_node(s, "Cos", "product", "scores", "");
+  sketch_node(s, "Greater", "scores,threshold", "found", "");
+  sketch_node(s, "NonZero", "found", "y", "");
+  sketch_output(s, "y");
+  const ferrule_options *options = make_options(arena, "device=cpu strict=true");
+  assert_contains(text_at(verdict_of(arena, sketch_model(s), options), "summary"), "it is empty or zero on this data");
+  plant_in_pass(arena, "make_scores", SCALAR_COS, SCALAR_SIN);
+  assert_miss(sketch_model(s), options, "tensor 'scores' is off");
 }
 
 static const ferrule_tensor *seeded_inputs(Arena *arena, const Sketch *s, const char *settings) {
@@ -294,8 +311,7 @@ static void other_seeds_are_tried_until_the_model_takes_them(Arena *arena) {
   sketch_node(s, "Reshape", "x,shape", "y", "");
   sketch_output(s, "y");
   assert_memory_equal(seeded_inputs(arena, s, "device=cpu")[1].data, ((int64_t[]){1, -1}), 2 * sizeof(int64_t));
-  json_t *verdict =
-      verdict_of(arena, sketch_model(s), make_options(arena, "device=cpu strict=true input_range=shape=2:3"));
+  json_t *verdict = verdict_of(arena, sketch_model(s), make_options(arena, "device=cpu input_range=shape=2:3"));
   assert_string_equal(text_at(verdict, "status"), "unchecked");
   assert_contains(text_at(verdict, "summary"), "make_y");
 
@@ -330,7 +346,7 @@ static void the_full_guard_runs_the_ends_of_the_range(Arena *arena) {
     assert_int_equal(number_at(runs, arena_printf(arena, "%d.x.0", i)), expected[i]);
 }
 
-// Each row looks like a billion operations, but they are in a branch that seeded inputs do not take.
+// Each row looks like a billion operations, but they are in a branch that the first seeds do not take.
 static ferrule_model *heavy_model(Arena *arena, const char *shape, bool mixes_rows) {
   Sketch *s = sketch_create(arena), *light = sketch_create(arena), *heavy = sketch_create(arena);
   sketch_input(s, "x", FERRULE_FLOAT32, shape);
@@ -394,7 +410,8 @@ static const char *only_entry(Arena *arena, const char *cache) {
 static void a_damaged_or_stale_reference_only_costs_time(Arena *arena) {
   const char *cache = make_folder(arena);
   const ferrule_model *model = heavy_model(arena, "2,1,800", false);
-  const ferrule_options *options = make_options(arena, arena_printf(arena, "device=cpu strict=true cache=%s", cache));
+  const ferrule_options *options =
+      make_options(arena, arena_printf(arena, "device=cpu strict=true input_range=hurry=1:1 cache=%s", cache));
   make_engine(arena, model, options);
   const char *path = only_entry(arena, cache);
   const Bytes good = file_map(arena, path);
@@ -420,6 +437,7 @@ int main(void) {
       UNIT_TEST(decisions_that_rounding_changes_are_no_alarm),
       UNIT_TEST(a_fault_before_or_in_a_decision_is_still_a_miss),
       UNIT_TEST(a_model_that_fp32_cannot_pin_down_is_noted_and_not_blamed),
+      UNIT_TEST(finding_nothing_does_not_hide_wrong_scores),
       UNIT_TEST(seeds_suit_what_the_model_does_with_them),
       UNIT_TEST(other_seeds_are_tried_until_the_model_takes_them),
       UNIT_TEST(samples_are_used_where_they_fit),

@@ -46,6 +46,7 @@ bool command_refit(const Settings *settings) {
       ferrule_engine_refit(subject->engine, model, weights.items, weights.count, subject->options, &subject->engine);
   if (status == FERRULE_OK) arena_defer(arena, destroy_engine, subject->engine);
   terminal_end_work();
+  subject_check_samples(subject);
   check_file(status, subject->path);
   double seconds = seconds_now() - start;
   subject_save(subject, settings->output);

@@ -2,9 +2,9 @@
 
 #include <string.h>
 
-#include "cli/files/calibration_feed.h"
 #include "cli/files/ledger.h"
 #include "cli/files/npy.h"
+#include "cli/files/sample_feed.h"
 #include "cli/terminal.h"
 
 static bool is_picture(const char *path) {
@@ -326,13 +326,11 @@ static void take_in(Feed *feed, int sample_count, bool cover) {
 
 void feed_prepare(Feed *inputs, bool cover) {
   const Subject *subject = inputs->subject;
-  bool verifying = subject->settings->command == for_verify, has_samples = subject->settings->samples;
-  if (!subject->model && !verifying) return;
+  const bool verifying = subject->settings->command == for_verify, has_samples = subject->settings->samples;
+  if (!subject->model && !verifying && subject->settings->command != for_refit) return;
   if (cover || !has_samples) take_in(inputs, has_samples ? 0 : verifying ? inputs->items.count : 1, cover);
   if (!has_samples) return;
   Feed *samples = open_samples(inputs);
-  if (is_calibrated(subject))
-    calibration_feed_attach(samples);
-  else
-    take_in(samples, samples->items.count, cover && inputs->items.count);
+  if (cover && inputs->items.count) take_in(samples, 0, true);
+  sample_feed_attach(samples);
 }

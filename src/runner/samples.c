@@ -1,7 +1,7 @@
-// Fetching samples, and dealing their rows into batches of another size.
+#include "runner/samples.h"
+
 #include <inttypes.h>
 
-#include "quant/rows.h"
 #include "runner/tensors.h"
 
 TensorSet sample_get(Arena *arena, const SampleSource *source, int64_t index) {
@@ -15,12 +15,12 @@ TensorSet sample_get(Arena *arena, const SampleSource *source, int64_t index) {
   return sample;
 }
 
-TensorSet sample_keep(Arena *arena, const SampleSource *source, int64_t index) {
-  const TensorSet sample = sample_get(arena, source, index);
-  for (int i = 0; index >= source->added_count && i < sample.count; ++i)
-    sample.items[i] =
+TensorSet sample_copy(Arena *arena, TensorSet sample) {
+  TensorSet copy = {arena_new(arena, NamedTensor, sample.count), sample.count};
+  for (int i = 0; i < sample.count; ++i)
+    copy.items[i] =
         (NamedTensor){arena_string(arena, sample.items[i].name), tensor_clone(arena, &sample.items[i].tensor)};
-  return sample;
+  return copy;
 }
 
 static const NamedTensor *largest_input(TensorSet sample) {
@@ -71,69 +71,60 @@ static TensorSet empty_batch(Arena *arena, TensorSet like, int64_t count) {
   return batch;
 }
 
-static bool copy_rows(TensorSet batch, int64_t place, TensorSet sample, int64_t first, int64_t count) {
+static bool is_alike(TensorSet batch, TensorSet sample) {
   for (const NamedTensor *to = batch.items; to < batch.items + batch.count; ++to) {
     const HostTensor *from = tensor_set_find(sample, to->name);
     if (!from) return false;
+    HostTensor resized = *from;
+    if (has_rows(from, sample_rows(sample))) resized.dims[0] = sample_rows(batch);
+    if (resized.type != to->tensor.type || !tensor_same_shape(&resized, &to->tensor)) return false;
+    // An input without rows is one for the whole batch.
+    if (!has_rows(from, sample_rows(sample)) && memcmp(from->data, to->tensor.data, host_tensor_bytes(from)) != 0)
+      return false;
+  }
+  return sample_rows(sample) > 0;
+}
+
+static void copy_rows(TensorSet batch, int64_t place, TensorSet sample, int64_t first, int64_t count) {
+  for (const NamedTensor *to = batch.items; to < batch.items + batch.count; ++to) {
+    const HostTensor *from = tensor_set_find(sample, to->name);
     if (!has_rows(from, sample_rows(sample))) continue;
-    HostTensor row = *from;
-    row.dims[0] = to->tensor.dims[0];
-    if (row.type != to->tensor.type || !tensor_same_shape(&row, &to->tensor)) return false;
     const size_t bytes = host_tensor_bytes(from) / (size_t)from->dims[0];
-    memcpy((char *)to->tensor.data + (size_t)place * bytes, (const char *)from->data + (size_t)first * bytes,
-           (size_t)count * bytes);
+    if (bytes)
+      memcpy((char *)to->tensor.data + (size_t)place * bytes, (const char *)from->data + (size_t)first * bytes,
+             (size_t)count * bytes);
   }
-  return true;
 }
 
-TensorSet rows_gather(Arena *arena, const SampleSource *source, const int64_t *row_ends, int64_t first, int64_t count) {
+TensorSet rows_deal(Arena *arena, const SampleSource *source, RowCursor *cursor, int64_t count, int64_t *distinct) {
   TensorSet batch = {0};
-  bool alike = true;
-  for (int64_t done = 0; alike && done < count;) {
-    const int64_t row = (first + done) % row_ends[sample_count(source) - 1];
-    int64_t index = 0;
-    while (row_ends[index] <= row) ++index;
-    const int64_t start = index ? row_ends[index - 1] : 0, taken = min_i64(count - done, row_ends[index] - row);
+  int64_t done = 0;
+  for (bool alike = true; alike && done < count && cursor->sample < sample_count(source);) {
     Arena *scratch = arena_open();
-    const TensorSet sample = sample_get(scratch, source, index);
-    if (sample_rows(sample) != row_ends[index] - start)
-      fail(FERRULE_INVALID_ARGUMENT, "the sample callback gave sample %" PRId64 " two different shapes", index + 1);
+    const TensorSet sample = sample_get(scratch, source, cursor->sample);
+    const int64_t rows = sample_rows(sample), taken = min_i64(count - done, rows - cursor->row);
+    if (!done && taken <= 0)
+      fail(FERRULE_INVALID_ARGUMENT, "the sample callback gave sample %" PRId64 " two different shapes",
+           cursor->sample + 1);
     if (!done) batch = empty_batch(arena, sample, count);
-    alike = copy_rows(batch, done, sample, row - start, taken);
-    arena_close(scratch);
-    done += taken;
-  }
-  return alike ? batch : (TensorSet){0};
-}
-
-// The first samples, which have enough rows between them, or all.
-static SampleSource count_rows(const SampleSource *source, int64_t enough, int64_t *row_ends) {
-  int64_t count = 0;
-  for (int64_t rows = 0; rows < enough && count < sample_count(source); ++count) {
-    Arena *scratch = arena_open();
-    row_ends[count] = rows += sample_rows(sample_get(scratch, source, count));
-    arena_close(scratch);
-  }
-  SampleSource first = *source;
-  first.added_count = (int)min_i64(count, source->added_count);
-  first.fetched_count = count - first.added_count;
-  return first;
-}
-
-int samples_for_guard(Arena *arena, const SampleSource *source, const OnnxModel *model, const ImportOptions *import,
-                      TensorSet *samples, int most) {
-  if (!sample_count(source)) return 0;
-  const int64_t batch = rows_needed(model, import, sample_get(arena, source, 0));
-  int count = 0;
-  if (batch) {
-    int64_t *row_ends = arena_new(arena, int64_t, sample_count(source));
-    const SampleSource first = count_rows(source, checked_mul(batch, most), row_ends);
-    for (; count < most && count * batch < row_ends[sample_count(&first) - 1]; ++count) {
-      samples[count] = rows_gather(arena, &first, row_ends, count * batch, batch);
-      if (!samples[count].count) break;
+    alike = !done || is_alike(batch, sample);
+    if (alike) {
+      copy_rows(batch, done, sample, cursor->row, taken);
+      done += taken;
+      cursor->row += taken;
+      if (cursor->row == rows) *cursor = (RowCursor){cursor->sample + 1, 0};
     }
-    if (count) return count;
+    arena_close(scratch);
   }
-  for (; count < most && count < sample_count(source); ++count) samples[count] = sample_keep(arena, source, count);
-  return count;
+  if (distinct) *distinct = done;
+  for (; done && done < count; done *= 2) copy_rows(batch, done, batch, 0, min_i64(done, count - done));
+  return batch;
+}
+
+TensorSet sample_next(Arena *arena, const SampleSource *source, RowCursor *cursor, const OnnxModel *model,
+                      const ImportOptions *import) {
+  const TensorSet sample = sample_get(arena, source, cursor->sample);
+  const int64_t needed = rows_needed(model, import, sample);
+  if (needed || cursor->row) return rows_deal(arena, source, cursor, needed ? needed : sample_rows(sample), NULL);
+  return cursor->sample++ < source->added_count ? sample : sample_copy(arena, sample);
 }

@@ -1,4 +1,4 @@
-#include "cli/files/calibration_feed.h"
+#include "cli/files/sample_feed.h"
 
 #include <math.h>
 #include <string.h>
@@ -9,9 +9,10 @@ typedef struct Supplier {
   int item; // the one that `inputs` holds, or -1
   Tensors inputs;
   int wanted;
+  bool calibrates;
 } Supplier;
 
-bool is_calibrated(const Subject *subject) {
+static bool is_calibrated(const Subject *subject) {
   const Settings *settings = subject->settings;
   if (!subject->model)
     return number_of(json_object_get(subject_describe(subject), "quantisation"), "calibrated_on") > 0;
@@ -33,7 +34,7 @@ static void read_wanted(void *argument) {
   supplier->item = -1;
   arena_clear(supplier->arena);
   supplier->inputs = feed_read(supplier->feed, supplier->arena, supplier->wanted).inputs;
-  for (int i = 0; i < supplier->inputs.count; i++)
+  for (int i = 0; supplier->calibrates && i < supplier->inputs.count; i++)
     refuse_nan(&supplier->inputs.items[i], supplier->feed->items.items[supplier->wanted]);
   supplier->item = supplier->wanted;
 }
@@ -47,10 +48,10 @@ static int32_t supply(void *user, int64_t index, const ferrule_tensor **inputs) 
   return supplier->inputs.count;
 }
 
-void calibration_feed_attach(Feed *samples) {
+void sample_feed_attach(Feed *samples) {
   Subject *subject = samples->subject;
   Supplier *supplier = arena_new(subject->arena, Supplier, 1);
-  *supplier = (Supplier){samples, arena_child(subject->arena), .item = -1};
+  *supplier = (Supplier){samples, arena_child(subject->arena), .item = -1, .calibrates = is_calibrated(subject)};
   samples->any_batch = true;
   subject->sample_problem = arena_new(subject->arena, Error, 1);
   check(ferrule_options_set_sample_source(subject->options, samples->items.count, supply, supplier));

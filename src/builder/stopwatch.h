@@ -1,0 +1,7 @@
+// Measured times for calibration's search.
+#pragma once
+
+#include "job/job.h"
+
+// For QuantRequest.time_engine, with the Job as its user.
+EngineTimes stopwatch_time(void *job, Arena *arena, const Scheme *scheme);

@@ -1,0 +1,37 @@
+#include "guard/knowledge.h"
+
+#include <math.h>
+
+// Outwards, to four bits.
+static double coarse(double bound, double (*outwards)(double)) {
+  int exponent;
+  const double fraction = frexp(bound, &exponent);
+  return ldexp(outwards(16 * fraction) / 16, exponent);
+}
+
+void knowledge_write(json_t *about, const Job *job) {
+  if (!job->may_use_fp16) return;
+  magnitudes_write(json_put(about, "magnitudes", json_array()), &job->magnitudes);
+  json_t *list = json_put(about, "input_ranges", json_array());
+  for (int i = 0; i < job->subject.reference->signature.inputs.count; ++i) {
+    const Span span = {fmin(job->sampled[i].low, job->recalled[i].low),
+                       fmax(job->sampled[i].high, job->recalled[i].high)};
+    json_t *entry = json_add(list, span.low <= span.high ? json_object() : json_null());
+    if (span.low > span.high) continue;
+    json_put(entry, "low", json_finite(coarse(span.low, floor)));
+    json_put(entry, "high", json_finite(coarse(span.high, ceil)));
+  }
+}
+
+void knowledge_recall_ranges(Job *job) {
+  const json_t *list = json_object_get(job->options->about, "input_ranges");
+  for (int i = 0; i < job->subject.reference->signature.inputs.count; ++i) {
+    const json_t *entry = json_array_get(list, (size_t)i);
+    if (json_is_object(entry))
+      job->recalled[i] = (Span){json_number_field(entry, "low"), json_number_field(entry, "high")};
+  }
+}
+
+void knowledge_recall_magnitudes(Job *job) {
+  magnitudes_read(&job->magnitudes, json_object_get(job->options->about, "magnitudes"));
+}

@@ -1,0 +1,128 @@
+// What 8 bits save, layer by layer: estimated from the target's rates and, for the precision `best` on a GPU, measured.
+#include <math.h>
+
+#include "quant/calibrator.h"
+
+// The share of the nominal peaks that good kernels reach. Only the ratio of arithmetic to traffic matters to the
+// search.
+#define ARITHMETIC_REACHED 0.6
+#define TRAFFIC_REACHED 0.75
+// Two engines' times must differ by this factor to count as different.
+#define MEASURABLE 1.02
+// A layer's own time does not show what its 8-bit input saves the kernel that writes it.
+#define LEAST_OF_ESTIMATE 0.2
+
+// 8 bits halve both the arithmetic and the traffic. The shapes are the engine's.
+void estimate_gains(Calibrator *c) {
+  const Module *module = c->request->module;
+  const Target *target = &c->request->target;
+  const double operations_per_us = ARITHMETIC_REACHED * 1e-6 * target_peak_operations(target, DTYPE_F16);
+  const double bytes_per_us = TRAFFIC_REACHED * 1e-6 * target->bytes_per_second;
+  const Layers real = module == c->module ? c->layers : layers_find(c->arena, module);
+  Bindings *bindings = bindings_create(c->arena);
+  signature_bind_point(&module->signature, 0, POINT_OPT, bindings);
+  vec_each (site, &c->sites) {
+    vec_each (each, &site->layers) {
+      const Layer *layer = table_get_string(&real.by_key, (*each)->key);
+      int64_t inputs = 1, results = 1;
+      if (layer) size_try_eval(shape_count(&layer->node->inputs[0]->shape), bindings, &inputs);
+      if (layer) size_try_eval(shape_count(&layer->node->outputs[0]->shape), bindings, &results);
+      const double depth = (double)((*each)->channels * (*each)->taps);
+      const double bytes_saved = (site->residual ? 3 : 2) * (double)inputs + depth * (double)(*each)->columns;
+      site->gain_us += (double)results * depth / operations_per_us + bytes_saved / bytes_per_us;
+    }
+  }
+}
+
+// ---- Measured times ----
+
+typedef struct Clocked {
+  double total;  // microseconds; NaN if the engine could not be timed
+  double *sites; // each one's share
+} Clocked;
+
+// A kernel's time is shared among the sites whose layers it computes. One that has none, such as a norm that also
+// quantises, counts towards the next that has.
+static void share_out_times(const Calibrator *c, const EngineTimes *times, double *shares) {
+  Table sites = {.arena = c->arena};
+  vec_each (site, &c->sites)
+    vec_each (layer, &site->layers)
+      if ((*layer)->node->origin.count) table_put_string(&sites, (*layer)->node->origin.sources[0]->name, site);
+  double waiting = 0;
+  vec_each (kernel, &times->kernels) {
+    int count = 0;
+    vec_each (name, &kernel->nodes) count += table_get_string(&sites, *name) != NULL;
+    waiting += kernel->microseconds;
+    vec_each (name, &kernel->nodes) {
+      const Site *site = table_get_string(&sites, *name);
+      if (site) shares[site - c->sites.items] += waiting / count;
+    }
+    if (count) waiting = 0;
+  }
+}
+
+static Clocked clock_mix(const Calibrator *c, bool narrow) {
+  const QuantRequest *request = c->request;
+  Arena *scratch = arena_open();
+  const EngineTimes times = request->time_engine(request->user, scratch, narrow ? assemble(scratch, c, NULL) : NULL);
+  const Clocked clocked = {times.total, arena_new(c->arena, double, c->sites.count)};
+  share_out_times(c, &times, clocked.sites);
+  arena_close(scratch);
+  report_log(request->reporter, FERRULE_LOG_VERBOSE, "with 8 bits in %d of %d tensors, a run takes %.1f us",
+             narrow ? count_narrow(c) : 0, c->sites.count, clocked.total);
+  return clocked;
+}
+
+// Widens the sites whose layers were no faster in 8 bits, if the engine then is. Returns its time.
+static double drop_losers(Calibrator *c, const Clocked *wide, const Clocked *narrow) {
+  Format *before = arena_new(c->arena, Format, c->sites.count);
+  double loss = 0;
+  for (int i = 0; i < c->sites.count; ++i) {
+    Site *site = &c->sites.items[i];
+    before[i] = site->format;
+    if (site->format == FORMAT_WIDE || narrow->sites[i] < MEASURABLE * wide->sites[i]) continue;
+    loss += narrow->sites[i] - wide->sites[i];
+    site->format = FORMAT_WIDE;
+  }
+  const bool promising = loss > (MEASURABLE - 1) * narrow->total;
+  const double total = !promising ? INFINITY : count_narrow(c) ? clock_mix(c, true).total : wide->total;
+  for (int i = 0; i < c->sites.count; ++i) {
+    Site *site = &c->sites.items[i];
+    if (!(total < narrow->total))
+      site->format = before[i];
+    else if (site->format != before[i])
+      site->reason = arena_printf(c->arena, "8 bits gain nothing: it took %.3g us in them, and %.3g us in FP16",
+                                  narrow->sites[i], wide->sites[i]);
+  }
+  return total < narrow->total ? total : narrow->total;
+}
+
+double choose_fastest(Calibrator *c, double budget, Calibration *result) {
+  const Clocked wide = count_narrow(c) ? clock_mix(c, false) : (Clocked){NAN, NULL};
+  const Clocked narrow = isnan(wide.total) ? wide : clock_mix(c, true);
+  if (isnan(narrow.total)) return meet_budget(c, budget);
+  for (int i = 0; i < c->sites.count; ++i) {
+    Site *site = &c->sites.items[i];
+    site->gain_us = fmax(wide.sites[i] - narrow.sites[i], LEAST_OF_ESTIMATE * site->gain_us);
+  }
+  double total = drop_losers(c, &wide, &narrow), error = 0;
+  const int timed = count_narrow(c);
+  if (MEASURABLE * total < wide.total) error = meet_budget(c, budget);
+  if (count_narrow(c) != timed) total = count_narrow(c) ? clock_mix(c, true).total : wide.total;
+  result->fp16_us = result->chosen_us = wide.total;
+  if (MEASURABLE * total < wide.total) {
+    result->chosen_us = total;
+    return error;
+  }
+  const char *reason =
+      arena_printf(c->arena, "8 bits gain nothing: a run took %.4g us with them%s, and %.4g us in FP16",
+                   count_narrow(c) ? total : narrow.total,
+                   count_narrow(c) < timed && count_narrow(c) ? " within the budget" : "", wide.total);
+  const bool by_budget = timed && !count_narrow(c);
+  vec_each (site, &c->sites) {
+    if (site->format != FORMAT_WIDE) site->reason = reason;
+    site->format = FORMAT_WIDE;
+  }
+  if (!by_budget) report_log(c->request->reporter, FERRULE_LOG_INFO, "precision 'best' chose FP16, since %s", reason);
+  return 0;
+}
