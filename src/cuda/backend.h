@@ -77,6 +77,9 @@ void emit_fault_report(Backend *backend);
 // Runs after the tuner. (overwrite.c)
 void overwrite_dead_operands(Backend *backend);
 
+// Fetching more of the next kernel's weights into L2 would push out what is still in use.
+static inline int64_t most_prefetched_bytes(const Backend *backend) { return backend->target.l2_bytes / 6; }
+
 // Tells each launch that asked about the ones round it. (neighbours.c)
 void link_neighbours(Backend *backend);
 

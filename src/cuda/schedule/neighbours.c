@@ -1,9 +1,6 @@
 // Fills in the arguments that kernel_neighbours adds.
 #include "cuda/backend.h"
 
-// Fetching more than this share of L2 ahead would push out what is still in use.
-enum { L2_SHARE = 6 };
-
 // All but the largest are fetched by one block each. A bias that comes from memory delays its kernel by a microsecond.
 enum { SMALL_BYTES = 32 << 10 };
 // A kernel that does less than this loses more by fetching those than the next one gains.
@@ -60,8 +57,8 @@ static Successor link_block(Backend *backend, Block *block, Successor next) {
     const bool brief = !step->label || backend_typical(backend, step->label->operations) < BRIEF_OPERATIONS;
     for (int n = 0; n < (brief ? min_i64(next.count, 1) : next.count); ++n) {
       arguments[1 + 2 * n].address = (Address){.buffer = next.weights[n]};
-      arguments[2 + 2 * n].value = size_of(
-          min_i64(bytes_of(plan, next.weights[n]), n ? SMALL_BYTES : backend->target.l2_bytes / L2_SHARE) / 16 * 16);
+      arguments[2 + 2 * n].value =
+          size_of(min_i64(bytes_of(plan, next.weights[n]), n ? SMALL_BYTES : most_prefetched_bytes(backend)) / 16 * 16);
     }
     next = own;
   }

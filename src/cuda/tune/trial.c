@@ -26,6 +26,7 @@ struct Trial {
   bool continuous;
   Program *program;
   Executor *executor;
+  Vec(Executor *) executors; // that one, and those with copies of the cold weights
   CudaStream stream;
   DeviceAddress *addresses; // by buffer
   int repeats;
@@ -231,20 +232,51 @@ static size_t buffer_bytes(Trial *trial, int buffer) {
   return (size_t)size_eval(trial->backend->plan->buffers.items[buffer].bytes, executor_bindings(trial->executor));
 }
 
-void trial_prepare(Trial *trial, Arena *arena, Bindings *shapes) {
+static int64_t network_weight_bytes(const Graph *graph) {
+  int64_t bytes = 0;
+  for_each_node (node, graph) {
+    // Most are packed as half floats.
+    if (node->op == OP_CONSTANT) bytes += shape_count(&node->outputs[0]->shape).constant * 2;
+  }
+  return bytes;
+}
+
+// A network that does not fit in L2 reads its weights from memory, unless the kernel before has prefetched them. Timed
+// alone, a kernel would find them in L2. So it takes turns among enough copies of them to push one another out.
+static int cold_copies(const Trial *trial, size_t most_prefetched) {
+  const Backend *backend = trial->backend;
+  size_t largest = 0;
+  vec_each (weight, &backend->plan->weights) largest = weight->size > largest ? weight->size : largest;
+  if (largest <= most_prefetched || network_weight_bytes(backend->module->graph) < backend->target.l2_bytes) return 1;
+  return (int)ceil_div(2 * backend->target.l2_bytes, (int64_t)largest);
+}
+
+static Executor *add_executor(Trial *trial, Arena *arena, Program *program, Bindings *shapes) {
   const Plan *plan = trial->backend->plan;
-  trial->executor = executor_create(arena, trial->program);
+  Executor *executor = executor_create(arena, program);
   int64_t value;
   for (int id = 0; id < size_pool_atom_count(plan->sizes); ++id) {
     const Atom *atom = size_pool_atom(plan->sizes, id);
     if (atom->kind == ATOM_SYMBOL && bindings_get(shapes, atom, &value))
-      bindings_set(executor_bindings(trial->executor), atom, value);
+      bindings_set(executor_bindings(executor), atom, value);
   }
+  vec_push(arena, &trial->executors, executor);
+  return executor;
+}
+
+void trial_prepare(Trial *trial, Arena *arena, Bindings *shapes) {
+  const Plan *plan = trial->backend->plan;
+  const size_t most_prefetched = (size_t)most_prefetched_bytes(trial->backend);
+  memset(&trial->executors, 0, sizeof trial->executors);
+  trial->executor = add_executor(trial, arena, trial->program, shapes);
+  for (int copies = cold_copies(trial, most_prefetched); copies > 1; --copies)
+    add_executor(trial, arena, program_with_copied_weights(arena, trial->program, most_prefetched), shapes);
   trial->addresses = arena_new(arena, DeviceAddress, plan->buffers.count);
   for (int i = 0; i < plan->buffers.count; ++i) {
     if (plan->buffers.items[i].kind != BUFFER_INPUT) continue;
     trial->addresses[i] = device_alloc(arena, buffer_bytes(trial, i));
-    executor_set_input(trial->executor, plan->buffers.items[i].index, trial->addresses[i]);
+    vec_each (executor, &trial->executors)
+      executor_set_input(*executor, plan->buffers.items[i].index, trial->addresses[i]);
   }
   vec_each (output, &trial->outputs) {
     device_fill(trial->addresses[output->expected], POISON, buffer_bytes(trial, output->expected), trial->stream);
@@ -274,14 +306,19 @@ bool trial_check(Trial *trial, int entry) {
 
 static void enqueue_repeatedly(void *argument, CudaStream stream) {
   const Trial *trial = argument;
-  for (int i = 0; i < trial->repeats; ++i) executor_enqueue(trial->executor, stream, LAUNCH_DIRECTLY);
+  for (int i = 0; i < trial->repeats; ++i)
+    executor_enqueue(trial->executors.items[i % trial->executors.count], stream, LAUNCH_DIRECTLY);
 }
 
 double trial_time(Trial *trial, int entry, double estimate, int replays) {
   enum { GRAPH_MICROSECONDS = 200, MOST_REPEATS = 24 }; // long enough to hide the start of a graph
   Arena *scratch = arena_open();
   trial->repeats = (int)min_i64(MOST_REPEATS, 2 + (int64_t)(GRAPH_MICROSECONDS / (estimate + 1)));
-  run_phase(trial, FIRST_ENTRY + entry);
+  trial->repeats = (int)round_up(trial->repeats, trial->executors.count);
+  vec_each (executor, &trial->executors) {
+    bindings_set(executor_bindings(*executor), trial->phase, FIRST_ENTRY + entry);
+    executor_enqueue(*executor, trial->stream, LAUNCH_DIRECTLY);
+  }
   const double total = device_time_graph(device_capture(scratch, trial->stream, enqueue_repeatedly, trial),
                                          trial->stream, replays, NULL);
   arena_close(scratch);
