@@ -88,13 +88,17 @@ void arena_defer(Arena *arena, void (*release)(void *), void *argument) {
   arena->deferred = deferred;
 }
 
+static char *chunk_start(Chunk *chunk) {
+  char *start = (char *)(chunk + 1);
+  return start + (-(uintptr_t)start & 63);
+}
+
 static char *new_chunk(Arena *arena, size_t bytes) {
   Chunk *chunk = calloc(1, sizeof *chunk + 63 + bytes);
   if (!chunk) out_of_memory(bytes);
   chunk->next = arena->chunks;
   arena->chunks = chunk;
-  char *start = (char *)(chunk + 1);
-  return start + (-(uintptr_t)start & 63);
+  return chunk_start(chunk);
 }
 
 void *arena_alloc(Arena *arena, size_t count, size_t size) {
@@ -115,6 +119,18 @@ void *arena_alloc(Arena *arena, size_t count, size_t size) {
 void *arena_copy(Arena *arena, const void *bytes, size_t size) {
   void *copy = arena_alloc(arena, size, 1);
   return size ? memcpy(copy, bytes, size) : copy;
+}
+
+const void *arena_take(Arena *to, Arena *from, const void *bytes, size_t size) {
+  for (Chunk **link = &from->chunks; size > SHARED_BLOCK_BYTES && *link; link = &(*link)->next) {
+    Chunk *chunk = *link;
+    if (chunk_start(chunk) != bytes) continue;
+    *link = chunk->next;
+    chunk->next = to->chunks;
+    to->chunks = chunk;
+    return bytes;
+  }
+  return arena_copy(to, bytes, size);
 }
 
 char *arena_string(Arena *arena, const char *text) { return arena_copy(arena, text, strlen(text) + 1); }

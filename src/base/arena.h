@@ -33,6 +33,10 @@ char *arena_string(Arena *arena, const char *text);
 char *arena_printf(Arena *arena, const char *format, ...) PRINTF_LIKE(2);
 #define arena_new(arena, Type, count) ((Type *)arena_alloc(arena, (size_t)(count), sizeof(Type)))
 
+// The same bytes, kept by `to`. If they are the start of a large allocation of `from`, that changes hands and nothing
+// is copied.
+const void *arena_take(Arena *to, Arena *from, const void *bytes, size_t size) __attribute__((returns_nonnull));
+
 // Memory with a lifetime of its own, for free(). Not zeroed, aligned to 64 bytes.
 void *heap_alloc(size_t bytes) __attribute__((returns_nonnull));
 

@@ -5,24 +5,29 @@
 
 static const char *const sections[] = {"about", "model", "tuning"};
 
+static EngineFile sections_of(Arena *arena, const Engine *engine) {
+  EngineFile file = {.arena = arena};
+  engine_file_add(&file, "about", true, engine->about_text);
+  if (engine->plan) plan_to_sections(engine->plan, &file);
+  if (engine->record.data) engine_file_add(&file, "tuning", false, engine->record);
+  if (engine->bundle.data) engine_file_add(&file, "model", !engine->plan, engine->bundle);
+  return file;
+}
+
 Pieces engine_write(Arena *arena, const Engine *engine) {
   if (engine->file.data) {
     Pieces whole = {0};
     vec_push(arena, &whole, engine->file);
     return whole;
   }
-  EngineFile file = {.arena = arena};
-  engine_file_add(&file, "about", true, engine->about_text);
-  if (engine->plan) plan_to_sections(engine->plan, &file);
-  if (engine->record.data) engine_file_add(&file, "tuning", false, engine->record);
-  if (engine->bundle.data) engine_file_add(&file, "model", !engine->plan, engine->bundle);
+  EngineFile file = engine->parts.arena ? engine->parts : sections_of(arena, engine);
+  file.arena = arena;
   return engine_file_write(&file);
 }
 
-Engine *engine_parse(Arena *arena, Bytes bytes) {
-  const EngineFile file = engine_file_read(arena, bytes, sections, COUNT_OF(sections));
+static Engine *engine_of_sections(EngineFile file) {
+  Arena *arena = file.arena;
   Engine *engine = arena_new(arena, Engine, 1);
-  engine->file = bytes;
   engine->about_text = engine_file_find(&file, "about");
   engine->bundle = engine_file_find(&file, "model");
   engine->record = engine_file_find(&file, "tuning");
@@ -36,14 +41,29 @@ Engine *engine_parse(Arena *arena, Bytes bytes) {
   return engine;
 }
 
+Engine *engine_parse(Arena *arena, Bytes bytes) {
+  Engine *engine = engine_of_sections(engine_file_read(arena, bytes, sections, COUNT_OF(sections)));
+  engine->file = bytes;
+  return engine;
+}
+
 Engine *engine_copy(Arena *arena, const Engine *draft) {
   Arena *scratch = arena_open();
-  const Pieces pieces = engine_write(scratch, draft);
-  const size_t size = pieces_size(&pieces);
-  uint8_t *bytes = arena_alloc(arena, size, 1);
-  pieces_copy(&pieces, bytes);
+  const EngineFile drafted = sections_of(scratch, draft);
+  EngineFile kept = {.arena = arena};
+  vec_each (section, &drafted.sections) {
+    Section own = {.name = arena_string(arena, section->name), .required = section->required};
+    vec_each (piece, &section->content) {
+      vec_push(arena, &own.content,
+               (Bytes){arena_take(arena, draft->plan->arena, piece->data, piece->size), piece->size});
+      file_release_pages(*piece);
+    }
+    vec_push(arena, &kept.sections, own);
+  }
   arena_close(scratch);
-  return engine_parse(arena, (Bytes){bytes, size});
+  Engine *engine = engine_of_sections(kept);
+  engine->parts = kept;
+  return engine;
 }
 
 Digest engine_model_identity(const Engine *engine) {

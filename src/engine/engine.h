@@ -22,7 +22,8 @@ typedef struct Engine {
   const Seed *seeds;
   bool awaits_gpu;             // it is on the CPU for want of a GPU, and is built again wherever it is loaded with one
   bool checks_nans, unchecked; // of a CPU engine; a plan has steps for that
-  Bytes file;                  // the whole file, if it has been put together
+  Bytes file;                  // the whole file, if it was loaded
+  EngineFile parts;            // or else the sections of a finished GPU engine
 } Engine;
 
 // Checks the bytes, which must last as long as the arena. A CPU engine has no graph, signature or seeds yet.
@@ -39,7 +40,8 @@ void describe_step(json_t *object, const Plan *plan, const Step *step, Bindings 
 void describe_node(json_t *object, const Node *node);
 int64_t engine_weight_bytes(const Engine *engine);
 
-// A GPU engine that has `draft`'s content, and none of its memory.
+// A GPU engine that has `draft`'s content and outlives it. It takes the packed weights out of the plan's arena, so that
+// they are never in memory twice.
 Engine *engine_copy(Arena *arena, const Engine *draft);
 // The model that the engine holds.
 Model engine_model(Arena *arena, const Engine *engine);

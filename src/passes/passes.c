@@ -29,6 +29,8 @@ typedef enum PassId {
   PATCHES,
   JOINS,
   PICTURES,
+  UPSAMPLING,
+  HALVES,
   GROUPS,
   NORMS,
   HOIST,
@@ -71,6 +73,8 @@ static const struct {
     [PATCHES] = {"patches", multiply_patches, true},
     [JOINS] = {"joins", rejoin_slices, false},
     [PICTURES] = {"pictures", view_pictures_first, true},
+    [UPSAMPLING] = {"upsampling", fold_upsampling, true},
+    [HALVES] = {"halves", split_gated_halves, true},
     [GROUPS] = {"groups", ungroup_norms, true},
     [NORMS] = {"norms", fold_norms, true},
     [HOIST] = {"hoist", hoist_epilogues, false},
@@ -94,7 +98,7 @@ static const PassId schedule[] = {
     BROADCASTS, DIAGONALS, BLOCKS,                         // make attention masks cheap
     PADDING, INTEGERS, BROADCASTS, FOLD,                   // multiply quantised operands as they are
     JOINS, PICTURES,                                       // leave less to copy
-    PATCHES, HOIST, NORMS, SCALES,                                // shape each product and its epilogue
+    UPSAMPLING, HALVES, PATCHES, HOIST, NORMS, SCALES,     // shape each product and its epilogue
     BROADCASTS, FOLD, COMMON, MATMULS, RECIPROCALS,        // merge products
     BROADCASTS, FOLD, SIMPLIFY, COMMON,                    // tidy again
     PRECISION, ROUNDING, PAIRS, REQUANTISE, ORDER, COPIES};

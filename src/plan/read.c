@@ -216,26 +216,48 @@ static Buffer read_buffer(Reader *reader) {
   return buffer;
 }
 
-// Reads a size, and takes that many bytes and their padding from what is left of a section.
-static Bytes read_blob(Reader *reader, Bytes *section) {
+// What is left of a section of blobs. One that plan_to_sections made has two pieces for each: itself, and its padding.
+typedef struct Blobs {
+  Bytes whole;
+  const Bytes *pieces, *end;
+} Blobs;
+
+static Blobs blobs_of(const EngineFile *file, const char *name) {
+  vec_each (section, &file->sections) {
+    const Pieces *content = &section->content;
+    if (strcmp(section->name, name) != 0) continue;
+    if (content->count == 1) return (Blobs){.whole = content->items[0]};
+    return content->count ? (Blobs){.pieces = content->items, .end = content->items + content->count} : (Blobs){0};
+  }
+  expect(false, "set of sections");
+  return (Blobs){0};
+}
+
+// Reads a size, and takes that many bytes and their padding.
+static Bytes read_blob(Reader *reader, Blobs *blobs) {
   const int64_t size = get_int(&reader->in);
-  expect(size >= 0 && (uint64_t)round_up(size, BLOB_ALIGNMENT) <= section->size, "size of a kernel or a weight");
-  const Bytes blob = {section->data, (size_t)size};
+  if (blobs->pieces != blobs->end) {
+    ensure(blobs->pieces->size == (size_t)size);
+    blobs->pieces += 2;
+    return blobs->pieces[-2];
+  }
+  Bytes *rest = &blobs->whole;
+  expect(size >= 0 && (uint64_t)round_up(size, BLOB_ALIGNMENT) <= rest->size, "size of a kernel or a weight");
+  const Bytes blob = {rest->data, (size_t)size};
   const size_t padded = (size_t)round_up(size, BLOB_ALIGNMENT);
-  *section = (Bytes){section->data + padded, section->size - padded};
+  *rest = (Bytes){rest->data + padded, rest->size - padded};
   return blob;
 }
 
-static Kernel read_kernel(Reader *reader, Bytes *section) {
+static Kernel read_kernel(Reader *reader, Blobs *blobs) {
   const char *name = get_string(&reader->in);
-  return (Kernel){name, read_blob(reader, section)};
+  return (Kernel){name, read_blob(reader, blobs)};
 }
 
 static void read_plan(void *argument) {
   Reader *reader = argument;
   Plan *plan = reader->plan;
-  Bytes kernels = engine_file_find(reader->file, "kernels"), weights = engine_file_find(reader->file, "weights");
-  expect(kernels.data && weights.data, "set of sections");
+  Blobs kernels = blobs_of(reader->file, "kernels"), weights = blobs_of(reader->file, "weights");
   reader->version = read_int(reader);
   if (reader->version < 1 || reader->version > PLAN_VERSION)
     fail(FERRULE_INVALID_ENGINE,
@@ -251,7 +273,7 @@ static void read_plan(void *argument) {
   read_list(reader, &plan->arena_order, read_int(reader));
   read_block(reader, &plan->main, 0);
   if (reader->version >= 2) read_list(reader, &plan->faults, get_string(&reader->in));
-  expect(reader->in.cursor == reader->in.end && !kernels.size && !weights.size, "length");
+  expect(reader->in.cursor == reader->in.end && !kernels.whole.size && !weights.whole.size, "length");
   plan_validate(plan);
 }
 

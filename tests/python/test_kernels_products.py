@@ -69,6 +69,13 @@ def test_products_of_two_activations(gpu: Ferrule, rng: np.random.Generator, sto
     assert [kernel["tactic"] for kernel in kernels] == ["hopper_gemm"] * len(BATCHES)
 
 
+def test_half_precision_inputs_are_read_where_they_lie(gpu: Ferrule, rng: np.random.Generator) -> None:
+    feed = {name: normal(rng, 2, 72, 72).astype(np.float16) for name in "ab"}
+    model = make_model([helper.make_node("MatMul", ["a", "b"], ["y"])], feed, ["y"])
+    report = check_engine(gpu, model, [feed], "fp16")
+    assert report["arch"] != "sm_90" or len(report["kernels"]) == 1
+
+
 def test_a_batch_and_a_transposed_convolution_serve_a_range_of_shapes(gpu: Ferrule, rng: np.random.Generator) -> None:
     constants: dict[str, Array] = {}
     nodes = [
@@ -96,6 +103,17 @@ def test_a_batch_and_a_transposed_convolution_serve_a_range_of_shapes(gpu: Ferru
         gpu, make_model(nodes, feeds[0], ["y", "z"], constants, shapes=shapes), feeds, "fp16", *flags
     )
     assert {kernel["tactic"] for kernel in kernels} == {"hopper_gemm"}
+
+
+def test_an_upsampled_picture_is_never_stored(gpu: Ferrule, rng: np.random.Generator) -> None:
+    constants: dict[str, Array] = {"scales": np.float32([1, 1, 2, 3])}
+    feed = {"x": normal(rng, 2, 24, 7, 9)}
+    nodes = [
+        helper.make_node("Resize", ["x", "", "scales"], ["large"], mode="nearest"),
+        conv(rng, constants, "large", "y", 24, 40, (3, 3), pads=[1] * 4),
+    ]
+    (kernel,) = hopper_kernels(gpu, make_model(nodes, feed, ["y"], constants), [feed], "fp16")
+    assert "[2, 24, 7, 9]" in kernel["inputs"][0]
 
 
 def test_a_gated_mlp_stores_neither_product(gpu: Ferrule, rng: np.random.Generator) -> None:

@@ -135,10 +135,59 @@ static void division_becomes_multiplication_where_it_may(Arena *arena) {
   assert_true(node_is_map(result_of(rewritten(arena, quotient, 3, GPU(PRECISION_FP16), 2e-7))->node, SCALAR_MUL));
 }
 
+static Value *upsampled_conv(Graph *g, int variant) {
+  enum { GATHERED, EXPANDED, ONE_AXIS, CLAMPED, STRIDED, READ_TWICE };
+  const Size height = varying_size(g);
+  Value *x = input_of(g, DTYPE_F32, SHAPE(size_of(2), size_of(5), height, size_of(4)));
+  if (variant == EXPANDED) {
+    x = op_unsqueeze(g, op_unsqueeze(g, x, 4), 3);
+    x = op_broadcast(g, x, &SHAPE(size_of(2), size_of(5), height, size_of(2), size_of(4), size_of(3)));
+    x = reshaped(g, x, SHAPE(size_of(2), size_of(5), size_times(height, 2), size_of(12)));
+  }
+  for (int axis = 2 + (variant == ONE_AXIS); axis < 4 && variant != EXPANDED; ++axis) {
+    Value *places = op_iota(g, size_times(x->shape.dims[axis], axis));
+    x = op_take(
+        g, x, op_binary_number(g, variant == CLAMPED ? SCALAR_MIN : SCALAR_DIV, places, variant == CLAMPED ? 3 : axis),
+        axis);
+  }
+  const int64_t stride = 1 + (variant == STRIDED);
+  const ConvAttributes conv = {{2, {3, 2}, {1, stride}, {1, 1}, {size_of(1), size_of(0)}}, 1, false};
+  Value *y = op_conv(g, x, weights_of(g, DIMS(6, 5, 3, 2)), &conv, (Size[]){x->shape.dims[2], size_of(12 / stride)});
+  return variant == READ_TWICE ? op_add(g, y, op_reduce(g, x, REDUCE_SUM, 15)) : y;
+}
+
+static void an_upsampling_folds_into_its_convolution(Arena *arena) {
+  for (int variant = 0; variant < 6; ++variant) {
+    const Node *conv = find_op(rewritten(arena, upsampled_conv, variant, GPU(PRECISION_FP32), 1e-6), OP_CONV, 0);
+    assert_int_equal(value_is(conv->inputs[0], OP_INPUT), variant < 3);
+    assert_int_equal(conv->as.conv.transposed, variant < 3);
+  }
+}
+
+static Value *gated_halves(Graph *g, int variant) {
+  enum { BIASED, PLAIN, ADDED, OVERLAPPING, READ_WHOLE };
+  Value *y = op_matmul(g, input_of(g, DTYPE_F32, SHAPE(varying_size(g), size_of(4))), weights_of(g, DIMS(4, 32)));
+  if (variant != PLAIN) y = op_add(g, y, weights_of(g, DIMS(32)));
+  Value *first = op_slice(g, y, 1, size_of(0), size_of(16), size_of(1));
+  Value *second = op_slice(g, y, 1, size_of(variant == OVERLAPPING ? 8 : 16), size_of(16), size_of(1));
+  Value *gated = op_binary(g, variant == ADDED ? SCALAR_ADD : SCALAR_MUL, first, op_unary(g, SCALAR_SIGMOID, second));
+  return variant == READ_WHOLE ? op_add(g, gated, op_reduce(g, y, REDUCE_SUM, 2)) : gated;
+}
+
+static void only_halves_that_gate_each_other_are_parted(Arena *arena) {
+  for (int variant = 0; variant < 5; ++variant)
+    assert_int_equal(count_ops(rewritten(arena, gated_halves, variant, GPU(PRECISION_FP32), 1e-6), OP_MATMUL),
+                     variant < 2 ? 2 : 1);
+}
+
 int main(void) {
-  const struct CMUnitTest tests[] = {
-      UNIT_TEST(scales_fold_into_weights),         UNIT_TEST(only_a_border_of_zeros_is_absorbed),
-      UNIT_TEST(separate_patches_become_a_matmul), UNIT_TEST(maps_rise_above_bijective_views),
-      UNIT_TEST(matmuls_of_one_input_merge),       UNIT_TEST(division_becomes_multiplication_where_it_may)};
+  const struct CMUnitTest tests[] = {UNIT_TEST(scales_fold_into_weights),
+                                     UNIT_TEST(only_a_border_of_zeros_is_absorbed),
+                                     UNIT_TEST(separate_patches_become_a_matmul),
+                                     UNIT_TEST(maps_rise_above_bijective_views),
+                                     UNIT_TEST(matmuls_of_one_input_merge),
+                                     UNIT_TEST(division_becomes_multiplication_where_it_may),
+                                     UNIT_TEST(an_upsampling_folds_into_its_convolution),
+                                     UNIT_TEST(only_halves_that_gate_each_other_are_parted)};
   return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -134,6 +134,11 @@ static bool is_worth_assembling(Lowering *l, const Node *concat, const ValueStat
 }
 
 static void weigh(Lowering *l, Node *node) {
+  // What is in memory already is loaded from there, and no kernel makes it.
+  if (node->op == OP_MAP && placement_of(l, node->outputs[0])) {
+    *slot_of(l, node->outputs[0]) = (ValueState){.loads = 1};
+    return;
+  }
   const Op op = node->op;
   const bool inlines = op >= OP_SIZES && (op <= OP_MAP || op == OP_GATHER) && !l->owners[node->id];
   for (int i = 0; i < node->output_count && !inlines; ++i)
@@ -186,7 +191,18 @@ static void offer_places(Lowering *l, Node *concat) {
   }
 }
 
+// A half-precision input of the engine is also the float32 value that it is widened to, as the graph would store that.
+static void read_in_place(Lowering *l, const Node *node) {
+  const Value *input = node->input_count ? node->inputs[0] : NULL;
+  if (!node_is_map(node, SCALAR_CAST) || !value_is(input, OP_INPUT) || l->owners[node->id] || l->graph->parent ||
+      (input->type != DTYPE_F16 && input->type != DTYPE_BF16) || node->outputs[0]->type != DTYPE_F32)
+    return;
+  node->outputs[0]->storage = input->type;
+  placement_record(l, node->outputs[0], placement_of(l, input));
+}
+
 void survey_graph(Lowering *l, const Destinations *destinations) {
+  for_each_node (node, l->graph) read_in_place(l, node);
   for_each_node (node, l->graph) note_demands(l, node);
   vec_each (to, &destinations->list) note_destination(l, to);
   for_each_node (node, l->graph) weigh(l, node);

@@ -30,6 +30,7 @@ typedef struct ResizedAxis {
   Value *numerator, *denominator; // of the scale, kept apart so that a position that is whole comes out whole
   bool float_scale;               // the scale is a float32 from the model
   bool unchanged;
+  int64_t factor;     // the scale, where that is a whole number above 1; or else 0
   Size shrinkage;     // at least 1 / scale
   Value *start, *end; // of the region, under CROP_AND_RESIZE
 } ResizedAxis;
@@ -78,6 +79,14 @@ static Value *nearest(Graph *g, const Method *method, const ResizedAxis *a, Valu
   return op_take(g, x, op_cast(g, clamp_index(g, whole, a->from), DTYPE_I32), a->axis);
 }
 
+// True if the nearest source of each position is that position over the factor, rounded down.
+static bool only_repeats(const Method *method, const ResizedAxis *a) {
+  if (method->kind != INTERPOLATE_NEAREST || !a->factor) return false;
+  const bool rounds = method->rounding == TIES_DOWN || method->rounding == TIES_UP;
+  if (method->mapping == ASYMMETRIC || method->mapping == TF_HALF_PIXEL) return !rounds && method->rounding != UP;
+  return rounds && method->mapping <= PYTORCH_HALF_PIXEL;
+}
+
 static Value *interpolated(Graph *g, const Method *method, const ResizedAxis *a, Value *x, Value *positions) {
   Taps taps = taps_around(g, method->kind, positions, method->sharpness);
   Value *total = NULL, *result = NULL;
@@ -119,6 +128,11 @@ static Value *resize(Graph *g, const Method *method, const ResizedAxes *axes, Va
     if (a->unchanged) continue;
     op_check(g, size_max(size_less(size_of(0), a->from), size_equal(a->to, size_of(0))), "an empty axis cannot grow");
     op_check(g, size_less(a->from, size_of(INT32_MAX)), "a resized axis has 2^31 elements or more");
+    if (only_repeats(method, a)) {
+      Value *sources = op_binary_number(g, SCALAR_DIV, op_iota(g, a->to), (double)a->factor);
+      x = op_take(g, x, op_cast(g, sources, DTYPE_I32), a->axis);
+      continue;
+    }
     Value *positions = source_positions(g, method, a);
     if (method->kind == INTERPOLATE_NEAREST)
       x = nearest(g, method, a, x, positions);
@@ -134,6 +148,12 @@ static Value *resize(Graph *g, const Method *method, const ResizedAxes *axes, Va
 }
 
 // ---- The new extents ----
+
+static int64_t whole_factor(const ResizedAxis *a, double scale) {
+  enum { LARGEST = 64 };
+  const bool whole = scale > 1 && scale <= LARGEST && scale == floor(scale);
+  return whole && size_same(a->to, size_times(a->from, (int64_t)scale)) ? (int64_t)scale : 0;
+}
 
 static int64_t scaled_extent(int64_t from, float scale) {
   const float to = floorf((float)from * scale);
@@ -182,6 +202,7 @@ static void apply_scales(Lowering *l, Value *scales, ResizedAxes *axes) {
     a->denominator = op_number(g, DTYPE_F64, 1);
     a->float_scale = true;
     a->unchanged = constant && number == 1;
+    if (constant) a->factor = whole_factor(a, number);
     a->shrinkage =
         constant ? size_of((int64_t)fmin(ceil(1.0 / number), INT32_MAX)) : size_ceil_div(a->from, size_max(a->to, ONE));
   }
@@ -211,6 +232,9 @@ static void apply_sizes(Lowering *l, int index, ResizedAxes *axes) {
     a->numerator = real_size(l->g, numerator);
     a->denominator = real_size(l->g, denominator);
     a->unchanged = size_same(numerator, denominator);
+    Size ratio;
+    if (size_divides(numerator, denominator, &ratio) && size_is_constant(ratio))
+      a->factor = whole_factor(a, (double)ratio.constant);
     a->shrinkage = size_ceil_div(denominator, size_max(numerator, ONE));
   }
 }

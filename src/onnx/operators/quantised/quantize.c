@@ -31,8 +31,8 @@ static Value *spread_parameter(Lowering *l, Value *parameter, const Value *x) {
   const char *what = "a scale or zero point";
   if (!block) return along_axis(g, expect_shape(g, parameter, SHAPE(size), what), axis, x->shape.rank);
   parameter = expect_shape(g, parameter, shape_with(x->shape, axis, size_ceil_div(size, size_of(block))), what);
-  if (size_divides(size, size_of(block), NULL)) return repeat_each(g, parameter, axis, size_of(block));
-  return op_take(g, parameter, with_size(g, SCALAR_DIV, op_iota(g, size), size_of(block)), axis);
+  const Size repeats = size_min(size_of(block), size_of(max_i64(size_upper_bound(size), 1)));
+  return op_slice(g, repeat_each(g, parameter, axis, repeats), axis, size_of(0), size, ONE);
 }
 
 static Value *read_scale(Lowering *l, const Value *x) {
