@@ -5,21 +5,24 @@
 // A group of the schedule.
 typedef struct Entry {
   const Group *group;
-  int pending; // its index in backend->pending
-  int stretch; // counts the outsiders before it
+  int pending;        // its index in backend->pending
+  int stretch;        // counts the outsiders before it
+  int64_t live_bytes; // of the activations while it runs, at the typical shapes
 } Entry;
 
 typedef struct BufferUsers {
   Vec(const Entry *) readers, writers;
+  const Entry *first, *last;
   bool outsider;
 } BufferUsers;
 
 struct Fuser {
   Backend *backend;
   Arena *arena;
-  Vec(const Entry *) entries;
+  Vec(Entry *) entries;
   Table by_group, by_buffer;
   int stretch;
+  int64_t peak_bytes;
   const Entry *last; // the one that tactics are being asked about
 };
 
@@ -49,16 +52,19 @@ static BufferUsers *note_buffer(Fuser *fuser, int buffer) {
 void fuser_add_group(Fuser *fuser) {
   const int pending = fuser->backend->pending.count - 1;
   Entry *entry = arena_new(fuser->arena, Entry, 1);
-  *entry = (Entry){fuser->backend->pending.items[pending].group, pending, fuser->stretch};
+  *entry = (Entry){fuser->backend->pending.items[pending].group, pending, fuser->stretch, 0};
   vec_push(fuser->arena, &fuser->entries, entry);
   table_put_pointer(&fuser->by_group, entry->group, entry);
   vec_each (input, &entry->group->inputs) {
     BufferUsers *users = note_buffer(fuser, input->at.buffer);
     vec_push(fuser->arena, &users->readers, entry);
+    users->last = entry;
   }
   vec_each (output, &entry->group->outputs) {
     BufferUsers *users = note_buffer(fuser, output->at.buffer);
     vec_push(fuser->arena, &users->writers, entry);
+    users->first = users->first ? users->first : entry;
+    users->last = entry;
   }
 }
 
@@ -67,7 +73,38 @@ void fuser_add_outsider(Fuser *fuser, int buffer, bool between) {
   fuser->stretch += between;
 }
 
+// The bytes of the activations among the operands that the entry is the first to write or, if `ending`, the last to
+// use.
+static int64_t bytes_changing(const Fuser *fuser, const Entry *entry, const Operand *operands, int count, bool ending) {
+  int64_t bytes = 0;
+  for (int i = 0; i < count; ++i) {
+    const Buffer *buffer = &fuser->backend->plan->buffers.items[operands[i].at.buffer];
+    const BufferUsers *users = users_of(fuser, operands[i].at.buffer);
+    bool counts = buffer->kind == BUFFER_ACTIVATION && users->first && (ending ? users->last : users->first) == entry;
+    for (int j = 0; j < i; ++j) counts &= operands[j].at.buffer != operands[i].at.buffer;
+    if (counts) bytes += backend_typical(fuser->backend, buffer->bytes);
+  }
+  return bytes;
+}
+
+// An estimate of the memory plan without any offer, in which a result takes the place of an operand where it may.
+static void find_peak(Fuser *fuser) {
+  int64_t live = 0;
+  vec_each (item, &fuser->entries) {
+    Entry *entry = *item;
+    const Group *g = entry->group;
+    const int64_t made = bytes_changing(fuser, entry, g->outputs.items, g->outputs.count, false);
+    const int64_t reused = g->end_overwritable ? bytes_changing(fuser, entry, g->inputs.items + g->first_overwritable,
+                                                                g->end_overwritable - g->first_overwritable, true)
+                                               : 0;
+    entry->live_bytes = live + made - min_i64(made, reused);
+    fuser->peak_bytes = max_i64(fuser->peak_bytes, entry->live_bytes);
+    live += made - bytes_changing(fuser, entry, g->inputs.items, g->inputs.count, true);
+  }
+}
+
 void fuser_finish(Fuser *fuser) {
+  find_peak(fuser);
   vec_each (entry, &fuser->entries) {
     fuser->last = *entry;
     tactics_offer(fuser->backend, fuser, (*entry)->group);
@@ -172,7 +209,9 @@ Group *fuser_merge(Fuser *fuser, const Tactic *tactic, const Group *const *parts
 }
 
 void fuser_offer(Fuser *fuser, const Group *merged) {
-  vec_push(fuser->backend->arena, &fuser->backend->offers, merged);
+  const int64_t live = entry_of(fuser, merged->parts.items[0].group)->live_bytes;
+  if (live + backend_typical(fuser->backend, merged->scratch_bytes) <= fuser->peak_bytes)
+    vec_push(fuser->backend->arena, &fuser->backend->offers, merged);
 }
 
 Group group_part(Backend *backend, const Group *merged, int index) {

@@ -1,5 +1,5 @@
 // Questions about a group's nodes and operands.
-#include "cuda/tactic.h"
+#include "cuda/layout.h"
 
 void group_add_node(Backend *backend, Group *group, Node *node) {
   vec_push(backend->arena, &group->nodes, node);
@@ -15,6 +15,15 @@ bool group_has_node(const Group *group, const Node *node) {
     if (*own == node) return true;
   }
   return false;
+}
+
+bool group_find_operand(const Group *group, const Value *value, Placement *at) {
+  for (const Value *source = value;; source = source->node->inputs[0]) {
+    vec_each (input, &group->inputs) {
+      if (input->value == source) return placement_through_views(value, source, &input->at, at);
+    }
+    if (!value_is(source, OP_VIEW)) return false;
+  }
 }
 
 static bool is_late(const Plan *plan, const Operand *operand) {

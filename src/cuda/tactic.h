@@ -62,12 +62,15 @@ struct Group {
   // written straight into a concatenation or a graph output.
   Vec(Operand) inputs, outputs;
   bool any_output_layout;
-  // The inputs in this range may share the first output's place: each element is read by the thread that then writes
-  // its counterpart, and by no other.
-  int first_overwritable, end_overwritable;
+  // The inputs in this range may share the place of the output with index `overwriter`: each element is read by the
+  // thread that then writes its counterpart, and by no other.
+  int first_overwritable, end_overwritable, overwriter;
   Vec(Part) parts; // of a merged group
   // The part whose configurations a merged group shares, if any. The one that did best there is then tried first.
   const Group *model;
+  // Memory that a merged group needs while its first part runs, and that the part alone does not. An offer is dropped
+  // if that would raise the engine's peak.
+  Size scratch_bytes;
   Vec(Size) requirements; // conditions that each run checks: see group_requires
   void *detail;           // the tactic's own
 };
@@ -144,6 +147,8 @@ const char *placement_describe(Backend *backend, const Shape *shape, const Place
 // Adds a node to the group, keeping graph order. (group.c)
 void group_add_node(Backend *backend, Group *group, Node *node);
 bool group_has_node(const Group *group, const Node *node);
+// Where the value is, if it is one of the group's inputs or a view of one.
+bool group_find_operand(const Group *group, const Value *value, Placement *at);
 // True if only a run decides the size or the place of one of its operands.
 bool group_is_late(const Backend *backend, const Group *group);
 

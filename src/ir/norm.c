@@ -59,6 +59,8 @@ static const Node *match_mean(Norm *norm, Value *value) {
   return inverse ? sum->node : NULL;
 }
 
+const Node *sum_of_mean(Value *value) { return match_mean(&(Norm){0}, value); }
+
 // True if the view repeats a statistic over just the elements that the sum took in.
 static bool spreads(const Value *view, const Node *sum) {
   const Strided *walk = &view->node->as.view, dense = strided_dense(&sum->outputs[0]->shape);

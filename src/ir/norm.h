@@ -23,5 +23,8 @@ bool match_norm(Value *output, Norm *norm);
 // image, as in GroupNorm and InstanceNorm. Returns 0 otherwise.
 int64_t norm_groups(const Norm *norm, const Shape *images, int channel_axis);
 
+// If the value is a sum divided by its number of terms, returns the node that sums.
+const Node *sum_of_mean(Value *value);
+
 // True for a view that shows all of its source in the same order.
 bool value_is_reshape(const Value *value);

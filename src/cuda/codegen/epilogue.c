@@ -150,6 +150,14 @@ void epilogue_claim(Backend *backend, Group *group, Group *const *owners, Value 
 
 int epilogue_natural_width(const Group *group) { return 16 / dtype_bytes(group->outputs.items[0].at.type); }
 
+double epilogue_map_work(const Epilogue *epilogue) {
+  enum { TRANSCENDENTAL_WORK = 8 };
+  double work = 0;
+  vec_each (map, &epilogue->nodes)
+    work += (*map)->as.scalar > SCALAR_ROUND && (*map)->as.scalar <= SCALAR_GELU ? TRANSCENDENTAL_WORK : 1;
+  return work;
+}
+
 static bool varies_along(const Operand *operand, int axis) {
   return !size_is(operand->value->shape.dims[axis], 1) && !size_is(operand->at.walk.strides[axis], 0);
 }
@@ -160,6 +168,14 @@ static bool is_loaded_early(const Operand *operand, int column_axis) {
   for (int axis = 0; axis < operand->value->shape.rank; ++axis)
     if (axis != column_axis && varies_along(operand, axis)) return true;
   return false;
+}
+
+// True if no two rows read the same, so that L1 need not keep it.
+static bool is_read_once(const Operand *operand, int column_axis) {
+  for (int axis = 0; axis < operand->value->shape.rank; ++axis)
+    if (axis != column_axis && !size_is(operand->value->shape.dims[axis], 1) && !varies_along(operand, axis))
+      return false;
+  return is_loaded_early(operand, column_axis);
 }
 
 static int input_registers(const Group *group, const Epilogue *epilogue, int width, bool early) {
@@ -239,9 +255,9 @@ static const char *transfer(KernelWriter *k, const Operand *operand, const Epilo
   const char *left = columns_left(k, epilogue, width);
   return kernel_text(k, "  %s<%d%s>(%s, %s + (%s) + (i64)column * %s, %s, %s);\n",
                      access == ACCESS_READ ? "load_columns" : "store_columns", takes_vectors(operand, axis, width),
-                     access != ACCESS_READ            ? ""
-                     : is_loaded_early(operand, axis) ? ", true"
-                                                      : ", false",
+                     access != ACCESS_READ         ? ""
+                     : is_read_once(operand, axis) ? ", true"
+                                                   : ", false",
                      pack, pointer, offset, stride, stride, left);
 }
 
@@ -305,6 +321,14 @@ static Value *before_saturation(const Epilogue *epilogue, const Value *output) {
   return zero_point && rintf(*(const float *)zero_point) == *(const float *)zero_point ? value : NULL;
 }
 
+// Rounding keeps the order of numbers, so a cap such as ReLU6's can follow it, and then takes two values at once.
+// Returns the cap, or NULL.
+static const void *cap_after_rounding(const Epilogue *epilogue, const Operand *output) {
+  const Value *value = output->value;
+  if (output->at.type != DTYPE_F16 || value->type != DTYPE_F32 || !operand_of(epilogue, value, SCALAR_MIN)) return NULL;
+  return value_uniform_element(value->node->inputs[1]);
+}
+
 static void write_finish(KernelWriter *k, Text *finish, Text *shared_fields, const Group *group,
                          const Epilogue *epilogue, int width) {
   Text keep = {.arena = k->backend->arena}, store = keep;
@@ -315,13 +339,15 @@ static void write_finish(KernelWriter *k, Text *finish, Text *shared_fields, con
     approximate &= output->at.type == DTYPE_F16 || output->at.type == DTYPE_BF16 ||
                    (unrounded && group->anchor->arithmetic != ARITHMETIC_EXACT);
     text_printf(finish, "  %s out%d[%d];\n", device_type(kept->type), i, width);
-    text_printf(&keep, "    out%d[i] = %s;\n", i, element_of(k, group, epilogue, kept));
+    const char *fault = kernel_overflow_fault(k, kept, output->at.type);
+    const void *cap = fault ? NULL : cap_after_rounding(epilogue, output);
+    text_printf(&keep, "    out%d[i] = %s;\n", i, element_of(k, group, epilogue, cap ? kept->node->inputs[0] : kept));
     const char *packed =
         kernel_text(k, "%s_columns(out%d)", output->at.type == kept->type ? "same" : device_type(output->at.type), i);
+    if (cap) packed = kernel_text(k, "capped_columns(%s, %s)", packed, kernel_literal(k, DTYPE_F32, cap));
     text_printf(&store, "  const auto packed%d = %s;\n%s", i, packed,
                 output->internal ? ""
                                  : transfer(k, output, epilogue, width, ACCESS_WRITE, kernel_text(k, "packed%d", i)));
-    const char *fault = kernel_overflow_fault(k, kept, output->at.type);
     if (!fault) continue;
     // Looking in front of a ReLU leaves that to the instruction that rounds.
     const bool one_sided = is_bounded_below_for_f16(kept);
@@ -348,7 +374,7 @@ void epilogue_write(KernelWriter *k, const Group *group, const Epilogue *epilogu
 
 void epilogue_write_in(KernelWriter *k, const char *space, const Group *group, const Epilogue *epilogue, int width) {
   Text finish = {.arena = k->backend->arena}, fields[] = {finish, finish}, loads[] = {finish, finish},
-       prefetches = finish;
+       prefetches = finish, watches = finish;
   for (int i = epilogue->first_input; i < group->inputs.count; ++i) {
     const Operand *input = &group->inputs.items[i];
     const bool early = is_loaded_early(input, epilogue->column_axis);
@@ -358,16 +384,16 @@ void epilogue_write_in(KernelWriter *k, const char *space, const Group *group, c
                 transfer(k, input, epilogue, width, ACCESS_READ, holder_of(k, group, epilogue, i)));
     if (early) text_printf(&prefetches, "%s", prefetch(k, input, epilogue->column_axis));
   }
-  write_finish(k, &finish, &fields[0], group, epilogue, width);
+  write_finish(k, &finish, &watches, group, epilogue, width);
   text_printf(&k->functions,
-              "#include \"epilogue.cuh\"\n\nnamespace %s {\n\nstruct EpilogueShared {\n%s};\n\nstruct EpilogueLoaded "
-              "{\n%s};\n\n"
+              "#include \"epilogue.cuh\"\n\nnamespace %s {\n\nstruct EpilogueConstants {\n%s};\n\n"
+              "struct EpilogueShared : EpilogueConstants {\n%s};\n\nstruct EpilogueLoaded {\n%s};\n\n"
               "DEVICE void epilogue_share(const Arguments &args, int column, EpilogueShared &shared) {\n%s}\n\n"
               "DEVICE void epilogue_load(const Arguments &args, int row, int column, EpilogueLoaded &loaded) {\n%s}\n\n"
               "DEVICE void epilogue_prefetch(const Arguments &args, int row, int column) {\n%s}\n\n"
               "DEVICE auto epilogue_finish(const Arguments &args, int row, int column, const f32 *results,\n"
               "                            const EpilogueLoaded &loaded, const EpilogueShared &shared) {\n%s}\n\n"
               "#include \"epilogue_shorthand.cuh\"\n\n}\n\n",
-              space, text_string(&fields[0]), text_string(&fields[1]), text_string(&loads[0]), text_string(&loads[1]),
-              text_string(&prefetches), text_string(&finish));
+              space, text_string(&fields[0]), text_string(&watches), text_string(&fields[1]), text_string(&loads[0]),
+              text_string(&loads[1]), text_string(&prefetches), text_string(&finish));
 }

@@ -54,6 +54,13 @@ template <class T, int N> DEVICE Columns<T, N> same_columns(const T (&values)[N]
 HALF_COLUMNS(f16)
 HALF_COLUMNS(bf16)
 
+template <int N> DEVICE Columns<f16, N> capped_columns(Columns<f16, N> columns, f32 cap) {
+#pragma unroll
+  for (int i = 0; i < N; i += 2)
+    columns.words.at[i / 2] = min_or_nan_f16x2(columns.words.at[i / 2], pack_f16(cap, cap));
+  return columns;
+}
+
 #define BYTE_COLUMNS(Byte)                                                                                             \
   template <int N> DEVICE Columns<Byte, N> Byte##_columns(const f32(&values)[N]) {                                     \
     Columns<Byte, N> columns;                                                                                          \

@@ -3,7 +3,8 @@
 // The result is seen as a matrix: one axis is the columns, and the others, in order, are the rows. epilogue_write adds
 // this to a kernel's functions, for use where row < rows, column < columns and column is a multiple of the width:
 //
-//   struct EpilogueShared;  // the operands of `width` neighbouring columns that are the same in every row
+//   struct EpilogueShared;  // the operands of `width` neighbouring columns that are the same in every row,
+//                           // which are its base EpilogueConstants
 //   struct EpilogueLoaded;  // the others, of one row, which may be fetched early
 //   void epilogue_share(const Arguments &, int column, EpilogueShared &);
 //   void epilogue_load(const Arguments &, int row, int column, EpilogueLoaded &);
@@ -35,6 +36,20 @@ Size epilogue_rows(const Epilogue *epilogue);
 // columns innermost, in rows of whole vectors. Call it after adding the tactic's own nodes and inputs.
 void epilogue_claim(Backend *backend, Group *group, Group *const *owners, Value *root, int column_axis,
                     Epilogue *epilogue);
+
+// A generic kernel's maps, as the epilogue of a group that has their operands and that kernel's outputs.
+typedef struct Adopted {
+  Group group;
+  Epilogue epilogue;
+  Placement root_at; // if the kernel loads the root
+} Adopted;
+
+// False unless the kernel's outputs are made of `root` and what it loads by maps alone. Without a root this only lists
+// the operands, any of which could be one. (epilogue_adopt.c)
+bool epilogue_adopt(Backend *backend, const Group *generic, Value *root, int column_axis, Adopted *adopted);
+
+// For cost models: the instructions for an element, in which a transcendental function counts as several.
+double epilogue_map_work(const Epilogue *epilogue);
 
 // The width at which the first output is written 16 bytes at a time.
 int epilogue_natural_width(const Group *group);

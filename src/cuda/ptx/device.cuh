@@ -128,6 +128,16 @@ DEVICE f32 min_or_nan(f32 a, f32 b) {
 #endif
 }
 
+// min_or_nan of two pairs of float16.
+DEVICE u32 min_or_nan_f16x2(u32 a, u32 b) {
+#if __CUDA_ARCH__ >= 800
+  asm("min.NaN.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+#else
+  return pack_f16(min_or_nan(f16_decode(a), f16_decode(b)), min_or_nan(f16_decode(a >> 16), f16_decode(b >> 16)));
+#endif
+}
+
 #if __CUDA_ARCH__ >= 800
 // Rounds to nearest, ties away from zero, at TF32's 10 bits of mantissa.
 DEVICE u32 round_to_tf32(f32 x) {

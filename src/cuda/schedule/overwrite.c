@@ -54,7 +54,7 @@ static bool is_only_user(const Group *group, const Operand *operand) {
 }
 
 static void try_group(const Plan *plan, const Group *group, Life *lives, int step) {
-  const Operand *output = &group->outputs.items[0];
+  const Operand *output = &group->outputs.items[group->overwriter];
   const Buffer *written = &plan->buffers.items[output->at.buffer];
   if (written->kind != BUFFER_ACTIVATION || lives[output->at.buffer].first != step || !is_only_user(group, output))
     return;

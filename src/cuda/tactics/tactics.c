@@ -3,7 +3,8 @@
 
 extern const Tactic hopper_attention_tactic, hopper_stem_tactic, hopper_chain_tactic, hopper_gemm_tactic;
 extern const Tactic mma_attention_tactic, simt_attention_tactic, depthwise_tactic, mma_gemm_tactic, simt_gemm_tactic;
-extern const Tactic group_norm_tactic;
+extern const Tactic group_norm_tactic, hopper_moments_tactic, hopper_row_norm_tactic, hopper_prologue_tactic;
+extern const Tactic separable_tactic, excite_tactic;
 
 extern const Tactic hopper_gated_tactic;
 
@@ -21,6 +22,11 @@ static const Tactic *const tactics[] = {
     &mma_gemm_tactic,
     &simt_gemm_tactic,
     &group_norm_tactic,
+    &hopper_moments_tactic,
+    &hopper_row_norm_tactic,
+    &hopper_prologue_tactic,
+    &separable_tactic,
+    &excite_tactic,
 };
 // clang-format on
 

@@ -60,6 +60,7 @@ static void read_settings(void) {
                 .processor_shared_bytes = kilobytes << 10,
                 .version = (int)setting("STANDIN_VERSION", 13000),
                 .slowdown = (int)setting("STANDIN_SLOWDOWN", 1),
+                .slow_kernel = getenv("STANDIN_SLOW_KERNEL"),
                 .memory_bytes = (size_t)setting("STANDIN_MEMORY_MB", 16384) << 20,
                 .skip_kernels = setting("STANDIN_SKIP_KERNELS", 0),
                 .skip_replays = setting("STANDIN_SKIP_REPLAYS", 0)};

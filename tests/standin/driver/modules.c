@@ -162,7 +162,10 @@ CudaResult kernel_work(Work *work, CudaFunction function, const unsigned *grid, 
 }
 
 // Repeatable, and different enough between kernels that a tuner has a choice to make.
-double kernel_microseconds(const Work *work) { return (100 + (double)(work->function->key % 64)) * card.slowdown; }
+double kernel_microseconds(const Work *work) {
+  const bool slow = card.slow_kernel && !strcmp(card.slow_kernel, work->function->name);
+  return (100 + (double)(work->function->key % 64)) * card.slowdown * (slow ? 10 : 1);
+}
 
 CudaResult cuLaunchKernelEx(const CudaLaunchConfig *config, CudaFunction function, void **parameters, void **extra) {
   ENTER(IN_CONTEXT);

@@ -36,6 +36,7 @@ typedef struct Card {
   int count, arch, processors, block_shared_bytes, processor_shared_bytes, version, slowdown;
   size_t memory_bytes;
   bool skip_kernels, skip_replays;
+  const char *slow_kernel; // a name, or NULL
 } Card;
 
 extern Card card;

@@ -46,6 +46,9 @@ PACK_BYTES(e4m3fn)
 
 DEVICE f32 max_or_nan(f32 a, f32 b) { return a > b || a != a ? a : b; }
 DEVICE f32 min_or_nan(f32 a, f32 b) { return a < b || a != a ? a : b; }
+DEVICE u32 min_or_nan_f16x2(u32 a, u32 b) {
+  return pack_f16(min_or_nan(f16_decode(a), f16_decode(b)), min_or_nan(f16_decode(a >> 16), f16_decode(b >> 16)));
+}
 
 #if __CUDA_ARCH__ >= 800
 DEVICE u32 round_to_tf32(f32 x) { return x != x ? 0x7FFFE000u : (bits_of_float(x) + 0x1000) & ~0x1FFFu; }

@@ -1,27 +1,26 @@
 // The tactic for cuda/tactics/depthwise/depthwise.cuh: convolutions whose groups are too small for tensor cores.
+#include "cuda/tactics/depthwise/depthwise.h"
+
 #include <math.h>
 
-#include "cuda/codegen/epilogue.h"
 #include "cuda/codegen/wgmma.h"
 #include "cuda/tactics/conv_geometry.h"
-#include "cuda/tactics/matmul/product.h"
+
+#include "cuda/tactics/depthwise/depthwise_parameters.cuh"
 
 enum { THREADS = 128, WIDEST = 8, MOST_GROUP_CHANNELS = 4, MOST_ROW_WEIGHTS = 80, MOST_REGISTERS = 232 };
 
-// Pairs are (y, x).
-typedef struct Depthwise {
-  Product filter;
-  int taps[2], stride[2], dilation[2];
-  LinearSum sum;
-  Epilogue epilogue;
+// Made on first use, for all configurations.
+typedef struct DepthwisePacked {
   Arena *arena;
-  Bytes weights, bias; // packed on first use
-} Depthwise;
+  Bytes weights, bias;
+} DepthwisePacked;
 
-// The knobs of a Configuration. The kernel's file explains them.
-typedef struct Blocking {
-  int width, tile[2], band, early;
-} Blocking;
+static Blocking blocking_of(const Configuration *configuration) {
+  Blocking b;
+  memcpy(&b, configuration->knobs, sizeof b);
+  return b;
+}
 
 static int64_t all_columns(const Depthwise *d) { return d->filter.groups * d->filter.columns; }
 
@@ -30,9 +29,17 @@ static Size tiles_along(const Depthwise *d, int which, int tile) {
   return size_times(size_ceil_div(extent, size_of((int64_t)d->dilation[which] * tile)), d->dilation[which]);
 }
 
+static Size image_tiles(const Depthwise *d, const Blocking *b) {
+  return size_mul(tiles_along(d, 0, b->tile_y), tiles_along(d, 1, b->tile_x));
+}
+
+Size depthwise_tiles(const Group *group, const Configuration *configuration) {
+  const Blocking b = blocking_of(configuration);
+  return image_tiles(group->detail, &b);
+}
+
 static Size thread_count(const Depthwise *d, const Blocking *b) {
-  const Size tiles = size_mul(tiles_along(d, 0, b->tile[0]), tiles_along(d, 1, b->tile[1]));
-  return size_times(size_mul(d->sum.root->shape.dims[0], tiles), ceil_div(all_columns(d), b->width));
+  return size_times(size_mul(d->sum.root->shape.dims[0], image_tiles(d, b)), ceil_div(all_columns(d), b->width));
 }
 
 // A thread's columns are whole groups or part of one, and their inputs are one aligned vector.
@@ -43,7 +50,7 @@ static int inputs_for_width(const Depthwise *d, int width) {
 
 // Each run checks the threads of this blocking, and so of any that is no narrower.
 static Blocking checked_blocking(const Depthwise *d) {
-  return (Blocking){.width = inputs_for_width(d, 4) <= 4 ? 4 : 1, .tile = {1, 1}};
+  return (Blocking){.width = inputs_for_width(d, 4) <= 4 ? 4 : 1, .tile_y = 1, .tile_x = 1};
 }
 
 static bool threads_fit(const Depthwise *d, const Blocking *b) {
@@ -51,7 +58,7 @@ static bool threads_fit(const Depthwise *d, const Blocking *b) {
 }
 
 static bool claim(Backend *backend, Node *anchor, Group *const *owners, Group *group) {
-  Depthwise d = {.taps = {1, 1}, .stride = {1, 1}, .dilation = {1, 1}, .arena = backend->arena};
+  Depthwise d = {.taps = {1, 1}, .stride = {1, 1}, .dilation = {1, 1}};
   const Window *window = &anchor->as.conv.window;
   if (!product_of(anchor, &d.filter) || d.filter.transposed || d.filter.groups == 1 || window->rank > 2 ||
       MOST_GROUP_CHANNELS % d.filter.channels || d.filter.columns > 16 || !epilogue_fits(anchor->outputs[0], 1))
@@ -70,6 +77,7 @@ static bool claim(Backend *backend, Node *anchor, Group *const *owners, Group *g
   if (!group_requires(backend, group, thread_count(&d, &checked), size_of(INT32_MAX - 1))) return false;
 
   Depthwise *kept = group->detail = arena_copy(backend->arena, &d, sizeof d);
+  kept->packed = arena_copy(backend->arena, &(DepthwisePacked){.arena = backend->arena}, sizeof *kept->packed);
   kept->sum = linear_sum_claim(backend, group, owners, &d.filter, NULL);
   const OperandFormat format = product_format(anchor);
   Value *input = product_claim_input(backend, group, anchor, format);
@@ -82,7 +90,7 @@ static bool claim(Backend *backend, Node *anchor, Group *const *owners, Group *g
 // ---- Configurations ----
 
 static int span(const Depthwise *d, const Blocking *b, int which) {
-  return (b->tile[which] - 1) * d->stride[which] + (which ? d->taps[1] : b->band);
+  return ((which ? b->tile_x : b->tile_y) - 1) * d->stride[which] + (which ? d->taps[1] : b->band);
 }
 
 static int input_bytes(const Group *group, int width) {
@@ -93,9 +101,9 @@ static int registers(const Group *group, const Blocking *b) {
   const Depthwise *d = group->detail;
   const int weights = b->band * d->taps[1] * (int)d->filter.channels * b->width;
   const int line = span(d, b, 1) * (int)ceil_div(input_bytes(group, b->width), 4);
-  const int ending = b->tile[1] * epilogue_loaded_registers(group, &d->epilogue, b->width) + 3 * b->width +
+  const int ending = b->tile_x * epilogue_loaded_registers(group, &d->epilogue, b->width) + 3 * b->width +
                      epilogue_shared_registers(group, &d->epilogue, b->width);
-  return b->tile[0] * b->tile[1] * b->width + (int)max_i64(weights + line * (b->band > 1 ? 2 : 1), ending) + 32;
+  return b->tile_y * b->tile_x * b->width + (int)max_i64(weights + line * (b->band > 1 ? 2 : 1), ending) + 32;
 }
 
 static int occupancy(const Group *group, const Blocking *b) {
@@ -105,7 +113,7 @@ static int occupancy(const Group *group, const Blocking *b) {
 static double estimate(const Backend *backend, const Group *group, const Blocking *b, int64_t threads) {
   const Depthwise *d = group->detail;
   const double channels = (double)d->filter.channels, taps = d->taps[0] * d->taps[1];
-  const double outputs = b->tile[0] * b->tile[1] * b->width, bands = (double)d->taps[0] / b->band;
+  const double outputs = b->tile_y * b->tile_x * b->width, bands = (double)d->taps[0] / b->band;
   const double loads = bands * span(d, b, 0) * span(d, b, 1), bytes = input_bytes(group, b->width);
   const double converted = group->inputs.items[0].at.type == DTYPE_F32 ? 0 : inputs_for_width(d, b->width);
   const double instructions = 60 + outputs * (taps * channels + 1 + 2.0 * d->epilogue.nodes.count + 4.0 / b->width) +
@@ -125,13 +133,13 @@ static void configure(Backend *backend, const Group *group, Bindings *shapes, Ca
   for (int width = 1; width <= WIDEST; width *= 2)
     for (int i = 0; input_bytes(group, width) <= 16 && i < 4 * COUNT_OF(tiles); ++i) {
       const bool by_rows = i % 2;
-      const Blocking b = {width, {tiles[i / 4][0], tiles[i / 4][1]}, by_rows ? 1 : d->taps[0], i / 2 % 2};
+      const Blocking b = {width, tiles[i / 4][0], tiles[i / 4][1], by_rows ? 1 : d->taps[0], i / 2 % 2};
       const bool needlessly_narrow = width < WIDEST && input_bytes(group, width) < 4 &&
                                      input_bytes(group, 2 * width) <= 16 &&
                                      d->taps[1] * d->filter.channels * 2 * width <= MOST_ROW_WEIGHTS;
-      if ((by_rows ? b.tile[0] > 1 || d->taps[0] == 1 : b.tile[0] > 1 && d->taps[0] <= d->stride[0]) ||
+      if ((by_rows ? b.tile_y > 1 || d->taps[0] == 1 : b.tile_y > 1 && d->taps[0] <= d->stride[0]) ||
           (b.early && !backend->target.dependent_launch) || needlessly_narrow || !threads_fit(d, &b) ||
-          (registers(group, &b) > MOST_REGISTERS && (b.band > 1 || b.tile[0] * b.tile[1] > 1)))
+          (registers(group, &b) > MOST_REGISTERS && (b.band > 1 || b.tile_y * b.tile_x > 1)))
         continue;
       int64_t threads;
       if (!size_try_eval(thread_count(d, &b), shapes, &threads))
@@ -145,12 +153,12 @@ static void configure(Backend *backend, const Group *group, Bindings *shapes, Ca
 // ---- Emitting ----
 
 // The weights stay float32: [tap][channel of the group][column].
-static void pack(Depthwise *d) {
+static void pack(const Depthwise *d) {
   const Product *f = &d->filter;
   Arena *scratch = arena_open();
   const float *all = product_weights(scratch, f);
   const int64_t padded = round_up(all_columns(d), WIDEST), rows = d->taps[0] * f->channels * d->taps[1];
-  float *weights = arena_new(d->arena, float, rows *padded), *bias = arena_new(d->arena, float, padded);
+  float *weights = arena_new(d->packed->arena, float, rows *padded), *bias = arena_new(d->packed->arena, float, padded);
   for (int64_t column = 0; column < all_columns(d); ++column) {
     bias[column] = linear_sum_bias(&d->sum, column);
     for (int64_t row = 0; row < rows; ++row)
@@ -158,38 +166,39 @@ static void pack(Depthwise *d) {
           all[(row / f->channels * all_columns(d) + column) * f->channels + row % f->channels];
   }
   arena_close(scratch);
-  d->weights = (Bytes){(const uint8_t *)weights, (size_t)(rows * padded) * sizeof *weights};
-  d->bias = (Bytes){(const uint8_t *)bias, (size_t)padded * sizeof *bias};
+  d->packed->weights = (Bytes){(const uint8_t *)weights, (size_t)(rows * padded) * sizeof *weights};
+  d->packed->bias = (Bytes){(const uint8_t *)bias, (size_t)padded * sizeof *bias};
 }
 
-static void emit(Backend *backend, Block *block, const Group *group, const Configuration *configuration) {
-  Depthwise *d = group->detail;
+void depthwise_emit_with_sums(Backend *backend, Block *block, const Group *group, const Configuration *configuration,
+                              int sums) {
+  const Depthwise *d = group->detail;
   const Placement *input = &group->inputs.items[0].at;
-  Blocking b;
-  memcpy(&b, configuration->knobs, sizeof b);
-  if (!d->weights.size) pack(d);
+  const Blocking b = blocking_of(configuration);
+  if (!d->packed->weights.size) pack(d);
 
   KernelWriter *k = kernel_begin(backend, "depthwise_conv");
-  const KernelConstant constants[] = {{"THREADS", THREADS},
-                                      {"OCCUPANCY", max_i64(occupancy(group, &b), 1)},
-                                      {"WIDTH", b.width},
-                                      {"TILE_Y", b.tile[0]},
-                                      {"TILE_X", b.tile[1]},
-                                      {"BAND", b.band},
-                                      {"EARLY", b.early},
-                                      {"TAPS_Y", d->taps[0]},
-                                      {"TAPS_X", d->taps[1]},
-                                      {"STRIDE_Y", d->stride[0]},
-                                      {"STRIDE_X", d->stride[1]},
-                                      {"GROUP_CHANNELS", d->filter.channels},
-                                      {"GROUP_COLUMNS", d->filter.columns},
-                                      {"COLUMNS", all_columns(d)},
-                                      {"PADDED_COLUMNS", round_up(all_columns(d), WIDEST)},
-                                      {"HAS_BIAS", d->sum.bias_count > 0}};
-  kernel_define_all(k, constants, COUNT_OF(constants));
+  const DepthwiseParameters p = {.blocking = b,
+                                 .taps_y = d->taps[0],
+                                 .taps_x = d->taps[1],
+                                 .stride_y = d->stride[0],
+                                 .stride_x = d->stride[1],
+                                 .group_channels = (int)d->filter.channels,
+                                 .group_columns = (int)d->filter.columns,
+                                 .columns = (int)all_columns(d),
+                                 .padded_columns = (int)round_up(all_columns(d), WIDEST),
+                                 .has_bias = d->sum.bias_count > 0,
+                                 .threads = THREADS,
+                                 .occupancy = (int)max_i64(occupancy(group, &b), 1)};
+  kernel_parameters(k, "depthwise_parameters.cuh", DepthwiseParameters, "P", &p);
+  if (sums >= 0) {
+    kernel_address(k, "sums", DTYPE_F32, (Address){.buffer = sums}, ACCESS_WRITE);
+    text_printf(&k->code, "#define DECODE_RESULT(packed, i) %s\n",
+                kernel_cast(k, group->outputs.items[0].at.type, DTYPE_F32, "column_at(packed, i)"));
+  }
   kernel_pointer(k, "input", input, ACCESS_READ);
-  kernel_weights(k, "weights", DTYPE_F32, d->weights);
-  kernel_weights(k, "bias", DTYPE_F32, d->bias);
+  kernel_weights(k, "weights", DTYPE_F32, d->packed->weights);
+  kernel_weights(k, "bias", DTYPE_F32, d->packed->bias);
   kernel_int(k, "images", d->sum.root->shape.dims[0]);
   kernel_size(k, "image_step", input->walk.strides[0]);
   conv_write_axes(k, group->anchor, input, 2, 1);
@@ -203,8 +212,13 @@ static void emit(Backend *backend, Block *block, const Group *group, const Confi
   k->launch.threads = THREADS;
   kernel_finish(k, block,
                 group_label(backend, group,
-                            kernel_text(k, "%dx%d outputs of %d channels a thread%s%s", b.tile[0], b.tile[1], b.width,
-                                        b.band < d->taps[0] ? ", by rows" : "", b.early ? ", early release" : "")));
+                            kernel_text(k, "%dx%d outputs of %d channels a thread%s%s%s", b.tile_y, b.tile_x, b.width,
+                                        b.band < d->taps[0] ? ", by rows" : "", b.early ? ", early release" : "",
+                                        sums >= 0 ? ", with sums" : "")));
+}
+
+static void emit(Backend *backend, Block *block, const Group *group, const Configuration *configuration) {
+  depthwise_emit_with_sums(backend, block, group, configuration, -1);
 }
 
 const Tactic depthwise_tactic = {

@@ -167,6 +167,35 @@ static void write_sizes(KernelWriter *k, const Gemm *gemm, const GemmParameters 
   kernel_size(k, "inner_batches", p->batched ? inner_batches(gemm) : one);
 }
 
+// The step between the rows of a matrix whose columns are on that axis, or -1 if its other axes do not step as one.
+static Size row_step(const Operand *operand, int column_axis) {
+  const Shape *shape = &operand->value->shape;
+  Size step = size_of(0), rows = size_of(1);
+  for (int axis = shape->rank - 1; axis >= 0; --axis) {
+    if (axis == column_axis || size_is(shape->dims[axis], 1)) continue;
+    if (size_is(rows, 1)) step = operand->at.walk.strides[axis];
+    if (!size_same(operand->at.walk.strides[axis], size_mul(step, rows))) return size_of(-1);
+    rows = size_mul(rows, shape->dims[axis]);
+  }
+  return step;
+}
+
+bool gemm_writes_rows_of(const Group *group, const Operand *operand, int column_axis) {
+  const Gemm *gemm = group->detail;
+  const Operand *output = group->outputs.items;
+  const Shape *shape = &operand->value->shape;
+  const int own_axis = gemm->epilogue.column_axis;
+  if (gemm->batched || gemm->slabs.groups || gemm->sum.products[0].transposed || output->value->type != DTYPE_F32 ||
+      beneath_views(operand->value) != output->value)
+    return false;
+  const Size step = row_step(output, own_axis);
+  return operand->at.buffer == output->at.buffer && size_same(operand->at.walk.offset, output->at.walk.offset) &&
+         size_same(shape->dims[column_axis], gemm->columns) &&
+         size_same(shape_count(shape), shape_count(&output->value->shape)) &&
+         size_is(operand->at.walk.strides[column_axis], 1) && size_is(output->at.walk.strides[own_axis], 1) &&
+         !size_is(step, -1) && size_same(step, row_step(operand, column_axis));
+}
+
 KernelWriter *gemm_begin_kernel(Backend *backend, const char *name, const Group *group, const GemmParameters *given) {
   static const uint8_t nothing[16];
   static const GemmPacked unpacked = {.weights = {nothing, sizeof nothing}, .bias = {nothing, sizeof nothing}};
@@ -216,10 +245,11 @@ void gemm_finish_kernel(KernelWriter *k, Block *block, const Group *group, const
   const Tiling *t = &p->tiling;
   text_printf(&k->code, "%s#include \"hopper_gemm.cuh\"\n", p->gated ? "" : no_gate);
 
-  const int cluster = t->paired ? 2 : t->split;
+  const int cluster = gemm_cluster(*p);
   const int64_t most = gemm_most_clusters(backend, gemm, t);
   const Size units = size_times(gemm_units(gemm, p), t->tail ? GEMM_MOST_PIECES : 1);
-  k->launch.grid[0] = size_times(t->split > 1 ? units : size_min(units, size_of(most)), cluster);
+  k->launch.grid[0] =
+      p->across > 1 ? units : size_times(t->split > 1 ? units : size_min(units, size_of(most)), cluster);
   k->launch.cluster = cluster > 1 ? cluster : 0;
   k->launch.shared_bytes = gemm_shared(*p).bytes;
   if (t->tail) write_workspace(k, p, most * cluster);

@@ -56,12 +56,14 @@ struct SharedMemory {
 
 #include "hopper_gemm_partial.cuh"
 
+#include "hopper_gemm_additions.cuh"
+
 DEVICE void set_up(const Arguments &args, SharedMemory shared) {
   if (threadIdx.x == CONSUMERS) prefetch_maps(args);
   if (threadIdx.x < P.stages) {
     barrier_init(shared.full(threadIdx.x), 1);
     barrier_init(shared.empty(threadIdx.x), 4 * TILE_GROUPS << T.paired);
-    if (T.split > 1 && threadIdx.x == 0) {
+    if (SHARED.inbox_bytes && threadIdx.x == 0) {
       barrier_init(shared.delivered(), 1);
       barrier_arrive_expecting(shared.delivered(), SHARED.inbox_bytes);
     }
@@ -182,7 +184,9 @@ DEVICE void release_stage(SharedMemory shared, u32 stage) {
 }
 
 // Leaves the last step's products in flight, and returns its stage.
-DEVICE u32 multiply(Sums &sums, SharedMemory shared, Position &at, int first_step, int steps, int first_row) {
+template <class Prepare>
+DEVICE u32 multiply(Sums &sums, SharedMemory shared, Position &at, int first_step, int steps, int first_row,
+                    Prepare prepare_rows) {
   constexpr int TAP_BYTES = P.first.x.dilation * P.step_bytes;
   u32 previous = 0;
   pin_sums(sums);
@@ -191,6 +195,7 @@ DEVICE u32 multiply(Sums &sums, SharedMemory shared, Position &at, int first_ste
     const u32 rows = shared.rows(at.stage) + first_row * P.step_bytes;
     const u32 weights = shared.weights(at.stage, first_step + step);
     barrier_wait(shared.full(at.stage), at.parity);
+    prepare_rows(rows);
     wgmma_fence();
 #pragma unroll
     for (int tap = 0; tap < P.strip_taps; ++tap)
@@ -215,7 +220,8 @@ DEVICE void multiply_and_promote(Sums &sums, SharedMemory shared, Position &at, 
 #pragma unroll 1
   for (int step = 0; step < steps; step += P.promotion) {
     Sums partial = {};
-    finish_products(partial, shared, multiply(partial, shared, at, step, min(P.promotion, steps - step), first_row));
+    finish_products(partial, shared,
+                    multiply(partial, shared, at, step, min(P.promotion, steps - step), first_row, [](u32) {}));
 #pragma unroll
     for (int i = 0; i < T.blocks * T.columns / 2; ++i)
       sums[i % T.blocks][i / T.blocks] += partial[i % T.blocks][i / T.blocks];
@@ -259,6 +265,8 @@ DEVICE void consume(const Arguments &args, SharedMemory shared, const Work &work
   const int own_row = first_row + threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4, within = own_column();
   const int stride = (T.turns ? T.groups : 1) * work.stride,
             first_unit = work.first + (T.turns ? group * work.stride : 0);
+  Addition addition;
+  addition.start(args, shared);
   Position at;
   if (T.turns) at.skip(group * steps_of(args, 0));
   for (int index = first_unit; index < work.units; index += stride) {
@@ -285,6 +293,7 @@ DEVICE void consume(const Arguments &args, SharedMemory shared, const Work &work
     start_sums(sums, args.bias + unit.column + within, with_bias, 0, RESULT_CHUNKS);
     if (P.gated) start_sums(sums, gate_bias(args) + unit.column + within, with_bias, RESULT_CHUNKS, RESULT_CHUNKS);
     await_predecessors();
+    addition.begin(args, unit, unit.row + first_row);
     // Loads return in order, so those that L1 can answer go first.
     EpilogueShared common;
     GateShared gate_common;
@@ -300,7 +309,8 @@ DEVICE void consume(const Arguments &args, SharedMemory shared, const Work &work
       multiply_and_promote(sums, shared, at, steps, first_row);
     } else {
       if (T.turns && index != work.first) named_barrier_sync(1 + group, 256);
-      const u32 last_stage = multiply(sums, shared, at, 0, steps, first_row);
+      const u32 last_stage =
+          multiply(sums, shared, at, 0, steps, first_row, [&](u32 rows) { addition.prepare_rows(args, shared, rows); });
       if (T.turns && index + work.stride < work.units) named_barrier_arrive(1 + (group + 1) % T.groups, 256);
       finish_products(sums, shared, last_stage);
       if (T.turns) at.skip((T.groups - 1) * steps_of(args, 0));
@@ -321,14 +331,17 @@ DEVICE void consume(const Arguments &args, SharedMemory shared, const Work &work
         gates[i] = sum_at(sums, c + P.gated * RESULT_CHUNKS, i);
       }
       if (P.batched) trade_columns(results);
+      Packed packed = {};
       if (is_inside(chunk)) {
         repair_columns(args, row_of(chunk), place, results);
         if (P.gated) finish_gate(args, row_of(chunk), place, gates, gate_common, loaded[c % P.ahead]);
-        epilogue_finish(args, row_of(chunk), place, results, loaded[c % P.ahead], common);
+        packed = epilogue_finish(args, row_of(chunk), place, results, loaded[c % P.ahead], common);
       }
       if (c + P.ahead < OWN_CHUNKS) fetch(c + P.ahead);
+      addition.note(args, c, place, packed);
     }
-    if (T.split > 1) break; // the grid has a cluster for each unit
+    addition.finish(args, shared, work.rank, row, column);
+    if (T.split > 1 || P.across > 1) break; // the grid has a cluster for each unit
   }
 }
 

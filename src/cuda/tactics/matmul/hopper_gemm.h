@@ -8,7 +8,7 @@
 #include "cuda/tactics/matmul/hopper_gemm_parameters.cuh"
 
 // A tile may hang over the last column by up to this many. What it multiplies there is never stored.
-enum { GEMM_WIDEST_TILE = 256 };
+enum { GEMM_WIDEST_TILE = 256, GEMM_LARGEST_CLUSTER = 8 };
 
 // A grouped convolution is cut into slabs of whole groups, each one tile wide, which read their own channels alone. All
 // zeros if there are no groups.
@@ -30,6 +30,17 @@ typedef struct GemmPacked {
   Repair repair;
 } GemmPacked;
 
+// What a merged group adds to the kernel (see hopper_gemm_additions.cuh), for the choice of tilings. All zeros for
+// none.
+typedef struct GemmAdditions {
+  int table_bytes;                // of shared memory
+  int registers, block_registers; // of a consumer, and more for each of its blocks of 64 rows
+  double prologue_work;           // instructions for each element of the input
+  double map_work, moved_bytes;   // and for each of the result
+  bool whole_chunks;              // K must not be split within a cluster
+  bool whole_rows;                // a tile, or a cluster of them, must have all the columns
+} GemmAdditions;
+
 typedef struct Gemm {
   LinearSum sum;
   Epilogue epilogue;
@@ -41,6 +52,7 @@ typedef struct Gemm {
   int channel_steps[MOST_PRODUCTS], steps[MOST_PRODUCTS]; // for a tap, and for a whole product; at most, if K varies
   bool batched, b_transposed;                             // the second operand is an activation; with N innermost
   const struct Gemm *gate;                                // the other half of a gated tile, or NULL
+  GemmAdditions additions;
   GemmPacked *packed;
 } Gemm;
 
@@ -101,6 +113,10 @@ double gemm_microseconds(Backend *backend, const Group *group, Bindings *shapes,
 void gemm_configure(Backend *backend, const Group *group, Bindings *shapes, Candidates *candidates);
 
 // ---- hopper_gemm.c ----
+
+// True if the operand shows just the group's first output, in floats, with the same rows in the same order and its
+// columns on that axis; and if the kernel's tiles have those rows and columns in order.
+bool gemm_writes_rows_of(const Group *group, const Operand *operand, int column_axis);
 
 int64_t gemm_padded_columns(const Gemm *gemm);
 // The weights, in steps of `step_bytes`. See PackedLayout for the rest.

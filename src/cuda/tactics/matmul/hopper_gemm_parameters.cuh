@@ -50,7 +50,11 @@ typedef struct GemmParameters {
   int width;                              // the neighbouring columns that a thread finishes at once
   int ahead;                              // chunks whose epilogue operands are loaded early
   int prefetch, streamed_rows;            // with more rows than that, those operands are prefetched into L2
+  int across;                             // the tiles of one row that form a cluster, for a row norm; 1 for none
+  int table_bytes;                        // of a prologue
 } GemmParameters;
+
+HOST_AND_KERNEL int gemm_cluster(GemmParameters p) { return p.tiling.paired ? 2 : p.tiling.split * p.across; }
 
 enum { GEMM_ALIGNMENT = 1024, GEMM_BARRIER_BYTES = 256, GEMM_MOST_STAGES = 12, GEMM_MOST_PIECES = 4 };
 
@@ -58,7 +62,7 @@ enum { GEMM_ALIGNMENT = 1024, GEMM_BARRIER_BYTES = 256, GEMM_MOST_STAGES = 12, G
 // resident. The barriers are a `full` and an `empty` one for each stage, and then the inbox's.
 typedef struct GemmShared {
   int row_bytes, weight_bytes, stage_bytes; // of one step
-  int resident, inbox, inbox_bytes, barriers;
+  int resident, inbox, inbox_bytes, table, barriers;
   int bytes; // to launch with
 } GemmShared;
 
@@ -71,7 +75,9 @@ HOST_AND_KERNEL GemmShared gemm_shared(GemmParameters p) {
   s.resident = p.stages * s.stage_bytes;
   s.inbox = s.resident + (p.tiling.resident ? (p.first.steps + p.second.steps) / p.strip_taps * s.weight_bytes : 0);
   s.inbox_bytes = p.rows * p.tiling.columns * 4 / p.tiling.split * (p.tiling.split - 1);
-  s.barriers = s.inbox + s.inbox_bytes;
+  if (p.across > 1) s.inbox_bytes = p.across * p.rows * 8;
+  s.table = s.inbox + s.inbox_bytes;
+  s.barriers = s.table + p.table_bytes;
   s.bytes = GEMM_ALIGNMENT + s.barriers + GEMM_BARRIER_BYTES;
   return s;
 }

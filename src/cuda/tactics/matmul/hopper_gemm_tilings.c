@@ -120,6 +120,8 @@ GemmParameters gemm_problem(const Backend *backend, const Group *group, const Ti
                           .strip_reach = strips.reach,
                           .strip_gap = strips.gap,
                           .width = gemm_width(group),
+                          .across = gemm->additions.whole_rows ? (int)column_tiles(gemm, t).constant : 1,
+                          .table_bytes = gemm->additions.table_bytes,
                           .streamed_rows = (int)(backend->target.l2_bytes * RESIDUAL_PERCENT / 100 / row_bytes)};
 }
 
@@ -142,6 +144,9 @@ static bool tiling_suits(const Gemm *gemm, const GemmParameters *p, int64_t step
   if (t->split > 1 &&
       (p->gated || chunks % t->split || t->blocks > 1 || (own_chunks > 1 && own_chunks % 2) || steps < 2ll * t->split))
     return false;
+  if ((gemm->additions.whole_chunks && t->split > 1) || p->across > GEMM_LARGEST_CLUSTER ||
+      (p->across > 1 && (t->paired || t->turns || t->resident || t->banded || t->tail)))
+    return false;
   if (gemm_is_uneven(gemm) && (t->turns || t->resident || t->tail || t->split > 1)) return false;
   return !(p->b_transposed && t->columns % (64 << t->paired)) && !(p->promotion && t->turns);
 }
@@ -160,13 +165,15 @@ bool gemm_resources(const Backend *backend, const Group *group, const Tiling *t,
   const int sums = t->blocks * t->columns / 2, held = p->promotion ? 2 * sums : sums;
   const int loaded = epilogue_loaded_registers(group, &gemm->epilogue, p->width);
   const int spare = gemm_share_registers(held, p) - held - WORKING_REGISTERS - p->width -
-                    epilogue_shared_registers(group, &gemm->epilogue, p->width);
+                    epilogue_shared_registers(group, &gemm->epilogue, p->width) - gemm->additions.registers -
+                    t->blocks * gemm->additions.block_registers;
   p->ahead = loaded ? (int)max_i64(1, min_i64((sums / p->width >> p->gated) / t->split, spare / loaded)) : 1;
   p->prefetch = loaded && t->split == 1 && !gemm->slabs.groups;
 
   const GemmShared without_stages = gemm_shared(*p);
   p->stages = (int)min_i64(max_i64(room - without_stages.bytes, 0) / without_stages.stage_bytes, GEMM_MOST_STAGES);
   if (t->split > 1) p->stages = (int)min_i64(p->stages, ceil_div(steps, t->split));
+  if (p->across > 1) p->stages = (int)min_i64(p->stages, max_i64(steps, 3));
   return p->stages >= (t->split > 1 ? 2 : 3) && gemm_can_start(p, t->columns) &&
          (spare >= -WORKING_REGISTERS / 2 || held <= 32);
 }
@@ -178,6 +185,7 @@ const char *gemm_describe(Arena *arena, const Gemm *gemm, const GemmParameters *
               t->columns, t->groups, t->groups > 1 ? "s" : "", t->turns ? " in turn" : "", p->stages, t->occupancy,
               t->strips ? ", strips" : "", t->resident ? ", resident weights" : "", t->paired ? ", paired" : "");
   if (t->split > 1) text_printf(&text, ", K split %d ways", t->split);
+  if (p->across > 1) text_printf(&text, ", in clusters of %d across", p->across);
   if (t->banded) text_printf(&text, ", in bands of %d", p->band);
   text_printf(&text, "%s%s", t->tail ? ", last wave split" : "", p->promotion ? ", promoted sums" : "");
   return text_string(&text);
@@ -186,15 +194,14 @@ const char *gemm_describe(Arena *arena, const Gemm *gemm, const GemmParameters *
 // ---- Estimates ----
 
 static HopperGemmWork ending_work(const Group *group, const Tiling *t, double elements) {
-  enum { TRANSCENDENTAL_WORK = 8 };
   const Gemm *gemm = group->detail;
   const int width = gemm_width(group);
   HopperGemmWork w = {.groups = t->groups, .turns = t->turns, .split = t->split, .elements = elements};
   w.moved_bytes = 4.0 * epilogue_loaded_registers(group, &gemm->epilogue, width) / width;
   vec_each (output, &group->outputs) w.moved_bytes += dtype_bytes(output->at.type);
-  for (const Gemm *half = gemm; half; half = half->gate)
-    vec_each (map, &half->epilogue.nodes)
-      w.map_work += (*map)->as.scalar > SCALAR_ROUND && (*map)->as.scalar <= SCALAR_GELU ? TRANSCENDENTAL_WORK : 1;
+  for (const Gemm *half = gemm; half; half = half->gate) w.map_work += epilogue_map_work(&half->epilogue);
+  w.map_work += gemm->additions.map_work;
+  w.moved_bytes += gemm->additions.moved_bytes;
   return w;
 }
 
@@ -229,13 +236,19 @@ static HopperGemmWork work_of(Backend *backend, const Group *group, const GemmPa
   const int chunks = (t->blocks * t->columns / 2 / p->width >> p->gated) / t->split;
   w.occupancy = t->occupancy, w.paired = t->paired, w.resident = t->resident, w.stages = p->stages;
   w.load = t->resident ? tiles / (double)clusters * t->occupancy
-                       : tiles / backend->target.processors * (t->split > 2 ? large_cluster_load : 1);
+                       : tiles / backend->target.processors * (gemm_cluster(*p) > 2 ? large_cluster_load : 1);
   w.pieces = t->tail && units % clusters
                  ? (double)max_i64(min_i64(min_i64(clusters / (units % clusters), GEMM_MOST_PIECES), steps / 4), 1)
                  : 1;
   w.steps = gemm_is_uneven(gemm) ? (double)gemm->steps[0] / p->strip_taps / (double)gemm_parts(gemm).constant
                                  : (double)ceil_div(steps, t->split);
   w.product_cycles = p->strip_taps * p->slices * (p->rows / 64.0) * gemm_wgmma_cycles(t->columns);
+  if (gemm->additions.prologue_work > 0) {
+    // Each of the four schedulers issues one instruction, for 32 elements, in a cycle.
+    const double elements = (double)p->rows * p->step_bytes / p->element_bytes, prologue_latency_cycles = 120;
+    w.product_cycles =
+        hypot(w.product_cycles, prologue_latency_cycles + elements / 128 * gemm->additions.prologue_work);
+  }
   w.row_bytes = gemm_shared(*p).row_bytes;
   w.weight_bytes = gemm_shared(*p).weight_bytes;
   if (epilogue_loaded_registers(group, &gemm->epilogue, p->width)) w.waits = (double)ceil_div(chunks, p->ahead) - 1;

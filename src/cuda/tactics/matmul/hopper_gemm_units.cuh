@@ -1,6 +1,6 @@
 // How the work of hopper_gemm.cuh is dealt out, and which row of the result each row of a tile is.
 
-constexpr int CLUSTER = T.paired ? 2 : T.split;
+constexpr int CLUSTER = gemm_cluster(P);
 constexpr int RESULT_COLUMNS = T.columns >> P.gated; // of a tile
 constexpr int PHASES = P.transposed ? P.first.z.stride * P.first.y.stride * P.first.x.stride : 1;
 // Some phases meet more taps than others.
@@ -8,6 +8,7 @@ constexpr bool UNEVEN = P.transposed && (P.first.z.taps % P.first.z.stride || P.
                                          P.first.x.taps % P.first.x.stride);
 
 static_assert(!T.paired || T.split == 1, "a cluster shares either the weights or K");
+static_assert(P.across == 1 || !(T.paired || T.split > 1 || T.turns || T.banded || T.tail), "or else one row of tiles");
 static_assert(!UNEVEN || !(T.turns || T.resident || T.tail || T.split > 1), "these need every unit to be as long");
 static_assert(!T.resident || !(T.banded || T.tail || P.batched || CLUSTER > 1), "a block must keep to its columns");
 
@@ -43,7 +44,10 @@ struct Work {
   bool backwards;
 };
 
-DEVICE int column_tiles(const Arguments &args) { return (args.columns + RESULT_COLUMNS - 1) / RESULT_COLUMNS; }
+// A cluster that lies across the columns counts as one.
+DEVICE int column_tiles(const Arguments &args) {
+  return P.across > 1 ? 1 : (args.columns + RESULT_COLUMNS - 1) / RESULT_COLUMNS;
+}
 
 DEVICE Work work_of_block(const Arguments &args) {
   constexpr int UNIT_ROWS = P.rows << T.paired, FEWEST_STEPS = 4;
@@ -79,6 +83,7 @@ DEVICE Unit unit_at(const Arguments &args, const Work &work, int index) {
     down = band % 2 ? work.row_units - 1 - within / band_width : within / band_width;
     across = band * P.band + within % band_width;
   }
+  if (P.across > 1) across = work.rank;
   unit.row = (T.paired ? down * 2 + work.rank : down) * P.rows;
   unit.column = (PHASES > 1 ? across % column_tiles(args) : across) * RESULT_COLUMNS;
   // Uneven phases are shuffled, or else some blocks could get all the long ones.

@@ -19,7 +19,8 @@ typedef struct Division {
 int group_norm_width(const Group *group) { return 16 / dtype_bytes(group->inputs.items[0].at.type); }
 
 int group_norm_atom(const Group *group) {
-  return (int)gcd_i64(((const GroupNorm *)group->detail)->group_channels, group_norm_width(group));
+  const GroupNorm *norm = group->detail;
+  return (int)gcd_i64(gcd_i64(norm->group_channels, group_norm_width(group)), norm->widest_atom);
 }
 
 static int vector_count(const NormParameters *p) { return (int)ceil_div(p->channels, p->width); }
@@ -247,6 +248,32 @@ static void emit(Backend *backend, Block *block, const Group *group, const Confi
     partial = emit_moments(backend, block, group, &first, pixel_parts(backend, group->detail, &first, d.kernels), NULL);
   if (d.kernels > 2) partial = emit_merge(backend, block, group, &partial, partial.image_slots);
   emit_applying(backend, block, group, &last, d.kernels > 1 ? &partial : NULL);
+}
+
+// ---- After a product ----
+
+// A product's slots are many and small, so they are always merged first.
+static Size slots_of_image(const Group *group, Size slots) {
+  return size_div(slots, size_max(((const GroupNorm *)group->detail)->images, size_of(1)));
+}
+
+static NormParameters applying_after_product(const Group *group) {
+  NormParameters p = parameters_of(group, &(Division){3, 256, 256, 4, 1}, true, true);
+  p.occupancy = (int)max_i64(p.occupancy, 1);
+  p.backwards = false; // the product has gone backwards
+  return p;
+}
+
+void group_norm_finish(Backend *backend, Block *block, const Group *group, const PartialMoments *partial, Size slots) {
+  const PartialMoments merged = emit_merge(backend, block, group, partial, slots_of_image(group, slots));
+  const NormParameters p = applying_after_product(group);
+  emit_applying(backend, block, group, &p, &merged);
+}
+
+double group_norm_finish_microseconds(Backend *backend, const Group *group, Bindings *shapes, Size slots) {
+  const NormParameters p = applying_after_product(group);
+  const double bytes = 8.0 * (double)backend_extent(backend, slots, shapes) * p.channels / p.atom;
+  return streaming_microseconds(backend, 2 * bytes) + ROUND_TRIP + pixel_microseconds(backend, group, &p, 3, shapes, 2);
 }
 
 const Tactic group_norm_tactic = {.name = "group_norm",

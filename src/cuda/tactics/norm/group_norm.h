@@ -9,6 +9,7 @@ typedef struct GroupNorm {
   int channel_axis, channels, group_channels;
   float epsilon;
   Epilogue epilogue;
+  int widest_atom; // that a product before it can take moments of, or 0
 } GroupNorm;
 
 // Partial moments in device memory: see group_norm.cuh.
@@ -30,6 +31,7 @@ int group_norm_atom(const Group *group);
 // Makes the buffers for this many slots.
 PartialMoments group_norm_slots(Backend *backend, const Group *group, Size slots);
 
-// Adds the steps that follow a product's partial moments, and estimates their time.
-void group_norm_finish(Backend *backend, Block *block, const Group *group, const PartialMoments *partial);
-double group_norm_finish_microseconds(Backend *backend, const Group *group, Bindings *shapes, double slots);
+// Adds the steps that follow a product's partial moments, of which all images together have `slots`, and estimates
+// their time.
+void group_norm_finish(Backend *backend, Block *block, const Group *group, const PartialMoments *partial, Size slots);
+double group_norm_finish_microseconds(Backend *backend, const Group *group, Bindings *shapes, Size slots);

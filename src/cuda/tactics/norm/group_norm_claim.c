@@ -77,7 +77,7 @@ static bool try_images(Backend *backend, const Norm *norm, Value *images, bool c
   group_checks_at_most(backend, group, pixels, MOST_PIXELS);
   group_checks_at_most(backend, group, planes, MOST_PLANES);
   GroupNorm *own = group->detail = arena_new(backend->arena, GroupNorm, 1);
-  *own = (GroupNorm){shape->dims[0], pixels, axis, (int)channels, (int)size, norm->epsilon, {0}};
+  *own = (GroupNorm){shape->dims[0], pixels, axis, (int)channels, (int)size, norm->epsilon, {0}, 0};
   for (int i = 0; i < norm->node_count; ++i) group_add_node(backend, group, norm->nodes[i]);
   if (root != norm->output) group_add_node(backend, group, root->node);
   const unsigned pixel_axes = ((1u << shape->rank) - 2) & ~(1u << axis);

@@ -1,0 +1,27 @@
+// Where a merged group adds to the consumers of hopper_gemm.cuh. Its file overrides those of these calls that it needs.
+
+// A chunk of the first output, as the epilogue rounded it.
+typedef decltype(epilogue_finish(*(const Arguments *)nullptr, 0, 0, nullptr, EpilogueLoaded(),
+                                 EpilogueShared())) Packed;
+
+struct NoAddition {
+  // Once, and then before each unit. `first_row` is the warpgroup's first place.
+  __device__ __forceinline__ void start(const Arguments &, SharedMemory) {}
+  __device__ __forceinline__ void begin(const Arguments &, const Unit &, int first_row) {}
+  // When a step's rows have come, before they are multiplied. `rows` is the address of the warpgroup's first.
+  __device__ __forceinline__ void prepare_rows(const Arguments &, SharedMemory, u32 rows) {}
+  // After each chunk's epilogue, in all threads. `packed` is zeros if the chunk has no result.
+  __device__ __forceinline__ void note(const Arguments &, int chunk, int column, Packed packed) {}
+  // After the last chunk's. `row` and `column` are those of the thread's first.
+  __device__ __forceinline__ void finish(const Arguments &, SharedMemory, int rank, int row, int column) {}
+};
+
+#if defined(PROLOGUE)
+#include "hopper_prologue.cuh"
+#elif defined(MOMENTS)
+#include "hopper_moments.cuh"
+#elif defined(ROW_NORM)
+#include "hopper_row_norm.cuh"
+#else
+typedef NoAddition Addition;
+#endif

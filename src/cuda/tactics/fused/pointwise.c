@@ -1,0 +1,30 @@
+#include "cuda/tactics/fused/pointwise.h"
+
+#include "cuda/tactics/matmul/hopper_gemm.h"
+#include "cuda/tactics/matmul/portable_gemm.h"
+
+extern const Tactic mma_gemm_tactic;
+
+bool pointwise_of(const Group *group, Pointwise *pointwise) {
+  if (group && group->tactic == &hopper_gemm_tactic) {
+    const Gemm *gemm = group->detail;
+    *pointwise = (Pointwise){&gemm->sum, gemm->sum.products, &gemm->epilogue, gemm->format};
+  } else if (group && group->tactic == &mma_gemm_tactic) {
+    const PortableGemm *gemm = group->detail;
+    *pointwise = (Pointwise){&gemm->sum, &gemm->product, &gemm->epilogue, gemm->format};
+  } else {
+    return false;
+  }
+  return pointwise->sum->product_count == 1 && product_is_plain(pointwise->product) && pointwise->product->pointwise &&
+         dtype_bytes(pointwise->format.storage) == 2 &&
+         group->inputs.items[0].value == pointwise->product->node->inputs[0] &&
+         group->inputs.items[0].demand.vector_rows &&
+         group->inputs.items[0].demand.inner_axis == pointwise->product->column_axis;
+}
+
+bool feeds_first_input(const Group *group, const Group *reader) {
+  const Operand *output = group->outputs.items;
+  for (int i = 1; i < reader->inputs.count; ++i)
+    if (reader->inputs.items[i].at.buffer == output->at.buffer) return false;
+  return group->outputs.count == 1 && output->value == reader->inputs.items[0].value;
+}

@@ -1,0 +1,20 @@
+// A pointwise layer as either tier's tactic has claimed it, for the tactics that offer to take it over.
+#pragma once
+
+#include "cuda/codegen/epilogue.h"
+#include "cuda/codegen/wgmma.h"
+#include "cuda/tactics/matmul/product.h"
+
+// The group's first input is the product's, with its channels innermost.
+typedef struct Pointwise {
+  const LinearSum *sum;
+  const Product *product;
+  const Epilogue *epilogue;
+  OperandFormat format;
+} Pointwise;
+
+// True for a group of one matmul or 1x1 convolution with a weight, in float16 or bfloat16. `group` may be NULL.
+bool pointwise_of(const Group *group, Pointwise *pointwise);
+
+// True if the group stores one value, `reader` takes that as its first input, and takes it nowhere else.
+bool feeds_first_input(const Group *group, const Group *reader);

@@ -1,0 +1,193 @@
+"""The tactics that merge several groups, on awkward shapes, and the choice among them.
+
+At level 0 on the stand-in the cost model takes each of these fusions. A card checks them while it tunes, and may then
+find the separate kernels faster.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import pytest
+from harness import Array, Feed, Ferrule, make_model
+from kernel_checks import check_engine, conv, normal
+from onnx.helper import make_node as node
+
+pytestmark = pytest.mark.kernels
+
+Rng = np.random.Generator
+
+
+class Network:
+    """Nodes and constants, with results named in order."""
+
+    def __init__(self, rng: Rng) -> None:
+        self.rng = rng
+        self.nodes: list[onnx.NodeProto] = []
+        self.constants: dict[str, Array] = {}
+
+    def add(self, operator: str, *inputs: str | Array, **attributes: Any) -> str:
+        name = f"t{len(self.nodes)}"
+        names = [x if isinstance(x, str) else f"{name}_{i}" for i, x in enumerate(inputs)]
+        self.constants |= {key: x for key, x in zip(names, inputs, strict=True) if not isinstance(x, str)}
+        self.nodes.append(node(operator, names, [name], name=name, **attributes))
+        return name
+
+    def conv(self, x: str, channels: int, filters: int, taps: Sequence[int] = (1, 1), **attributes: Any) -> str:
+        name = f"t{len(self.nodes)}"
+        attributes.setdefault("pads", [tap // 2 for tap in taps] * 2)
+        self.nodes.append(conv(self.rng, self.constants, x, name, channels, filters, taps, **attributes))
+        return name
+
+    def linear(self, x: str, channels: int, columns: int) -> str:
+        product = self.add("MatMul", x, normal(self.rng, channels, columns, scale=channels**-0.5))
+        return self.add("Add", product, normal(self.rng, columns))
+
+    def silu(self, x: str) -> str:
+        return self.add("Mul", x, self.add("Sigmoid", x))
+
+    def relu6(self, x: str) -> str:
+        return self.add("Clip", x, np.array(0, np.float32), np.array(6, np.float32))
+
+    def check(
+        self, gpu: Ferrule, feeds: Sequence[Feed], outputs: Sequence[str], precision: str, *flags: str, **shapes: Any
+    ) -> list[str]:
+        """Compares an engine with ONNX Runtime, and returns "tactic: configuration" for each of its kernels."""
+        gpu.environment["STANDIN_PROCESSORS"] = gpu.environment.get("STANDIN_PROCESSORS", "16")
+        model = make_model(self.nodes, feeds[0], outputs, self.constants, shapes=shapes)
+        report = check_engine(gpu, model, feeds, precision, *flags)
+        return [f"{kernel['tactic']}: {kernel['configuration']}" for kernel in report["kernels"] if "tactic" in kernel]
+
+
+def assert_fused(gpu: Ferrule, kernels: Sequence[str], start: str, count: int = 1) -> None:
+    assert gpu.device == "cuda" or sum(kernel.startswith(start) for kernel in kernels) == count, kernels
+
+
+# ---- Depthwise convolutions with their pointwise neighbours ----
+
+# Precision, input, expanded channels, outputs, and the depthwise convolution's taps and attributes.
+INVERTED_RESIDUALS: dict[str, Any] = {
+    "residual": ("fp16", (2, 24, 14, 14), 144, 24, (3, 3), {}),
+    "strided_and_ragged": ("fp16", (3, 16, 19, 13), 72, 21, (3, 3), {"strides": [2, 2], "pads": [0, 1, 1, 0]}),
+    "wide_window": ("bf16", (1, 40, 9, 21), 104, 136, (5, 3), {"strides": [1, 2], "pads": [4, 0, 1, 3]}),
+}
+
+
+@pytest.mark.parametrize("case", INVERTED_RESIDUALS)
+def test_an_inverted_residual_is_one_kernel(gpu: Ferrule, rng: Rng, case: str) -> None:
+    precision, shape, wide, outputs, taps, attributes = INVERTED_RESIDUALS[case]
+    n = Network(rng)
+    expanded = n.add("PRelu", n.conv("x", shape[1], wide), normal(rng, wide, 1, 1))
+    y = n.conv(n.relu6(n.conv(expanded, wide, wide, taps, group=wide, **attributes)), wide, outputs)
+    y = n.add("Add", y, "x") if case == "residual" else y
+    kernels = n.check(gpu, [{"x": normal(rng, *shape)}], [y], precision)
+    assert_fused(gpu, kernels, "separable: expanding and projecting")
+
+
+def test_a_tensor_that_others_read_is_not_fused_away(gpu: Ferrule, rng: Rng) -> None:
+    """Each block keeps the fusion that leaves its shared tensor in memory. The shapes vary, on the portable tier."""
+    n = Network(rng)
+    expanded = n.relu6(n.conv("x", 8, 80))
+    narrow = n.conv(n.silu(n.conv(expanded, 80, 80, (3, 3), group=80)), 80, 16)
+    convolved = n.conv(n.relu6(n.conv(narrow, 16, 80)), 80, 80, (3, 3), group=80)
+    y = n.conv(n.add("Concat", expanded, convolved, axis=1), 160, 8)
+    feeds = [{"x": normal(rng, *shape)} for shape in [(2, 8, 9, 17), (1, 8, 1, 1)]]
+    ranges = ["--min-shape", "x=1x8x1x1", "--opt-shape", "x=2x8x8x16", "--max-shape", "x=2x8x20x20"]
+    kernels = n.check(gpu, feeds, [y], "fp16", *ranges, "--tier", "portable", x=["n", 8, "h", "w"])
+    assert_fused(gpu, kernels, "separable: projecting")
+    assert_fused(gpu, kernels, "separable: expanding,")
+
+
+# ---- Squeeze and excite ----
+
+
+@pytest.mark.parametrize("depthwise", [True, False])
+def test_squeeze_and_excite_is_one_kernel_and_a_prologue(gpu: Ferrule, rng: Rng, depthwise: bool) -> None:
+    channels, hidden = (168, 10) if depthwise else (72, 18)
+    n = Network(rng)
+    x = n.conv("x", 8, 2 * channels, (3, 3))  # the engine's peak of memory, which leaves room for the sums
+    x = n.conv(x, 2 * channels, channels, (3, 3))
+    if depthwise:
+        x = n.silu(n.conv(x, channels, channels, (3, 3), group=channels, strides=[2, 1]))
+        gate = n.conv(n.silu(n.conv(n.add("GlobalAveragePool", x), channels, hidden)), hidden, channels)
+    else:
+        means = n.add("ReduceMean", x, np.array([2, 3]), keepdims=0)
+        gate = n.linear(n.add("Relu", n.linear(means, channels, hidden)), hidden, channels)
+        gate = n.add("Unsqueeze", n.add("HardSigmoid", gate), np.array([2, 3]))
+    y = n.conv(n.add("Mul", x, n.add("Sigmoid", gate) if depthwise else gate), channels, 40)
+    kernels = n.check(gpu, [{"x": normal(rng, 3, 8, 9, 7)}], [y], "fp16")
+    assert_fused(gpu, kernels, "excite: pooling")
+    assert_fused(gpu, kernels, "hopper_prologue")
+    assert_fused(gpu, kernels, "generic", 1)
+
+
+# ---- Prologues ----
+
+
+def test_dense_layers_normalise_in_their_prologues(gpu: Ferrule, rng: Rng) -> None:
+    """Steps of 32, 64 and 128 bytes, with a last one that is partly past the channels."""
+    n = Network(rng)
+    parts, channels = [n.conv("x", 8, 16, (3, 3))], 16
+    for growth in (16, 168, 8):
+        whole = n.add("Concat", *parts, axis=1)
+        statistics = [normal(rng, channels) for _ in range(3)] + [np.full(channels, 0.7, np.float32)]
+        parts.append(n.conv(n.add("Relu", n.add("BatchNormalization", whole, *statistics)), channels, growth))
+        channels += growth
+    y = n.conv(n.add("Concat", *parts, axis=1), channels, 8)
+    assert_fused(gpu, n.check(gpu, [{"x": normal(rng, 2, 8, 11, 9)}], [y], "fp16"), "hopper_prologue", 3)
+
+
+def test_a_prologue_reports_overflow_in_real_rows_alone(gpu: Ferrule, rng: Rng) -> None:
+    """The maps overflow on 0, which is what a tile holds past the last row."""
+    n = Network(rng)
+    a = n.add("MatMul", "x", np.eye(16, dtype=np.float32))
+    steep = n.add("Mul", n.add("Sub", a, np.array(8, np.float32)), np.array(1e4, np.float32))
+    both = [n.linear(steep, 16, 8), n.linear(n.add("Relu", a), 16, 8), n.linear(a, 16, 8)]
+    x = np.full((5, 16), 8.125, np.float32)
+    engine = gpu.build(make_model(n.nodes, {"x": x}, both, n.constants), "--precision", "fp16", "--guard", "off")
+    assert_fused(gpu, [kernel["tactic"] for kernel in gpu.report("inspect", engine)["kernels"]], "hopper_prologue", 2)
+    assert np.isfinite(gpu.run(engine, {"x": x})[0]).all()
+    x[3, 5] = 0
+    assert "overflows FP16" in gpu("run", engine, *gpu.input_flags({"x": x}), status=1).stderr
+
+
+# ---- Norms in the product before them ----
+
+ROW_NORMS: dict[str, Any] = {
+    "one_tile": ("fp16", 40, "LayerNormalization"),
+    "cluster": ("fp16", 328, "LayerNormalization"),
+    "root_mean_square": ("tf32", 260, "RMSNormalization"),
+}
+
+
+@pytest.mark.parametrize("case", ROW_NORMS)
+def test_a_row_norm_joins_the_product_before_it(gpu: Ferrule, rng: Rng, case: str) -> None:
+    precision, width, operator = ROW_NORMS[case]
+    n = Network(rng)
+    stream = n.linear(n.add("Relu", n.linear("x", 16, 16)), 16, 3 * width)  # the peak of memory
+    stream = n.add("Add", n.linear(stream, 3 * width, width), np.array(3, np.float32))
+    if operator == "LayerNormalization":
+        normed = n.add(operator, stream, normal(rng, width), normal(rng, width))
+    else:
+        mean = n.add("ReduceMean", n.add("Mul", stream, stream), np.array([-1]))
+        normed = n.add("Div", stream, n.add("Sqrt", n.add("Add", mean, np.array(1e-6, np.float32))))
+    moved = n.add("Add", normed, "places")
+    outputs = [n.linear(moved, width, 8), n.linear(normed, width, 8)]
+    feed = {"x": normal(rng, 3, 47, 16), "places": normal(rng, 47, width)}
+    kernels = n.check(gpu, [feed], outputs, precision)
+    assert_fused(gpu, kernels, "hopper_row_norm")
+
+
+@pytest.mark.parametrize(("channels", "groups"), [(24, 24), (40, 4)])
+def test_a_convolution_leaves_moments_for_group_norm(gpu: Ferrule, rng: Rng, channels: int, groups: int) -> None:
+    """Tiles straddle images, and with strips have gaps between their lines."""
+    n = Network(rng)
+    x = n.conv(n.conv("x", 8, 3 * channels), 3 * channels, 16, (3, 3))  # the peak of memory
+    a = n.conv(x, 16, channels, (3, 3))
+    b = n.add("GroupNormalization", a, normal(rng, channels), normal(rng, channels), num_groups=groups)
+    y = n.conv(n.add("Add", a, n.silu(b)) if groups == 4 else n.add("Relu", b), channels, 8)
+    gpu.environment |= {"STANDIN_PROCESSORS": "1", "STANDIN_SLOW_KERNEL": "hopper_conv", "STANDIN_SKIP_REPLAYS": "1"}
+    flags = ["--level", "1", "--guard", "off", "--disable-tactics", "hopper_prologue,hopper_chain"]
+    kernels = n.check(gpu, [{"x": normal(rng, 5, 8, 23, 19)}], [y], "fp16", *flags)
+    assert_fused(gpu, kernels, "hopper_moments")
