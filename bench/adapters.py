@@ -2,9 +2,9 @@
 
     python3 bench/adapters.py [--build DIR] [--export DIR] [--paths onnxruntime,torch] [MODEL:BATCH]
 
-A MODEL is one of compare.py's. Each path gets it in FP32 and builds in FP16, with inputs and outputs on the device.
+A MODEL is one of the catalogue's. Each path gets it in FP32 and builds in FP16, with inputs and outputs on the device.
 Prints one JSON line per path, and fails if one misses a target:
-  ms           per call, back to back. An ONNX Runtime call waits for the GPU and a PyTorch call does not
+  ms           per call, back to back. An ONNX Runtime call waits for the GPU, and a PyTorch call with integers does
   waiting_ms   the median when each call is waited for
   of_bench     ms over that of `ferrule bench`; the target is 1.1
   device_mb    how far the card's free memory fell from before the build; nothing else may be using the card
@@ -25,7 +25,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from compare import export, make
+from catalogue import Variant, export, make_network
 
 CALLS = 200
 ON_GPU = {"device_type": "gpu", "device_id": 0, "vendor_id": 0x10DE}
@@ -94,15 +94,16 @@ def show(path: str, figures: dict[str, float]) -> None:
 def compare_paths(args: argparse.Namespace, folder: Path) -> bool:
     name, batch = args.case.split(":")
     model = folder / f"{name}_{batch}.onnx"
+    with torch.device("cuda"):
+        network = make_network(name, Variant(batch=int(batch)))
     if not model.exists():
-        export(name, int(batch), model)
+        export(network, model)
     command = [args.build / "ferrule", "bench", model, "--device", "cuda", "--precision", "fp16", "--strict", "--json"]
     bench = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     sizes = {f"{part}_mb": bench[f"{part}_bytes"] / 1e6 for part in ("device", "activation", "weight", "io")}
     show("ferrule bench", {"ms": bench["median_ms"], **sizes})
 
-    _, run, given = make(name, int(batch), "fp32")
-    inputs = [x.contiguous() for x in given]
+    run, inputs = network.call, list(network.samples[0].values())
     expected = run(*inputs).cpu().numpy()
     paths = {
         "onnxruntime": lambda: through_onnxruntime(args.build, model, inputs),

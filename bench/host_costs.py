@@ -47,13 +47,10 @@ class Library:
         return str(self.handle.ferrule_last_error().decode())
 
 
-def export_resnet(path: Path) -> Path:
-    import torch
-    import torchvision
+def default_model(path: Path) -> Path:
+    from catalogue import Variant, export, make_network  # only this needs PyTorch
 
-    model, pixels = torchvision.models.resnet50().eval(), torch.zeros(1, 3, 224, 224)
-    torch.onnx.export(model, (pixels,), path, input_names=["x"], dynamic_axes={"x": {0: "batch"}}, dynamo=False)
-    return path
+    return export(make_network("resnet50", Variant()), path)
 
 
 def milliseconds(work: Callable[[], object]) -> float:
@@ -187,7 +184,7 @@ def main() -> None:
     cuda("Init", 0)
     cuda("CtxSetCurrent", cuda.make("DevicePrimaryCtxRetain", 0, first=True))
     with tempfile.TemporaryDirectory() as folder:
-        model, path = arguments.model or export_resnet(Path(folder) / "model.onnx"), Path(folder) / "model.engine"
+        model, path = arguments.model or default_model(Path(folder) / "model.onnx"), Path(folder) / "model.engine"
         description = build(arguments, model, path)
         time_loading(ferrule, path)
         engine = ferrule.make("engine_load", bytes(path), None)

@@ -1,4 +1,4 @@
-"""How much a Python call adds to an enqueue: python bench/python_overhead.py [--device cuda] [--torch-compile]."""
+"""How much a Python call adds to an enqueue: python bench/python_overhead.py [--device cuda]."""
 
 import argparse
 import statistics
@@ -44,28 +44,12 @@ def time_calls(device: str, wait: Callable[[], object]) -> None:
         print(f"engine({name:5})    {microseconds(partial(engine, array), wait) - bare:+6.1f} µs")
 
 
-def time_torch_compile(device: str, wait: Callable[[], object]) -> None:
-    import torchvision
-    from ferrule_torch import backend
-
-    model, x = torchvision.models.resnet50().to(device).eval(), torch.randn(32, 3, 224, 224, device=device)
-    compiled = torch.compile(model, backend=backend, options={"precision": "fp16"})
-    with torch.no_grad():
-        expected = model(x)
-        error = float((compiled(x) - expected).norm() / expected.norm())
-        burst = microseconds(lambda: ([compiled(x) for _ in range(50)], wait()), wait, calls=1)
-    print(f"torch.compile, ResNet-50, batch 32, FP16: {burst / 50e3:.3f} ms; relative error {error:.1e}")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda")
-    parser.add_argument("--torch-compile", action="store_true", help="also time ResNet-50 through torch.compile")
     arguments = parser.parse_args()
     wait = torch.cuda.synchronize if arguments.device == "cuda" else lambda: None
     time_calls(arguments.device, wait)
-    if arguments.torch_compile:
-        time_torch_compile(arguments.device, wait)
 
 
 if __name__ == "__main__":

@@ -15,28 +15,11 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime
-import torch
-import torchvision
+from catalogue import Variant, export, make_network
 
 import ferrule
 
 LIMIT = 1e-2
-
-
-def export_resnet(path: Path, seed: int) -> Path:
-    """With random weights, and statistics that suit them."""
-    torch.manual_seed(seed)
-    model = torchvision.models.resnet50()
-    for name, layer in model.named_modules():
-        if isinstance(layer, torch.nn.BatchNorm2d):
-            layer.momentum = None
-            layer.weight.data.uniform_(0.5, 1.5).mul_(0.2 if name.endswith("bn3") else 1)
-            layer.bias.data.normal_(0, 0.1)
-    with torch.no_grad():
-        model(pixels := torch.randn(2, 3, 224, 224))
-    names = {"input_names": ["x"], "output_names": ["logits"], "dynamic_axes": {"x": {0: "batch"}}}
-    torch.onnx.export(model.eval(), (pixels,), path, do_constant_folding=False, dynamo=False, **names)
-    return path
 
 
 def main() -> int:
@@ -46,9 +29,14 @@ def main() -> int:
     arguments, passed = parser.parse_args(), True
     x = np.random.default_rng(0).standard_normal((2, 3, 224, 224), np.float32)
     with tempfile.TemporaryDirectory() as folder:
-        old, new = (export_resnet(Path(folder, f"{seed}.onnx"), seed) for seed in (0, 1))
-        (expected,) = onnxruntime.InferenceSession(new).run(None, {"x": x})
-        engine = ferrule.build(old, shapes={"x": x.shape}, precision="fp16", portable=True, **vars(arguments))
+        old, new = (
+            export(
+                make_network("resnet50", Variant(seed=seed)), Path(folder, f"{seed}.onnx"), do_constant_folding=False
+            )
+            for seed in (0, 1)
+        )
+        (expected,) = onnxruntime.InferenceSession(new).run(None, {"pixels": x})
+        engine = ferrule.build(old, shapes={"pixels": x.shape}, precision="fp16", portable=True, **vars(arguments))
         weights = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in onnx.load(new).graph.initializer}
         cases = {"before": lambda: engine, "by name": lambda: engine.refit(weights)}
         cases["by model"] = lambda: engine.refit({}, model=new)

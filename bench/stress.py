@@ -11,26 +11,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-import torch
-import torchvision
-import transformers
+from catalogue import Variant, export, make_network
 
 # Each input's smallest, tuned and largest shape.
 RANGES = {"resnet18": ("1x3x224x224", "2x3x224x224", "4x3x224x224"), "minilm": ("1x4", "2x32", "8x128")}
-
-
-def export(folder: Path) -> None:
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 384, "num_hidden_layers": 6, "num_attention_heads": 12, "intermediate_size": 1536}
-    encoder = transformers.BertModel(transformers.BertConfig(**sizes), add_pooling_layer=False)
-    minilm = torch.nn.ModuleList([encoder])
-    minilm.forward = lambda tokens: encoder(input_ids=tokens).last_hidden_state
-    for name, model, example, axes in [
-        ("resnet18", torchvision.models.resnet18(), torch.zeros(2, 3, 224, 224), {0: "batch"}),
-        ("minilm", minilm, torch.ones(2, 32, dtype=torch.int64), {0: "batch", 1: "length"}),
-    ]:
-        names = {"input_names": ["x"], "dynamic_axes": {"x": axes}}
-        torch.onnx.export(model.eval(), (example,), folder / f"{name}.onnx", opset_version=17, dynamo=False, **names)
 
 
 def main() -> int:
@@ -41,11 +25,10 @@ def main() -> int:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        export(folder)
         for name, (least, tuned, most) in RANGES.items():
-            flags = ["--min-shape", f"x={least}", "--opt-shape", f"x={tuned}", "--max-shape", f"x={most}"]
+            flags = ["--min-shape", f"*={least}", "--opt-shape", f"*={tuned}", "--max-shape", f"*={most}"]
             flags += ["--device", options.device, "--precision", "fp16", "--level", "1", "--strict"]
-            model = folder / f"{name}.onnx"
+            model = export(make_network(name, Variant()), folder / f"{name}.onnx")
             subprocess.run(
                 [options.build / "ferrule", "build", model, "-o", model.with_suffix(".engine"), *flags], check=True
             )

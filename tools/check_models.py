@@ -24,7 +24,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from model_catalogue import CATALOGUE, PUBLISHED, Network, Variant, export, make_network
+from catalogue import CHECKED, PUBLISHED, Network, Variant, export, make_network
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
@@ -183,7 +183,7 @@ def export_network(name: str, args: argparse.Namespace) -> list[tuple[bool, str]
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("networks", nargs="*", metavar="NETWORK", help=f"of {', '.join(CATALOGUE)} (all)")
+    parser.add_argument("networks", nargs="*", metavar="NETWORK", help=f"of {', '.join(CHECKED)} (all)")
     parser.add_argument("--ferrule", default=Path(__file__).parent.parent / "build" / "ferrule", metavar="BINARY")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--precision", default="fp32", type=lambda text: text.split(","), help="one, or a list")
@@ -201,7 +201,7 @@ def parse_arguments() -> argparse.Namespace:
         "--ablate", dest="work", action="store_const", const=ablate_network, help=ablate_network.__doc__
     )
     args = parser.parse_args()
-    for word in {*args.networks} - {*CATALOGUE} | {*args.precision} - {*LIMITS}:
+    for word in {*args.networks} - {*CHECKED} | {*args.precision} - {*LIMITS}:
         parser.error(f"'{word}' is not a network or a precision that this checks")
     args.opset = args.opset or (18 if args.exporter == "dynamo" else 17)
     return args
@@ -213,7 +213,7 @@ def main() -> int:
     context = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(args.jobs, context) as pool:
         args.keep = args.keep or scratch
-        futures = {name: pool.submit(args.work or check_network, name, args) for name in args.networks or CATALOGUE}
+        futures = {name: pool.submit(args.work or check_network, name, args) for name in args.networks or CHECKED}
         for name, future in futures.items():
             error = future.exception()
             for passed, text in [(False, repr(error)[:500])] if error else future.result():

@@ -16,8 +16,8 @@ from collections import Counter
 from pathlib import Path
 
 import onnxruntime as ort
+from catalogue import PUBLISHED, Variant, export, make_network
 from check_models import LIMITS, relative_error
-from model_catalogue import PUBLISHED, Variant, export, make_network
 
 PROVIDER = "FerruleExecutionProvider"
 

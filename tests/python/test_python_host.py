@@ -24,6 +24,8 @@ def run(ferrule, name):
 @pytest.mark.parametrize(
     "name",
     [
+        "exit_while_threads_run_and_build",
+        "signals_stop_a_loop",
         "close_and_share",
         "copies_and_misuse",
         "files_rewritten_while_open",

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 import ferrule
-from ferrule.errors import UnsupportedError
+from ferrule.errors import UnsupportedError, ValueFaultError
 
 from ._graph import Graph, LeftToPyTorch
 from ._weights import bits_of
@@ -99,7 +99,10 @@ class Compiled:
             self.used = [int(info.name.removeprefix("input_")) for info in model.inputs]
             sample = {info.name: arguments[i] for info, i in zip(model.inputs, self.used, strict=True)}
             self.engine = ferrule.build(model, samples=[sample], **{"device": device, **options})
-        self.waits = self.engine.uses_gpu and str(options.get("run_checks")).lower() != "false"
+        # Between floats, a fault is an overflow, and shows as NaN as it does in eager FP16. Only other calls must wait.
+        all_floats = all("float" in info.dtype.name for info in (*self.engine.inputs, *self.engine.outputs))
+        is_checked = self.engine.uses_gpu and str(options.get("run_checks")).lower() != "false"
+        self.waits = is_checked and (self.engine.may_wait or not all_floats)
 
     def takes(self, arguments: Sequence[Any]) -> bool:
         return any(
@@ -112,7 +115,13 @@ class Compiled:
         )
 
     def start(self, arguments: Sequence[Any]) -> Sequence[Any]:
-        return self.engine(*(arguments[i] for i in self.used))
+        inputs = [arguments[i] for i in self.used]
+        try:
+            return self.engine(*inputs)
+        except ValueFaultError:
+            if self.engine.may_wait or not any(x.is_cuda for x in inputs):
+                raise
+        return self.engine(*inputs)  # the fault was an earlier call's, which got NaN, and it has been logged
 
     def finish(self) -> None:
         """Waits, so that a fault is raised by the call that met it. A stream that is being captured cannot wait."""

@@ -3,14 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
+from torch import nn
+from torch.nn import functional
+
 SIDE, CLASSES, BINS = 640, 80, 16
 
 
 def detector() -> tuple[Any, Callable[[Any], Any]]:
     """Return the layers, and a function that gives [batch, 4 + classes, 8400] for [batch, 3, 640, 640]."""
-    import torch
-    from torch import nn
-    from torch.nn import functional
 
     def conv(channels: int, filters: int, taps: int = 1, stride: int = 1) -> Any:
         layer = nn.Conv2d(channels, filters, taps, stride, taps // 2)
