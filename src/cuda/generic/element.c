@@ -1,4 +1,6 @@
 // One element of a value: loaded, computed from its node's operands, or stored.
+#include <math.h>
+
 #include "cuda/codegen/faults.h"
 #include "cuda/generic/emitter.h"
 
@@ -195,12 +197,36 @@ static void emit_index_check(Emitter *e, const Node *node, Expression index, Siz
   emit_fault(e, fault, (Expression){emit_text(e, "!%s", valid.text), valid.varies}, guard);
 }
 
+// Bounds of an integer that is computed on the spot, as its type and any clamps show them.
+static void find_bounds(const Emitter *e, Value *value, double *lowest, double *highest) {
+  const Node *node = value->node;
+  const bool computed = !table_get_pointer(&e->context->placements, value);
+  const bool clamps = node_is_map(node, SCALAR_MIN) || node_is_map(node, SCALAR_MAX);
+  const void *limit = clamps ? value_uniform_element(node->inputs[1]) : NULL;
+  const bool widens = node_is_map(node, SCALAR_CAST) && dtype_is_integer(node->inputs[0]->type) &&
+                      dtype_bytes(node->inputs[0]->type) < dtype_bytes(value->type) &&
+                      dtype_info(value->type)->kind == KIND_SIGNED;
+  *lowest = dtype_info(value->type)->lowest, *highest = dtype_info(value->type)->highest;
+  if (computed && (node->op == OP_VIEW || widens || limit)) find_bounds(e, node->inputs[0], lowest, highest);
+  if (!computed || !limit) return;
+  double (*clamp)(double, double) = node_is_map(node, SCALAR_MIN) ? fmin : fmax;
+  *lowest = clamp(*lowest, element_get_double(value->type, limit, 0));
+  *highest = clamp(*highest, element_get_double(value->type, limit, 0));
+}
+
 static Expression emit_gather(Emitter *e, const Node *node, const Index *at, Expression guard) {
   Value *table = node->inputs[0];
   const int axis = node->as.axis;
   Index inner[MAX_RANK];
   memcpy(inner, at, (size_t)table->shape.rank * sizeof *at);
   const Expression index = emit_element(e, node->inputs[1], at, guard);
+  double lowest, highest;
+  find_bounds(e, node->inputs[1], &lowest, &highest);
+  if (lowest >= 0 && highest < (double)size_lower_bound(table->shape.dims[axis])) {
+    const Expression place = emit_value(e, "Index", index.varies, "(Index)%s", index.text);
+    inner[axis] = index_named(e, place, table->shape.dims[axis], at[axis]);
+    return emit_element(e, table, inner, guard);
+  }
   Expression found = guard;
   inner[axis] = emit_lookup(e, index, table->shape.dims[axis], at[axis], &found);
   const Expression element = emit_element(e, table, inner, found);

@@ -28,8 +28,9 @@ static Value *narrow_indices(Copier *c, const Node *gather) {
   uint16_t *data = arena_new(c->g->module->arena, uint16_t, count);
   for (int64_t i = 0; i < count; ++i)
     data[i] = (uint16_t)element_get_int(constant->type, constant->node->as.constant.data, i);
-  return op_cast(c->g, op_view(c->g, op_constant(c->g, DTYPE_U16, &constant->shape, data), &indices->shape, &walk),
-                 DTYPE_I32);
+  Value *narrow = op_view(c->g, op_constant(c->g, DTYPE_U16, &constant->shape, data), &indices->shape, &walk);
+  // The minimum changes nothing, but shows the range to the code that looks the indices up.
+  return op_binary_number(c->g, SCALAR_MIN, op_cast(c->g, narrow, DTYPE_I32), (double)end - 1);
 }
 
 // A table that lies with its heads innermost, laid out again with its keys there; or NULL.
