@@ -27,6 +27,12 @@ static void set_channels(Settings *settings, const Flag *flag, const char *value
     if (settings->deviation.items[i] <= 0) refuse_usage("--std must be above 0");
 }
 
+static void set_samples(Settings *settings, const Flag *flag, const char *value) {
+  if (settings->samples && strcmp(settings->samples, value) != 0)
+    refuse_usage("%s takes one folder, but is given %s and %s", flag->name, settings->samples, value);
+  set_text(settings, flag, value);
+}
+
 static const Flag rows[] = {
     {.help = "Files"},
     {"--output", "ENGINE", for_build | for_refit, "where to save the engine; also -o", FIELD(set_text, output)},
@@ -95,7 +101,7 @@ static const Flag rows[] = {
     {.help = "Checking"},
     {"--guard", "off|quick|full", for_all, "how much of the engine is compared with the model", OPTION("guard")},
     {"--strict", NULL, for_all, "fail, not repair, when they disagree", OPTION("strict")},
-    {"--samples", "DIR", with_data, "real inputs: pictures, .npy or .npz", FIELD(set_text, samples)},
+    {"--samples", "DIR", with_data, "real inputs: pictures, .npy or .npz", FIELD(set_samples, samples)},
     {"--input-type", "NAME=TYPE", for_all, "the type in which an input is given", OPTION("input_type")},
     {"--output-type", "NAME=TYPE", for_all, "the type in which an output is returned", OPTION("output_type")},
     {"--input-range", "NAME=LOW:HIGH", for_all, "the range of an input's seeded values", OPTION("input_range")},

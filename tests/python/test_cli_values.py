@@ -67,6 +67,24 @@ def test_a_shape_that_another_inputs_file_contradicts_is_refused(ferrule):
     assert "contradicts" in ferrule("bench", engine, "--shape", "b:0=4x3", *flags, status=1).stderr
 
 
+def test_no_sample_array_or_label_is_passed_over(ferrule, tmp_path):
+    cpu = ferrule.on("cpu")
+    model = cpu.save(identity([2]))
+    assert "a and b" in cpu("verify", model, "--samples", "a", "--samples", "b", status=2).stderr
+    with open(tmp_path / "two.npy", "wb") as file:
+        np.save(file, X), np.save(file, X)
+    assert "several arrays" in cpu("run", model, "two.npy", status=1).stderr
+
+    (tmp_path / "d").mkdir()
+    np.save(tmp_path / "d/green_0.npy", np.array([[1, 0, 0]], np.float32))
+    np.save(tmp_path / "b.npy", np.array([[0, 5, 0]], np.float32))
+    command = ["eval", cpu.build(weighted_sum()), "--samples", "d", "-i", "b:0=b.npy", "--labels", "l.txt", "--json"]
+    (tmp_path / "l.txt").write_text("red\ngreen\nblue\n")
+    assert json.loads(cpu(*command).stdout)["top1"] == 1
+    (tmp_path / "l.txt").write_text("\ngreen\nblue\n")
+    assert "l.txt has 2 labels" in cpu(*command, status=1).stderr
+
+
 @pytest.mark.parametrize("channels", [1, 2, 3, 4])
 def test_a_16_bit_png_keeps_its_levels(ferrule, tmp_path, rng, channels):
     cpu, levels = ferrule.on("cpu"), rng.integers(0, 65536, (6, 5, channels))

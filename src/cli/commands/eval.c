@@ -96,6 +96,9 @@ static void score_batch(Evaluation *e, Arena *arena, const Batch *batch, int ite
   add_errors(e, ours, theirs, batch);
   const ferrule_tensor *scores = scores_of(ours), *wanted = scores ? tensors_find(theirs, scores->name) : NULL;
   if (!scores) return;
+  if (e->labels.count && (size_t)e->labels.count != class_count(scores))
+    refuse("%s has %d labels, but output '%s' has %zu classes", e->engine.subject->settings->labels, e->labels.count,
+           scores->name, class_count(scores));
   if (wanted && (tensor_count(wanted) != tensor_count(scores) || class_count(wanted) != class_count(scores)))
     refuse("output '%s' has another shape in %s than in %s", scores->name, e->source.subject->path,
            e->engine.subject->path);
@@ -185,7 +188,10 @@ bool command_eval(const Settings *settings) {
   Arena *arena = settings->arena, *scratch = arena_child(arena);
   if (!settings->samples) refuse_usage("eval needs --samples DIR, the inputs to score");
   Evaluation e = {.engine.subject = subject_open(arena, settings, settings->operands.items[0], engine_file)};
-  e.feed = feed_open(e.engine.subject, (Texts){.items = (const char **)&settings->samples, .count = 1});
+  Texts files = {0};
+  vec_push(arena, &files, settings->samples);
+  vec_each (input, &settings->inputs) vec_push(arena, &files, *input);
+  e.feed = feed_open(e.engine.subject, files);
   if (settings->labels) e.labels = labels_read(arena, settings->labels);
   bool any_label = false;
   for (int i = 0; i < e.feed->items.count; i++) any_label |= class_of(&e, scratch, e.feed->items.items[i]) >= 0;

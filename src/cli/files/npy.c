@@ -90,6 +90,8 @@ ferrule_tensor npy_decode(Arena *arena, Bytes bytes, const char *path, ferrule_d
            shape_text(arena, tensor.rank, dims), needed, bytes.size - start);
 
   size_t size = tensor_bytes(&tensor);
+  if (bytes_start_with((Bytes){bytes.data + start + size, bytes.size - start - size}, "\x93NUMPY"))
+    refuse("%s holds several arrays, one after another; save each in a file of its own", path);
   uint8_t *data = arena_new(arena, uint8_t, size);
   if (header_field(header, "fortran_order", path)[0] == 'T')
     copy_from_fortran_order(data, bytes.data + start, &tensor);

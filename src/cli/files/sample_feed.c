@@ -53,6 +53,7 @@ void sample_feed_attach(Feed *samples) {
   Supplier *supplier = arena_new(subject->arena, Supplier, 1);
   *supplier = (Supplier){samples, arena_child(subject->arena), .item = -1, .calibrates = is_calibrated(subject)};
   samples->any_batch = true;
+  if (subject->defaulted.count) read_wanted(supplier); // the build must know which of those the samples give
   subject->sample_problem = arena_new(subject->arena, Error, 1);
   check(ferrule_options_set_sample_source(subject->options, samples->items.count, supply, supplier));
 }
