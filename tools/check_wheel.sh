@@ -25,7 +25,7 @@ assert all(path.startswith(str(pathlib.Path.cwd())) for path in loaded), loaded
 print(engine, "with", sorted(pathlib.Path(path).name for path in loaded))
 PYTHON
   ldd "$1"/lib/python*/site-packages/ferrule/bin/ferrule >needs.txt
-  if grep -E 'jansson|xxhash|jpeg|png' needs.txt | grep -v "$work"; then
+  if grep -E 'jansson|xxhash|jpeg|png|zip|exif|crypto' needs.txt | grep -v "$work"; then
     echo "The command takes these from the system" >&2
     exit 1
   fi
