@@ -153,7 +153,7 @@ def settings_of(options: Options | None, values: Mapping[str, Any], more: bool =
 
 def expand_patterns(profile: Profile, names: Sequence[str]) -> Profile:
     """A name may hold one *. An exact name outranks a pattern, and a later pattern an earlier one."""
-    expanded = {}
+    expanded: dict[str, Any] = {}
     for pattern in (key for key in profile if "*" in key and key not in names):
         start, _, end = pattern.partition("*")
         matches = [name for name in names if name.startswith(start) and name[len(start) :].endswith(end)]

@@ -3,7 +3,7 @@
 A call holds a reference to each `Handle` that it uses, so nothing is destroyed under it, whatever other threads close.
 """
 
-import _signal
+import _signal  # type: ignore[import-not-found]  # without the signal module's slow conversions to enums
 import atexit
 import ctypes
 import os

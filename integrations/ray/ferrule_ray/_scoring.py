@@ -59,7 +59,7 @@ class PictureScorer:
 
     def run(self, pictures: Sequence[Array]) -> Sequence[Sequence[Array] | str]:
         """Each picture's row of each output. A run with a fault is halved, until only the picture at fault has it."""
-        filled = [*pictures, *pictures[-1:] * (self.least_rows - len(pictures))]
+        filled = [*pictures, *list(pictures[-1:]) * (self.least_rows - len(pictures))]
         try:
             return list(zip(*self.engine(np.stack(filled)), strict=True))[: len(pictures)] if pictures else []
         except ValueFaultError as fault:
