@@ -1,4 +1,5 @@
 #include "cuda/codegen/compiler.h"
+#include "cuda/tactic.h"
 #include "cuda/tune/record.h"
 #include "runtime/device.h"
 
@@ -13,7 +14,7 @@ Backend *backend_fork(const Backend *parent, Arena *arena) {
                        .compiler = parent->compiler};
   backend->kernels.arena = backend->weights.arena = backend->neighbour_slots.arena = backend->late_readers.arena =
       arena;
-  backend->fault_numbers.arena = arena;
+  backend->fault_numbers.arena = backend->packed_matrices.arena = backend->unit_weights.arena = arena;
   *backend->plan = (Plan){.arena = arena, .sizes = parent->module->sizes, .arch = parent->target.arch};
   return backend;
 }
@@ -91,6 +92,13 @@ static void list_tactics(Arena *arena, const Block *block, Table *seen, CudaOutc
   }
 }
 
+static void emit_last_groups(Backend *backend) {
+  vec_each (pending, &backend->pending) {
+    const Group *group = pending->group;
+    if (group && group->tactic->emits_last) group->tactic->emit(backend, pending->block, group, NULL);
+  }
+}
+
 Plan *cuda_compile(Module *module, const CudaOptions *options, CudaOutcome *outcome) {
   if (options->arch < OLDEST_ARCH)
     fail(FERRULE_UNSUPPORTED, "sm_%d is too old: Ferrule needs sm_%d or newer", options->arch, OLDEST_ARCH);
@@ -119,6 +127,7 @@ Plan *cuda_compile(Module *module, const CudaOptions *options, CudaOutcome *outc
   *outcome = (CudaOutcome){0};
   lower_module(backend);
   tune_groups(backend, outcome);
+  emit_last_groups(backend);
   emit_fault_report(backend);
   overwrite_dead_operands(backend);
   backend_finish(backend);

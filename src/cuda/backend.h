@@ -40,6 +40,10 @@ typedef struct Backend {
   Table late_readers;          // steps: see KernelWriter
   Table fault_numbers;         // by message
   int status_buffer;           // once the plan has a fault
+  Table packed_matrices;       // by node: see product_note_packed
+  Table unit_weights;          // by node: see unit_weights_of
+  bool decodes;                // the module attends to a cache
+  Size few;                    // 0, or a size that is small in the steps being lowered: see cuda/regimes.h
   Vec(PendingGroup) pending;
   Vec(const Group *) offers; // see cuda/fuser.h
   struct Compiler *compiler;

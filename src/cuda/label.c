@@ -66,9 +66,10 @@ Size group_bytes(const Group *group) {
 }
 
 static Size operations_of(const Node *node) {
-  if (node->op != OP_MATMUL && node->op != OP_CONV && node->op != OP_ATTENTION) return size_of(0);
+  const bool multiplies_rows = node->op == OP_MATMUL || node->op == OP_ROUTED;
+  if (!multiplies_rows && node->op != OP_CONV && node->op != OP_ATTENTION) return size_of(0);
   const Shape *first = &node->inputs[0]->shape, *second = &node->inputs[1]->shape, *result = &node->outputs[0]->shape;
-  if (node->op == OP_MATMUL) return size_times(size_mul(shape_count(result), first->dims[first->rank - 1]), 2);
+  if (multiplies_rows) return size_times(size_mul(shape_count(result), first->dims[first->rank - 1]), 2);
   if (node->op == OP_ATTENTION)
     return size_times(size_mul(size_add(shape_count(first), shape_count(result)), second->dims[2]), 2);
   return size_times(

@@ -116,6 +116,9 @@ struct Tactic {
 
   // If it is not 0, the tuner times only one in this many of its usual number of configurations.
   int thrift;
+
+  // It has no configurations, and is emitted after the tuner's choices, so that it can read the weights they packed.
+  bool emits_last;
 };
 
 // Stands for the generic kernel, or pair of kernels, that computes a group. It is not in the table. (lower/lower.c)

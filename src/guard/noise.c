@@ -37,6 +37,7 @@ static bool rounds(const Node *node) {
   case OP_PLUGIN:
   case OP_SOFTMAX:
   case OP_ATTENTION:
+  case OP_ROUTED:
   case OP_DEQUANTIZE: return true;
   default: return false;
   }

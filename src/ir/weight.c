@@ -84,7 +84,11 @@ Value *op_unpack_nibbles(Graph *g, Value *bytes, DType type) {
 
 static bool is_code_type(DType type) { return dtype_bytes(type) == 1 && type != DTYPE_BOOL; }
 
-static bool same_form(WeightForm a, WeightForm b) { return a.type == b.type && a.quantised == b.quantised; }
+static bool same_form(WeightForm a, WeightForm b) {
+  bool same = a.type == b.type && a.quantised == b.quantised && !a.levels == !b.levels;
+  for (int i = 0; same && a.levels && i < WEIGHT_LEVELS; ++i) same = a.levels[i] == b.levels[i];
+  return same;
+}
 
 // Scales may be 8-bit floats themselves, but they repeat, and the operand with the codes does not.
 static int scaled_operand(const Node *multiply) {
@@ -92,7 +96,7 @@ static int scaled_operand(const Node *multiply) {
 }
 
 static bool cast_keeps_form(WeightForm form, DType from, DType to) {
-  if (!form.quantised || form.has_scales || form.has_zero_points)
+  if (!form.quantised || form.has_scales || form.has_zero_points || form.levels)
     return to == DTYPE_F32 && from != DTYPE_F64 && dtype_bytes(form.type) < 4;
   const DTypeInfo *codes = dtype_info(form.type), *wider = dtype_info(to);
   return wider->lowest <= codes->lowest && wider->highest >= codes->highest &&
@@ -113,6 +117,18 @@ static WeightForm form_of_map(const Node *map, WeightForm plain) {
   return form;
 }
 
+static WeightForm form_of_look_up(const Node *gather, WeightForm plain) {
+  Value *table = gather->inputs[0];
+  Strided walk;
+  const float *levels = value_constant_data(table, &walk);
+  WeightForm form = weight_form(gather->inputs[1]);
+  if (table->type != DTYPE_F32 || !size_is(table->shape.dims[gather->as.axis], WEIGHT_LEVELS) ||
+      !size_is(walk.strides[gather->as.axis], 1) || form.type != DTYPE_U4 || form.has_zero_points || form.levels)
+    return plain;
+  form.levels = levels + walk.offset.constant;
+  return form;
+}
+
 WeightForm weight_form(Value *weight) {
   const Node *node = weight->node;
   const WeightForm plain = {.type = weight->type, .quantised = is_code_type(weight->type)};
@@ -120,9 +136,10 @@ WeightForm weight_form(Value *weight) {
   switch (node->op) {
   case OP_VIEW: return weight_form(node->inputs[0]);
   case OP_MAP: return form_of_map(node, plain);
+  case OP_GATHER: return form_of_look_up(node, plain);
   case OP_DEQUANTIZE:
     if (!is_code_type(node->inputs[0]->type)) return plain;
-    return (WeightForm){node->inputs[0]->type, true, !value_is_uniform(node->inputs[2], 0), true};
+    return (WeightForm){node->inputs[0]->type, true, !value_is_uniform(node->inputs[2], 0), true, NULL};
   case OP_CONCAT: {
     WeightForm all = weight_form(node->inputs[0]);
     for (int i = 1; i < node->input_count; ++i) {
@@ -144,7 +161,7 @@ FieldSource weight_field_source(Value *weight, WeightField field) {
   if (node->op == OP_DEQUANTIZE)
     return (FieldSource){NULL, inputs[field == WEIGHT_CODES ? 0 : field == WEIGHT_SCALES ? 1 : 2]};
   if (node_is_map(node, SCALAR_SUB) && field == WEIGHT_ZERO_POINTS) return (FieldSource){NULL, inputs[1]};
-  if (!node_is_map(node, SCALAR_MUL)) return (FieldSource){inputs[0], NULL};
+  if (!node_is_map(node, SCALAR_MUL)) return (FieldSource){inputs[node->op == OP_GATHER], NULL};
   const int coded = scaled_operand(node);
   return (FieldSource){inputs[coded], field == WEIGHT_SCALES ? inputs[!coded] : NULL};
 }
@@ -182,6 +199,7 @@ static int64_t run_of_view(const Value *view, int axis, WeightField field) {
 
 static int64_t run_of(Value *value, int axis, WeightField field) {
   const Node *node = value->node;
+  if (field != WEIGHT_VALUES && is_code_type(value->type)) return 0;
   if (node->op == OP_VIEW) return run_of_view(value, axis, field);
   if (size_is(value->shape.dims[axis], 1)) return 0;
   if (field != WEIGHT_VALUES && node->op != OP_CONCAT) {

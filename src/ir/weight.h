@@ -31,7 +31,10 @@ typedef struct WeightForm {
   DType type;     // of a quantised weight's codes; else the type that its values were last widened from
   bool quantised; // it is integers of 8 or 4 bits, or floats that narrow, with or without scales
   bool has_zero_points, has_scales;
+  const float *levels; // unless it is NULL, each 4-bit code stands for one of these WEIGHT_LEVELS values
 } WeightForm;
+
+enum { WEIGHT_LEVELS = 16 };
 
 WeightForm weight_form(Value *weight);
 

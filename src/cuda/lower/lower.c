@@ -1,6 +1,7 @@
 // From a graph to steps: forms the tactics' groups, and walks the nodes in order.
 #include "cuda/fuser.h"
 #include "cuda/lower/lowering.h"
+#include "cuda/regimes.h"
 #include "ir/composite.h"
 #include "ir/dead.h"
 #include "ir/ops.h"
@@ -124,14 +125,14 @@ static void emit_task(Lowering *l, Block *block, const Task *task) {
     vec_each (output, &group->outputs) allocate_now(l, block, output->at.buffer);
     group_emit_requirements(l->backend, block, group);
     Block *own = add_pending(l, block, group);
-    if (!group->tactic->configure) group->tactic->emit(l->backend, own, group, NULL);
+    if (!group->tactic->configure && !group->tactic->emits_last) group->tactic->emit(l->backend, own, group, NULL);
   } else {
     emit_fusion(l, block, task->fusion);
   }
 }
 
-void lower_graph(Backend *backend, Graph *graph, bool uses_tactics, Block *block, const Placement *inputs,
-                 const Destinations *destinations) {
+static void lower_once(Backend *backend, Graph *graph, bool uses_tactics, Block *block, const Placement *inputs,
+                       const Destinations *destinations) {
   Arena *arena = arena_open();
   Lowering *l = arena_new(arena, Lowering, 1);
   *l = (Lowering){
@@ -166,6 +167,20 @@ void lower_graph(Backend *backend, Graph *graph, bool uses_tactics, Block *block
   arena_close(arena);
 }
 
+void lower_graph(Backend *backend, Graph *graph, bool uses_tactics, Block *block, const Placement *inputs,
+                 const Destinations *destinations) {
+  const Regimes regimes = uses_tactics ? graph_regimes(backend, graph) : (Regimes){0};
+  for (const Regime *regime = regimes.list; regime < regimes.list + regimes.count; ++regime) {
+    Step *branch = plan_add_step(backend->plan, block, STEP_IF);
+    branch->size = regime->condition;
+    backend->few = regime->few;
+    lower_once(backend, graph, true, &branch->bodies[0], inputs, destinations);
+    backend->few = size_of(0);
+    block = &branch->bodies[1];
+  }
+  lower_once(backend, graph, uses_tactics, block, inputs, destinations);
+}
+
 static Placement place_port(Backend *backend, BufferKind kind, int index, const Value *value) {
   const Layout layout = layout_dense(value->type, value->shape.rank);
   Size bytes;
@@ -174,19 +189,28 @@ static Placement place_port(Backend *backend, BufferKind kind, int index, const 
   return at;
 }
 
+// True for a cast to the type that its operand is stored in anyway, which can then be computed straight into an output.
+static bool only_gives_storage_type(const Value *value) {
+  Value *operand = node_is_map(value->node, SCALAR_CAST) ? value->node->inputs[0] : NULL;
+  return operand && operand->type == DTYPE_F32 && beneath_views(operand)->storage == value->type;
+}
+
 void lower_module(Backend *backend) {
   Graph *graph = backend->module->graph;
   Placement *inputs = arena_new(backend->arena, Placement, graph->inputs.count);
   for (int i = 0; i < graph->inputs.count; ++i)
     inputs[i] = place_port(backend, BUFFER_INPUT, i, graph->inputs.items[i]);
-  expand_composites(backend, graph, true);
-  const Node *end = graph_output(graph);
+  Node *end = graph_output(graph);
   Destinations destinations = {0};
   for (int i = 0; i < end->input_count; ++i) {
-    Value *value = end->inputs[i];
+    const Value *value = end->inputs[i];
     vec_push(backend->arena, &destinations.list,
-             (Destination){value, place_port(backend, BUFFER_OUTPUT, i, value), shape_is_late(&value->shape)});
+             (Destination){NULL, place_port(backend, BUFFER_OUTPUT, i, value), shape_is_late(&value->shape)});
+    if (only_gives_storage_type(value)) node_set_input(end, i, value->node->inputs[0]);
   }
+  backend->decodes = graph_decodes(graph);
+  expand_composites(backend, graph, true);
+  for (int i = 0; i < end->input_count; ++i) destinations.list.items[i].value = end->inputs[i];
   lower_graph(backend, graph, true, &backend->plan->main, inputs, &destinations);
 }
 

@@ -11,11 +11,44 @@ template <bool CACHED> DEVICE void async_copy(u32 to, const void *from, int byte
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes));
 }
 
+// The same for data that is read once, and so should be the first to leave L2.
+DEVICE void async_copy_once(u32 to, const void *from, int bytes) {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from),
+               "r"(bytes), "l"(policy));
+}
+
 DEVICE void async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Returns once all but this thread's latest PENDING groups of copies are done.
 template <int PENDING> DEVICE void async_wait() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
 #endif
+
+// Adds one to a counter that goes back to 0 after `last`, and returns what it was. It releases what the block wrote
+// before its latest barrier, and acquires what the blocks that counted earlier did.
+DEVICE u32 count_arrival(u32 *counter, u32 last) {
+  u32 before;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(last) : "memory");
+  return before;
+}
+
+// (x & mask) | bits, in one instruction even where both are constants.
+DEVICE u32 mask_and_set(u32 x, u32 mask, u32 bits) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(x) : "r"(mask), "r"(bits));
+  return x;
+}
+
+// On two float16s at once.
+DEVICE u32 fma_f16x2(u32 a, u32 b, u32 c) {
+  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+DEVICE u32 mul_f16x2(u32 a, u32 b) {
+  asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
 
 // Loads four matrices of 8 rows of 16 bytes. Lane 8 * i + r gives the address of row r of matrix i, and lane l gets
 // word l % 4 of row l / 4 of each; TRANSPOSE first transposes each matrix as 8 x 8 halves.

@@ -6,11 +6,16 @@ extern const Tactic mma_attention_tactic, simt_attention_tactic, depthwise_tacti
 extern const Tactic group_norm_tactic, hopper_moments_tactic, hopper_row_norm_tactic, hopper_prologue_tactic;
 extern const Tactic separable_tactic, excite_tactic;
 
+extern const Tactic append_tactic, decode_attention_tactic, few_rows_tactic, quantised_gemm_tactic;
 extern const Tactic hopper_gated_tactic;
 
 // Best first.
 // clang-format off
 static const Tactic *const tactics[] = {
+    &decode_attention_tactic,
+    &append_tactic,
+    &few_rows_tactic,
+    &quantised_gemm_tactic,
     &hopper_attention_tactic,
     &hopper_stem_tactic,
     &hopper_chain_tactic,

@@ -32,7 +32,7 @@ typedef struct Chooser {
 } Chooser;
 
 static bool multiplies(const Node *node) {
-  return (is_product(node) || node->op == OP_ATTENTION) && node->outputs[0]->type == DTYPE_F32;
+  return (is_product(node) || node->op == OP_ATTENTION || node->op == OP_ROUTED) && node->outputs[0]->type == DTYPE_F32;
 }
 
 static int factor_count(const Node *node) { return node->op == OP_ATTENTION ? 3 : 2; }
@@ -57,7 +57,7 @@ static bool is_bounded(const Node *node) {
 // True if a huge value in this input is likely to show in the result.
 static bool passes_range_on(const Node *node, int index) {
   if (node->op == OP_ATTENTION) return index == 2;
-  if (is_product(node) || is_bounded(node) || node_is_map(node, SCALAR_EXP)) return false;
+  if (multiplies(node) || is_bounded(node) || node_is_map(node, SCALAR_EXP)) return false;
   if (node_is_map(node, SCALAR_DIV)) return index == 0;
   const bool clips = node_is_map(node, SCALAR_MIN) || node_is_map(node, SCALAR_MAX);
   return !clips || !value_uniform_element(node->inputs[index]);

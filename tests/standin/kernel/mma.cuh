@@ -1,6 +1,17 @@
 // The host version of src/cuda/ptx/mma.cuh, which says what each function does.
 #pragma once
 
+DEVICE u32 count_arrival(u32 *counter, u32 last) { return atomicInc(counter, last); }
+DEVICE u32 mask_and_set(u32 x, u32 mask, u32 bits) { return (x & mask) | bits; }
+
+DEVICE u32 fma_f16x2(u32 a, u32 b, u32 c) {
+  const auto half = [&](int shift) {
+    return fmaf(f16_decode(a >> shift), f16_decode(b >> shift), f16_decode(c >> shift));
+  };
+  return pack_f16(half(0), half(16));
+}
+DEVICE u32 mul_f16x2(u32 a, u32 b) { return fma_f16x2(a, b, 0x80008000); }
+
 template <bool TRANSPOSE> DEVICE void load_matrices(u32 (&words)[4], u32 address) {
   standin_load_matrices(words, address, TRANSPOSE);
 }
@@ -23,6 +34,7 @@ DEFINE_MMA(tf32, f32)
 template <bool CACHED> DEVICE void async_copy(u32 to, const void *from, int bytes) {
   standin_async_copy(to, from, bytes);
 }
+DEVICE void async_copy_once(u32 to, const void *from, int bytes) { standin_async_copy(to, from, bytes); }
 DEVICE void async_commit() { standin_async_commit(); }
 template <int PENDING> DEVICE void async_wait() { standin_async_wait(PENDING); }
 #endif

@@ -76,6 +76,7 @@ static void emit(Backend *backend, Block *block, const Group *group, const Confi
   ensure(gemm_resources(backend, &reader, &tiling, &p));
   KernelWriter *k = gemm_begin_kernel(backend, "hopper_gated", &reader, &p);
   const GemmPacked *packed = gemm_pack(gated->gemm.gate, p.width);
+  gemm_note_packed(backend, gated->gemm.gate);
   kernel_weights(k, "gate_weights", DTYPE_U8, packed->weights);
   kernel_weights(k, "gate_bias", DTYPE_F32, packed->bias);
   epilogue_write_in(k, "gate", &gate, &gated->gemm.gate->epilogue, p.width);

@@ -62,6 +62,12 @@ const GemmPacked *gemm_pack(const Gemm *gemm, int width) {
   return packed;
 }
 
+void gemm_note_packed(Backend *backend, const Gemm *gemm) {
+  if (gemm->sum.product_count == 1)
+    product_note_packed(backend, gemm->sum.products,
+                        (PackedMatrix){gemm->packed->weights, gemm->format.storage, gemm->packed->layout});
+}
+
 // ---- Tensor maps ----
 
 static TensorMap map_of(const Operand *input, const GemmParameters *p, int rank, Size inner_extent, int box_rows) {
@@ -201,6 +207,7 @@ KernelWriter *gemm_begin_kernel(Backend *backend, const char *name, const Group 
   static const GemmPacked unpacked = {.weights = {nothing, sizeof nothing}, .bias = {nothing, sizeof nothing}};
   const Gemm *gemm = group->detail;
   const GemmPacked *packed = gemm->batched ? &unpacked : gemm_pack(gemm, given->width);
+  if (!gemm->batched) gemm_note_packed(backend, gemm);
   GemmParameters p = *given;
   if (p.batched) {
     p.a_batch_axes = batch_axes(gemm, &group->inputs.items[0]);

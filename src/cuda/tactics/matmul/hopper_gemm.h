@@ -122,6 +122,8 @@ int64_t gemm_padded_columns(const Gemm *gemm);
 // The weights, in steps of `step_bytes`. See PackedLayout for the rest.
 Bytes gemm_pack_weights(const Gemm *gemm, int width, int step_bytes, bool from_registers);
 const GemmPacked *gemm_pack(const Gemm *gemm, int width);
+// See product_note_packed.
+void gemm_note_packed(Backend *backend, const Gemm *gemm);
 
 // Begins a kernel with all that hopper_tile.cuh needs for the group, and its epilogue.
 KernelWriter *gemm_begin_kernel(Backend *backend, const char *name, const Group *group, const GemmParameters *p);

@@ -82,3 +82,11 @@ void product_pack(const Product *p, OperandFormat format, const PackedLayout *la
   parallel_for(ceil_div(p->groups * p->columns, packing.task_columns) * packing.channel_tasks, pack_tile, &packing);
   weight_release_pages(p->weight.value);
 }
+
+void product_note_packed(Backend *backend, const Product *p, PackedMatrix packed) {
+  table_put_pointer(&backend->packed_matrices, p->node, arena_copy(backend->arena, &packed, sizeof packed));
+}
+
+const PackedMatrix *product_packed(const Backend *backend, const Node *node) {
+  return table_get_pointer(&backend->packed_matrices, node);
+}

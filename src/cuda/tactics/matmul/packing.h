@@ -27,3 +27,15 @@ typedef struct TapPlace {
 // Writes the product's weights, rounded to the format, into zeroed bytes. An integer format takes them as int8.
 void product_pack(const Product *p, OperandFormat format, const PackedLayout *layout, const TapPlace *taps,
                   uint8_t *bytes);
+
+// One matrix as a kernel of the plan reads it.
+typedef struct PackedMatrix {
+  Bytes bytes;
+  DType type;
+  PackedLayout layout;
+} PackedMatrix;
+
+// Lets other kernels for the same node read these bytes too. They must hold the product's weights alone.
+void product_note_packed(Backend *backend, const Product *p, PackedMatrix packed);
+// NULL if no kernel so far has packed the node's weights.
+const PackedMatrix *product_packed(const Backend *backend, const Node *node);
