@@ -32,6 +32,8 @@ void rejoin_slices(Pass *pass, Graph *graph);
 void view_pictures_first(Pass *pass, Graph *graph);
 void fold_upsampling(Pass *pass, Graph *graph);
 void split_gated_halves(Pass *pass, Graph *graph);
+void ungroup_norms(Pass *pass, Graph *graph);
+void pool_before_products(Pass *pass, Graph *graph);
 void fold_norms(Pass *pass, Graph *graph);
 void ungroup_norms(Pass *pass, Graph *graph);
 void pool_before_products(Pass *pass, Graph *graph);

@@ -6,8 +6,6 @@
 #include "passes/precision/source_facts.h"
 #include "passes/recover/mask_terms.h"
 
-void ungroup_norms(Pass *pass, Graph *graph);
-
 typedef enum PassId {
   DEAD,
   COMMON,
@@ -35,6 +33,7 @@ typedef enum PassId {
   NORMS,
   HOIST,
   SCALES,
+  POOLS,
   MATMULS,
   RECIPROCALS,
   ORDER,
@@ -79,6 +78,7 @@ static const struct {
     [NORMS] = {"norms", fold_norms, true},
     [HOIST] = {"hoist", hoist_epilogues, false},
     [SCALES] = {"scales", fold_scales, false},
+    [POOLS] = {"pools", pool_before_products, true},
     [MATMULS] = {"matmuls", merge_matmuls, true},
     [RECIPROCALS] = {"reciprocals", multiply_by_reciprocals, true},
     [ORDER] = {"order", order_epilogues, true},
@@ -99,6 +99,7 @@ static const PassId schedule[] = {
     PADDING, INTEGERS, BROADCASTS, FOLD,                   // multiply quantised operands as they are
     JOINS, PICTURES,                                       // leave less to copy
     UPSAMPLING, HALVES, PATCHES, HOIST, NORMS, SCALES,     // shape each product and its epilogue
+    POOLS,                                                 // convolve fewer pixels
     BROADCASTS, FOLD, COMMON, MATMULS, RECIPROCALS,        // merge products
     BROADCASTS, FOLD, SIMPLIFY, COMMON,                    // tidy again
     PRECISION, ROUNDING, PAIRS, REQUANTISE, ORDER, COPIES};

@@ -223,3 +223,31 @@ def test_one_kernel_writes_an_output_and_the_copy_that_a_tactic_reads(gpu: Ferru
     kernels = checked_kernels(gpu, model, feed, "fp16")
     assert generic(kernels) == ["map"]
     assert kernels[0]["outputs"] == ["float16 [32, 32]", "float32 [32, 32]"]
+
+
+def test_sampling_and_its_weighted_sum_are_one_kernel(gpu: Ferrule, rng: Rng) -> None:
+    """The small tensors of coordinates and weights are computed again, where memory would take several launches."""
+    feed = {"x": normal(rng, 2, 8, 7, 9), "grid": normal(rng, 2, 10, 4, 2), "weights": normal(rng, 2, 1, 10, 4)}
+    nodes = [
+        node("GridSample", ["x", "grid"], ["samples"]),
+        node("Mul", ["samples", "weights"], ["weighted"]),
+        node("ReduceSum", ["weighted", "axis"], ["y"]),
+    ]
+    assert generic(checked_kernels(gpu, make_model(nodes, feed, ["y"], {"axis": ints(3)}), feed)) == ["reduce"]
+
+
+def test_a_table_lies_as_its_larger_reader_walks(gpu: Ferrule, rng: Rng) -> None:
+    """The table is made from a transposed input, and is read again after a product."""
+    feed = {"x": normal(rng, 6, 40, 16), "angles": normal(rng, 16, 40)}
+    nodes = [
+        node("Transpose", ["angles"], ["turned"]),
+        node("Cos", ["turned"], ["table"]),
+        node("Mul", ["x", "table"], ["a"]),
+        node("MatMul", ["a", "w"], ["b"]),
+        node("Mul", ["b", "table"], ["y"]),
+        node("Cast", ["a"], ["kept"], to=TensorProto.FLOAT16),
+    ]
+    model = make_model(nodes, feed, ["y", "kept"], {"w": normal(rng, 16, 16) / 4})
+    kernels = checked_kernels(gpu, model, feed, "fp16")
+    assert kernels[0]["outputs"] == ["float32 [40, 16]"]
+    assert len(generic(kernels)) == 2

@@ -43,6 +43,13 @@ static void rehearse(Emitter *probe, const Result *result, const Shape *shape, c
   emit_bind(probe, result->value, (Expression){"total", false});
 }
 
+int fusion_statements(Context *context, const Fusion *fusion) {
+  Index at[MAX_RANK];
+  Emitter *probe = probe_begin(context, &fusion->domain, at);
+  vec_each (result, &fusion->results) rehearse(probe, *result, &fusion->domain, at);
+  return probe->name_count;
+}
+
 Group *fusion_group(Context *context, const Fusion *fusion) {
   const Result *first = fusion->results.items[0];
   if (first->defines && op_stands_alone(first->value->node->op)) return NULL;

@@ -50,6 +50,9 @@ void fusion_emit(Context *context, Block *block, const Fusion *fusion);
 // no node, or that stands alone.
 Group *fusion_group(Context *context, const Fusion *fusion);
 
+// About how many values its kernel names for one element.
+int fusion_statements(Context *context, const Fusion *fusion);
+
 // The coordinates in a shape that correspond to those in another with as many elements.
 void reshape_coordinates(Emitter *e, const Index *at, const Shape *from, const Shape *to, Index *result);
 // Computes an element or row result at coordinates in `shape`, and makes it known to those after it.

@@ -4,13 +4,17 @@
 
 enum { MOST_OPEN = 16, MOST_RESULTS = 24, MOST_READS = 48, MOST_COST = 600, MOST_REDUCTIONS = 4 };
 
-static void close_fusion(Lowering *l, const Fusion *fusion) {
+void fuse_forget(Lowering *l, const Fusion *fusion) {
   int kept = 0;
   for (int i = 0; i < l->open.count; ++i)
     if (l->open.items[i]->fusion != fusion) l->open.items[kept++] = l->open.items[i];
-  if (kept == l->open.count) return;
   l->open.count = kept;
-  vec_push(l->context.arena, &l->tasks, (Task){.fusion = fusion});
+}
+
+static void close_fusion(Lowering *l, const Fusion *fusion) {
+  const int count = l->open.count;
+  fuse_forget(l, fusion);
+  if (l->open.count < count) vec_push(l->context.arena, &l->tasks, (Task){.fusion = fusion});
 }
 
 void fuse_settle(Lowering *l, Result *result) {
@@ -89,14 +93,14 @@ static bool reads_in_step(Lowering *l, const Fusion *original, const Fusion *fus
   return !(sweeps_again && rows_want_splitting(l->backend, fusion));
 }
 
-static bool try_to_join(Lowering *l, OpenFusion *open, Result *result, const Emitter *probe, bool columns) {
-  Fusion joined = *open->fusion;
-  if (joined.results.count >= MOST_RESULTS || open->reads.count + probe->reads.count > MOST_READS ||
+// `*joined` is what the kernel would be with the result.
+static bool can_join(Lowering *l, const OpenFusion *open, Result *result, const Emitter *probe, bool columns,
+                     Fusion *joined) {
+  *joined = *open->fusion;
+  if (joined->results.count >= MOST_RESULTS || open->reads.count + probe->reads.count > MOST_READS ||
       open->cost + probe->summary.nodes.count > MOST_COST)
     return false;
-  if (!find_role(&joined, result, columns) || !reads_in_step(l, open->fusion, &joined, result)) return false;
-  *open->fusion = joined;
-  return true;
+  return find_role(joined, result, columns) && reads_in_step(l, open->fusion, joined, result);
 }
 
 static bool feeds(Lowering *l, const OpenFusion *open, const Emitter *probe) {
@@ -107,7 +111,17 @@ static bool feeds(Lowering *l, const OpenFusion *open, const Emitter *probe) {
   return false;
 }
 
-// True if joining would save reading something large twice, or a launch for one of many small copies.
+static bool same_innermost_axis(Lowering *l, const Result *a, const Result *b) {
+  const Shape *shape = &a->value->shape;
+  if (!shape_same(shape, &b->value->shape)) return false;
+  for (int axis = 0; axis < shape->rank; ++axis)
+    if (size_is(a->at.walk.strides[axis], 1) != size_is(b->at.walk.strides[axis], 1) && !size_is(shape->dims[axis], 1))
+      return false;
+  return backend_typical(l->backend, shape_count(shape)) <= l->backend->target.processors * (int64_t)4096;
+}
+
+// True if joining would save reading something large twice, or a launch: for one of many small copies, or for a map
+// that is not large beside one whose results are final, so that waiting costs them nothing.
 static bool is_sibling(Lowering *l, const OpenFusion *open, const Result *result, const Emitter *probe) {
   enum { SMALL = 1 << 16 };
   const Shape *domain = domain_of(result);
@@ -115,6 +129,9 @@ static bool is_sibling(Lowering *l, const OpenFusion *open, const Result *result
   if (!result->defines && !open->fusion->results.items[0]->defines &&
       backend_typical(l->backend, shape_count(domain)) <= SMALL)
     return true;
+  bool final = !open->fusion->reduced_axes && !is_reduction(result);
+  vec_each (other, &open->fusion->results) final &= (*other)->stored && same_innermost_axis(l, *other, result);
+  if (final) return true;
   vec_each (read, &probe->reads) {
     vec_each (other, &open->reads) {
       if (*other == read->value && size_same(shape_count(&read->value->shape), shape_count(domain))) return true;
@@ -130,7 +147,11 @@ static OpenFusion *find_host(Lowering *l, Result *result, const Emitter *probe, 
     for (int i = l->open.count - 1; i >= 0; --i) {
       OpenFusion *open = l->open.items[i];
       const bool related = feeds(l, open, probe) ? !siblings : siblings && is_sibling(l, open, result, probe);
-      if (related && try_to_join(l, open, result, probe, columns)) return open;
+      Fusion joined;
+      if (!related || !can_join(l, open, result, probe, columns, &joined)) continue;
+      *open->fusion = joined;
+      open->weight += siblings && result->defines;
+      return open;
     }
   }
   return NULL;
@@ -142,6 +163,7 @@ static OpenFusion *open_fusion(Lowering *l, Result *result, bool columns) {
   open->fusion = arena_new(arena, Fusion, 1);
   open->fusion->domain = *domain_of(result);
   open->fusion->columns = columns;
+  open->weight = 1;
   result->role = is_reduction(result) ? ROLE_REDUCTION : ROLE_ELEMENT;
   result->level = is_reduction(result);
   if (is_reduction(result)) open->fusion->reduced_axes = result->value->node->as.reduce.axes;
@@ -162,7 +184,10 @@ static void add_result(Lowering *l, Result *result, const Emitter *probe, bool c
     fuse_settle(l, source);
     vec_push(arena, &open->reads, read->value);
   }
-  if (l->open.count > MOST_OPEN) close_fusion(l, l->open.items[0]->fusion);
+  // An open kernel keeps all that it reads alive.
+  int weight = 0;
+  vec_each (other, &l->open) weight += (*other)->weight;
+  if (weight > MOST_OPEN) close_fusion(l, l->open.items[0]->fusion);
 }
 
 Result *fuse_copy(Lowering *l, Value *value, const Placement *at) {
@@ -237,6 +262,55 @@ static void fuse_alone(Lowering *l, Node *node, Result *result) {
   fuse_settle(l, result);
 }
 
+// A small table that a much larger result reads against its grain, such as the cosines of rotary embeddings, is laid
+// out again, while no kernel has read it yet. Returns true if one was.
+static bool turn_table(Lowering *l, Emitter *probe, const Shape *domain, const Index *at) {
+  enum { LEAST_REPEATS = 4 };
+  const Axes all = probe_main_read(probe, domain, at).order, order = axes_select(&all, ~0u, domain);
+  const int64_t count = backend_typical(l->backend, shape_count(domain));
+  vec_each (read, &probe->reads) {
+    ValueState *slot = slot_of(l, read->value);
+    const Shape *shape = &read->value->shape;
+    if (!order.count || !slot->result || slot->result->stored || slot->turned || slot->demanded || slot->destination ||
+        slot->whole || slot->result->role != ROLE_ELEMENT || fusion_contraction(slot->result->fusion) ||
+        shape_is_late(shape) || backend_typical(l->backend, shape_count(shape)) > count / LEAST_REPEATS)
+      continue;
+    const Variable *inner = at[order.at[order.count - 1]].terms[0].variable;
+    const double step = index_slope(probe, read->position, inner);
+    const Strided dense = strided_dense(shape);
+    for (int axis = 0; index_slope(probe, read->address, inner) > 1 && axis < shape->rank; ++axis) {
+      if (size_is(shape->dims[axis], 1) || (double)backend_typical(l->backend, dense.strides[axis]) != step) continue;
+      Layout layout = layout_of_demand(&(Demand){.vector_rows = true, .inner_axis = axis}, read->at->type, shape->rank);
+      layout.padded = false;
+      slot->result->at = place_in_new_buffer(l, &layout, shape);
+      placement_record(l, read->value, &slot->result->at);
+      return slot->turned = true;
+    }
+  }
+  return false;
+}
+
+// A dry run of the result, once it computes what is not worth a kernel of its own. One open kernel that it can join is
+// left to it.
+static Emitter *rehearse_with_recomputing(Lowering *l, Result *result, Index *at) {
+  const Shape *domain = domain_of(result);
+  for (;;) {
+    Emitter *probe = probe_begin(&l->context, domain, at);
+    rehearse(probe, result, domain, at);
+    bool changed = false, has_host = false;
+    for (int i = l->open.count - 1; i >= 0 && !changed; --i) {
+      const OpenFusion *open = l->open.items[i];
+      Fusion joined;
+      if (!feeds(l, open, probe)) continue;
+      if (!has_host && !op_is_contraction(result->value->node->op) && can_join(l, open, result, probe, false, &joined))
+        has_host = true;
+      else
+        changed = recompute_in_reader(l, open->fusion, result->value->node, probe, domain, at);
+    }
+    if (!changed && (op_is_contraction(result->value->node->op) || !turn_table(l, probe, domain, at))) return probe;
+  }
+}
+
 void fuse_node(Lowering *l, Node *node) {
   Value *value = node->outputs[0];
   Result *result = slot_of(l, value)->result = arena_new(l->context.arena, Result, 1);
@@ -254,8 +328,7 @@ void fuse_node(Lowering *l, Node *node) {
   }
   const Shape *domain = domain_of(result);
   Index at[MAX_RANK];
-  Emitter *probe = probe_begin(&l->context, domain, at);
-  rehearse(probe, result, domain, at);
+  Emitter *probe = rehearse_with_recomputing(l, result, at);
   const Axes order = probe_main_read(probe, domain, at).order, moving = axes_select(&order, ~0u, domain);
   if (!multiplies) result->at = place_result(l, node, order_before_enlarging(l, value, order));
   add_result(l, result, probe,

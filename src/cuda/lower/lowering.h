@@ -25,6 +25,7 @@ typedef struct Copy {
 typedef struct ValueState {
   bool kept;       // it is computed once, and not by each kernel that reads it
   bool assembled;  // a concatenation whose parts are each written to their place
+  bool turned;     // it has been laid out again for a reader
   int cost, loads; // of computing an element on the spot
 
   // What a tactic asks of `demanded`, which is the value or a view of it, and the layout that gives it that.
@@ -46,6 +47,7 @@ typedef struct OpenFusion {
   Fusion *fusion;
   Vec(Value *) reads;
   int cost;
+  int weight; // the kernels that it stands for, had no unrelated result joined it
 } OpenFusion;
 
 // One of a generic kernel, a tactic's group and a node that steers.
@@ -80,6 +82,8 @@ ValueState *slot_of(Lowering *l, const Value *value);
 
 // Fills in what the slots say before scheduling.
 void survey_graph(Lowering *l, const Destinations *destinations);
+// How many times each element of the value would be computed if all its readers did so on the spot.
+double survey_evaluations(Lowering *l, const Value *value);
 
 // ---- place.c ----
 
@@ -112,6 +116,15 @@ Result *fuse_copy(Lowering *l, Value *value, const Placement *at);
 // Has the result stored, and schedules its kernel. It may be NULL.
 void fuse_settle(Lowering *l, Result *result);
 void fuse_close_all(Lowering *l);
+// Drops an open kernel that nothing reads.
+void fuse_forget(Lowering *l, const Fusion *fusion);
+
+// ---- recompute.c ----
+
+// If that is faster, has all that read the open kernel's results compute them on the spot, drops it, and returns true.
+// The probe has rehearsed the reader at the coordinates `at` of its domain.
+bool recompute_in_reader(Lowering *l, const Fusion *fusion, const Node *reader, Emitter *probe, const Shape *domain,
+                         const Index *at);
 
 // ---- control.c ----
 

@@ -67,8 +67,8 @@ static bool is_first_use_by_node(const Use *use) {
   return true;
 }
 
-// How many times each element would be computed if all its readers did so on the spot. Products take infinity.
-static double evaluations(Lowering *l, const Value *value) {
+// Products take infinity.
+double survey_evaluations(Lowering *l, const Value *value) {
   double total = 0;
   for_each_use (use, value) {
     const Node *user = use->node;
@@ -79,7 +79,7 @@ static double evaluations(Lowering *l, const Value *value) {
     const double ratio = typical_count(l, user->outputs[0]) / typical_count(l, value);
     double taps = 1;
     switch (user->op) {
-    case OP_VIEW: total += ratio * evaluations(l, user->outputs[0]); break;
+    case OP_VIEW: total += ratio * survey_evaluations(l, user->outputs[0]); break;
     case OP_GATHER: total += ratio; break;
     case OP_WINDOW:
       for (int i = 0; i < user->as.pool.window.rank; ++i) taps *= (double)user->as.pool.window.taps[i];
@@ -112,7 +112,7 @@ static bool is_resampled_again(const Value *value, const ValueState *slot, doubl
 
 static bool is_worth_keeping(Lowering *l, const Value *value, const ValueState *slot) {
   if (slot->cost > MOST_INLINED_COST || slot->loads > MOST_INLINED_LOADS) return true;
-  const double times = evaluations(l, value);
+  const double times = survey_evaluations(l, value);
   if (times < 1.1 || is_resampled_again(value, slot, times)) return false;
   if (!slot->loads) return slot->cost > CHEAP_INDEX_COST;
   // What is read through a broadcast cannot join its reader's kernel, and would need one of its own.
@@ -186,6 +186,8 @@ static void offer_places(Lowering *l, Node *concat) {
       slot->whole = concat->outputs[0];
       slot->part = concat->inputs[i];
       slot->start = start;
+      // Its other readers can load it from there, and need not compute it too.
+      slot->kept |= value_is(concat->inputs[i], OP_MAP) && concat->inputs[i]->use_count > 1 && slot->cost;
     }
     start = size_add(start, concat->inputs[i]->shape.dims[concat->as.axis]);
   }

@@ -1,5 +1,6 @@
 // Moves each convolution and matmul, with the maps that follow it, down to the last of those maps. Their other operands
-// are then ready before the product starts.
+// are then ready before the product starts. The cast of an output moves up to what it casts, whose kernel can then
+// write it too, and whose memory need not last until the end.
 #include "passes/pass.h"
 
 typedef struct Place {
@@ -17,7 +18,18 @@ static int cluster_to_join(const Value *value, const Place *places) {
   return first && first->op == OP_MAP ? places[first->position].cluster : -1;
 }
 
+static void raise_output_casts(Graph *graph) {
+  const Node *end = graph_output(graph);
+  for (int i = 0; i < end->input_count; ++i) {
+    Node *cast = end->inputs[i]->node;
+    if (!node_is_map(cast, SCALAR_CAST) || cast->fault || shape_is_late(&cast->outputs[0]->shape)) continue;
+    Node *source = cast->inputs[0]->node;
+    if (source->op > OP_CONSTANT && source->next != cast) node_move_before(cast, source->next);
+  }
+}
+
 void order_epilogues(Pass *pass, Graph *graph) {
+  raise_output_casts(graph);
   graph_number_nodes(graph);
   Place *places = arena_new(pass->scratch, Place, graph->last->position + 1);
   for_each_node (node, graph) {

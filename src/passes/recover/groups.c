@@ -4,8 +4,6 @@
 #include "ir/norm.h"
 #include "passes/pass.h"
 
-void ungroup_norms(Pass *pass, Graph *graph);
-
 enum { MOST_MAPS = 4 };
 
 // The axes of the grouped shape that together count the channels, or whole groups of them.

@@ -46,6 +46,7 @@ static NormParameters parameters_of(const Group *group, const Division *d, bool 
                       .reads_moments = reads_moments,
                       .applies = applies,
                       .backwards = applies,
+                      .shares_early = applies && epilogue_shares_weights_only(group, &norm->epilogue),
                       .cluster = d->cluster};
   p.slab_vectors = slab_vectors(&p, d->slab_bytes, d->threads);
   p.lanes = (int)max_i64(d->threads / p.slab_vectors, 1);
@@ -231,7 +232,6 @@ static void emit_applying(Backend *backend, Block *block, const Group *group, co
   const GroupNorm *norm = group->detail;
   KernelWriter *k = begin_kernel(backend, group, *p, pixel_parts(backend, norm, p, from ? 2 : 1), from);
   epilogue_write(k, group, &norm->epilogue, p->width);
-  kernel_define(k, "SHARES_EARLY", epilogue_shares_weights_only(group, &norm->epilogue));
   text_printf(&k->code, "#define EPSILON %s\n#include \"group_norm.cuh\"\n",
               kernel_literal(k, DTYPE_F32, &norm->epsilon));
   k->reads_late = slab_count(p) > 1 && (p->slab_vectors % 8 || vector_count(p) % 8);

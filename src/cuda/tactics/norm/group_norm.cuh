@@ -273,10 +273,10 @@ KERNEL(P.threads, P.occupancy) {
   const auto chunk_of = [&](int round) { return at.part + (P.backwards ? rounds - 1 - round : round) * args.parts; };
   prepare_exchange();
   EpilogueShared shared;
-  if (SHARES_EARLY && at.live) epilogue_share(args, at.channel, shared);
+  if (P.shares_early && at.live) epilogue_share(args, at.channel, shared);
   await_predecessors();
   release_successors();
-  if (!SHARES_EARLY && at.live) epilogue_share(args, at.channel, shared);
+  if (!P.shares_early && at.live) epilogue_share(args, at.channel, shared);
 
   Vector batch[P.batch];
   VectorMoments moments = {};

@@ -15,6 +15,7 @@ typedef struct NormParameters {
   int tile_slots;    // if that kernel is a product: the slots that each of its tiles has for an image. Otherwise 0
   int applies;       // it normalises the pixels. Otherwise it writes partial moments
   int backwards;     // it applies from the last pixel to the first
+  int shares_early;  // the epilogue's constants are weights, which need not wait for the kernel before
   int cluster;       // the blocks that share a slab's pixels and exchange their moments; 1 for none
 } NormParameters;
 
