@@ -10,7 +10,7 @@ import onnxruntime
 
 from .case import Array, Value, make_model
 
-MOST_ELEMENTS = 30_000
+MOST_ELEMENTS = 40_000
 MOST_RANK = 6
 
 

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from .builder import BOOL, F32, FLOATS, I8, NUMBERS, U8, Builder, fixed, rule
+from .builder import F32, FLOATS, I8, NUMBERS, U8, Builder, fixed, rule
 from .case import Value
 from .oracle import Kind, Rejected
+from .rules_attention import attention
 from .rules_maps import activate, fake_quantize
 
 CHANNELS = [1, 2, 3, 4, 5, 8, 8, 12, 16, 16, 24, 32, 64]
@@ -227,46 +228,6 @@ def spelled_norm(g: Builder) -> Value:
     else:
         deviation = g.rounds("Sqrt", g.rounds("Add", variance, epsilon))
     return epilogue(g, g.rounds("Div", x if changed == "uncentred" else centred, deviation), per_channel=False)
-
-
-def mask_scores(g: Builder, scores: Value) -> Value:
-    batch, _, queries, keys = scores.extents
-    style = g.choice(["none", "added", "selected", "causal"])
-    if style == "added":
-        return g.rounds("Add", *g.shuffled([scores, g.partner(scores)]))
-    if style == "selected":
-        keep = g.input(BOOL, g.choice([[batch, (1, 1), (1, 1), keys], [queries, keys]]))
-        return g.exact("Where", keep, scores, g.constant(g.choice([-np.inf, -1e4, -3.0]), F32))
-    if style == "causal" and scores.is_fixed(2) and scores.is_fixed(3):
-        hidden = np.triu(np.full((queries[0], keys[0]), g.choice([-np.inf, -1e9])), g.choice([1, 1, 1, 2]))
-        if g.chance(0.2):
-            hidden[0, -1] = 0
-        return g.rounds("Add", scores, g.constant(hidden, F32))
-    return scores
-
-
-@rule(3)
-def attention(g: Builder) -> Value:
-    changed = g.choice(["", "", "", "", "axis", "squash", "after", "shared"])
-    heads, width = g.between(1, 3), g.choice([2, 5, 8, 16, 32, 64])
-    batch, queries = g.extent(2), g.extent(17)
-    keys = g.choice([queries, g.extent(33)])
-    q, k, v = (g.input(F32, [batch, length, *fixed(heads, width)]) for length in (queries, keys, keys))
-    q, v = (g.exact("Transpose", x, perm=[0, 2, 1, 3]) for x in (q, k if changed == "shared" else v))
-    if g.opset >= 23 and g.chance(0.5):
-        k = g.exact("Transpose", k, perm=[0, 2, 1, 3])
-        return g.rounds("Attention", q, k, v, is_causal=g.between(0, queries == keys), scale=g.choice([None, 0.2]))
-    k = g.exact("Transpose", k, perm=[0, 2, 3, 1])
-    place = g.choice(["queries", "Mul", "Div"])
-    scale = g.constant(g.choice([1, 1, 1, -1]) * width ** (0.5 if place == "Div" else -0.5), F32)
-    scores = g.rounds("MatMul", g.rounds("Mul", q, scale) if place == "queries" else q, k)
-    if place != "queries":
-        scores = g.rounds(place, scores, scale)
-    scores = mask_scores(g, g.rounds("Tanh", scores) if changed == "squash" else scores)
-    weights = g.rounds("Softmax", scores, axis=2 if changed == "axis" else -1)
-    if changed == "after":
-        weights = g.rounds("Mul", weights, g.partner(weights))
-    return g.exact("Transpose", g.rounds("MatMul", weights, v), perm=[0, 2, 1, 3])
 
 
 def some_rows(g: Builder, x: Value) -> Value:
