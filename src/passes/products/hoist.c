@@ -65,11 +65,18 @@ static bool only_maps_read(const Value *value) {
   return true;
 }
 
+// The copy that permutes an output can cast it too. That leaves the product free to merge with its siblings.
+static bool casts_permuted_output(const Node *map, const Value *view) {
+  const Node *reader = value_sole_user(map->outputs[0]);
+  return node_is_map(map, SCALAR_CAST) && reader && reader->op == OP_OUTPUT &&
+         operand(view, 0)->use_count + view->use_count > 2 && !strided_is_dense(&view->node->as.view, &view->shape);
+}
+
 // Returns the hoisted map's value, or NULL.
 static Value *hoist(Pass *pass, Node *map, const Value *view) {
   const Shape *shape = &operand(view, 0)->shape;
   int order[MAX_RANK];
-  if (!only_maps_read(view) || !find_dense_order(view, order)) return NULL;
+  if (!only_maps_read(view) || casts_permuted_output(map, view) || !find_dense_order(view, order)) return NULL;
   Value *inputs[3] = {0};
   Strided walks[3] = {0};
   for (int i = 0; i < map->input_count; ++i) {
