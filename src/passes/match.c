@@ -52,3 +52,12 @@ bool is_private_weight(Value *value) {
   for (; value != source; value = operand(value, 0)) shared |= value->use_count > 1;
   return !shared || shape_count(&source->shape).constant <= LARGE_WEIGHT;
 }
+
+bool conv_is_pointwise(const Node *conv) {
+  const Window *window = &conv->as.conv.window;
+  for (int axis = 0; axis < window->rank; ++axis)
+    if (window->taps[axis] != 1 || window->stride[axis] != 1 || !size_is(window->before[axis], 0) ||
+        !size_same(conv->inputs[0]->shape.dims[2 + axis], conv->outputs[0]->shape.dims[2 + axis]))
+      return false;
+  return !conv->as.conv.transposed;
+}

@@ -34,6 +34,7 @@ void fold_upsampling(Pass *pass, Graph *graph);
 void split_gated_halves(Pass *pass, Graph *graph);
 void ungroup_norms(Pass *pass, Graph *graph);
 void pool_before_products(Pass *pass, Graph *graph);
+void fold_concats(Pass *pass, Graph *graph);
 void fold_norms(Pass *pass, Graph *graph);
 void ungroup_norms(Pass *pass, Graph *graph);
 void pool_before_products(Pass *pass, Graph *graph);
@@ -64,6 +65,9 @@ static inline bool is_product(const Node *node) { return node->op == OP_MATMUL |
 static inline bool node_is_8_bit(const Node *node) { return node->arithmetic >= ARITHMETIC_I8; }
 static inline bool is_map(const Value *value, ScalarOp op) { return node_is_map(value->node, op); }
 static inline Value *operand(const Value *value, int index) { return value->node->inputs[index]; }
+
+// True for a convolution whose result at each pixel depends on that pixel alone.
+bool conv_is_pointwise(const Node *conv);
 
 // The axes (a bit each) along which a view repeats itself, leaving out those of extent 1.
 unsigned repeated_axes(Value *value);

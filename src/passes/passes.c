@@ -34,6 +34,7 @@ typedef enum PassId {
   HOIST,
   SCALES,
   POOLS,
+  CONCATS,
   MATMULS,
   RECIPROCALS,
   ORDER,
@@ -79,6 +80,7 @@ static const struct {
     [HOIST] = {"hoist", hoist_epilogues, false},
     [SCALES] = {"scales", fold_scales, false},
     [POOLS] = {"pools", pool_before_products, true},
+    [CONCATS] = {"concats", fold_concats, true},
     [MATMULS] = {"matmuls", merge_matmuls, true},
     [RECIPROCALS] = {"reciprocals", multiply_by_reciprocals, true},
     [ORDER] = {"order", order_epilogues, true},
@@ -99,7 +101,7 @@ static const PassId schedule[] = {
     PADDING, INTEGERS, BROADCASTS, FOLD,                   // multiply quantised operands as they are
     JOINS, PICTURES,                                       // leave less to copy
     UPSAMPLING, HALVES, PATCHES, HOIST, NORMS, SCALES,     // shape each product and its epilogue
-    POOLS,                                                 // convolve fewer pixels
+    POOLS, CONCATS,                                        // give pointwise layers less to read
     BROADCASTS, FOLD, COMMON, MATMULS, RECIPROCALS,        // merge products
     BROADCASTS, FOLD, SIMPLIFY, COMMON,                    // tidy again
     PRECISION, ROUNDING, PAIRS, REQUANTISE, ORDER, COPIES};

@@ -1,4 +1,4 @@
-// The recognition of norms, and the passes for GroupNorm and for pools.
+// The recognition of norms, and the passes for GroupNorm, pools and concatenations.
 #include "ir/norm.h"
 #include "rewriting.h"
 
@@ -82,9 +82,30 @@ static void only_a_mean_of_whole_windows_goes_first(Arena *arena) {
   }
 }
 
+static Value *concatenated(Graph *g, int variant) {
+  enum { SHARED, SLICED, NESTED, MISALIGNED, WINDOWED, PRIVATE };
+  Value *x = input_of(g, DTYPE_F32, DIMS(1, 16, 3, 3));
+  Value *a = convolved(g, x, weights_of(g, DIMS(16, 16, 1, 1))), *b = convolved(g, x, weights_of(g, DIMS(8, 16, 1, 1)));
+  Value *first = variant == SLICED || variant == MISALIGNED
+                     ? op_slice(g, a, 1, size_of(variant == SLICED ? 8 : 4), size_of(8), size_of(1))
+                     : a;
+  Value *both = op_concat(g, (Value *[]){b, first}, 2, 1);
+  Value *y = convolved(g, both, weights_of(g, DIMS(8, both->shape.dims[1].constant, 1, variant == WINDOWED ? 3 : 1)));
+  if (first != a || variant == PRIVATE) return y;
+  y = op_broadcast(g, y, &b->shape);
+  return variant == NESTED ? op_concat(g, (Value *[]){b, a, y}, 3, 1) : op_concat(g, (Value *[]){a, y}, 2, 1);
+}
+
+static void only_a_part_that_would_be_copied_is_read_apart(Arena *arena) {
+  for (int variant = 0; variant < 6; ++variant)
+    assert_int_equal(count_ops(rewritten(arena, concatenated, variant, GPU(PRECISION_FP32), 1e-6), OP_CONV),
+                     variant < 2 ? 4 : 3);
+}
+
 int main(void) {
   const struct CMUnitTest tests[] = {
       UNIT_TEST(norms_are_told_from_near_misses), UNIT_TEST(groups_are_counted_in_either_layout),
-      UNIT_TEST(only_what_varies_by_channel_leaves_the_groups), UNIT_TEST(only_a_mean_of_whole_windows_goes_first)};
+      UNIT_TEST(only_what_varies_by_channel_leaves_the_groups), UNIT_TEST(only_a_mean_of_whole_windows_goes_first),
+      UNIT_TEST(only_a_part_that_would_be_copied_is_read_apart)};
   return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -104,6 +104,7 @@ template <class T> DEVICE T shuffle_xor(T value, int mask) {
 template <class How, int TEAM, int STRIDE, int BLOCK, int N, bool EVERY, class T>
 DEVICE void combine_across(T *totals) {
   constexpr int SPAN = TEAM * STRIDE, STEP = STRIDE > 32 ? STRIDE : 32;
+  static_assert((SPAN & (SPAN - 1)) == 0 && BLOCK % SPAN == 0 && BLOCK % 32 == 0, "a block is whole teams and warps");
 #pragma unroll
   for (int mask = STRIDE; mask < (SPAN < 32 ? SPAN : 32); mask *= 2)
     EACH_LANE(N) totals[l] = How::of(totals[l], shuffle_xor(totals[l], mask));

@@ -1,4 +1,5 @@
-// Running totals along part of a row.
+// Running totals along part of a row. A thread adds a few items, a warp scans those sums with shuffles, and the warps
+// of a team pass theirs through shared memory, between two __syncthreads.
 #pragma once
 
 #include "generic.cuh"
@@ -13,6 +14,7 @@ template <class T> DEVICE T shuffle_up(T value, int distance) {
 // Gives `*before` the total of the threads before this one in its team, and returns the whole team's. A team is one
 // thread, one warp or the block.
 template <class How, int TEAM, class T> DEVICE T scan_team(T own, T identity, T *before) {
+  static_assert(TEAM == 1 || (TEAM % 32 == 0 && TEAM <= 1024), "a team is one thread or whole warps");
   *before = identity;
   if constexpr (TEAM > 1) {
     const int lane = threadIdx.x % 32;

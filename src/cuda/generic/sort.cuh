@@ -1,5 +1,6 @@
 // Sorting rows: tiles in shared memory, and then passes that each merge several sorted runs into one. An entry carries
-// its position, so no two are equal and the order is stable.
+// its position, so no two are equal and the order is stable. A __syncthreads parts each stage of a tile's network from
+// the next.
 #pragma once
 
 #include "generic.cuh"
@@ -27,6 +28,7 @@ DEVICE u32 sort_key(i32 x) { return (u32)x ^ 1u << 31; } // and the narrower int
 
 // Sorts each TILE of the entries with a bitonic network, in the form whose comparisons all point the same way.
 template <int TILE, int SLOTS, int THREADS, class Key> DEVICE void sort_shared(Entry<Key> *entries) {
+  static_assert((TILE & (TILE - 1)) == 0 && SLOTS % TILE == 0, "the slots are whole tiles of a power of two");
   for (int size = 2; size <= TILE; size *= 2) {
     for (int step = size / 2; step; step /= 2) {
       __syncthreads();
@@ -109,6 +111,7 @@ DEVICE void find_digit(const u32 *counts, u32 wanted, u32 *found) {
 // ROOM. It is a radix selection: each round takes the entries below one digit, and goes on with those that have it.
 template <class Key, int EACH, int ROOM, int THREADS, class Read>
 DEVICE void select_best(u32 wanted, Entry<Key> *best, Read read) {
+  static_assert(EACH <= 32 && THREADS % 32 == 0, "a thread has a bit for each entry, and a warp finds the digit");
   __shared__ u32 counts[256], found[3], taken;
   Entry<Key> entries[EACH];
   u32 open = 0; // a bit for each entry that is neither taken nor out

@@ -10,6 +10,7 @@
 template <int THREADS, class Overlaps, class ReadBox, class ReadEligible, class Write>
 DEVICE void suppress_row(Index count, i64 limit, Box *kept, Overlaps overlaps, ReadBox read_box,
                          ReadEligible read_eligible, Write write) {
+  static_assert(THREADS % 32 == 0, "whole warps take turns");
   __shared__ Box boxes[THREADS];
   __shared__ u32 survivors[THREADS / 32];
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;

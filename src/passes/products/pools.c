@@ -5,15 +5,6 @@
 // The pool reads the convolution's channels in place of its filters, which must not cost more than it saves.
 enum { MOST_NARROWING = 4 };
 
-static bool is_pointwise(const Node *conv) {
-  const Window *window = &conv->as.conv.window;
-  for (int axis = 0; axis < window->rank; ++axis)
-    if (window->taps[axis] != 1 || window->stride[axis] != 1 || !size_is(window->before[axis], 0) ||
-        !size_same(conv->inputs[0]->shape.dims[2 + axis], conv->outputs[0]->shape.dims[2 + axis]))
-      return false;
-  return !conv->as.conv.transposed && !node_is_8_bit(conv);
-}
-
 // True if the windows leave fewer pixels, and each has `count` elements within the image. A bias is then its own mean.
 static bool averages_whole_windows(const Node *pool, double count) {
   const Window *window = &pool->as.pool.window;
@@ -37,8 +28,8 @@ static void move_pool(Pass *pass, Node *division) {
   Value *biased = operand(sums, 0);
   const bool has_bias = is_map(biased, SCALAR_ADD) && match_per_channel(operand(biased, 1), 1, &step);
   Value *product = has_bias ? operand(biased, 0) : biased;
-  if (!value_is(product, OP_CONV) || !is_pointwise(product->node) || sums->use_count > 1 || biased->use_count > 1 ||
-      product->use_count > 1 ||
+  if (!value_is(product, OP_CONV) || !conv_is_pointwise(product->node) || node_is_8_bit(product->node) ||
+      sums->use_count > 1 || biased->use_count > 1 || product->use_count > 1 ||
       !size_proves_le(operand(product, 0)->shape.dims[1], size_times(product->shape.dims[1], MOST_NARROWING)))
     return;
   Graph *g = rewrite_at(division);
