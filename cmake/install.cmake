@@ -7,7 +7,7 @@ file(RELATIVE_PATH libraries_from_programs ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_
 set_target_properties(ferrule_cli PROPERTIES INSTALL_RPATH $ORIGIN/${libraries_from_programs})
 install(TARGETS ferrule_cli)
 install(TARGETS ferrule EXPORT ferrule INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
-install(FILES include/ferrule.h include/ferrule_device.h include/ferrule_plugin.h TYPE INCLUDE)
+install(FILES include/ferrule.h include/ferrule_device.h include/ferrule_network.h include/ferrule_plugin.h TYPE INCLUDE)
 install(FILES LICENSE TYPE DOC)
 
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/ferrule)

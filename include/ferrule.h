@@ -256,6 +256,9 @@ FERRULE_API ferrule_status ferrule_engine_shape_range(const ferrule_engine *engi
  * guard's verdict. docs/c-api.md gives the fields. Pass `*json` to ferrule_free. */
 FERRULE_API ferrule_status ferrule_engine_describe(const ferrule_engine *engine, char **json);
 
+/* The kernels that the tuned shapes run, in the JSON of TensorRT's inspector: {Layers, Bindings}. */
+FERRULE_API ferrule_status ferrule_engine_describe_layers(const ferrule_engine *engine, char **json);
+
 /* Compares an engine with a model, on the options' samples or on seeded inputs. `*json` receives the verdict, also
  * with FERRULE_CHECK_FAILED. `model` may be NULL if the engine holds its own. */
 FERRULE_API ferrule_status ferrule_engine_verify(const ferrule_engine *engine, const ferrule_model *model,
@@ -278,6 +281,9 @@ FERRULE_API ferrule_status ferrule_context_set_shape(ferrule_context *context, c
 
 /* Writes the tensor's rank of extents. One that depends on data is -1 until a run has decided it. */
 FERRULE_API ferrule_status ferrule_context_get_shape(ferrule_context *context, const char *tensor, int64_t *dims);
+
+/* The most bytes that an output can take at the current shapes, whatever the data. */
+FERRULE_API ferrule_status ferrule_context_output_bound(ferrule_context *context, const char *output, size_t *bytes);
 
 /* Device memory for a GPU engine, host memory for a CPU one. Any address aligned to the element will do; one that is
  * not aligned to 16 bytes costs a copy. Outputs must not overlap each other or the inputs. An output whose size
@@ -302,6 +308,12 @@ FERRULE_API void ferrule_context_set_run_counter(ferrule_context *context, int64
  * fails if it would have to. A CPU engine ignores `stream` and returns when it is done. If an earlier run has ended
  * in a fault that no call has reported, this reports it and queues nothing. */
 FERRULE_API ferrule_status ferrule_context_enqueue(ferrule_context *context, void *stream);
+
+/* Like ferrule_context_enqueue, but first times each kernel of a GPU engine, which waits for the stream and takes many
+ * runs. `report` gets the names of each kernel's nodes, with " + " between them. */
+typedef void (*ferrule_kernel_time_fn)(void *user, const char *nodes, double milliseconds);
+FERRULE_API ferrule_status ferrule_context_profile(ferrule_context *context, void *stream,
+                                                   ferrule_kernel_time_fn report, void *user);
 
 /* FERRULE_VALUE_FAULT if a run that has ended met a fault that no call has reported yet. That run's float outputs hold
  * NaN, and the context is ready for the next. It does not wait, so wait for the run's stream first. */

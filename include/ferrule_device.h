@@ -37,6 +37,9 @@ FERRULE_API ferrule_status ferrule_device_copy(void *to, ferrule_place to_place,
 FERRULE_API ferrule_status ferrule_stream_create(void **stream);
 FERRULE_API void ferrule_stream_destroy(void *stream);
 
+/* Records a CUevent or cudaEvent_t on the stream. */
+FERRULE_API ferrule_status ferrule_stream_record(void *stream, void *event);
+
 /* Waits for the work that is queued on any stream, or on the default one for NULL. */
 FERRULE_API ferrule_status ferrule_stream_wait(void *stream);
 

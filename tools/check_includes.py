@@ -34,7 +34,8 @@ MAY_INCLUDE = {
     "job": ["engine", "quant"],
     "guard": ["job"],
     "builder": ["guard"],
-    "api": ["builder"],
+    "network": ["job"],
+    "api": ["builder", "network"],
     "cli": ["base"],
 }
 

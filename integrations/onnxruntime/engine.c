@@ -7,11 +7,11 @@
 
 #include "group.h"
 
-static void append_file(Buffer *key, const char *path) {
+static void append_file(XXH3_state_t *key, const char *path) {
   FILE *file = path ? fopen(path, "rbe") : NULL;
   if (!file) return;
   char block[4096];
-  for (size_t size; (size = fread(block, 1, sizeof block, file));) buffer_append(key, block, size);
+  for (size_t size; (size = fread(block, 1, sizeof block, file));) XXH3_128bits_update(key, block, size);
   fclose(file);
 }
 
@@ -21,27 +21,28 @@ static OrtStatus *cache_path(const Group *group, bool has_sample, char path[PATH
   const char *folder = setting(group->settings, "engine_cache");
   *path = 0;
   if (!folder) return NULL;
-  Buffer key = {0};
+  XXH3_state_t *key = XXH3_createState();
+  if (!key) return refusal("out of host memory");
+  XXH3_128bits_reset(key);
   const char *const *names, *const *values;
   size_t count;
   ort->GetKeyValuePairs(group->settings->given, &names, &values, &count);
   for (size_t i = 0; i < count; ++i) {
     if (!strcmp(names[i], "engine_cache")) continue;
-    buffer_append(&key, names[i], strlen(names[i]) + 1);
-    buffer_append(&key, values[i], strlen(values[i]) + 1);
+    XXH3_128bits_update(key, names[i], strlen(names[i]) + 1);
+    XXH3_128bits_update(key, values[i], strlen(values[i]) + 1);
   }
-  buffer_append(&key, &has_sample, sizeof has_sample);
-  append_file(&key, setting(group->settings, "calibration_cache"));
-  buffer_append(&key, ferrule_version(), strlen(ferrule_version()));
-  buffer_append(&key, &group->model_digest, sizeof group->model_digest);
+  XXH3_128bits_update(key, &has_sample, sizeof has_sample);
+  append_file(key, setting(group->settings, "calibration_cache"));
+  XXH3_128bits_update(key, ferrule_version(), strlen(ferrule_version()));
+  XXH3_128bits_update(key, &group->model_digest, sizeof group->model_digest);
   for (int i = 0; i < group->input_count; ++i)
     for (const Dims *dims = group->inputs[i].range; dims < group->inputs[i].range + POINTS; ++dims) {
-      buffer_append(&key, &dims->rank, sizeof dims->rank);
-      buffer_append(&key, dims->extents, (size_t)dims->rank * sizeof *dims->extents);
+      XXH3_128bits_update(key, &dims->rank, sizeof dims->rank);
+      XXH3_128bits_update(key, dims->extents, (size_t)dims->rank * sizeof *dims->extents);
     }
-  const XXH128_hash_t digest = XXH3_128bits(key.data, key.size);
-  free(key.data);
-  if (key.failed) return refusal("out of host memory");
+  const XXH128_hash_t digest = XXH3_128bits_digest(key);
+  XXH3_freeState(key);
   const int length =
       snprintf(path, PATH_MAX, "%s/%016" PRIx64 "%016" PRIx64 ".engine", folder, digest.high64, digest.low64);
   return length < PATH_MAX ? NULL : refusal("the path of engine_cache is too long");

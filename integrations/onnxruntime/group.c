@@ -196,11 +196,12 @@ static OrtStatus *prepare_early(Group *group, OrtKernelContext *call) {
 }
 
 static OrtStatus *set_up(Group *group, const OrtGraph *graph, const OrtNode *fused) {
-  Buffer bytes = {0};
-  OrtStatus *status = serialize_group(graph, fused, &bytes);
-  if (!status) status = status_of(ferrule_model_parse(bytes.data, bytes.size, NULL, &group->model));
-  group->model_digest = XXH3_128bits(bytes.data, bytes.size);
-  free(bytes.data);
+  void *bytes;
+  size_t size;
+  TRY(serialize_group(graph, fused, &bytes, &size));
+  OrtStatus *status = status_of(ferrule_model_parse(bytes, size, NULL, &group->model));
+  group->model_digest = XXH3_128bits(bytes, size);
+  ferrule_free(bytes);
   TRY(status);
   TRY(read_ports(group, FERRULE_INPUT, &group->inputs, &group->input_count));
   TRY(read_ports(group, FERRULE_OUTPUT, &group->outputs, &group->output_count));

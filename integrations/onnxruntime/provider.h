@@ -63,17 +63,10 @@ void settings_log(const Settings *settings, OrtLoggingLevel level, const char *m
 // Tells ONNX Runtime which groups of nodes Ferrule takes.
 OrtStatus *claim_nodes(const Settings *settings, const OrtGraph *graph, OrtEpGraphSupportInfo *claims);
 
-// ---- serialize.c ----
+// ---- translate.c ----
 
-typedef struct Buffer {
-  char *data; // for free()
-  size_t size, capacity;
-  bool failed; // for lack of memory
-} Buffer;
-
-void buffer_append(Buffer *buffer, const void *bytes, size_t size);
-// The group as an ONNX model, with the inputs and outputs of the node that stands for it.
-OrtStatus *serialize_group(const OrtGraph *group, const OrtNode *fused, Buffer *model);
+// The group as an ONNX model for ferrule_free, with the inputs and outputs of the node that stands for it.
+OrtStatus *serialize_group(const OrtGraph *group, const OrtNode *fused, void **bytes, size_t *size);
 // NULL for a value that is not a tensor.
 OrtStatus *tensor_type_of(const OrtValueInfo *value, const OrtTensorTypeAndShapeInfo **type);
 // The tensor's extents lie in `dims`. It has no name.

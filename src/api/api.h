@@ -58,5 +58,8 @@ struct ferrule_engine {
   Loaded *loaded;
 };
 
+// `files` is the model whose files the build must not overwrite, or NULL.
+ferrule_engine *api_build(Model model, const ferrule_model *files, const Options *options);
+
 // Loads the program on first use. `cuda` must be current.
 Program *api_engine_program(ferrule_engine *engine, CudaContext cuda);

@@ -167,6 +167,29 @@ ferrule_status ferrule_context_get_shape(ferrule_context *context, const char *t
   return api_call(get_shape, &(Call){.context = context, .tensor = tensor, .dims_result = dims});
 }
 
+static void output_bound(void *argument) {
+  const Call *call = argument;
+  ferrule_context *context = call->context;
+  int input, output;
+  find_tensor(call, &input, &output);
+  api_require(call->bytes_result, "bytes");
+  if (output < 0) fail(FERRULE_INVALID_ARGUMENT, "'%s' is not an output", call->tensor);
+  const Port *port = &context->signature->outputs.items[output];
+  if (!context->bound && !shape_is_constant(&port->shape)) context_bind(context);
+  int64_t bytes = dtype_bytes(port->type);
+  for (int axis = 0; axis < port->shape.rank; ++axis) {
+    const Size extent = port->shape.dims[axis];
+    const int64_t most = size_is_late(extent) ? size_upper_bound(extent) : size_eval(extent, context->bindings);
+    if (most >= INT32_MAX || __builtin_mul_overflow(bytes, most, &bytes))
+      fail(FERRULE_UNSUPPORTED, "the size of output '%s' has no useful bound: give it an allocator", port->name);
+  }
+  *call->bytes_result = (size_t)max_i64(bytes, 0);
+}
+
+ferrule_status ferrule_context_output_bound(ferrule_context *context, const char *output, size_t *bytes) {
+  return api_call(output_bound, &(Call){.context = context, .tensor = output, .bytes_result = bytes});
+}
+
 static void set_address(void *argument) {
   const Call *call = argument;
   int input, output;

@@ -39,7 +39,24 @@ static uint64_t allocate_on_device(void *context, int output, size_t bytes) {
   return (uintptr_t)allocate(context, output, bytes);
 }
 
-static void enqueue_on_gpu(ferrule_context *context, void *stream) {
+typedef struct Enqueueing {
+  ferrule_context *context;
+  void *stream;
+  ferrule_kernel_time_fn report; // may be NULL
+  void *user;
+} Enqueueing;
+
+static void report_step(void *argument, const Step *step, StepTimes times) {
+  const Enqueueing *call = argument;
+  Text nodes = {.arena = arena_open()};
+  for (int i = 0; step->label && i < step->label->nodes.count; ++i)
+    text_printf(&nodes, "%s%s", i ? " + " : "", step->label->nodes.items[i]);
+  call->report(call->user, nodes.length ? nodes.chars : "(no node)", times.within / 1e3);
+  arena_close(nodes.arena);
+}
+
+static void enqueue_on_gpu(const Enqueueing *call) {
+  ferrule_context *context = call->context;
   Executor *executor = context->executor;
   DeviceScope scope;
   device_enter(&scope, context->cuda);
@@ -48,7 +65,11 @@ static void enqueue_on_gpu(ferrule_context *context, void *stream) {
   for (int i = 0; i < context->signature->outputs.count; ++i)
     executor_set_output(executor, i, (uintptr_t)context->output_addresses[i]);
   executor_set_allocator(executor, context->allocate ? allocate_on_device : NULL, context);
-  executor_enqueue(executor, stream, LAUNCH_AUTOMATIC);
+  if (call->report) {
+    executor_profile(executor, call->stream, report_step, (void *)call);
+    executor_take_fault(executor); // repeated steps may see values that no real run does
+  }
+  executor_enqueue(executor, call->stream, LAUNCH_AUTOMATIC);
   device_leave(&scope);
 }
 
@@ -68,11 +89,6 @@ static void run_on_cpu(ferrule_context *context) {
   }
 }
 
-typedef struct Enqueueing {
-  ferrule_context *context;
-  void *stream;
-} Enqueueing;
-
 static void enqueue(void *argument) {
   const Enqueueing *call = argument;
   ferrule_context *context = call->context;
@@ -81,14 +97,19 @@ static void enqueue(void *argument) {
   context_bind(context);
   require_addresses(context);
   if (context->cuda)
-    enqueue_on_gpu(context, call->stream);
+    enqueue_on_gpu(call);
   else
     run_on_cpu(context);
   count_run(context);
 }
 
 ferrule_status ferrule_context_enqueue(ferrule_context *context, void *stream) {
-  return api_call(enqueue, &(Enqueueing){context, stream});
+  return api_call(enqueue, &(Enqueueing){context, stream, NULL, NULL});
+}
+
+ferrule_status ferrule_context_profile(ferrule_context *context, void *stream, ferrule_kernel_time_fn report,
+                                       void *user) {
+  return api_call(enqueue, &(Enqueueing){context, stream, report, user});
 }
 
 // ---- From host tensors ----

@@ -105,6 +105,13 @@ void ferrule_stream_destroy(void *stream) {
   if (stream) quietly(destroy_stream, stream);
 }
 
+static void record(void *argument) {
+  void **pair = argument;
+  DRIVER_CALL(EventRecord, pair[1], pair[0]);
+}
+
+ferrule_status ferrule_stream_record(void *stream, void *event) { return api_call(record, (void *[]){stream, event}); }
+
 static void wait_for(void *stream) { device_wait(stream); }
 
 ferrule_status ferrule_stream_wait(void *stream) { return api_call(wait_for, stream); }

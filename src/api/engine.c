@@ -46,14 +46,19 @@ static void check_written_files(const ferrule_model *model, const Options *optio
   }
 }
 
+ferrule_engine *api_build(Model model, const ferrule_model *files, const Options *options) {
+  check_written_files(files, options);
+  Arena *arena = arena_open();
+  return hand_over(arena, engine_build(arena, model, options), options->ordinal);
+}
+
 static void build(void *argument) {
   const Making *call = argument;
   api_require(call->model, "model");
   api_require(call->engine, "engine");
-  Arena *arena = arena_open();
-  const Options *options = api_options(arena, call->options);
-  check_written_files(call->model, options);
-  *call->engine = hand_over(arena, engine_build(arena, api_model(call->model), options), options->ordinal);
+  Arena *scratch = arena_open();
+  *call->engine = api_build(api_model(call->model), call->model, api_options(scratch, call->options));
+  arena_close(scratch);
 }
 
 ferrule_status ferrule_build(const ferrule_model *model, const ferrule_options *options, ferrule_engine **engine) {

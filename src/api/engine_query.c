@@ -1,5 +1,6 @@
 // Questions about an engine.
 #include "api/api.h"
+#include "engine/layers.h"
 #include "plan/walk.h"
 
 int ferrule_engine_uses_gpu(const ferrule_engine *engine) { return engine && engine->engine->plan; }
@@ -96,6 +97,21 @@ static void describe(void *argument) {
 
 ferrule_status ferrule_engine_describe(const ferrule_engine *engine, char **json) {
   return api_call(describe, &(Reporting){.engine = engine, .json = json});
+}
+
+static void describe_layers(void *argument) {
+  const Reporting *call = argument;
+  api_require(call->engine, "engine");
+  api_require((void *)call->json, "json");
+  Arena *scratch = arena_open();
+  json_t *description = json_own(scratch, json_object());
+  engine_describe_layers(description, call->engine->engine);
+  *call->json = json_export(description);
+  arena_close(scratch);
+}
+
+ferrule_status ferrule_engine_describe_layers(const ferrule_engine *engine, char **json) {
+  return api_call(describe_layers, &(Reporting){.engine = engine, .json = json});
 }
 
 static void verify(void *argument) {

@@ -19,6 +19,8 @@ const ferrule_plugin *plugin_find(const char *domain, const char *op_type) {
   return NULL;
 }
 
+const ferrule_plugin *plugin_at(int index) { return index < plugin_count ? plugins[index] : NULL; }
+
 void plugin_register(const ferrule_plugin *plugin) {
   if (plugin->struct_size < offsetof(ferrule_plugin, reference) + sizeof plugin->reference)
     fail(FERRULE_INVALID_ARGUMENT, "a plugin's struct_size must be sizeof(ferrule_plugin)");
@@ -45,18 +47,27 @@ void plugin_load(const char *path) {
   Arena *scratch = arena_open();
   // Without a slash, the loader would search the system's folders and not this one.
   void *library = dlopen(strchr(path, '/') ? path : arena_printf(scratch, "./%s", path), RTLD_NOW | RTLD_LOCAL);
-  if (!library) fail(FERRULE_IO_ERROR, "cannot load the plugin library %s", dlerror());
-  const ferrule_plugin *(*plugin_at)(int32_t);
-  void *symbol = dlsym(library, "ferrule_plugin_at");
-  if (!symbol) {
-    dlclose(library);
-    fail(FERRULE_INVALID_ARGUMENT, "%s is not a Ferrule plugin library: it does not define ferrule_plugin_at", path);
+  if (!library) {
+    const char *reason = dlerror();
+    fail(FERRULE_IO_ERROR, "cannot load the plugin library %s%s", reason,
+         strstr(reason, "libnvinfer.so") ? ". It was linked with TensorRT: compile it against Ferrule's headers" : "");
   }
-  memcpy((void *)&plugin_at, (void *)&symbol, sizeof symbol);
+  const ferrule_plugin *(*listed)(int32_t);
+  void (*register_creators)(void *library); // of Ferrule's libnvinfer, which a TensorRT plugin library is linked with
+  *(void **)&listed = dlsym(library, "ferrule_plugin_at");
+  *(void **)&register_creators = dlsym(library, "ferrule_tensorrt_register_library");
+  if (!listed && !register_creators) {
+    dlclose(library);
+    fail(FERRULE_INVALID_ARGUMENT,
+         "%s is not a Ferrule plugin library: it does not define ferrule_plugin_at, and is not linked with Ferrule's "
+         "libnvinfer",
+         path);
+  }
+  if (register_creators) register_creators(library);
   Cleanup note;
   note_push(&note, path);
   const ferrule_plugin *plugin;
-  for (int32_t i = 0; i <= MOST_PLUGINS && (plugin = plugin_at(i)); ++i) plugin_register(plugin);
+  for (int32_t i = 0; listed && i <= MOST_PLUGINS && (plugin = listed(i)); ++i) plugin_register(plugin);
   cleanup_pop(&note);
   arena_close(scratch);
 }
@@ -83,7 +94,8 @@ ferrule_plugin_call plugin_call(const PluginUse *use, const ferrule_plugin_tenso
                                .outputs = tensors + input_count,
                                .attribute_count = use->attributes.count,
                                .input_count = input_count,
-                               .output_count = output_count};
+                               .output_count = output_count,
+                               .plugin = plugin_find(use->domain, use->op_type)};
 }
 
 void plugin_check(const ferrule_plugin *plugin, ferrule_status status, const char *message) {

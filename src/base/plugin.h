@@ -8,6 +8,12 @@
 void plugin_register(const ferrule_plugin *plugin);
 void plugin_load(const char *path);
 const ferrule_plugin *plugin_find(const char *domain, const char *op_type); // NULL if there is none
+const ferrule_plugin *plugin_at(int index);                                 // NULL past the last
+
+#define ANY_DOMAIN "*"
+// NULL for a member that the plugin's version of the structure lacks.
+#define PLUGIN_MEMBER(plugin, member)                                                                                  \
+  ((plugin)->struct_size > offsetof(ferrule_plugin, member) ? (plugin)->member : NULL)
 
 typedef struct PluginUse {
   const char *domain, *op_type;

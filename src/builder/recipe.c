@@ -100,6 +100,8 @@ void recipe_write(json_t *object, const Job *job, const Choices *choices) {
   write_settings(object, job, choices);
   write_ranges(json_put(object, "ranges", json_array()), job);
   write_sample(json_put(object, "sample", json_array()), job);
+  const Bytes account = onnx_metadata(job->model.onnx, NETWORK_METADATA);
+  if (account.size) json_put(object, "network", json_incref(json_decode(job->arena, account)));
   if (job->scheme) scheme_write(json_put(object, "scheme", json_array()), job->scheme);
 }
 

@@ -1,5 +1,6 @@
 // An engine's account of itself.
-#include "engine/engine.h"
+#include "engine/layers.h"
+#include "onnx/format/model.h"
 #include "plan/walk.h"
 #include "runner/tensors.h"
 #include "target/target.h"
@@ -190,15 +191,39 @@ static int64_t activation_bytes(const Engine *engine, int profile, RangePoint po
 
 static void keep_kernel(void *list, json_t *kernel) { json_add(list, json_incref(kernel)); }
 
+static void put_role(json_t *entry, const char *layer, const char *role) {
+  if (!entry || json_object_get(entry, "layer")) return;
+  json_put(entry, "layer", json_text(layer));
+  json_put(entry, "role", json_text(role));
+}
+
+// The layer that has each weight, and as what: a network says so, and a convolution's inputs show it.
+static void describe_roles(const Table *entries, const Engine *engine, const OnnxGraph *graph) {
+  const json_t *roles = json_object_get(engine_network(engine), "weights");
+  for (size_t i = 0; i < json_array_size(roles); ++i) {
+    const json_t *role = json_array_get(roles, i);
+    put_role(table_get_string(entries, json_text_field(role, "name")), json_text_field(role, "layer"),
+             json_text_field(role, "role"));
+  }
+  for (const OnnxNode *node = graph->nodes; node < graph->nodes + graph->node_count; ++node)
+    for (int i = 1;
+         i < node->input_count && (!strcmp(node->op_type, "Conv") || !strcmp(node->op_type, "ConvTranspose")); ++i)
+      put_role(table_get_string(entries, node->inputs[i]), node->name, i == 1 ? "kernel" : "bias");
+}
+
 static void describe_weights(Arena *arena, json_t *list, const Engine *engine) {
-  const TensorSet weights = onnx_weights(arena, engine_model(arena, engine).onnx);
+  const OnnxModel *model = engine_model(arena, engine).onnx;
+  const TensorSet weights = onnx_weights(arena, model);
+  Table entries = {.arena = arena};
   for (int i = 0; i < weights.count; ++i) {
     const HostTensor *tensor = &weights.items[i].tensor;
     json_t *entry = json_add(list, json_object());
     json_put(entry, "name", json_text(weights.items[i].name));
     json_put(entry, "dtype", json_text(dtype_name(tensor->type)));
     json_put(entry, "shape", json_extents(tensor->rank, tensor->dims));
+    table_put_string(&entries, weights.items[i].name, entry);
   }
+  describe_roles(&entries, engine, &model->graph);
 }
 
 // A common card of the engine's architecture, for reports that are made without one.
@@ -225,6 +250,7 @@ void engine_describe(json_t *object, const Engine *engine) {
                  signature->outputs.count);
   const json_t *defaulted = json_object_get(engine->about, "defaulted_inputs");
   json_put(object, "defaulted_inputs", defaulted ? json_deep_copy(defaulted) : json_array());
+  json_put(object, "network", engine_network(engine) ? json_deep_copy(engine_network(engine)) : json_null());
   describe_profiles(json_put(object, "profiles", json_array()), signature);
   list_kernels(engine, keep_kernel, json_put(object, "kernels", json_array()));
 

@@ -29,6 +29,11 @@ Table onnx_tensor_names(Arena *arena, const OnnxModel *model);
 Bytes onnx_bundle(Arena *arena, const OnnxModel *model);
 OnnxModel *onnx_unbundle(Arena *arena, Bytes bundle, const char *name);
 
+// The value of one of the model's metadata properties; its data is NULL if there is none.
+Bytes onnx_metadata(const OnnxModel *model, const char *key);
+// The key of a JSON account of the network that the model was written from.
+#define NETWORK_METADATA "ferrule.network"
+
 // The default domain is "".
 bool onnx_has_operator(const char *domain, const char *name, int opset);
 
@@ -44,6 +49,8 @@ typedef struct TensorSet {
 
 // The initializers and the outputs of Constant nodes, without their data.
 TensorSet onnx_weights(Arena *arena, const OnnxModel *model);
+// One of those, with its data. False if there is none of that name.
+bool onnx_weight(Arena *arena, const OnnxModel *model, const char *name, HostTensor *tensor);
 // A bundle in which some of those have new values of the same type and shape.
 Bytes onnx_bundle_with_weights(Arena *arena, const OnnxModel *model, TensorSet weights);
 

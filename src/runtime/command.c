@@ -47,7 +47,8 @@ static void launch_kernel(const Command *command, CudaStream stream) {
 }
 
 static void call_plugin(const Command *command, CudaStream stream) {
-  if (!(command->plugin->flags & FERRULE_PLUGIN_CAPTURABLE) && device_is_capturing(stream))
+  if (!(command->plugin->flags & (FERRULE_PLUGIN_CAPTURABLE | FERRULE_PLUGIN_CALLER_MAY_CAPTURE)) &&
+      device_is_capturing(stream))
     fail(FERRULE_INVALID_ARGUMENT, "the plugin %s cannot run while its stream is being captured",
          command->plugin->op_type);
   plugin_check(command->plugin, FERRULE_DEVICE_ERROR, command->plugin->enqueue(command->call, stream));

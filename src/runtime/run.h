@@ -1,6 +1,7 @@
 // The inside of an Executor, and the state of one of its runs.
 #pragma once
 
+#include "base/table.h"
 #include "runtime/schedule.h"
 
 // Device memory of the executor's own that is replaced when it is too small.
@@ -40,6 +41,7 @@ struct Executor {
   uint8_t *arguments;        // for launches that are not recorded
   int64_t *values;           // for STEP_BIND
   int64_t *read_back;        // pinned; NULL until it is first needed
+  Table plugin_states;       // External -> PluginState
   CudaEvent marks[2];        // NULL until they are first needed
 };
 

@@ -106,6 +106,37 @@ static void locate_pointer(Walker *walker, Command *command, Address address, in
   memcpy((void *)where, &found, sizeof found);
 }
 
+typedef struct PluginState {
+  const ferrule_plugin *plugin;
+  CudaContext cuda;
+  void *own;
+} PluginState;
+
+static void release_in_context(void *argument) {
+  const PluginState *state = argument;
+  DeviceScope scope;
+  device_enter(&scope, state->cuda);
+  state->plugin->release(state->own);
+  device_leave(&scope);
+}
+
+static void release_state(void *argument) {
+  const PluginState *state = argument;
+  Error ignored;
+  if (state->own && PLUGIN_MEMBER(state->plugin, release)) attempt(release_in_context, argument, &ignored);
+}
+
+// What the plugin keeps for this step, for as long as the executor lives.
+static void **plugin_state(Executor *executor, const External *external, const ferrule_plugin *plugin) {
+  PluginState *state = table_get_pointer(&executor->plugin_states, external);
+  if (state) return &state->own;
+  state = arena_copy(executor->arena, &(PluginState){plugin, executor->program->context, NULL}, sizeof *state);
+  arena_defer(executor->arena, release_state, state);
+  executor->plugin_states.arena = executor->arena;
+  table_put_pointer(&executor->plugin_states, external, state);
+  return &state->own;
+}
+
 static void resolve_external(Walker *walker, Command *command, Arena *arena) {
   const Step *step = command->step;
   const External *external = step->external;
@@ -124,6 +155,7 @@ static void resolve_external(Walker *walker, Command *command, Arena *arena) {
   command->call = arena_new(arena, ferrule_plugin_call, 1);
   *command->call =
       plugin_call(&external->use, tensors, external->input_count, external->tensors.count - external->input_count);
+  command->call->state = plugin_state(walker->run->executor, external, command->plugin);
   locate_pointer(walker, command, step->to, max_i64(evaluate(walker, step->size), 0), &command->call->workspace);
 }
 

@@ -55,7 +55,7 @@ static const char *infer_carelessly(ferrule_plugin_node *node) {
 }
 
 #define PLUGIN(name, flags, infer, enqueue, reference)                                                                 \
-  { sizeof(ferrule_plugin), FERRULE_PLUGIN_INTERFACE, 1, "", name, flags, infer, enqueue, reference }
+  { sizeof(ferrule_plugin), FERRULE_PLUGIN_INTERFACE, 1, "", name, flags, infer, enqueue, reference, .release = NULL }
 
 static ferrule_plugin plugins[] = {
     PLUGIN("Halves", FERRULE_PLUGIN_CAPTURABLE, infer_halves, halves_on_device, halves_on_host),

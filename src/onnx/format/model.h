@@ -73,7 +73,13 @@ typedef struct OnnxNode {
   const char **inputs, **outputs; // "" for an absent one
   OnnxAttribute *attributes;
   int input_count, output_count, attribute_count;
+  int opset; // of its domain, if it has one of its own; else 0
 } OnnxNode;
+
+// With a number after it, this is the default domain at that opset. It lets layers be added to a model of any opset.
+#define OWN_OPSET_DOMAIN "ai.onnx.opset"
+// The names of a network's own small constants start with this. They are not offered for refitting.
+#define OWN_CONSTANT "(constant)"
 
 typedef struct OnnxGraph {
   OnnxNode *nodes; // in an order in which they can run

@@ -1,42 +1,11 @@
-// ModelProto and the messages within it, other than tensors. The field numbers are those of onnx.proto.
+// ModelProto and the messages within it, other than tensors.
 #include <ctype.h>
+#include <stdlib.h>
 #include <strings.h>
 
+#include "onnx/format/fields.h"
 #include "onnx/format/model.h"
 #include "onnx/format/wire.h"
-
-enum { MODEL_GRAPH = 7, MODEL_OPSET = 8, MODEL_FUNCTION = 25 };
-enum { OPSET_DOMAIN = 1, OPSET_VERSION = 2 };
-enum { GRAPH_NODE = 1, GRAPH_INITIALIZER = 5, GRAPH_INPUT = 11, GRAPH_OUTPUT = 12, GRAPH_SPARSE = 15 };
-enum { NODE_INPUT = 1, NODE_OUTPUT, NODE_NAME, NODE_OP_TYPE, NODE_ATTRIBUTE, NODE_DOMAIN = 7, NODE_OVERLOAD };
-enum { VALUE_NAME = 1, VALUE_TYPE = 2 };
-enum { TYPE_TENSOR = 1, TYPE_SEQUENCE = 4, TYPE_MAP = 5, TYPE_OPAQUE = 7, TYPE_SPARSE = 8, TYPE_OPTIONAL = 9 };
-enum { TYPE_ELEMENT = 1, TYPE_SHAPE = 2, SHAPE_DIM = 1, DIM_VALUE = 1, DIM_NAME = 2 };
-enum {
-  FUNCTION_NAME = 1,
-  FUNCTION_INPUT = 4,
-  FUNCTION_OUTPUT = 5,
-  FUNCTION_NODE = 7,
-  FUNCTION_OPSET = 9,
-  FUNCTION_DOMAIN = 10,
-  FUNCTION_DEFAULT = 11,
-  FUNCTION_OVERLOAD = 13
-};
-enum {
-  HOLDS_NAME = 1,
-  HOLDS_FLOAT,
-  HOLDS_INT,
-  HOLDS_STRING,
-  HOLDS_TENSOR,
-  HOLDS_GRAPH,
-  HOLDS_FLOATS,
-  HOLDS_INTS,
-  HOLDS_STRINGS,
-  HOLDS_VALUE_TYPE = 14,
-  HOLDS_TYPE = 20,
-  HOLDS_REFERENCE,
-  HOLDS_SPARSE_TENSOR
-};
 
 typedef struct Parser {
   Arena *arena;
@@ -214,6 +183,10 @@ static OnnxNode parse_node(Parser *p, Bytes message) {
     default: break;
     }
   }
+  if (!strncmp(node.domain, OWN_OPSET_DOMAIN, strlen(OWN_OPSET_DOMAIN))) {
+    node.opset = (int)min_i64(max_i64(strtol(node.domain + strlen(OWN_OPSET_DOMAIN), NULL, 10), 1), INT32_MAX);
+    node.domain = "";
+  }
   for (int i = 0; i < node.output_count && !*node.name; ++i) node.name = node.outputs[i];
   return node;
 }
@@ -375,6 +348,19 @@ OnnxModel *model_parse(Bytes bytes, const char *name, ExternalFiles files) {
 OnnxModel *onnx_parse(Arena *arena, Bytes bytes, const char *name, const char *folder) {
   const char *own_folder = folder ? arena_string(arena, folder) : NULL;
   return model_parse(bytes, name, (ExternalFiles){.arena = arena, .folder = own_folder, .by_location.arena = arena});
+}
+
+Bytes onnx_metadata(const OnnxModel *model, const char *key) {
+  for_each_field (entry, model->bytes) {
+    if (entry.number != MODEL_METADATA) continue;
+    Bytes found = {0}, value = {0};
+    for_each_field (field, field_bytes(&entry)) {
+      if (field.number == ENTRY_KEY) found = field_bytes(&field);
+      if (field.number == ENTRY_VALUE) value = field_bytes(&field);
+    }
+    if (found.data && found.size == strlen(key) && !memcmp(found.data, key, found.size)) return value;
+  }
+  return (Bytes){0};
 }
 
 int onnx_value_count(const OnnxModel *model, ferrule_side side) {

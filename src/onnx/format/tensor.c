@@ -3,24 +3,9 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#include "onnx/format/fields.h"
 #include "onnx/format/model.h"
 #include "onnx/format/wire.h"
-
-enum {
-  TENSOR_DIMS = 1,
-  TENSOR_TYPE = 2,
-  TENSOR_FLOATS = 4,
-  TENSOR_INT32S = 5,
-  TENSOR_INT64S = 7,
-  TENSOR_NAME = 8,
-  TENSOR_RAW = 9,
-  TENSOR_DOUBLES = 10,
-  TENSOR_UINT64S = 11,
-  TENSOR_EXTERNAL = 13,
-  TENSOR_LOCATION = 14
-};
-enum { ENTRY_KEY = 1, ENTRY_VALUE = 2 };
-enum { SPARSE_VALUES = 1, SPARSE_INDICES = 2, SPARSE_DIMS = 3 };
 
 const char *element_type_refusal(int64_t type) {
   if (dtype_is_valid(type)) return NULL;

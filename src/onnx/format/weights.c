@@ -80,12 +80,25 @@ TensorSet onnx_weights(Arena *arena, const OnnxModel *model) {
   list_weights(arena, &model->graph, &weights);
   TensorSet set = {arena_new(arena, NamedTensor, weights.count), 0};
   vec_each (weight, &weights) {
-    if (!dtype_is_valid(weight->tensor->type)) continue;
+    if (!dtype_is_valid(weight->tensor->type) || !strncmp(weight->name, OWN_CONSTANT, strlen(OWN_CONSTANT))) continue;
     NamedTensor *item = &set.items[set.count++];
     *item = (NamedTensor){weight->name, {.type = (DType)weight->tensor->type, .rank = weight->tensor->rank}};
     memcpy(item->tensor.dims, weight->tensor->dims, sizeof item->tensor.dims);
   }
   return set;
+}
+
+bool onnx_weight(Arena *arena, const OnnxModel *model, const char *name, HostTensor *tensor) {
+  Arena *scratch = arena_open();
+  Weights weights = {0};
+  list_weights(scratch, &model->graph, &weights);
+  const OnnxTensor *found = NULL;
+  vec_each (weight, &weights) {
+    if (!strcmp(weight->name, name)) found = weight->tensor;
+  }
+  arena_close(scratch);
+  if (found) *tensor = tensor_decode(arena, found);
+  return found;
 }
 
 Bytes onnx_bundle_with_weights(Arena *arena, const OnnxModel *model, TensorSet given) {

@@ -1,9 +1,5 @@
 #include "onnx/format/writer.h"
 
-enum { ATTRIBUTE_NAME = 1, ATTRIBUTE_INTEGER = 3, ATTRIBUTE_KIND = 20 };
-enum { TENSOR_DIMS = 1, TENSOR_TYPE = 2, TENSOR_NAME = 8, TENSOR_RAW = 9 };
-enum { OPSET_DOMAIN = 1, OPSET_VERSION = 2 };
-
 static void put_varint(Text *message, uint64_t bits) {
   for (; bits >= 128; bits >>= 7) text_append(message, &(uint8_t){(uint8_t)(bits | 128)}, 1);
   text_append(message, &(uint8_t){(uint8_t)bits}, 1);
@@ -16,9 +12,13 @@ void proto_put_int(Text *message, int number, int64_t value) {
   put_varint(message, (uint64_t)value);
 }
 
-void proto_put_bytes(Text *message, int number, Bytes bytes) {
+void proto_put_length(Text *message, int number, size_t length) {
   put_tag(message, number, WIRE_BYTES);
-  put_varint(message, bytes.size);
+  put_varint(message, length);
+}
+
+void proto_put_bytes(Text *message, int number, Bytes bytes) {
+  proto_put_length(message, number, bytes.size);
   if (bytes.size) text_append(message, bytes.data, bytes.size);
 }
 
@@ -39,9 +39,9 @@ void proto_put_field(Text *message, const Field *field) {
 
 void proto_put_int_attribute(Text *node, const char *name, int64_t value) {
   Text attribute = {.arena = node->arena};
-  proto_put_string(&attribute, ATTRIBUTE_NAME, name);
-  proto_put_int(&attribute, ATTRIBUTE_INTEGER, value);
-  proto_put_int(&attribute, ATTRIBUTE_KIND, ATTRIBUTE_INT);
+  proto_put_string(&attribute, HOLDS_NAME, name);
+  proto_put_int(&attribute, HOLDS_INT, value);
+  proto_put_int(&attribute, HOLDS_TYPE, ATTRIBUTE_INT);
   proto_put_bytes(node, NODE_ATTRIBUTE, text_bytes(&attribute));
 }
 

@@ -2,19 +2,17 @@
 #pragma once
 
 #include "base/text.h"
+#include "onnx/format/fields.h"
 #include "onnx/format/model.h"
 #include "onnx/format/wire.h"
-
-// Field numbers, from onnx.proto.
-enum { MODEL_IR_VERSION = 1, MODEL_GRAPH = 7, MODEL_OPSET = 8, MODEL_FUNCTION = 25 };
-enum { GRAPH_NODE = 1, GRAPH_INITIALIZER = 5, GRAPH_INPUT = 11, GRAPH_VALUE_INFO = 13 };
-enum { NODE_INPUT = 1, NODE_OUTPUT = 2, NODE_NAME = 3, NODE_OP_TYPE = 4, NODE_ATTRIBUTE = 5, NODE_DOMAIN = 7 };
 
 static inline Bytes text_bytes(const Text *text) { return (Bytes){(const uint8_t *)text->chars, text->length}; }
 
 void proto_put_int(Text *message, int number, int64_t value);
 void proto_put_bytes(Text *message, int number, Bytes bytes);
 void proto_put_string(Text *message, int number, const char *text);
+// The start of such a field, whose bytes the caller adds.
+void proto_put_length(Text *message, int number, size_t length);
 // A field as it was read.
 void proto_put_field(Text *message, const Field *field);
 

@@ -161,6 +161,8 @@ bool try_lowering(Importer *importer, void (*body)(void *), void *argument, Erro
 
 // ---- plugin.c ----
 
+// The plugin that implements the node, or NULL.
+const ferrule_plugin *plugin_for(const Importer *importer, const OnnxNode *node);
 void lower_plugin(Lowering *l, const ferrule_plugin *plugin);
 
 // ---- support.c ----

@@ -182,7 +182,7 @@ void lower_unnoted(Scope *scope, const OnnxNode *node) {
                        .output_count = node->output_count,
                        .state = &state};
   const OnnxFunction *function = model_find_function(importer->model, node);
-  const ferrule_plugin *plugin = plugin_find(node->domain, node->op_type);
+  const ferrule_plugin *plugin = plugin_for(importer, node);
   if (plugin)
     lower_plugin(&lowering, plugin);
   else if (function)

@@ -48,6 +48,7 @@ void report_problems(const Importer *importer) {
 }
 
 int opset_of(const OnnxModel *model, const OnnxFunction *function, const OnnxNode *node) {
+  if (node->opset) return node->opset;
   const int *version = function ? table_get_string(&function->opsets, node->domain) : NULL;
   if (!version) version = table_get_string(&model->opsets, node->domain);
   if (!version && !*node->domain)
@@ -83,7 +84,7 @@ static Extent survey_graph(SupportCheck *survey, const OnnxGraph *graph, const O
   Extent extent = {graph->node_count, 1};
   for (int i = 0; i < graph->node_count && depth <= MOST_NESTING && extent.nodes <= MOST_NODES; ++i) {
     const OnnxNode *node = &graph->nodes[i];
-    if (plugin_find(node->domain, node->op_type)) continue;
+    if (plugin_for(survey->importer, node)) continue;
     const OnnxFunction *callee = model_find_function(survey->importer->model, node);
     if (callee)
       include(&extent, survey_function(survey, callee, depth + 1));

@@ -35,6 +35,7 @@
   X(random_operators, "Random numbers") \
   X(loss_operators, "Losses") \
   X(text_operators, "Text") \
+  X(ferrule_operators, "Ferrule's own") \
   X(refused_operators, "Refused")
 // clang-format on
 
