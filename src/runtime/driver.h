@@ -37,10 +37,6 @@ typedef int CudaMapType, CudaMapInterleave, CudaMapSwizzle, CudaMapPromotion, Cu
   X(DEVICE_MINOR, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 76)                                                    \
   X(DEVICE_PROCESSOR_SHARED_BYTES, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR, 81)                       \
   X(DEVICE_BLOCK_SHARED_BYTES, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, 97)                              \
-  X(FUNCTION_MAX_THREADS, CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, 0)                                                  \
-  X(FUNCTION_STATIC_SHARED_BYTES, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, 1)                                              \
-  X(FUNCTION_LOCAL_BYTES, CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES, 3)                                                       \
-  X(FUNCTION_REGISTERS, CU_FUNC_ATTRIBUTE_NUM_REGS, 4)                                                                 \
   X(FUNCTION_MAX_DYNAMIC_SHARED_BYTES, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, 8)                             \
   X(FUNCTION_LARGE_CLUSTERS, CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 14)                                  \
   X(LAUNCH_CLUSTER, CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, 4)                                                          \
@@ -144,7 +140,6 @@ typedef struct CudaFillNode {
   X(ModuleLoadData, , (CudaModule *module, const void *image)) \
   X(ModuleUnload, , (CudaModule module)) \
   X(ModuleGetFunction, , (CudaFunction *function, CudaModule module, const char *name)) \
-  X(FuncGetAttribute, , (int *value, CudaFunctionAttribute attribute, CudaFunction function)) \
   X(FuncSetAttribute, , (CudaFunction function, CudaFunctionAttribute attribute, int value)) \
   X(LaunchKernelEx, , (const CudaLaunchConfig *config, CudaFunction function, void **parameters, void **extra)) \
   X(TensorMapEncodeTiled, , \

@@ -100,20 +100,6 @@ CudaResult cuModuleGetFunction(CudaFunction *result, CudaModule module, const ch
   return DRIVER_SUCCESS;
 }
 
-CudaResult cuFuncGetAttribute(int *value, CudaFunctionAttribute attribute, CudaFunction function) {
-  ENTER(IN_CONTEXT);
-  REQUIRE_HANDLE(function, FUNCTION);
-  switch (attribute) {
-  case FUNCTION_MAX_THREADS: *value = function->facts->threads; break;
-  case FUNCTION_STATIC_SHARED_BYTES: *value = function->static_bytes; break;
-  case FUNCTION_LOCAL_BYTES: *value = 0; break;
-  case FUNCTION_REGISTERS: *value = function->grid.registers; break;
-  case FUNCTION_MAX_DYNAMIC_SHARED_BYTES: *value = function->max_dynamic_bytes; break;
-  default: return violation(INVALID_VALUE, "the stand-in lacks attribute %d", attribute);
-  }
-  return DRIVER_SUCCESS;
-}
-
 CudaResult cuFuncSetAttribute(CudaFunction function, CudaFunctionAttribute attribute, int value) {
   ENTER(IN_CONTEXT);
   REQUIRE_HANDLE(function, FUNCTION);
