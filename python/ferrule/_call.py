@@ -136,7 +136,7 @@ class Lane:
     def synchronize(self) -> None:
         if self.in_place and self.arrays.gpu is not None:
             with self.arrays.on_device():
-                check(call(library.ferrule_stream_wait, self.stream))
+                check(call(library.ferrule_stream_wait, self.stream, is_brief=True))
             self.context.check()
 
     def refuse_overlaps(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:

@@ -140,7 +140,8 @@ class Context:
         """Runs one inference from host memory, on either device, and waits for it."""
         tensors, outputs = HostTensors(inputs, self.inputs), ctypes.POINTER(_native.Tensor)()
         with self._running() as handle:
-            check(call(library.ferrule_context_run, handle, tensors.items, tensors.count, ctypes.byref(outputs)))
+            arguments = handle, tensors.items, tensors.count, ctypes.byref(outputs)
+            check(call(library.ferrule_context_run, *arguments, is_brief=not self._may_wait))
             return copy_tensors(outputs, len(self.outputs))
 
     def seed_inputs(self) -> dict[str, Array]:

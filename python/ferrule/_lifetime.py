@@ -105,13 +105,16 @@ _caught: list[BaseException] = []  # on the main thread
 _any_caught = InterruptFunction(lambda _: bool(_caught))
 
 
-def call(function: Callable[..., int], *arguments: Any) -> int:
+def call(function: Callable[..., int], *arguments: Any, is_brief: bool = False) -> int:
     """Calls a function of the library that may take long or call back, and returns its status.
 
     On the main thread, an exception from a signal handler, such as KeyboardInterrupt, cancels the call and is raised.
-    On any other, the interpreter's exit cancels it and ends the thread.
+    On any other, the interpreter's exit cancels it and ends the thread. A call that `is_brief` only waits for work of a
+    fixed length, and is spared the microseconds that watching for signals costs.
     """
     if threading.current_thread() is threading.main_thread():
+        if is_brief:
+            return function(*arguments)
         try:
             with _signals_held(_caught), _interrupted_by(_any_caught, None):
                 return function(*arguments)
