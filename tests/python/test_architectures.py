@@ -74,7 +74,9 @@ def test_kernels_compile_without_spills(ferrule: Ferrule, model: onnx.ModelProto
     log = compile_for(ferrule, model, arch, precision)
     expected = {"depthwise", "simt_gemm" if precision == "fp32" else "mma_gemm"}
     if arch == 90:
-        expected |= {"hopper_stem", "hopper_gemm"}
+        expected = {"depthwise", "hopper_stem", "hopper_gemm"}
+    elif precision != "fp32":
+        expected.add("mma_stem")
     if precision != "fp32":
         expected.add("hopper_attention" if arch == 90 and precision != "tf32" else "mma_attention")
     assert expected <= set(re.findall(r"tactic (\w+)", log))

@@ -38,8 +38,8 @@ DEPTHWISE: dict[str, Case] = {
 PLAIN: dict[str, Case] = {
     "pointwise": ("fp16", 80, (2, 64, 9, 7), 96, (1, 1), {}),
     "stem": ("fp16", 75, (1, 3, 23, 21), 20, (7, 7), {"pads": [3] * 4, "strides": [2, 2]}),
-    "paired_pixels": ("fp16", 80, (2, 3, 23, 22), 20, (7, 7), {"pads": [3] * 4, "strides": [2, 2]}),
-    "paired_pixels_even_pad": ("bf16", 86, (1, 4, 9, 30), 24, (2, 3), {"pads": [0, 2, 0, 1], "strides": [1, 2]}),
+    "paired_pixels": ("fp16", 80, (2, 3, 23, 22), 20, (6, 6), {"pads": [2] * 4, "strides": [2, 2]}),
+    "paired_voxels": ("bf16", 86, (1, 4, 3, 5, 30), 24, (2, 1, 4), {"pads": [0, 0, 2, 0, 0, 1], "strides": [1, 1, 2]}),
     "odd_channels": ("tf32", 86, (2, 21, 11, 6), 37, (3, 2), {"pads": [0, 1, 2, 0], "strides": [2, 1]}),
     "dilated": (
         "bf16",
@@ -119,7 +119,74 @@ def test_depthwise_convolution(gpu: Ferrule, rng: np.random.Generator, case: str
 
 @pytest.mark.parametrize("case", PLAIN)
 def test_convolution(gpu: Ferrule, rng: np.random.Generator, case: str) -> None:
-    assert gemm_tactic(PLAIN[case][0]) in check_convolution(gpu, rng, PLAIN[case])
+    assert gemm_tactic(PLAIN[case][0]) in check_convolution(gpu, rng, PLAIN[case], "--disable-tactics", "mma_stem")
+
+
+# The precision, the architecture, the input's shape, the filters, their taps, their attributes, and those of a pool.
+STEMS: dict[str, Any] = {
+    "seven_and_pool": ("fp16", 75, (2, 3, 45, 70), 64, (7, 7), {"pads": [3] * 4, "strides": [2, 2]}, {"pads": [1] * 4}),
+    "in_tf32": ("tf32", 80, (1, 3, 30, 31), 70, (5, 5), {"pads": [2] * 4, "strides": [2, 2]}, {"ceil_mode": 1}),
+    "grey": ("bf16", 120, (3, 1, 14, 170), 6, (5, 5), {}, {"kernel_shape": [2, 2]}),
+    "wide_stride": ("fp16", 86, (1, 4, 40, 50), 33, (7, 6), {"strides": [4, 3], "dilations": [1, 2]}, None),
+}
+
+
+@pytest.mark.parametrize("case", STEMS)
+def test_stem(gpu: Ferrule, rng: np.random.Generator, case: str) -> None:
+    precision, arch, shape, filters, taps, attributes, pool = STEMS[case]
+    feed = {"x": normal(rng, *shape)}
+    constants: dict[str, Array] = {}
+    nodes = [
+        conv(rng, constants, "x", "c", shape[1], filters, taps, **attributes),
+        helper.make_node("Relu", ["c"], ["r"]),
+    ]
+    if pool is not None:
+        nodes.append(helper.make_node("MaxPool", ["r"], ["y"], **{"kernel_shape": [3, 3], "strides": [2, 2], **pool}))
+    assert check(gpu, arch, make_model(nodes, feed, nodes[-1].output, constants), [feed], precision) == {"mma_stem"}
+
+
+@pytest.mark.parametrize(
+    ("precision", "arch", "channels", "middle", "last", "shortcut"),
+    [("fp16", 90, 64, 72, 32, True), ("fp16", 75, 24, 104, 20, False), ("tf32", 90, 20, 72, 33, False)],
+)
+def test_pointwise_layers_are_chained(
+    gpu: Ferrule,
+    rng: np.random.Generator,
+    precision: str,
+    arch: int,
+    channels: int,
+    middle: int,
+    last: int,
+    shortcut: bool,
+) -> None:
+    feed = {
+        "x": normal(rng, 3, channels, 9, 7),
+        "other": normal(rng, 3, *((64, 18, 13) if shortcut else (middle, 9, 7))),
+    }
+    constants: dict[str, Array] = {}
+    nodes = [
+        conv(rng, constants, "x", "wide", channels, middle, (1, 1)),
+        conv(rng, constants, "other", "skip", 64, middle, (1, 1), strides=[2, 2])
+        if shortcut
+        else helper.make_node("Identity", ["other"], ["skip"]),
+        helper.make_node("Add", ["wide", "skip"], ["sum"]),
+        helper.make_node("Relu", ["sum"], ["r"]),
+        conv(rng, constants, "r", "y", middle, last, (1, 1)),
+    ]
+    assert "mma_chain" in check(gpu, arch, make_model(nodes, feed, ["y"], constants), [feed], precision)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "fp32"])
+def test_a_long_k_is_split_among_blocks_while_rows_are_few(
+    gpu: Ferrule, rng: np.random.Generator, precision: str
+) -> None:
+    constants = {"w": normal(rng, 4200, 24, scale=4200**-0.5), "b": normal(rng, 24)}
+    nodes = [helper.make_node("Gemm", ["x", "w", "b"], ["y"])]
+    feeds = [{"x": normal(rng, rows, 4200)} for rows in (20, 33, 20, 100)]
+    model = make_model(nodes, feeds[0], ["y"], constants, shapes={"x": ["n", 4200]})
+    ranges = ["--min-shape", "x=20x4200", "--opt-shape", "x=20x4200", "--max-shape", "x=100x4200"]
+    report = check_engine(gpu, model, feeds, precision, "--tier", "portable", *ranges)
+    assert gpu.device == "cuda" or any("K split" in kernel["configuration"] for kernel in report["kernels"])
 
 
 @pytest.mark.parametrize("case", TRANSPOSED)
@@ -206,7 +273,13 @@ def test_every_configuration_agrees_with_the_generic_kernels(
     gpu: Ferrule, rng: np.random.Generator, case: Case
 ) -> None:
     gpu.environment["STANDIN_SKIP_REPLAYS"] = "1"
-    assert check_convolution(gpu, rng, case, "--level", "5", "--guard", "off") & {"depthwise", "mma_gemm", "simt_gemm"}
+    # The stand-in compiles slowly, and the last two cases have tilings of the second.
+    level = "5" if gpu.device == "cuda" or case[:2] == ("fp16", 90) else "4"
+    assert check_convolution(gpu, rng, case, "--level", level, "--guard", "off") & {
+        "depthwise",
+        "mma_gemm",
+        "simt_gemm",
+    }
 
 
 # The precision, the architecture, the queries, the keys, their depth, the values' width, and the mask's shape.

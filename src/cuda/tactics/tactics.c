@@ -7,7 +7,7 @@ extern const Tactic group_norm_tactic, hopper_moments_tactic, hopper_row_norm_ta
 extern const Tactic separable_tactic, excite_tactic, rotary_tactic, hopper_rotary_tactic;
 
 extern const Tactic append_tactic, decode_attention_tactic, few_rows_tactic, quantised_gemm_tactic;
-extern const Tactic hopper_gated_tactic;
+extern const Tactic mma_stem_tactic, mma_chain_tactic, hopper_gated_tactic;
 
 // Best first.
 // clang-format off
@@ -23,7 +23,9 @@ static const Tactic *const tactics[] = {
     &hopper_gemm_tactic,
     &mma_attention_tactic,
     &simt_attention_tactic,
+    &mma_stem_tactic,
     &depthwise_tactic,
+    &mma_chain_tactic,
     &mma_gemm_tactic,
     &simt_gemm_tactic,
     &group_norm_tactic,

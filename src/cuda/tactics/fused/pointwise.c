@@ -1,9 +1,7 @@
 #include "cuda/tactics/fused/pointwise.h"
 
 #include "cuda/tactics/matmul/hopper_gemm.h"
-#include "cuda/tactics/matmul/portable_gemm.h"
-
-extern const Tactic mma_gemm_tactic;
+#include "cuda/tactics/matmul/portable/portable_gemm.h"
 
 bool pointwise_of(const Group *group, Pointwise *pointwise) {
   if (group && group->tactic == &hopper_gemm_tactic) {

@@ -2,6 +2,7 @@
 #include <math.h>
 
 #include "cuda/fuser.h"
+#include "cuda/tactics/fused/pointwise.h"
 #include "cuda/tactics/matmul/hopper_gemm.h"
 #include "cuda/tactics/matmul/hopper_gemm_cost.h"
 
@@ -29,11 +30,7 @@ static bool can_follow(const Group *leading, const Group *following) {
   const Product *first = leader->sum.products, *second = follower->sum.products;
   const Operand *middle = &following->inputs.items[0];
   if (follower->sum.product_count > 1 || !second->pointwise || second->columns > WIDEST_FOLLOWER) return false;
-  // The follower's epilogue would read what is not stored yet.
-  for (int i = 1; i < following->inputs.count; ++i)
-    if (following->inputs.items[i].at.buffer == middle->at.buffer) return false;
-  return leading->outputs.count == 1 && leading->outputs.items[0].value == middle->value &&
-         leader->epilogue.column_axis == follower->epilogue.column_axis &&
+  return feeds_first_input(leading, following) && leader->epilogue.column_axis == follower->epilogue.column_axis &&
          first->columns * dtype_bytes(middle->at.type) % 16 == 0 &&
          gemm_width(leading) * dtype_bytes(middle->at.type) == 16 &&
          // The saving is the reading of the middle tensor, which a narrow one does not repay.

@@ -229,16 +229,6 @@ KernelWriter *gemm_begin_kernel(Backend *backend, const char *name, const Group 
   return k;
 }
 
-// Room for the sums of one tile for each block, and a counter for each of its warps.
-static void write_workspace(KernelWriter *k, const GemmParameters *p, int64_t blocks) {
-  Plan *plan = k->backend->plan;
-  const Size sums = size_of(blocks * p->rows * p->tiling.columns * 4), counters = size_of(blocks * p->threads / 32 * 4);
-  kernel_address(k, "workspace", DTYPE_U32, (Address){.buffer = plan_add_buffer(plan, BUFFER_ACTIVATION, 0, sums)},
-                 ACCESS_WRITE);
-  kernel_address(k, "arrivals", DTYPE_U32, (Address){.buffer = plan_add_buffer(plan, BUFFER_COUNTERS, 0, counters)},
-                 ACCESS_BOTH);
-}
-
 static const char no_gate[] =
     "struct GateShared {};\n"
     "DEVICE const u8 *gate_weights(const Arguments &) { return nullptr; }\n"
@@ -259,7 +249,7 @@ void gemm_finish_kernel(KernelWriter *k, Block *block, const Group *group, const
       p->across > 1 ? units : size_times(t->split > 1 ? units : size_min(units, size_of(most)), cluster);
   k->launch.cluster = cluster > 1 ? cluster : 0;
   k->launch.shared_bytes = gemm_shared(*p).bytes;
-  if (t->tail) write_workspace(k, p, most * cluster);
+  if (t->tail) product_write_workspace(k, most * cluster * p->rows * t->columns, most * cluster * p->threads / 32);
 
   Label *label = group_label(backend, whole, gemm_describe(backend->arena, gemm, p));
   label->bytes = size_plus(label->bytes, (int64_t)gemm->packed->weights.size << p->gated);

@@ -1,5 +1,6 @@
 // The two ways in which hopper_gemm.cuh adds up the partial sums of a tile whose K was split. Both add in a fixed
 // order.
+#include "split_sums.cuh"
 
 DEVICE u32 bits_of(f32 sum) { return bits_of_float(sum); }
 DEVICE u32 bits_of(i32 sum) { return sum; }
@@ -46,33 +47,12 @@ DEVICE void exchange(Sums &sums, SharedMemory shared, int rank, Sum (&own)[OWN_C
 
 // ---- Through global memory, for the last wave ----
 
-// Each warp leaves its sums in the workspace and counts itself in. The last of a tile's to do so takes the total and
-// gets true. No block waits for another, so they need not all be running. The counter ends at zero, as it began.
+// True for the warp that now has the sums of all the tile's pieces.
 template <class Args> DEVICE bool gather_pieces(const Args &args, const Work &work, int tail, Sums &sums) {
-  typedef Pack<Sum, 4> Four;
   constexpr int WARPS = 4 * TILE_GROUPS, FOURS = T.blocks * T.columns / 8, UNIT_FOURS = CLUSTER * WARPS * FOURS * 32;
-  const u32 lane = threadIdx.x % 32, warp = work.rank * WARPS + threadIdx.x / 32 % WARPS,
-            tile = (u32)tail / work.pieces;
-  const auto sum = [&](int four, int j) -> Sum & {
-    return sums[four / (T.columns / 8)][four % (T.columns / 8) * 4 + j];
-  };
-  Four *const workspace = (Four *)args.workspace + warp * FOURS * 32 + lane;
-#pragma unroll
-  for (int i = 0; i < FOURS; ++i) workspace[tail * UNIT_FOURS + 32 * i] = {sum(i, 0), sum(i, 1), sum(i, 2), sum(i, 3)};
-  __threadfence();
-  __syncwarp();
-  const u32 earlier = lane ? 0 : atomicInc(args.arrivals + tile * CLUSTER * WARPS + warp, work.pieces - 1);
-  if (__shfl_sync(~0u, earlier, 0) != work.pieces - 1) return false;
-  __threadfence();
-#pragma unroll
-  for (int i = 0; i < 4 * FOURS; ++i) sum(i / 4, i % 4) = 0;
-#pragma unroll 1
-  for (int piece = 0; piece < work.pieces; ++piece)
-#pragma unroll
-    for (int i = 0; i < FOURS; ++i) {
-      const Four four = workspace[(tile * work.pieces + piece) * UNIT_FOURS + 32 * i];
-#pragma unroll
-      for (int j = 0; j < 4; ++j) sum(i, j) += four.at[j];
-    }
-  return true;
+  const u32 warp = work.rank * WARPS + threadIdx.x / 32 % WARPS, tile = (u32)tail / work.pieces;
+  Pack<Sum, 4> *own = (Pack<Sum, 4> *)args.workspace + tile * work.pieces * UNIT_FOURS + warp * FOURS * 32;
+  return gather_sums<FOURS>(
+      own, UNIT_FOURS, tail - tile * work.pieces, work.pieces, args.arrivals + tile * CLUSTER * WARPS + warp,
+      [&](int four, int j) -> Sum & { return sums[four / (T.columns / 8)][four % (T.columns / 8) * 4 + j]; });
 }

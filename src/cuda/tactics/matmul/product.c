@@ -212,3 +212,11 @@ float linear_sum_bias(const LinearSum *sum, int64_t column) {
   }
   return total;
 }
+
+void product_write_workspace(KernelWriter *k, int64_t sums, int64_t counters) {
+  Plan *plan = k->backend->plan;
+  const Address workspace = {.buffer = plan_add_buffer(plan, BUFFER_ACTIVATION, 0, size_of(sums * 4))};
+  const Address arrivals = {.buffer = plan_add_buffer(plan, BUFFER_COUNTERS, 0, size_of(counters * 4))};
+  kernel_address(k, "workspace", DTYPE_U32, workspace, ACCESS_WRITE);
+  kernel_address(k, "arrivals", DTYPE_U32, arrivals, ACCESS_BOTH);
+}

@@ -1,7 +1,7 @@
 // One description of convolutions and matmuls for every tactic, and the sums of them that one accumulator can hold.
 #pragma once
 
-#include "cuda/tactic.h"
+#include "cuda/codegen/kernel.h"
 #include "eval/weight.h"
 
 // A product's second operand, where that is made of the model's constants.
@@ -86,3 +86,6 @@ LinearSum linear_sum_claim(Backend *backend, Group *group, Group *const *owners,
 
 // The sum of the constant rows at a column.
 float linear_sum_bias(const LinearSum *sum, int64_t column);
+
+// Adds `args.workspace` and `args.arrivals`, with room for so many sums and counters, for split_sums.cuh.
+void product_write_workspace(KernelWriter *k, int64_t sums, int64_t counters);

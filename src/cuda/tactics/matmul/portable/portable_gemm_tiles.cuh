@@ -6,16 +6,27 @@
 
 #include "chunks.cuh"
 
-constexpr int BM = WARPS_M * WM, BN = WARPS_N * WN, THREADS = 32 * WARPS_M * WARPS_N;
-constexpr int PER_CHUNK = 16 / ELEMENT_BYTES, DEPTH = KB / ELEMENT_BYTES, AXES = SPATIAL ? SPATIAL : 1;
-constexpr int A_CHUNKS = KB / 16, A_ROWS_PER_PASS = THREADS / A_CHUNKS;
+constexpr BlockTiling T = P.tiling;
+constexpr BlockShared SHARED = block_shared(P);
+constexpr int WM = T.warp_rows, WN = T.warp_columns, KB = T.step_bytes;
+constexpr int PER_CHUNK = CHUNK_BYTES / P.element_bytes, DEPTH = KB / P.element_bytes, AXES = P.spatial ? P.spatial : 1;
+constexpr int A_CHUNKS = KB / CHUNK_BYTES, B_CHUNKS = P.b_transposed ? P.columns / PER_CHUNK : A_CHUNKS; // in a row
+constexpr int A_ROWS_PER_PASS = P.threads / A_CHUNKS, A_PASSES = (P.rows + A_ROWS_PER_PASS - 1) / A_ROWS_PER_PASS;
+constexpr int B_ROWS_PER_PASS = P.threads / B_CHUNKS,
+              B_PASSES = (SHARED.b_rows + B_ROWS_PER_PASS - 1) / B_ROWS_PER_PASS;
 
-// A B that has its columns innermost stays so, in rows that are padded against bank conflicts.
-constexpr int B_CHUNKS = B_TRANSPOSED ? BN / PER_CHUNK : A_CHUNKS, B_ROWS = B_TRANSPOSED ? DEPTH : BN;
-constexpr int B_PITCH = B_TRANSPOSED ? (BN + 8) * ELEMENT_BYTES : KB, B_ROWS_PER_PASS = THREADS / B_CHUNKS;
-constexpr int A_PASSES = (BM + A_ROWS_PER_PASS - 1) / A_ROWS_PER_PASS;
-constexpr int B_PASSES = (B_ROWS + B_ROWS_PER_PASS - 1) / B_ROWS_PER_PASS;
-constexpr int A_BYTES = BM * KB, STAGE_BYTES = A_BYTES + B_ROWS * B_PITCH;
+static_assert(WM % 16 == 0 && WN % 16 == 0 && P.rows == T.warps_m * WM && P.columns == T.warps_n * WN, "");
+static_assert((P.threads & (P.threads - 1)) == 0 && A_ROWS_PER_PASS % 8 == 0, "each pass has the first one's swizzle");
+static_assert(KB == 64 || KB == 128, "");
+
+// Tensor cores leave results 2q and 2q + 1 of every 8 with the q-th lane of four. For a direct epilogue, B's rows are
+// put in an order that gives each lane a vector of neighbouring columns. It only moves bits, so the order of a sum of
+// rows with different bits is the sum of their orders.
+DEVICE int column_of_row(u32 row) {
+  if (!T.direct) return row;
+  const u32 within = row % (4 * P.width);
+  return row - within + within % 8 / 2 * P.width + within / 8 * 2 + within % 2;
+}
 
 // The place of a chunk in a tile with K innermost. Eight rows' chunks of one number fall in different banks.
 DEVICE u32 swizzled(u32 row, u32 chunk) { return row * KB + (chunk ^ row / (128 / KB) % A_CHUNKS) * 16; }
@@ -25,15 +36,25 @@ DEVICE u32 swizzled(u32 row, u32 chunk) { return row * KB + (chunk ^ row / (128 
 // `part` is the matrix of a batch, or the phase of a transposed convolution.
 struct Tile {
   int row, column, group, part;
+  int number, piece, first_step, end_step;
 };
+
+DEVICE Tile tile_at(const Arguments &args, u32 place) {
+  const u32 column_tiles = (args.columns + P.columns - 1) / P.columns, rest = place / column_tiles;
+  const int column = place % column_tiles * P.columns;
+  if (!P.batched)
+    return {int(rest / P.groups / P.phases * P.rows), column, int(rest % P.groups), int(rest / P.groups % P.phases)};
+  const u32 row_tiles = (args.rows + P.rows - 1) / P.rows;
+  return {int(rest % row_tiles * P.rows), column, 0, int(rest / row_tiles)};
+}
 
 DEVICE Tile tile_of_block(const Arguments &args) {
   const u32 place = args.backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
-  const u32 column_tiles = (args.columns + BN - 1) / BN, rest = place / column_tiles;
-  const int column = place % column_tiles * BN;
-  if (!BATCHED) return {int(rest / GROUPS / PHASES * BM), column, int(rest % GROUPS), int(rest / GROUPS % PHASES)};
-  const u32 row_tiles = (args.rows + BM - 1) / BM;
-  return {int(rest % row_tiles * BM), column, 0, int(rest / row_tiles)};
+  const u32 steps = (args.chunks + A_CHUNKS - 1) / A_CHUNKS;
+  Tile tile = tile_at(args, place / args.pieces);
+  tile.number = place / args.pieces, tile.piece = place % args.pieces;
+  tile.first_step = tile.piece * steps / args.pieces, tile.end_step = (tile.piece + 1) * steps / args.pieces;
+  return tile;
 }
 
 // A transposed convolution is one plain convolution for each phase: the outputs whose position leaves one residue by
@@ -44,9 +65,9 @@ struct Phase {
 
 DEVICE Phase phase_of(const Arguments &args, int which, u32 phases) {
   const Axis a = axis_of(args, which);
-  if (!TRANSPOSED) return {a.output, 0, a.stride, -a.before, a.dilation, a.taps};
+  if (!P.transposed) return {a.output, 0, a.stride, -a.before, a.dilation, a.taps};
 #pragma unroll
-  for (int i = SPATIAL - 1; i > 0; --i)
+  for (int i = P.spatial - 1; i > 0; --i)
     if (i > which) phases /= axis_of(args, i).stride;
   const int phase = phases % a.stride, residue = ((phase - a.before) % a.stride + a.stride) % a.stride;
   int first_tap = 0;
@@ -74,15 +95,16 @@ DEVICE u32 row_of_pass(const Arguments &args, Tile tile, int pass) {
 }
 
 DEVICE void find_source(const Arguments &args, Tile tile, Source &s) {
-  s.a = (const Chunk *)args.a + (BATCHED ? a_batch_offset(args, tile.part) : tile.group * (args.channels / PER_CHUNK));
+  s.a =
+      (const Chunk *)args.a + (P.batched ? a_batch_offset(args, tile.part) : tile.group * (args.channels / PER_CHUNK));
 #pragma unroll
-  for (int i = 0; i < SPATIAL; ++i) s.phases[i] = phase_of(args, i, tile.part);
+  for (int i = 0; i < P.spatial; ++i) s.phases[i] = phase_of(args, i, tile.part);
 #pragma unroll
   for (int pass = 0; pass < A_PASSES; ++pass) {
     u32 rest = row_of_pass(args, tile, pass);
     s.rows[pass] = 0;
 #pragma unroll
-    for (int i = SPATIAL - 1; i >= 0; --i) {
+    for (int i = P.spatial - 1; i >= 0; --i) {
       s.positions[pass][i] = int(rest % s.phases[i].positions) * s.phases[i].scale + s.phases[i].shift;
       s.rows[pass] += s.positions[pass][i] * (Offset)axis_of(args, i).step;
       rest /= s.phases[i].positions;
@@ -90,30 +112,31 @@ DEVICE void find_source(const Arguments &args, Tile tile, Source &s) {
     s.rows[pass] += (Offset)rest * (Offset)args.a_step;
   }
 
-  const int row = threadIdx.x / B_CHUNKS, chunk = threadIdx.x % B_CHUNKS;
+  const int row = column_of_row(threadIdx.x / B_CHUNKS), chunk = threadIdx.x % B_CHUNKS;
   s.b = (const Chunk *)args.b + chunk + (i64)row * args.b_step +
-        (BATCHED ? b_batch_offset(args, tile.part)
-                 : (i64)(tile.part * GROUPS + tile.group) * args.columns * args.b_step) +
-        (B_TRANSPOSED ? tile.column / PER_CHUNK : (i64)tile.column * args.b_step);
-  s.columns_left = args.columns - tile.column - (B_TRANSPOSED ? chunk * PER_CHUNK : row);
+        (P.batched ? b_batch_offset(args, tile.part)
+                   : (i64)(tile.part * P.groups + tile.group) * args.columns * args.b_step) +
+        (P.b_transposed ? tile.column / PER_CHUNK : (i64)tile.column * args.b_step);
+  s.columns_left = args.columns - tile.column - (P.b_transposed ? chunk * PER_CHUNK : row);
 }
 
 // ---- Copying ----
 
 // Of a thread's chunks, A's come first.
 DEVICE bool has_chunk(int number) {
-  return number < A_PASSES ? BM >= A_ROWS_PER_PASS || threadIdx.x / A_CHUNKS < BM
-                           : B_ROWS >= B_ROWS_PER_PASS || threadIdx.x / B_CHUNKS < B_ROWS;
+  const int rows_left = P.rows - number * A_ROWS_PER_PASS;
+  return number < A_PASSES ? rows_left >= A_ROWS_PER_PASS || threadIdx.x / A_CHUNKS < rows_left
+                           : SHARED.b_rows >= B_ROWS_PER_PASS || threadIdx.x / B_CHUNKS < SHARED.b_rows;
 }
 
 DEVICE u32 chunk_place(int number) {
   const u32 first = swizzled(threadIdx.x / A_CHUNKS, threadIdx.x % A_CHUNKS);
   if (number < A_PASSES) return first + number * A_ROWS_PER_PASS * KB;
-  return A_BYTES + (number - A_PASSES) * B_ROWS_PER_PASS * B_PITCH +
-         (B_TRANSPOSED ? threadIdx.x / B_CHUNKS * B_PITCH + threadIdx.x % B_CHUNKS * 16 : first);
+  return SHARED.a_bytes + (number - A_PASSES) * B_ROWS_PER_PASS * SHARED.b_pitch +
+         (P.b_transposed ? threadIdx.x / B_CHUNKS * SHARED.b_pitch + threadIdx.x % B_CHUNKS * 16 : first);
 }
 
-// A step's chunks go through fetch for each, and then commit. Once wait returns, all but the latest STAGES - 2 steps
+// A step's chunks go through fetch for each, and then commit. Once wait returns, all but the latest stages - 2 steps
 // are in shared memory.
 #if __CUDA_ARCH__ >= 800
 struct Copier {
@@ -122,7 +145,7 @@ struct Copier {
       async_copy<CACHED>(shared_address(dynamic_shared()) + stage + chunk_place(number), from, bytes);
   }
   __device__ __forceinline__ void commit() { async_commit(); }
-  __device__ __forceinline__ void wait(u32) { async_wait<STAGES - 2>(); }
+  __device__ __forceinline__ void wait(u32) { async_wait<T.stages - 2>(); }
 };
 #else
 // Without asynchronous copies, the next step waits in registers.
@@ -130,7 +153,7 @@ struct Copier {
   Chunk held[A_PASSES + B_PASSES];
 
   template <bool CACHED> __device__ __forceinline__ void fetch(u32, int number, const Chunk *from, int bytes) {
-    held[number] = load_chunk<RAGGED>(from, has_chunk(number) ? bytes : 0);
+    held[number] = load_chunk<P.ragged>(from, has_chunk(number) ? bytes : 0);
   }
   __device__ __forceinline__ void commit() {}
   __device__ __forceinline__ void wait(u32 stage) {
@@ -143,95 +166,82 @@ struct Copier {
 
 // How much of a chunk is wanted, if a row has this many elements from there on.
 DEVICE int chunk_bytes(int elements) {
-  return RAGGED ? max(min(elements, PER_CHUNK), 0) * ELEMENT_BYTES : elements > 0 ? 16 : 0;
+  return P.ragged ? max(min(elements, PER_CHUNK), 0) * P.element_bytes : elements > 0 ? 16 : 0;
 }
 
-DEVICE void fetch_a(const Arguments &args, const Source &s, int step, u32 stage, Copier &copier) {
+DEVICE void fetch_a(const Arguments &args, const Source &s, int step, bool wanted, u32 stage, Copier &copier) {
   const u32 per_tap = (args.channels + PER_CHUNK - 1) / PER_CHUNK, own = threadIdx.x % A_CHUNKS;
   // Where steps do not straddle taps, the tap is the same for all threads, which is cheaper.
-  u32 tap = !SPATIAL ? 0 : (step * A_CHUNKS + (per_tap % A_CHUNKS ? own : 0)) / per_tap;
+  u32 tap = !P.spatial ? 0 : (step * A_CHUNKS + (per_tap % A_CHUNKS ? own : 0)) / per_tap;
   const int chunk = step * A_CHUNKS + own - tap * per_tap;
   Offset offset = chunk;
   int moves[AXES];
-  bool wanted = true;
 #pragma unroll
-  for (int i = SPATIAL - 1; i >= 0; --i) {
+  for (int i = P.spatial - 1; i >= 0; --i) {
     const Axis axis = axis_of(args, i);
     const int slot = i ? tap % axis.slots() : tap;
     tap /= axis.slots();
-    if (TRANSPOSED || (i == 0 && per_tap % A_CHUNKS)) wanted &= slot < s.phases[i].slots;
+    if (P.transposed || (i == 0 && per_tap % A_CHUNKS)) wanted &= slot < s.phases[i].slots;
     moves[i] = slot * s.phases[i].pace;
     offset += moves[i] * (Offset)axis.step;
   }
-  const bool whole = SPATIAL ? !RAGGED : WHOLE_STEPS;
+  const bool whole = P.spatial ? !P.ragged : P.whole_steps;
   const int bytes = whole ? 16 : chunk_bytes(args.channels - chunk * PER_CHUNK);
 #pragma unroll
   for (int pass = 0; pass < A_PASSES; ++pass) {
     bool inside = wanted;
 #pragma unroll
-    for (int i = 0; i < SPATIAL; ++i)
+    for (int i = 0; i < P.spatial; ++i)
       if (axis_of(args, i).padded) inside &= (u32)(s.positions[pass][i] + moves[i]) < (u32)axis_of(args, i).input;
-    copier.fetch<REREAD>(stage, pass, s.a + (s.rows[pass] + offset), inside ? bytes : 0);
+    copier.fetch<P.reread>(stage, pass, s.a + (s.rows[pass] + offset), inside ? bytes : 0);
   }
 }
 
-#if SHORTCUT_CHUNKS
 // A second product of one tap takes the last steps, so that a sum of two convolutions is one GEMM.
-DEVICE void fetch_shortcut(const Arguments &args, Tile tile, Source &s, int step, u32 stage, Copier &copier) {
+DEVICE void fetch_rows(const Arguments &args, Tile tile, Source &s, int step, bool wanted, u32 stage, Copier &copier) {
+  const int own_steps = (args.chunks - P.shortcut_chunks) / A_CHUNKS;
+  if (!P.shortcut_chunks || step < own_steps) return fetch_a(args, s, step, wanted, stage, copier);
 #pragma unroll
-  for (int pass = 0; step == 0 && pass < A_PASSES; ++pass)
+  for (int pass = 0; step == max(own_steps, tile.first_step) && pass < A_PASSES; ++pass)
     s.rows[pass] = shortcut_offset(args, row_of_pass(args, tile, pass)) + threadIdx.x % A_CHUNKS;
 #pragma unroll
   for (int pass = 0; pass < A_PASSES; ++pass)
-    copier.fetch<false>(stage, pass, (const Chunk *)args.shortcut + (s.rows[pass] + step * A_CHUNKS), 16);
+    copier.fetch<false>(stage, pass, shortcut_of(args) + (s.rows[pass] + (step - own_steps) * A_CHUNKS),
+                        wanted ? 16 : 0);
 }
-#endif
 
 // Packed weights are padded with zeros to whole steps.
-DEVICE void fetch_b(const Arguments &args, const Source &s, int step, u32 stage, Copier &copier) {
+DEVICE void fetch_b(const Arguments &args, const Source &s, int step, bool wanted, u32 stage, Copier &copier) {
   const int depth_left = args.channels - step * DEPTH;
-  const Chunk *from = s.b + (B_TRANSPOSED ? (i64)step * DEPTH * args.b_step : step * A_CHUNKS);
+  const Chunk *from = s.b + (P.b_transposed ? (i64)step * DEPTH * args.b_step : step * A_CHUNKS);
 #pragma unroll
   for (int pass = 0; pass < B_PASSES; ++pass) {
-    const int down = pass * B_ROWS_PER_PASS;
+    const int down = column_of_row(pass * B_ROWS_PER_PASS);
     int bytes;
-    if (B_TRANSPOSED)
-      bytes = WHOLE_STEPS || down + int(threadIdx.x / B_CHUNKS) < depth_left ? chunk_bytes(s.columns_left) : 0;
-    else if (!WHOLE_COLUMNS && down >= s.columns_left)
+    if (P.b_transposed)
+      bytes = P.whole_steps || down + int(threadIdx.x / B_CHUNKS) < depth_left ? chunk_bytes(s.columns_left) : 0;
+    else if (!P.whole_columns && down >= s.columns_left)
       bytes = 0;
     else
-      bytes = !BATCHED || WHOLE_STEPS ? 16 : chunk_bytes(depth_left - int(threadIdx.x % A_CHUNKS) * PER_CHUNK);
-    copier.fetch<false>(stage, A_PASSES + pass, from + (i64)down * args.b_step, bytes);
+      bytes = !P.batched || P.whole_steps ? 16 : chunk_bytes(depth_left - int(threadIdx.x % A_CHUNKS) * PER_CHUNK);
+    copier.fetch<false>(stage, A_PASSES + pass, from + (i64)down * args.b_step, wanted ? bytes : 0);
   }
 }
 
-DEVICE void fetch_step(const Arguments &args, Tile tile, Source &s, int step, u32 stage, Copier &copier) {
-  fetch_b(args, s, step, stage, copier);
-#if SHORTCUT_CHUNKS
-  const int own_steps = (args.chunks - SHORTCUT_CHUNKS) / A_CHUNKS;
-  if (step >= own_steps) return fetch_shortcut(args, tile, s, step - own_steps, stage, copier);
-#endif
-  fetch_a(args, s, step, stage, copier);
-}
-
-// The first blocks bring the next kernel's weights into L2 between them.
-DEVICE void prefetch_next_weights(const Arguments &args) {
-  constexpr u32 LINE = 128, MOST_BLOCKS = 128;
-  if (blockIdx.x >= MOST_BLOCKS) return;
-#pragma unroll 1
-  for (u32 at = (blockIdx.x * THREADS + threadIdx.x) * LINE; at < args.next0_bytes;
-       at += min(gridDim.x, MOST_BLOCKS) * THREADS * LINE)
-    prefetch_to_l2(args.next0 + at);
+// A step that is not `wanted` reads nothing, and leaves zeros.
+DEVICE void fetch_step(const Arguments &args, Tile tile, Source &s, int step, bool wanted, u32 stage, Copier &copier) {
+  fetch_b(args, s, step, wanted, stage, copier);
+  fetch_rows(args, tile, s, step, wanted, stage, copier);
 }
 
 // The row of the result that a row of the tile's part is, or -1 if there is none.
 DEVICE int result_row(const Arguments &args, Tile tile, int row) {
   if (row >= args.rows) return -1;
-  if (!TRANSPOSED) return BATCHED ? tile.part * args.rows + row : row;
+  if (!P.transposed) return P.batched ? tile.part * args.rows + row : row;
   u32 rest = row, result = 0, scale = 1;
   bool inside = true;
 #pragma unroll
-  for (int i = SPATIAL - 1; i >= 0; --i) {
+  for (int i = P.spatial - 1; i >= 0; --i) {
     const Axis axis = axis_of(args, i);
     const Phase phase = phase_of(args, i, tile.part);
     const int position = rest % phase.positions * axis.stride + phase.residue;

@@ -1,5 +1,5 @@
 // The portable tier's convolution and matmul, as two tactics: on tensor cores, and in exact FP32.
-#include "cuda/tactics/matmul/portable_gemm.h"
+#include "cuda/tactics/matmul/portable/portable_gemm.h"
 
 // ---- Weights ----
 
@@ -18,27 +18,40 @@ static TapPlace place_of_tap(const PortableGemm *gemm, int64_t tap) {
                     slot * round_up(gemm->channels.constant * tiled_element_bytes(gemm), CHUNK_BYTES)};
 }
 
-static void pack(PortableGemm *gemm) {
-  const int64_t columns = gemm->sum.bias_count || !gemm->batched ? gemm->groups * gemm->columns.constant : 0;
-  float *bias = arena_new(gemm->arena, float, columns + WIDEST_BLOCK);
-  for (int64_t column = 0; column < columns; ++column) bias[column] = linear_sum_bias(&gemm->sum, column);
-  gemm->bias = (Bytes){(const uint8_t *)bias, (size_t)(columns + WIDEST_BLOCK) * sizeof *bias};
-  if (gemm->batched) return;
-  const PackedLayout layout = {.step_bytes = CHUNK_BYTES,
-                               .step_stride = CHUNK_BYTES,
-                               .row_stride = tiled_packed_chunks(gemm) * CHUNK_BYTES,
-                               .slab_groups = gemm->merged,
-                               .slab_rows = gemm->columns.constant};
-  const size_t size = (size_t)(gemm->parts.constant * columns * layout.row_stride);
-  uint8_t *bytes = arena_alloc(gemm->arena, size, 1);
+Bytes tiled_pack_weights(const PortableGemm *gemm, const PackedLayout *layout, int64_t size) {
+  uint8_t *bytes = arena_alloc(gemm->arena, (size_t)size, 1);
   Arena *scratch = arena_open();
   TapPlace *taps = arena_new(scratch, TapPlace, gemm->product.tap_count);
   for (int64_t tap = 0; tap < gemm->product.tap_count; ++tap) taps[tap] = place_of_tap(gemm, tap);
-  product_pack(&gemm->product, gemm->format, &layout, taps, bytes);
+  product_pack(&gemm->product, gemm->format, layout, taps, bytes);
   const TapPlace after = {0, (tiled_chunks(gemm).constant - tiled_shortcut_chunks(gemm)) * CHUNK_BYTES};
-  if (gemm->shortcut) product_pack(gemm->shortcut, gemm->format, &layout, &after, bytes);
+  if (gemm->shortcut) product_pack(gemm->shortcut, gemm->format, layout, &after, bytes);
   arena_close(scratch);
-  gemm->weights = (Bytes){bytes, size};
+  return (Bytes){bytes, (size_t)size};
+}
+
+Bytes tiled_pack_bias(const PortableGemm *gemm) {
+  const int64_t columns = gemm->sum.bias_count || !gemm->batched ? gemm->groups * gemm->columns.constant : 0;
+  float *bias = arena_new(gemm->arena, float, columns + WIDEST_BLOCK);
+  for (int64_t column = 0; column < columns; ++column) bias[column] = linear_sum_bias(&gemm->sum, column);
+  return (Bytes){(const uint8_t *)bias, (size_t)(columns + WIDEST_BLOCK) * sizeof *bias};
+}
+
+static PackedLayout layout_of(const PortableGemm *gemm) {
+  return (PackedLayout){.step_bytes = CHUNK_BYTES,
+                        .step_stride = CHUNK_BYTES,
+                        .row_stride = tiled_packed_chunks(gemm) * CHUNK_BYTES,
+                        .slab_groups = gemm->merged,
+                        .slab_rows = gemm->columns.constant};
+}
+
+static void pack(PortableGemm *gemm) {
+  gemm->bias = tiled_pack_bias(gemm);
+  if (gemm->batched) return;
+  if (gemm->merged > 1) gemm->repair = repair_prepare(gemm->arena, &gemm->sum, gemm->format);
+  const PackedLayout layout = layout_of(gemm);
+  const int64_t rows = gemm->parts.constant * gemm->groups * gemm->columns.constant;
+  gemm->weights = tiled_pack_weights(gemm, &layout, rows * layout.row_stride);
 }
 
 // ---- Operands ----
@@ -91,30 +104,39 @@ static bool offsets_are_narrow(const PortableGemm *gemm, const Operand *a) {
   return reach / tiled_per_chunk(gemm) < 1 << 30;
 }
 
+void tiled_write_rows(KernelWriter *k, const Group *group) {
+  const PortableGemm *gemm = group->detail;
+  const Operand *a = &group->inputs.items[0], *other = gemm->shortcut ? a + 1 : a;
+  const unsigned row_axes = ((1u << a->value->shape.rank) - 1) & ~(1u << gemm->epilogue.column_axis);
+  kernel_pointer(k, "a", &a->at, ACCESS_READ);
+  kernel_size(k, "a_step", stride_in_chunks(gemm, a, row_axis(gemm, &a->value->shape)));
+  kernel_int(k, "rows", gemm->rows);
+  if (gemm->shortcut) kernel_pointer(k, "shortcut", &other->at, ACCESS_READ);
+  text_printf(&k->functions,
+              "DEVICE const Pack<u32, 4> *shortcut_of(const Arguments &args) { return (const Pack<u32, 4> *)%s; }\n",
+              gemm->shortcut ? "args.shortcut" : "args.a");
+  write_offset(k, gemm, "shortcut_offset", other, gemm->shortcut ? gemm->shortcut->node : gemm->node,
+               gemm->shortcut ? row_axes : 0);
+}
+
 static void write_operands(KernelWriter *k, const Group *group) {
   const PortableGemm *gemm = group->detail;
   const Operand *a = &group->inputs.items[0], *b = gemm->batched || gemm->shortcut ? a + 1 : a;
-  kernel_pointer(k, "a", &a->at, ACCESS_READ);
+  tiled_write_rows(k, group);
   if (gemm->batched)
     kernel_pointer(k, "b", &b->at, ACCESS_READ);
   else
     kernel_weights(k, "b", DTYPE_U8, gemm->weights);
   kernel_weights(k, "bias", DTYPE_F32, gemm->bias);
-  kernel_size(k, "a_step", stride_in_chunks(gemm, a, row_axis(gemm, &a->value->shape)));
   kernel_size(k, "b_step",
               gemm->batched ? stride_in_chunks(gemm, b, b->value->shape.rank - 1 - gemm->b_transposed)
                             : size_of(tiled_packed_chunks(gemm)));
-  kernel_int(k, "rows", gemm->rows);
   kernel_size(k, "columns", gemm->columns);
   kernel_size(k, "channels", gemm->channels);
   kernel_size(k, "chunks", tiled_chunks(gemm));
   const unsigned all_axes = (1u << a->value->shape.rank) - 1, batch_axes = gemm->batched ? all_axes >> 2 : 0;
   write_offset(k, gemm, "a_batch_offset", a, gemm->node, batch_axes);
   write_offset(k, gemm, "b_batch_offset", b, gemm->node, batch_axes);
-  if (gemm->shortcut) {
-    kernel_pointer(k, "shortcut", &b->at, ACCESS_READ);
-    write_offset(k, gemm, "shortcut_offset", b, gemm->shortcut->node, all_axes & ~(1u << gemm->epilogue.column_axis));
-  }
   kernel_neighbours(k);
   conv_write_axes(k, gemm->node, &a->at, gemm->spatial, tiled_per_chunk(gemm));
   text_printf(&k->code, "typedef %s Offset;\n",
@@ -123,38 +145,11 @@ static void write_operands(KernelWriter *k, const Group *group) {
 
 // ---- Emitting ----
 
-static bool is_multiple(Size size, int64_t unit) { return size_divides(size, size_of(unit), NULL); }
-
-static void write_constants(KernelWriter *k, const PortableGemm *gemm, const BlockTiling *t, const BlockNeeds *n) {
-  const int size = tiled_element_bytes(gemm), per_chunk = tiled_per_chunk(gemm);
-  const KernelConstant constants[] = {
-      {"WARPS_M", t->warps_m},
-      {"WARPS_N", t->warps_n},
-      {"WM", t->warp_rows},
-      {"WN", t->warp_columns},
-      {"KB", t->step_bytes},
-      {"STAGES", t->stages},
-      {"OCCUPANCY", n->occupancy},
-      {"WIDTH", n->width},
-      {"AHEAD", n->ahead},
-      {"ELEMENT_BYTES", size},
-      {"SPATIAL", gemm->spatial},
-      {"TRANSPOSED", gemm->product.transposed && gemm->spatial},
-      {"GROUPS", gemm->groups},
-      {"PHASES", gemm->batched ? 1 : gemm->parts.constant},
-      {"BATCHED", gemm->batched},
-      {"B_TRANSPOSED", gemm->b_transposed},
-      {"SHORTCUT_CHUNKS", tiled_shortcut_chunks(gemm)},
-      {"HAS_BIAS", gemm->sum.bias_count > 0},
-      // A row may end within a chunk.
-      {"RAGGED",
-       !is_multiple(gemm->channels, per_chunk) || (gemm->b_transposed && !is_multiple(gemm->columns, per_chunk))},
-      {"WHOLE_STEPS", is_multiple(gemm->channels, t->step_bytes / size)},
-      {"WHOLE_COLUMNS", is_multiple(gemm->columns, n->columns)},
-      // Neighbouring taps follow each other so closely that L1 still has their pixels.
-      {"REREAD", gemm->slots > 1 && gemm->channels.constant * size <= WIDEST_STEP_BYTES}};
-  kernel_define_all(k, constants, COUNT_OF(constants));
-  if (gemm->format.name) text_printf(&k->defines, "#define MMA mma_%s\n", gemm->format.name);
+bool tiled_shares_cache_lines(const Group *group, int columns) {
+  enum { LINE_BYTES = 128 };
+  const PortableGemm *gemm = group->detail;
+  const int64_t per_line = LINE_BYTES / dtype_bytes(group->outputs.items[0].at.type);
+  return columns % per_line || !size_divides(gemm->columns, size_of(per_line), NULL);
 }
 
 // With dependent launch, blocks start while the kernel before is ending, and would crowd onto the first processors to
@@ -169,27 +164,38 @@ static int64_t bytes_that_spread(const Backend *backend, const PortableGemm *gem
          target->reserved_shared_bytes + 128;
 }
 
+// Room for each block's sums, and a counter for each of its warps.
+static void write_workspace(KernelWriter *k, const BlockParameters *p, Size blocks) {
+  const int64_t most = min_i64(size_upper_bound(blocks), (int64_t)k->backend->target.processors * p->tiling.split);
+  product_write_workspace(k, most * p->rows * p->columns, most * p->threads / 32);
+}
+
 static void emit(Backend *backend, Block *block, const Group *group, const Configuration *configuration) {
   static const char *const names[2][2] = {{"simt_matmul", "simt_conv"}, {"mma_matmul", "mma_conv"}};
   PortableGemm *gemm = group->detail;
   BlockTiling t;
   memcpy(&t, configuration->knobs, sizeof t);
-  const BlockNeeds n = tiled_needs(backend, group, &t);
+  const BlockParameters p = tiled_parameters(backend, group, &t);
+  const Size pieces = tiled_pieces(backend, gemm, &p), blocks = size_mul(tiled_tiles(gemm, &p), pieces);
   if (!gemm->bias.size) pack(gemm);
+  if (!gemm->batched && !gemm->shortcut)
+    product_note_packed(backend, &gemm->product, (PackedMatrix){gemm->weights, gemm->format.storage, layout_of(gemm)});
 
   KernelWriter *k = kernel_begin(backend, names[gemm->format.name != NULL][gemm->node->op == OP_CONV]);
-  write_constants(k, gemm, &t, &n);
+  kernel_parameters(k, "portable_gemm_parameters.cuh", BlockParameters, "P", &p);
+  if (gemm->format.name) text_printf(&k->defines, "#define MMA mma_%s\n", gemm->format.name);
   write_operands(k, group);
-  epilogue_write(k, group, &gemm->epilogue, n.width);
+  kernel_size(k, "pieces", pieces);
+  if (t.split) write_workspace(k, &p, blocks);
+  epilogue_write(k, group, &gemm->epilogue, p.width);
+  repair_write(k, &gemm->repair, &gemm->product, &group->inputs.items[0]);
   text_printf(&k->code, "typedef %s Sum;\n#include \"portable_gemm.cuh\"\n",
               device_type(format_sum_type(gemm->format)));
-  k->launch.grid[0] = tiled_blocks(gemm, &n);
-  k->launch.threads = n.threads;
-  k->launch.shared_bytes = (int)max_i64(n.shared_bytes, bytes_that_spread(backend, gemm, &t, k->launch.grid[0]));
-  Label *label = group_label(backend, group,
-                             kernel_text(k, "%s %dx%d tiles, %d warps, %d stages of %d bytes, %d per SM",
-                                         gemm->format.name ? gemm->format.name : "f32", n.rows, n.columns,
-                                         n.threads / 32, t.stages, t.step_bytes, n.occupancy));
+  k->launch.grid[0] = blocks;
+  k->launch.threads = p.threads;
+  k->launch.shared_bytes = (int)max_i64(block_shared(p).bytes, bytes_that_spread(backend, gemm, &t, blocks));
+  k->reads_late = tiled_shares_cache_lines(group, t.warp_columns);
+  Label *label = group_label(backend, group, tiled_describe(backend->arena, gemm, &p));
   label->bytes = size_plus(label->bytes, (int64_t)gemm->weights.size);
   kernel_finish(k, block, label);
 }

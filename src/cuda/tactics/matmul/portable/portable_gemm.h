@@ -1,12 +1,17 @@
-// What the files of the two tactics for cuda/tactics/matmul/portable_gemm.cuh share.
+// What the files of the two tactics for portable_gemm.cuh share.
 #pragma once
 
 #include "cuda/codegen/epilogue.h"
 #include "cuda/codegen/wgmma.h"
 #include "cuda/tactics/conv_geometry.h"
 #include "cuda/tactics/matmul/packing.h"
+#include "cuda/tactics/matmul/repair.h"
 
-enum { CHUNK_BYTES = 16, WIDEST_STEP_BYTES = 128, WIDEST_BLOCK = 256 };
+#include "cuda/tactics/matmul/portable/portable_gemm_parameters.cuh"
+
+extern const Tactic mma_gemm_tactic;
+
+enum { WIDEST_STEP_BYTES = 128, WIDEST_BLOCK = 256 };
 
 // `parts` x `groups` products of `rows` x K and K x `columns`, where K is `slots` taps of `channels`.
 typedef struct PortableGemm {
@@ -23,7 +28,8 @@ typedef struct PortableGemm {
   const Product *shortcut; // a second product, of one tap, whose channels come after K; or NULL
   Epilogue epilogue;
   Arena *arena;
-  Bytes weights, bias; // packed on first use
+  Bytes weights, bias; // packed on first use, like what follows
+  Repair repair;
 } PortableGemm;
 
 static inline int tiled_element_bytes(const PortableGemm *gemm) { return dtype_bytes(gemm->format.storage); }
@@ -42,22 +48,33 @@ static inline int64_t tiled_packed_chunks(const PortableGemm *gemm) {
   return round_up(tiled_chunks(gemm).constant, WIDEST_STEP_BYTES / CHUNK_BYTES);
 }
 
-// The knobs of a Configuration.
-typedef struct BlockTiling {
-  int warps_m, warps_n, warp_rows, warp_columns, step_bytes, stages;
-} BlockTiling;
+static inline bool tiled_promotes(const PortableGemm *gemm) {
+  return gemm->format.storage == DTYPE_F8_E4M3FN && tiled_chunks(gemm).constant * CHUNK_BYTES > FP8_PROMOTION_DEPTH;
+}
 
-// What follows from them.
-typedef struct BlockNeeds {
-  int rows, columns, threads, shared_bytes, registers, occupancy;
-  int width, ahead; // of the epilogue
-} BlockNeeds;
+// ---- portable_gemm_claim.c ----
 
-// portable_gemm_claim.c
 bool tiled_claim_with_mma(Backend *backend, Node *anchor, Group *const *owners, Group *group);
 bool tiled_claim_exactly(Backend *backend, Node *anchor, Group *const *owners, Group *group);
 
-// portable_gemm_tilings.c
-BlockNeeds tiled_needs(const Backend *backend, const Group *group, const BlockTiling *tiling);
-Size tiled_blocks(const PortableGemm *gemm, const BlockNeeds *needs);
+// ---- portable_gemm_tilings.c ----
+
+// The occupancy is 0 if the tiling cannot serve the group.
+BlockParameters tiled_parameters(const Backend *backend, const Group *group, const BlockTiling *tiling);
+Size tiled_tiles(const PortableGemm *gemm, const BlockParameters *p);
+// Each tile's K is split into this many. If there are several, the blocks number at most `split` for each processor.
+Size tiled_pieces(const Backend *backend, const PortableGemm *gemm, const BlockParameters *p);
+const char *tiled_describe(Arena *arena, const PortableGemm *gemm, const BlockParameters *p);
 void tiled_configure(Backend *backend, const Group *group, Bindings *shapes, Candidates *candidates);
+
+// ---- portable_gemm.c ----
+
+// Packs all of K into `size` new bytes.
+Bytes tiled_pack_weights(const PortableGemm *gemm, const PackedLayout *layout, int64_t size);
+// A float for each column, and zeros for a tile beyond the last.
+Bytes tiled_pack_bias(const PortableGemm *gemm);
+// Adds `args.a`, `args.a_step` and `args.rows`, and the functions shortcut_of and shortcut_offset. Strides count
+// chunks.
+void tiled_write_rows(KernelWriter *k, const Group *group);
+// True unless stretches of that many columns of the result, from the start of each row on, are whole cache lines.
+bool tiled_shares_cache_lines(const Group *group, int columns);

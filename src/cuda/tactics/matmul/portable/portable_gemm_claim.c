@@ -1,5 +1,5 @@
-// Sees convolutions and matmuls as the products that cuda/tactics/matmul/portable_gemm.cuh computes.
-#include "cuda/tactics/matmul/portable_gemm.h"
+// Sees convolutions and matmuls as the products that portable_gemm.cuh computes.
+#include "cuda/tactics/matmul/portable/portable_gemm.h"
 
 enum { LEAST_GROUP_COLUMNS = 16, MOST_MERGED = 32, MOST_PHASES = 1024, LONGEST_K = 1 << 28 };
 
@@ -82,7 +82,10 @@ static bool can_join(const Product *first, const Product *second) {
 static void claim_sum(Backend *backend, Group *const *owners, Group *group, PortableGemm *gemm) {
   const LinearSum sum =
       linear_sum_claim(backend, group, owners, &gemm->product, product_is_plain(&gemm->product) ? can_join : NULL);
-  const bool joined = sum.product_count > 1, swapped = joined && !is_shortcut(&sum.products[1]);
+  const Product *first = sum.products, *second = first + 1;
+  // Of two that could be the shortcut, the one with a stride is, which spares the kernel a window.
+  const bool joined = sum.product_count > 1,
+             swapped = joined && (!is_shortcut(second) || (is_shortcut(first) && second->pointwise > first->pointwise));
   if (swapped) ensure(describe(backend, sum.products[1].node, gemm->format, gemm));
   gemm->sum = sum;
   if (joined) gemm->shortcut = &gemm->sum.products[!swapped];
@@ -117,6 +120,8 @@ static bool claim(Backend *backend, Node *anchor, Group *const *owners, Group *g
   gemm->arena = backend->arena;
   claim_inputs(backend, group, gemm);
   epilogue_claim(backend, group, owners, gemm->sum.root, column_axis_of(anchor), &gemm->epilogue);
+  group->first_overwritable = gemm->epilogue.first_input;
+  group->end_overwritable = group->inputs.count;
   return true;
 }
 

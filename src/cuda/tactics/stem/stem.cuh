@@ -1,0 +1,97 @@
+// A network's first convolution, on an image of a few channels in any type and layout, with the maps that prepare the
+// image, its scale and bias, a lower clamp and a max pool of stride 2. It follows hopper_stem.cuh or mma_stem.cuh,
+// which do the products.
+//
+// A block converts a band of the image into shared memory once, as 16-byte cells. A cell holds what lies between one
+// output pixel's window and the next one's, or one plane of that if it takes several, so the cells that neighbouring
+// pixels need for a given tap are neighbours too, and nothing is unfolded. The pixels are the product's N and 64
+// filters its M, which leaves a filter's row in four threads' registers, where it is pooled.
+//
+// Barriers: shared memory is written once and then only read, with one barrier of the block between. That barrier also
+// tells every thread whether the band holds a NaN or an infinity.
+
+constexpr bool POOLED = P.y.pool_taps > 0;
+constexpr int BLOCKS = PIXELS / 8;
+
+static_assert(P.y.pool_taps <= 3 && P.x.pool_taps <= 3, "neighbouring windows of the pool share at most one pixel");
+
+// Leaves the maximum of window 4 * j + lane % 4 in pooled[2 * j + f]. `left` is the row's first pixel.
+DEVICE void pool_row(const Arguments &args, Sums &sums, int left, f32 (&pooled)[PIXELS / 4]) {
+  const int lane = threadIdx.x % 32, quarter = lane % 4;
+#pragma unroll
+  for (int j = 0; j < BLOCKS; ++j)
+    if (j == 0 || left + 8 * j + 8 > args.conv_width) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        if ((u32)(left + 8 * j + 2 * quarter + i % 2) >= (u32)args.conv_width) sums[4 * j + i] = float_infinity(1);
+    }
+#pragma unroll
+  for (int i = 0; i < PIXELS / 4; ++i) {
+    pooled[i] = max_or_nan(sums[2 * i], sums[2 * i + 1]);
+    if (P.x.pool_taps == 3) {
+      const f32 offered = quarter == 0 && i + 2 < PIXELS / 4 ? sums[2 * i + 4] : sums[2 * i];
+      pooled[i] = max_or_nan(pooled[i], __shfl_sync(~0u, offered, lane - quarter + (quarter + 1) % 4));
+    }
+  }
+}
+
+KERNEL(STEM_THREADS, P.occupancy) {
+  u8 *const band = dynamic_shared() + L.band, *const weights = dynamic_shared() + L.weights;
+  fetch_weights(args.weights + blockIdx.y * L.steps * STEM_STEP_BYTES);
+  const u32 strips = (args.out_width + L.strip - 1) / L.strip;
+  const u32 bands = (args.out_height + P.band.rows - 1) / P.band.rows;
+  const u32 place = args.backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+  const int out_x = place % strips * L.strip, out_y = place / strips % bands * P.band.rows;
+  const int image = place / strips / bands;
+  const int conv_x = POOLED ? 2 * out_x - P.x.pool_before : out_x;
+  const int conv_y = POOLED ? 2 * out_y - P.y.pool_before : out_y;
+  const int quarter = threadIdx.x % 4, filter = blockIdx.y * STEM_FILTERS + threadIdx.x / 4 * 2;
+  const Pack<f32, 4> affine = *(const Pack<f32, 4> *)(args.bias + 2 * filter);
+
+  await_predecessors();
+  const bool met = load_band(args, band, image, conv_y * P.y.stride - P.y.before, conv_x * P.x.stride - P.x.before);
+  after_loading_band(args);
+  const bool spoilt = __syncthreads_or(met);
+  if (!await_weights()) return;
+
+  const auto finish = [&](int y, int x, f32 first, f32 second) {
+    if (x >= L.strip || out_x + x >= args.out_width || filter >= P.filters) return;
+    const f32 results[] = {clamp_below(first * affine.at[2] + affine.at[0]),
+                           clamp_below(second * affine.at[3] + affine.at[1])};
+    const int row = (image * args.out_height + out_y + y) * args.out_width + out_x + x;
+    epilogue_run(args, row, filter, results);
+  };
+
+  // Every register starts with a value: with some left unset until the first row, NVRTC 13.0 lost an assignment below.
+  f32 sums[PIXELS / 2] = {}, running[PIXELS / 4];
+#pragma unroll
+  for (int i = 0; i < PIXELS / 4; ++i) running[i] = float_infinity(1);
+  const int rows = min(P.band.rows, args.out_height - out_y);
+#pragma unroll 1
+  for (int y = 0; y < stem_conv_rows(P, rows); ++y) {
+    const bool inside = !POOLED || (u32)(conv_y + y) < (u32)args.conv_height;
+    const int line = y * P.y.stride * L.planes * LINE_BYTES;
+    if (inside) convolve_row(sums, shared_address(weights), shared_address(band) + line);
+    if (__builtin_expect(spoilt, 0) && inside) repair_row(sums, weights, band + line);
+    if (!POOLED) {
+#pragma unroll
+      for (int i = 0; i < PIXELS / 4; ++i)
+        finish(y, i / 2 * 8 + 2 * quarter + i % 2, sums[i / 2 * 4 + i % 2], sums[i / 2 * 4 + i % 2 + 2]);
+      continue;
+    }
+    f32 pooled[PIXELS / 4];
+#pragma unroll
+    for (int i = 0; i < PIXELS / 4; ++i) pooled[i] = float_infinity(1);
+    if (inside) pool_row(args, sums, conv_x, pooled);
+#pragma unroll
+    for (int i = 0; i < PIXELS / 4; ++i) running[i] = max_or_nan(running[i], pooled[i]);
+    if (y >= P.y.pool_taps - 1 && (y - P.y.pool_taps + 1) % 2 == 0) {
+      // A window of three rows shares its last with the next one.
+#pragma unroll
+      for (int j = 0; j < BLOCKS; ++j)
+        finish((y - P.y.pool_taps + 1) / 2, 4 * j + quarter, running[2 * j], running[2 * j + 1]);
+#pragma unroll
+      for (int i = 0; i < PIXELS / 4; ++i) running[i] = P.y.pool_taps == 3 ? pooled[i] : float_infinity(1);
+    }
+  }
+}
