@@ -126,6 +126,8 @@ static Engine *finish_for_gpu(Arena *arena, Job *job, Candidate *candidate, Aren
   if (candidate->checks_nans && candidate->plan) candidate_build(candidate_arena, job, candidate);
   if (!candidate->plan) candidate_compile(job, candidate);
   job->verdict.kernels_checked = candidate->outcome.kernels_checked;
+  vec_each (sentence, &candidate->outcome.slow_products)
+    report_log(job->options->reporter, FERRULE_LOG_WARNING, "%s", *sentence);
   Engine draft = {.plan = candidate->plan, .record = candidate->outcome.record};
   if (job->options->portable) draft.bundle = onnx_bundle(job->arena, job->model.onnx);
   write_about(job->arena, job, candidate, &draft);
@@ -169,6 +171,7 @@ Engine *engine_build(Arena *arena, Model model, const Options *given) {
   else
     cases_prepare(job);
   knowledge_recall_magnitudes(job);
+  knowledge_recall_late_sizes(job);
   Candidate candidate = build_checked(job, &candidate_arena);
   Engine *engine = place == ON_CPU ? finish_for_cpu(arena, job, &candidate, candidate_arena, bundle)
                                    : finish_for_gpu(arena, job, &candidate, candidate_arena);

@@ -1,6 +1,7 @@
 #include "cuda/codegen/compiler.h"
 #include "cuda/tactic.h"
 #include "cuda/tune/record.h"
+#include "ir/late.h"
 #include "runtime/device.h"
 
 Backend *backend_fork(const Backend *parent, Arena *arena) {
@@ -40,7 +41,8 @@ int backend_weight(Backend *backend, const void *bytes, size_t size) {
 static bool guess_if_unbound(const Symbol *symbol, const void *bindings) {
   int64_t value;
   if (!bindings_get(bindings, symbol, &value))
-    bindings_set((Bindings *)bindings, symbol, max_i64(symbol->min, min_i64(symbol->max, 64)));
+    bindings_set((Bindings *)bindings, symbol,
+                 symbol->seen ? symbol->likely : max_i64(symbol->min, min_i64(symbol->max, GUESSED_EXTENT)));
   return false;
 }
 
@@ -51,7 +53,7 @@ int64_t backend_typical(const Backend *backend, Size size) {
 
 int64_t backend_extent(const Backend *backend, Size size, Bindings *shapes) {
   int64_t value;
-  return !size_is_late(size) && size_try_eval(size, shapes, &value) ? value : backend_typical(backend, size);
+  return size_try_eval(size, shapes, &value) ? value : backend_typical(backend, size);
 }
 
 // Replaces each branch whose condition is known with its steps.
@@ -126,6 +128,7 @@ Plan *cuda_compile(Module *module, const CudaOptions *options, CudaOutcome *outc
   backend->replayed = replayed;
   *outcome = (CudaOutcome){0};
   lower_module(backend);
+  explain_generic_products(backend, outcome);
   tune_groups(backend, outcome);
   emit_last_groups(backend);
   emit_fault_report(backend);

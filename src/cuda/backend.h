@@ -45,7 +45,8 @@ typedef struct Backend {
   bool decodes;                // the module attends to a cache
   Size few;                    // 0, or a size that is small in the steps being lowered: see cuda/regimes.h
   Vec(PendingGroup) pending;
-  Vec(const Group *) offers; // see cuda/fuser.h
+  Vec(Node *) generic_products; // the convolutions and matmuls that no tactic took
+  Vec(const Group *) offers;    // see cuda/fuser.h
   struct Compiler *compiler;
   struct Record *record;         // of this compilation; NULL in a fork
   const struct Record *replayed; // NULL unless it is a refit
@@ -58,7 +59,8 @@ Backend *backend_fork(const Backend *parent, Arena *arena);
 // A weight buffer that holds these bytes, which must last as long as the plan.
 int backend_weight(Backend *backend, const void *bytes, size_t size);
 
-// The size at the typical shapes, with a guess for anything late. For heuristics, never for correctness.
+// The size at the typical shapes, with what the guard saw, or a guess, for anything late. For heuristics, never for
+// correctness.
 int64_t backend_typical(const Backend *backend, Size size);
 
 // Likewise at other shapes, where those decide it.
@@ -71,6 +73,9 @@ void lower_module(Backend *backend);
 
 // Emits steps that compute a tactic's group from and to its operands' places, with generic kernels alone. (lower.c)
 void lower_group_generically(Backend *backend, Block *block, const Group *group);
+
+// Fills outcome->slow_products. (generic_products.c)
+void explain_generic_products(const Backend *backend, CudaOutcome *outcome);
 
 // Fills the blocks of the pending groups. (tuner.c)
 void tune_groups(Backend *backend, CudaOutcome *outcome);

@@ -30,7 +30,8 @@ typedef struct CudaOptions {
 typedef struct CudaOutcome {
   int kernels_checked;       // chosen kernels that were compared with the generic ones, now or when they were cached
   Vec(const char *) tactics; // the names of the tactics in the plan that could be disabled
-  Bytes record;              // see cuda/tune/record.h
+  Vec(const char *) slow_products; // for each reason why products run on generic kernels, a sentence
+  Bytes record;                    // see cuda/tune/record.h
 } CudaOutcome;
 
 // The Ability bits of the tactics that `arch`, `tier` and `disabled` allow. (tactics.c)

@@ -41,6 +41,33 @@ bool group_is_late(const Backend *backend, const Group *group) {
   return late;
 }
 
+static bool lies_in_its_buffer(const Plan *plan, const Operand *operand, Bindings *bindings) {
+  const Shape *shape = &operand->value->shape;
+  int64_t bytes, offset, extent, stride;
+  if (!size_try_eval(plan->buffers.items[operand->at.buffer].bytes, bindings, &bytes) ||
+      !size_try_eval(operand->at.walk.offset, bindings, &offset))
+    return false;
+  double first = (double)offset, last = first;
+  for (int axis = 0; axis < shape->rank; ++axis) {
+    if (!size_try_eval(shape->dims[axis], bindings, &extent) || extent < 1 ||
+        !size_try_eval(operand->at.walk.strides[axis], bindings, &stride))
+      return false;
+    *(stride < 0 ? &first : &last) += (double)(extent - 1) * (double)stride;
+  }
+  return first >= 0 && (last + 1) * dtype_bytes(operand->at.type) <= (double)bytes;
+}
+
+bool group_can_run_at(const Backend *backend, const Group *group, Bindings *bindings) {
+  if (!group_is_late(backend, group)) return true;
+  bool can = true;
+  int64_t value;
+  vec_each (input, &group->inputs) can &= lies_in_its_buffer(backend->plan, input, bindings);
+  vec_each (output, &group->outputs) can &= lies_in_its_buffer(backend->plan, output, bindings);
+  vec_each (node, &group->nodes) can &= size_try_eval(shape_count(&(*node)->outputs[0]->shape), bindings, &value);
+  vec_each (requirement, &group->requirements) can &= size_try_eval(*requirement, bindings, &value) && value;
+  return can;
+}
+
 bool group_requires(Backend *backend, Group *group, Size a, Size b) {
   if (size_proves_le(a, b)) return true;
   const Size holds = size_less(a, size_plus(b, 1));

@@ -154,6 +154,8 @@ bool group_has_node(const Group *group, const Node *node);
 bool group_find_operand(const Group *group, const Value *value, Placement *at);
 // True if only a run decides the size or the place of one of its operands.
 bool group_is_late(const Backend *backend, const Group *group);
+// False for a late group unless the bindings give all its sizes, and those suit one another and its requirements.
+bool group_can_run_at(const Backend *backend, const Group *group, Bindings *bindings);
 
 // For a claim: requires a <= b, such as that a count of rows fits the kernel's 32 bits. A size that data decides, or
 // one of an open range, has no useful bound, so what cannot be proved is checked by each run in which the group has

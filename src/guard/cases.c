@@ -84,6 +84,7 @@ void case_learn(Job *job, const Case *c) {
 void case_add(Job *job, Case *c) {
   vec_push(job->arena, &job->cases, c);
   case_learn(job, c);
+  late_values_merge(job->late_sizes, (c->rows ? c->rows : c)->trace.late_sizes);
   branches_learn(job, c);
   if (c->subject != &job->subject)
     verdict_note(&job->verdict, "the whole batch: the model was optimised again for %s, and that was run",

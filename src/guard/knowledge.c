@@ -9,7 +9,14 @@ static double coarse(double bound, double (*outwards)(double)) {
   return ldexp(outwards(16 * fraction) / 16, exponent);
 }
 
+static void write_late_sizes(json_t *about, LateValues sizes) {
+  json_t *list = sizes.count ? json_put(about, "late_sizes", json_array()) : NULL;
+  for (int i = 0; i < sizes.count; ++i)
+    json_add(list, sizes.items[i] == UNSEEN ? json_null() : json_integer(sizes.items[i]));
+}
+
 void knowledge_write(json_t *about, const Job *job) {
+  write_late_sizes(about, job->late_sizes);
   if (!job->may_use_fp16) return;
   magnitudes_write(json_put(about, "magnitudes", json_array()), &job->magnitudes);
   json_t *list = json_put(about, "input_ranges", json_array());
@@ -34,4 +41,15 @@ void knowledge_recall_ranges(Job *job) {
 
 void knowledge_recall_magnitudes(Job *job) {
   magnitudes_read(&job->magnitudes, json_object_get(job->options->about, "magnitudes"));
+}
+
+void knowledge_recall_late_sizes(Job *job) {
+  const json_t *list = json_object_get(job->options->about, "late_sizes");
+  if (json_array_size(list) != (size_t)job->late_sizes.count) return;
+  for (int i = 0; i < job->late_sizes.count; ++i) {
+    const json_t *entry = json_array_get(list, (size_t)i);
+    // A refit must pose the problems that its engine's record answers.
+    if (json_is_integer(entry) || job->options->record.data)
+      job->late_sizes.items[i] = json_is_integer(entry) ? json_integer_value(entry) : UNSEEN;
+  }
 }

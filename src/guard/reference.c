@@ -26,7 +26,7 @@ static const HostTensor *run(Arena *scratch, const Job *job, const Case *c, Bind
   return runner_run(runner_for(scratch, job, c->subject), bindings, c->inputs, options);
 }
 
-Expected *reference_run(Arena *arena, const Job *job, const Case *c, EvalOptions options) {
+static Expected *run_for_outputs(Arena *arena, const Job *job, const Case *c, EvalOptions options, const Trace *trace) {
   const Node *output = graph_output(c->subject->reference->graph);
   Arena *scratch = arena_open();
   Bindings *bindings = bindings_create(scratch);
@@ -34,20 +34,29 @@ Expected *reference_run(Arena *arena, const Job *job, const Case *c, EvalOptions
   Expected *expected = arena_new(arena, Expected, output->input_count);
   for (int i = 0; i < output->input_count; ++i)
     expected[i] = (Expected){tensor_clone(arena, &outputs[i]), concat_parts(arena, output->inputs[i], bindings), NULL};
+  if (trace) late_values_read(trace->late_sizes, c->subject->reference, bindings);
   arena_close(scratch);
   return expected;
 }
 
-Trace trace_create(Arena *arena, const Job *job, const Module *module) {
-  return (Trace){job->may_use_fp16 ? magnitudes_blank(arena, module) : NULL,
-                 arena_new(arena, uint8_t, module->node_count), 0};
+Expected *reference_run(Arena *arena, const Job *job, const Case *c, EvalOptions options) {
+  return run_for_outputs(arena, job, c, options, NULL);
 }
 
-EvalOptions trace_options(Trace *trace) {
+Trace trace_create(Arena *arena, const Job *job, const Module *module) {
+  return (Trace){job->may_use_fp16 ? magnitudes_blank(arena, module) : NULL,
+                 arena_new(arena, uint8_t, module->node_count), 0, late_values_blank(arena, module)};
+}
+
+static EvalOptions trace_options(Trace *trace) {
   return (EvalOptions){.magnitudes = trace->magnitudes,
                        .measures = is_named_activation,
                        .bodies_run = trace->bodies_run,
                        .operations = &trace->operations};
+}
+
+void reference_run_traced(Arena *arena, const Job *job, Case *c) {
+  c->expected = run_for_outputs(arena, job, c, trace_options(&c->trace), &c->trace);
 }
 
 typedef struct Tracing {

@@ -8,6 +8,7 @@ typedef struct Trace {
   float *magnitudes;   // see EvalOptions; NULL unless the job needs them
   uint8_t *bodies_run; // likewise
   double operations;
+  LateValues late_sizes;
 } Trace;
 
 // One set of inputs, and what the reference made of it.
@@ -37,9 +38,10 @@ void reference_hold(Arena *arena, const Job *job);
 // `options` may give the observer.
 Expected *reference_run(Arena *arena, const Job *job, const Case *c, EvalOptions options);
 
-// An empty trace, and the options that fill it.
+// An empty trace.
 Trace trace_create(Arena *arena, const Job *job, const Module *module);
-EvalOptions trace_options(Trace *trace);
+// Sets the case's `expected` and fills its empty trace.
+void reference_run_traced(Arena *arena, const Job *job, Case *c);
 
 // Runs the reference for its trace alone. Returns false if the model refuses the inputs, or would take more than
 // `most_operations`, unless that is 0.

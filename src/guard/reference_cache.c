@@ -10,7 +10,7 @@
 #include "runner/tensors.h"
 
 #define LEAST_CACHED_OPERATIONS 2e9
-enum { MOST_CACHED_BYTES = 256 << 20, TRACE_PARTS = 3 };
+enum { MOST_CACHED_BYTES = 256 << 20, TRACE_PARTS = 4 };
 
 typedef struct Entry {
   Arena *arena;
@@ -26,6 +26,7 @@ static void trace_parts(const Case *c, Bytes parts[TRACE_PARTS]) {
   parts[1] = (Bytes){trace->bodies_run, (size_t)module->node_count};
   parts[2] =
       (Bytes){(const uint8_t *)trace->magnitudes, trace->magnitudes ? (size_t)module->value_count * sizeof(float) : 0};
+  parts[3] = (Bytes){(const uint8_t *)trace->late_sizes.items, (size_t)trace->late_sizes.count * sizeof(int64_t)};
 }
 
 // What the key stands for by digests, which are made in parallel.
@@ -54,8 +55,8 @@ static void add_constants(Arena *arena, Contents *contents, const Graph *graph, 
 static Digest entry_key(Arena *arena, const Job *job, const Entry *entry) {
   const Module *module = entry->c->subject->reference;
   Text key = {.arena = arena};
-  text_printf(&key, "%s %d %d %d %d ", FERRULE_VERSION, module->node_count, module->value_count, job->may_use_fp16,
-              job->options->unchecked);
+  text_printf(&key, "%s %d %d %d %d %d ", FERRULE_VERSION, TRACE_PARTS, module->node_count, module->value_count,
+              job->may_use_fp16, job->options->unchecked);
   text_append(&key, &job->model.identity, sizeof job->model.identity);
   vec_each (port, &job->options->port_types) text_printf(&key, "%d %s=%d;", port->side, port->name, port->type);
   Contents contents = {0};
@@ -160,7 +161,7 @@ void reference_compute(Arena *arena, const Job *job, Case *c, bool may_read_cach
   Error error;
   c->cached = entry.path && may_read_cache && attempt(read_entry, &entry, &error);
   if (!c->cached) {
-    c->expected = reference_run(arena, job, c, trace_options(&c->trace));
+    reference_run_traced(arena, job, c);
     if (entry.path && !attempt(write_entry, &entry, &error))
       report_log(job->options->reporter, FERRULE_LOG_VERBOSE, "the reference's result is not cached: %s",
                  error.message);

@@ -220,6 +220,12 @@ const Symbol *symbol_create(SizePool *pool, const char *name, int64_t min, int64
   return add_atom(pool, (Atom){.min = min, .max = max, .late = late, .name = arena_string(pool->arena, name)});
 }
 
+void symbol_set_likely(const Symbol *symbol, int64_t value) {
+  Symbol *own = (Symbol *)symbol;
+  own->seen = true;
+  own->likely = max_i64(symbol->min, min_i64(symbol->max, value));
+}
+
 Size size_intern_atom(AtomKind kind, Size a, Size b, int64_t min, int64_t max) {
   ensure(a.sum || b.sum);
   SizePool *pool = (a.sum ? a.sum : b.sum)->pool;

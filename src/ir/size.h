@@ -48,6 +48,9 @@ typedef struct Atom {
   int64_t min, max;
   bool late;        // not known from the inputs' shapes alone: a node binds it, or something in it, during the run
   const char *name; // of a symbol
+  // Of a late symbol: whether a run of the model has shown a value for it, and that value. For heuristics alone.
+  bool seen;
+  int64_t likely;
 } Atom;
 
 typedef Atom Symbol;
@@ -74,6 +77,8 @@ const Atom *size_pool_atom(const SizePool *pool, int id);
 
 // Each call makes a new symbol. Simplification relies on the bounds, so binding a value outside them fails.
 const Symbol *symbol_create(SizePool *pool, const char *name, int64_t min, int64_t max, bool late);
+// The value is brought within the symbol's bounds.
+void symbol_set_likely(const Symbol *symbol, int64_t value);
 
 static inline Size size_of(int64_t constant) { return (Size){NULL, constant}; }
 Size size_of_atom(const Atom *atom);

@@ -7,6 +7,7 @@
 
 Module *job_import(Arena *arena, const Job *job, const ImportOptions *import) {
   Module *module = onnx_import(arena, job->model.onnx, import);
+  late_values_apply(job->late_sizes, module);
   scheme_apply(job->scheme, module);
   return module;
 }
@@ -67,6 +68,7 @@ Job *job_create(Arena *arena, Model model, const Options *options, Place place, 
   job->subject.reference = job_import(arena, job, &first);
   report_progress(options->reporter, "importing", 1, 1);
   job->may_use_fp16 = may_use_fp16(&options->choices, job->subject.reference);
+  job->late_sizes = late_values_blank(arena, job->subject.reference);
   job->sampled = empty_spans(arena, job->subject.reference->signature.inputs.count);
   job->recalled = empty_spans(arena, job->subject.reference->signature.inputs.count);
   job->verdict = (Verdict){.arena = arena, .signature = &job->subject.reference->signature, .place = place};

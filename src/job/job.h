@@ -2,6 +2,7 @@
 #pragma once
 
 #include "engine/engine.h"
+#include "ir/late.h"
 #include "job/options.h"
 #include "job/verdict.h"
 
@@ -41,6 +42,7 @@ typedef struct Job {
   HeldRunner *held;
   bool may_use_fp16; // here, or on a GPU that the engine moves to
   Magnitudes magnitudes;
+  LateValues late_sizes;    // at which the layers that they size are tuned
   Span *sampled, *recalled; // for each input: its range in the samples, and in those of the engine's earlier builds
   Table bodies_run;         // from a description of each branch or loop body that ran to the first Case that ran it
   const char *untaken;      // one that computes something and never ran, or NULL

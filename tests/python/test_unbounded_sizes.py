@@ -35,3 +35,41 @@ def test_a_length_that_data_decides(gpu: Ferrule, rng: np.random.Generator, tier
         feed["n"] = np.array([n])
         wanted = onnxruntime_outputs(model, feed)[0]
         np.testing.assert_allclose(gpu.run(engine, feed)[0], wanted, atol=5e-3 * np.abs(wanted).max())
+
+
+@pytest.mark.kernels
+def test_a_late_layer_is_tuned_at_the_size_that_the_guard_saw(gpu: Ferrule, rng: np.random.Generator, tmp_path) -> None:
+    nodes = [
+        node("Concat", ["n", "width"], ["shape"], axis=0),
+        node("Expand", ["x", "shape"], ["rows"]),
+        node("MatMul", ["rows", "w"], ["y"]),
+    ]
+    constants = {"width": np.array([64]), "w": rng.standard_normal((64, 64)).astype("f")}
+    feed = {"x": rng.standard_normal((1, 64)).astype("f"), "n": np.array([150])}
+    model = make_model(nodes, feed, ["y"], constants)
+    np.savez(tmp_path / "sample.npz", **feed)
+
+    def product(engine):
+        return next(k for k in gpu.report("inspect", engine)["kernels"] if k["tactic"].endswith("gemm"))
+
+    flags = ["--precision", "fp16", "--level", "1"]
+    engine = gpu.build(model, *flags, "--samples", tmp_path / "sample.npz")
+    tuned = product(engine)
+    assert tuned["tuned_us"]
+    gpu("refit", engine, "--model", gpu.save(model), "--guard", "off", "-o", tmp_path / "again.engine")
+    assert product(tmp_path / "again.engine") == tuned
+
+
+@pytest.mark.kernels
+def test_a_product_on_a_generic_kernel_is_explained(gpu: Ferrule, rng: np.random.Generator, tmp_path) -> None:
+    nodes = [
+        node("MatMul", ["a", "a"], ["y"], name="wide"),
+        node("MatMul", ["y", "a"], ["z"]),
+        node("Conv", ["x", "filters"], ["c"], name="correlate"),
+    ]
+    feed = {"a": np.ones((9, 9)), "x": np.ones((1, 4, 9), "f"), "filters": np.ones((4, 4, 3), "f")}
+    path = tmp_path / "model.onnx"
+    path.write_bytes(make_model(nodes, feed, ["z", "c"]).SerializeToString())
+    said = gpu("build", path, "-o", tmp_path / "model.engine", "--guard", "off").stderr
+    assert "matmul in node 'wide' and 1 more run on a slow generic kernel, because no tactic multiplies float64" in said
+    assert "convolution in node 'correlate' runs on a slow generic kernel, because the filters are computed" in said

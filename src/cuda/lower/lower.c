@@ -36,6 +36,10 @@ static void form_groups(Lowering *l) {
     if (!group) continue;
     vec_each (member, &group->nodes) l->owners[(*member)->id] = group;
   }
+  for_each_node (node, l->graph) {
+    if ((node->op == OP_CONV || node->op == OP_MATMUL) && !l->owners[node->id])
+      vec_push(l->backend->arena, &l->backend->generic_products, node);
+  }
 }
 
 static void schedule_group(Lowering *l, Group *group) {

@@ -55,7 +55,7 @@ static void prefer_winner_of_model(Problem *problem) {
 }
 
 static void enter(Tuner *tuner, Contests *contests, Problem *problem) {
-  if (problem->best || group_is_late(tuner->backend, problem->group)) return;
+  if (problem->best || !group_can_run_at(tuner->backend, problem->group, problem->point)) return;
   Contest *contest = table_get_pointer(&contests->by_group, problem->group);
   if (!contest) {
     contest = arena_new(tuner->arena, Contest, 1);

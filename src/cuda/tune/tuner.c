@@ -76,13 +76,12 @@ void tune_groups(Backend *backend, CudaOutcome *outcome) {
   const CudaOptions *options = backend->options;
   ensure(options->level >= 0 && options->level < COUNT_OF(range_steps));
   Arena *arena = arena_open();
-  Tuner tuner = {
-      .backend = backend,
-      .arena = arena,
-      .outcome = outcome,
-      .cache = open_timings(arena, backend),
-      .points = tuning_points(arena, &backend->module->signature, options->one_point ? 0 : range_steps[options->level]),
-      .by_key.arena = arena};
+  Tuner tuner = {.backend = backend,
+                 .arena = arena,
+                 .outcome = outcome,
+                 .cache = open_timings(arena, backend),
+                 .points = tuning_points(arena, backend->module, options->one_point ? 0 : range_steps[options->level]),
+                 .by_key.arena = arena};
   pose_problems(&tuner);
   if (options->use_gpu && options->level > 0 && !backend->replayed) hold_contests(&tuner);
   solve_by_estimate(&tuner);

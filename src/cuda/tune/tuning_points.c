@@ -2,6 +2,8 @@
 
 #include <math.h>
 
+#include "ir/late.h"
+
 static double ratio(int64_t to, int64_t from) { return (double)max_i64(to, 1) / (double)max_i64(from, 1); }
 
 static void add_way(Arena *arena, const Signature *signature, int profile, RangePoint end, int most,
@@ -32,7 +34,37 @@ static void add_way(Arena *arena, const Signature *signature, int profile, Range
   }
 }
 
-TuningPoints tuning_points(Arena *arena, const Signature *signature, int steps) {
+// How much longer the inputs are at `point` than at `tuned`, along the axis that changes most. Batches do not count.
+static double lengthening(const Signature *signature, Bindings *point, Bindings *tuned) {
+  double most = 1;
+  vec_each (input, &signature->inputs) {
+    for (int axis = input->shape.rank > 1; axis < input->shape.rank; ++axis) {
+      const double own = ratio(size_eval(input->shape.dims[axis], point), size_eval(input->shape.dims[axis], tuned));
+      if (fabs(log(own)) > fabs(log(most))) most = own;
+    }
+  }
+  return most;
+}
+
+// What the guard saw stands for the first tuned shapes. Elsewhere a lone length or count is taken to follow the inputs'
+// length, as the frames of a voice follow its text. A wrong guess only leaves some sizes less finely tuned.
+static void bind_late_sizes(Arena *arena, const Module *module, const TuningPoints *points) {
+  const LateSymbols list = late_symbols(arena, module);
+  vec_each (point, &points->list) {
+    const double factor = lengthening(&module->signature, *point, points->list.items[0]);
+    vec_each (late, &list) {
+      const Symbol *symbol = late->symbol;
+      if (!symbol->seen) continue;
+      const bool follows = late->binder->binds.count == 1 && symbol->likely > 1;
+      const int64_t value =
+          follows ? llround(fmin(fmax((double)symbol->likely * factor, 1), INT32_MAX)) : symbol->likely;
+      bindings_set(*point, symbol, max_i64(symbol->min, min_i64(symbol->max, value)));
+    }
+  }
+}
+
+TuningPoints tuning_points(Arena *arena, const Module *module, int steps) {
+  const Signature *signature = &module->signature;
   TuningPoints points = {0};
   for (int profile = 0; profile < signature->profiles.count; ++profile) {
     Bindings *tuned = bindings_create(arena);
@@ -41,5 +73,6 @@ TuningPoints tuning_points(Arena *arena, const Signature *signature, int steps) 
     add_way(arena, signature, profile, POINT_MIN, steps, &points);
     add_way(arena, signature, profile, POINT_MAX, steps, &points);
   }
+  bind_late_sizes(arena, module, &points);
   return points;
 }
