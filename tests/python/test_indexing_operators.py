@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import onnx.parser
 import pytest
 from harness import Ferrule
 from numpy.random import Generator
@@ -103,3 +104,27 @@ def test_top_k_selects_from_long_rows(ferrule: Ferrule, gpu: Ferrule, rng: Gener
         device.compare(model, *feeds, flags=["--guard", "off"])
     kernels = gpu.report("inspect", model, "--shape", "x=2x41000", "--guard", "off")["kernels"]
     assert {kernel["tactic"] for kernel in kernels} & {"generic_select", "generic_sort"} == {"generic_select"}
+
+
+def test_assignments_to_slices_and_masks_sort_nothing(ferrule: Ferrule, gpu: Ferrule, rng: Generator) -> None:
+    """As PyTorch exports x[:, 1:-1:2] = u, x[2:, -1] = u and x[x > 0] = u; the last has constant indices."""
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["" : 18]>
+    graph (float[m, n, 2] x) => (float[m, n, 2] strided, float[m, n, 2] edge, float[m, n, 2] masked, float[m, n, 2] few)
+        <int64 zero = {0}, int64 one = {1}, int64 two = {2}, int64[3] column = {-1, 1, 1}, int64[3] row = {1, -1, 1},
+         int64[1, 1, 1] last = {-1}, float nothing = {0}, int64[2, 2] places = {1, -2, 2, -2}> {
+      shape = Shape(x)  m = Gather(shape, zero)  n = Gather(shape, one)  short = Sub(n, one)
+      a = Range(zero, m, one)  b = Range(one, short, two)  c = Range(two, m, one)
+      a3 = Reshape(a, column)  b3 = Reshape(b, row)  c3 = Reshape(c, column)
+      both = Add(a3, b3)  full = Shape(both)  rows = Expand(a3, full)  columns = Expand(b3, full)
+      i = Concat<axis = -1>(rows, columns)  old = GatherND(x, i)  u = Neg(old)  strided = ScatterND(x, i, u)
+      tall = Shape(c3)  ends = Expand(last, tall)  j = Concat<axis = -1>(c3, ends)
+      before = GatherND(x, j)  v = Exp(before)  edge = ScatterND(x, j, v)
+      positive = Greater(x, nothing)  found = NonZero(positive)  k = Transpose(found)  again = NonZero(positive)
+      l = Transpose(again)  chosen = GatherND(x, k)  w = CumSum(chosen, zero)  masked = ScatterND(x, l, w)
+      pair = GatherND(x, places)  z = Abs(pair)  few = ScatterND(x, places, z)
+    }""")
+    feeds = [{"x": normal(rng, 3, 2, 2)}, {"x": normal(rng, 70, 9, 2)}, {"x": -np.ones((4, 4, 2), np.float32)}]
+    for device in (ferrule, gpu):
+        device.compare(model, *feeds)
+    tactics = [kernel["tactic"] for kernel in gpu.report("inspect", model, "--guard", "off")["kernels"]]
+    assert not {"generic_sort", "generic_scatter"} & {*tactics}

@@ -70,6 +70,7 @@ Importer importer_create(Arena *arena, Arena *scratch, const OnnxModel *model, c
                     .operators = operator_index(scratch),
                     .facts.arena = scratch,
                     .presumed.arena = scratch,
+                    .selections.arena = scratch,
                     .fixed_inputs.arena = scratch,
                     .last_uses.arena = scratch,
                     .kinds_listed.arena = scratch,

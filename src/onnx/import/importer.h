@@ -75,6 +75,7 @@ typedef struct Importer {
   Table operators;
   Table facts;        // see symbolic.c
   Table presumed;     // the condition of a check on a presumption -> the graph that last checked it
+  Table selections;   // see operators/common/assignment.c
   Table last_uses;    // OnnxGraph -> a Table of each name's last reader
   Table *said;        // what earlier rounds logged; may be NULL
   Fork fork;          // that the failure under way asks for, if it has a node

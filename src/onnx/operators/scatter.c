@@ -1,7 +1,8 @@
 // Operators that place elements by index.
 #include <inttypes.h>
+#include <string.h>
 
-#include "onnx/operators/common/shorthand.h"
+#include "onnx/operators/common/assignment.h"
 
 // The row-major place in `extents` of the coordinates, which count from the end if negative. If one is out of range, so
 // is the place.
@@ -98,6 +99,12 @@ static void lower_scatter_nd(Lowering *l) {
   const Shape listed = shape_part(&tuples.places->shape, 0, tuples.places->shape.rank - 1);
   const Size count = shape_count(&listed), width = shape_count(&tuples.rest);
   Value *updates = expect_shape(g, input(l, 2), shape_join(listed, tuples.rest), "the updates");
+  Assignment assignment;
+  if (!strcmp(attribute_string(l, "reduction", "none"), "none") &&
+      match_assignment(l, x, input(l, 1), updates, &assignment)) {
+    set_output(l, 0, op_select(g, assignment.assigned, assignment.updates, x));
+    return;
+  }
   Value *y = scatter_with_reduction(l, RESHAPED(g, x, shape_count(&tuples.addressed), width),
                                     RESHAPED(g, tuples.places, count, ONE), RESHAPED(g, updates, count, width), 0);
   set_output(l, 0, op_reshape(g, y, &x->shape));

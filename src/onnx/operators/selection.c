@@ -1,5 +1,5 @@
 // Operators that pick elements by their values.
-#include "onnx/operators/common/shorthand.h"
+#include "onnx/operators/common/assignment.h"
 
 static void lower_top_k(Lowering *l) {
   Graph *g = l->g;
@@ -18,19 +18,7 @@ static void lower_top_k(Lowering *l) {
   set_output(l, 1, indices);
 }
 
-static void lower_non_zero(Lowering *l) {
-  Graph *g = l->g;
-  Value *x = input(l, 0);
-  Value *places = op_unsqueeze(g, op_compact(g, flatten_all(g, op_cast(g, x, DTYPE_BOOL))), 0);
-  if (!x->shape.rank) {
-    set_output(l, 0, part_of(g, places, 0, size_of(0), size_of(0)));
-    return;
-  }
-  const Shape per_axis = SHAPE(size_of(x->shape.rank), ONE);
-  const Strided dense = strided_dense(&x->shape);
-  Value *steps = op_div(g, places, op_sizes(g, &per_axis, dense.strides));
-  set_output(l, 0, op_binary(g, SCALAR_REM, steps, op_sizes(g, &per_axis, x->shape.dims)));
-}
+static void lower_non_zero(Lowering *l) { set_output(l, 0, nonzero_coordinates(l, input(l, 0))); }
 
 // Without an axis attribute, these operators work on the flattened input.
 static Value *input_along_axis(Lowering *l, int *axis) {
@@ -43,7 +31,7 @@ static void lower_compress(Lowering *l) {
   int axis;
   Value *x = input_along_axis(l, &axis), *condition = input_of_rank(l, 1, 1);
   condition = part_of(l->g, condition, 0, size_of(0), size_min(extent(condition, 0), extent(x, axis)));
-  set_output(l, 0, op_take(l->g, x, op_compact(l->g, condition), axis));
+  set_output(l, 0, op_take(l->g, x, nonzero_places(l, condition), axis));
 }
 
 // Stable sorts by each column, from the last to the first, give the lexicographic order.
