@@ -95,3 +95,20 @@ def test_groups_of_63_bits_pack_and_unpack(ferrule: Ferrule, rng: Generator) -> 
     ]
     model = make_model(nodes, feed, ["words", "y"], {"count": ints(60)}, opset=29)
     ferrule.expect(model, with_reference(model, feed))
+
+
+@pytest.mark.parametrize("scales", [(4,), (4, 2), (2, 4)])
+def test_tensorrts_scales_lie_along_the_first_axis_or_in_blocks(ferrule: Ferrule, rng: Generator, scales) -> None:
+    feed, scale = {"x": normal(rng, 4, 4)}, floats(rng.uniform(0.1, 0.5, scales))
+    nodes = [
+        helper.make_node("QuantizeLinear", ["x", "s"], ["q"], domain="trt"),
+        helper.make_node("DequantizeLinear", ["q", "s"], ["y"], domain="trt"),
+    ]
+    each = scale.reshape(scales[0], -1)
+    each = np.kron(each, np.ones((4 // each.shape[0], 4 // each.shape[1]), np.float32))
+    ferrule.expect(make_model(nodes, feed, ["y"], {"s": scale}), (feed, [np.rint(feed["x"] / each) * each]))
+
+
+def test_weights_that_are_not_yet_quantised_are_refused(ferrule: Ferrule, rng: Generator) -> None:
+    model = node_model("DequantizeLinear", "w,s", {}, {"w": normal(rng, 4, 4), "s": floats(0.1)}, domain="trt")
+    assert "float32, not codes" in ferrule.refusal(model)

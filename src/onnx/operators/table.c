@@ -27,6 +27,9 @@
   X(attention_operators, "Attention") \
   X(state_space_operators, "Linear attention") \
   X(microsoft_operators, "ONNX Runtime's fused operators") \
+  X(microsoft_vision_operators, "ONNX Runtime's fused convolutions and diffusion layers") \
+  X(plugin_operators, "Layers that TensorRT and mmdeploy have as plugins") \
+  X(suppression_operators, "Plugins for non-maximum suppression") \
   X(quantize_operators, "Quantisation") \
   X(qlinear_operators, "ONNX Runtime's quantised operators") \
   X(packing_operators, "Bit packing") \

@@ -87,3 +87,12 @@ Value *blend_taps(Graph *g, Value *table, Shape extents, const Taps *taps, Scala
   blend_from(&blend, 0, (Tap){0});
   return blend.result;
 }
+
+Taps taps_on_plane(Graph *g, Taps rows, Taps columns, Value *start, Value *width) {
+  Taps taps = {0};
+  for (const Tap *row = rows.items; row < rows.items + 2; ++row)
+    for (const Tap *column = columns.items; column < columns.items + 2; ++column)
+      taps.items[taps.count++] = (Tap){op_add(g, op_add(g, start, op_mul(g, row->index, width)), column->index),
+                                       op_mul(g, row->weight, column->weight), both(g, row->inside, column->inside)};
+  return taps;
+}

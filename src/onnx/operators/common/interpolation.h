@@ -30,3 +30,6 @@ Taps taps_zero_padded(Graph *g, Taps taps, Size size);
 // The last axis of `table` is the row-major order of `extents`. For each way to choose a tap on every one of those
 // axes, gathers and weighs an element, and combines the results with `combine`. The taps have the table's rank.
 Value *blend_taps(Graph *g, Value *table, Shape extents, const Taps *taps, ScalarOp combine);
+
+// Two linear taps on each axis of a picture as four on one flat axis, where the picture lies from `start`.
+Taps taps_on_plane(Graph *g, Taps rows, Taps columns, Value *start, Value *width);

@@ -1,7 +1,7 @@
 // Matrix products and convolutions.
 #include <inttypes.h>
 
-#include "onnx/import/lowering.h"
+#include "onnx/operators/common/layers.h"
 
 static void lower_matmul(Lowering *l) {
   Value *a = input(l, 0);
@@ -14,7 +14,7 @@ static Value *scaled(Graph *g, Value *x, float factor, DType type) {
   return factor == 1 ? x : op_binary_number(g, SCALAR_MUL, x, factor);
 }
 
-static void lower_gemm(Lowering *l) {
+Value *general_product(Lowering *l) {
   Graph *g = l->g;
   Value *a = l->opset < 29 ? input_of_rank(l, 0, 2) : input(l, 0), *b = input_of_rank(l, 1, 2);
   const float alpha = attribute_float(l, "alpha", 1), beta = attribute_float(l, "beta", 1);
@@ -26,8 +26,10 @@ static void lower_gemm(Lowering *l) {
     op_require_same_type(a, input(l, 2));
     y = op_add(g, y, op_broadcast(g, scaled(g, input(l, 2), beta, type), &y->shape));
   }
-  set_output_as(l, 0, y, declared_type(l, 0));
+  return y;
 }
+
+static void lower_gemm(Lowering *l) { set_output_as(l, 0, general_product(l), declared_type(l, 0)); }
 
 // ---- Windows ----
 

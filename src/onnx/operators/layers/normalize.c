@@ -1,7 +1,7 @@
 // Normalisation.
 #include <inttypes.h>
 
-#include "onnx/import/lowering.h"
+#include "onnx/operators/common/layers.h"
 
 static unsigned axes_from(int first, int rank) { return (1u << rank) - (1u << first); }
 
@@ -70,20 +70,25 @@ static Value *stashed(Lowering *l, Value *x) {
   return attribute_dtype(l, "stash_type", DTYPE_F32) == DTYPE_F64 ? op_cast(l->g, x, DTYPE_F64) : x;
 }
 
+static Value *in_groups(Graph *g, Value *x, int64_t groups) {
+  if (groups < 1) fail(FERRULE_INVALID_MODEL, "the number of groups is %" PRId64, groups);
+  Shape grouped = SHAPE(x->shape.dims[0], size_of(groups), size_div(x->shape.dims[1], size_of(groups)));
+  for (int axis = 2; axis < x->shape.rank; ++axis) shape_append(&grouped, x->shape.dims[axis]);
+  return op_reshape(g, x, &grouped);
+}
+
+Value *standardize_groups(Graph *g, Value *x, int64_t groups, double epsilon) {
+  Value *y = standardize(g, in_groups(g, x, groups), axes_from(2, x->shape.rank + 1), epsilon, NULL, NULL);
+  return op_reshape(g, y, &x->shape);
+}
+
 // Before opset 21, the scale and the bias have one element for each group.
 static void lower_group_normalization(Lowering *l) {
   Graph *g = l->g;
   Value *x = channelled_input(l);
   const int64_t groups = required_int(l, "num_groups");
-  if (groups < 1) fail(FERRULE_INVALID_MODEL, "the number of groups is %" PRId64, groups);
-  Shape grouped = SHAPE(x->shape.dims[0], size_of(groups), size_div(x->shape.dims[1], size_of(groups)));
-  for (int axis = 2; axis < x->shape.rank; ++axis) shape_append(&grouped, x->shape.dims[axis]);
-  Value *y = op_reshape(g, stashed(l, x), &grouped);
-  y = op_cast(g, standardize(g, y, axes_from(2, grouped.rank), attribute_float(l, "epsilon", 1e-5f), NULL, NULL),
-              x->type);
-  set_output(l, 0,
-             l->opset < 21 ? op_reshape(g, scale_and_shift(l, y), &x->shape)
-                           : scale_and_shift(l, op_reshape(g, y, &x->shape)));
+  Value *y = op_cast(g, standardize_groups(g, stashed(l, x), groups, attribute_float(l, "epsilon", 1e-5f)), x->type);
+  set_output(l, 0, op_reshape(g, scale_and_shift(l, l->opset < 21 ? in_groups(g, y, groups) : y), &x->shape));
 }
 
 static void lower_layer_normalization(Lowering *l) {

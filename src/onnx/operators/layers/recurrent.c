@@ -1,8 +1,7 @@
 // RNN, GRU and LSTM. The inputs of all the steps are projected in one product ahead of the loop, and both directions
 // share a loop when their activations are alike.
-#include <strings.h>
-
-#include "onnx/operators/common/shorthand.h"
+#include "onnx/operators/common/activations.h"
+#include "onnx/operators/common/quantisation.h"
 
 typedef enum CellKind { CELL_RNN, CELL_GRU, CELL_LSTM } CellKind;
 
@@ -13,55 +12,6 @@ static const struct {
 
 // ---- Activations ----
 
-typedef enum Function {
-  RELU,
-  TANH,
-  SIGMOID,
-  AFFINE,
-  LEAKY_RELU,
-  THRESHOLDED_RELU,
-  SCALED_TANH,
-  HARD_SIGMOID,
-  ELU,
-  SOFTSIGN,
-  SOFTPLUS
-} Function;
-
-static const struct {
-  const char *name;
-  int parameters;
-  float alpha, beta;
-} functions[] = {
-    {"Relu", 0, 0, 0},          {"Tanh", 0, 0, 0},
-    {"Sigmoid", 0, 0, 0},       {"Affine", 2, 1, 0},
-    {"LeakyRelu", 1, 0.01f, 0}, {"ThresholdedRelu", 1, 1, 0},
-    {"ScaledTanh", 2, 1, 1},    {"HardSigmoid", 2, 0.2f, 0.5f},
-    {"Elu", 1, 1, 0},           {"Softsign", 0, 0, 0},
-    {"Softplus", 0, 0, 0},
-};
-
-typedef struct Activation {
-  Function function;
-  float alpha, beta;
-} Activation;
-
-static Value *activate(Graph *g, Activation a, Value *x) {
-  Value *zero = op_number(g, x->type, 0);
-  switch (a.function) {
-  case RELU: return op_binary(g, SCALAR_MAX, x, zero);
-  case TANH: return op_unary(g, SCALAR_TANH, x);
-  case SIGMOID: return op_unary(g, SCALAR_SIGMOID, x);
-  case AFFINE: return plus(g, times(g, x, a.alpha), a.beta);
-  case LEAKY_RELU: return op_select(g, is_less(g, x, zero), times(g, x, a.alpha), x);
-  case THRESHOLDED_RELU: return op_select(g, op_binary_number(g, SCALAR_LE, x, a.alpha), zero, x);
-  case SCALED_TANH: return times(g, op_unary(g, SCALAR_TANH, times(g, x, a.beta)), a.alpha);
-  case HARD_SIGMOID: return clamp_between(g, plus(g, times(g, x, a.alpha), a.beta), zero, op_number(g, x->type, 1));
-  case ELU: return op_select(g, is_less(g, x, zero), times(g, op_unary(g, SCALAR_EXPM1, x), a.alpha), x);
-  case SOFTSIGN: return op_div(g, x, plus(g, op_unary(g, SCALAR_ABS, x), 1));
-  default: return softplus(g, x);
-  }
-}
-
 // The lists of alphas and betas hold entries only for the functions that take them.
 static void read_activations(Lowering *l, int directions, Activation activations[2][3]) {
   const StringList names = attribute_strings(l, "activations");
@@ -71,19 +21,16 @@ static void read_activations(Lowering *l, int directions, Activation activations
     INVALID("there are %d activations, not %d", names.count, each * directions);
   for (int i = 0, alphas_used = 0, betas_used = 0; i < each * directions; ++i) {
     const char *name = names.count ? names.items[i] : cells[l->variant].defaults[i % each];
-    int function = 0;
-    while (function < COUNT_OF(functions) && strcasecmp(functions[function].name, name) != 0) ++function;
-    if (function == COUNT_OF(functions)) INVALID("unknown activation '%s'", name);
     Activation *a = &activations[i / each][i % each];
-    *a = (Activation){function, functions[function].alpha, functions[function].beta};
-    if (functions[function].parameters > 0 && alphas_used < alphas.count) a->alpha = alphas.items[alphas_used++];
-    if (functions[function].parameters > 1 && betas_used < betas.count) a->beta = betas.items[betas_used++];
+    *a = activation_named(name);
+    if (a->parameter_count > 0 && alphas_used < alphas.count) a->parameters[0] = alphas.items[alphas_used++];
+    if (a->parameter_count > 1 && betas_used < betas.count) a->parameters[1] = betas.items[betas_used++];
   }
 }
 
 static bool alike(const Activation *a, const Activation *b, int count) {
   for (int i = 0; i < count; ++i)
-    if (a[i].function != b[i].function || a[i].alpha != b[i].alpha || a[i].beta != b[i].beta) return false;
+    if (!activation_same(&a[i], &b[i])) return false;
   return true;
 }
 
@@ -96,6 +43,7 @@ typedef struct Layer {
   const Activation *activations;
   float clip; // 0 for none
   bool linear_before_reset, input_forget;
+  bool quantised;    // the weights are codes, and what they multiply is rounded to 8 bits first
   Value *projected;  // [D, T, B, gates * hidden], with the biases that can be added early
   Value *recurrence; // [D, hidden, gates * hidden]
   Value *late_bias;  // [D, 1, hidden] or NULL: the one that a GRU's reset gate scales
@@ -138,7 +86,8 @@ static void step(Graph *g, const Layer *layer, Value *x, Value *const *state, Va
     next[0] = gru_step(g, layer, x, state[0]);
     return;
   }
-  Value *sums = op_add(g, x, op_matmul(g, state[0], layer->recurrence));
+  Value *sums =
+      op_add(g, x, op_matmul(g, layer->quantised ? rounded_dynamically(g, state[0], 6) : state[0], layer->recurrence));
   if (layer->kind == CELL_RNN) {
     next[0] = gate(g, layer, 0, sums);
     return;
@@ -197,11 +146,26 @@ static Layer one_direction(Graph *g, Layer layer, int direction) {
 
 // ---- The operators ----
 
+// W or R, as [D, gates * hidden, depth].
+static Value *weights_of(Lowering *l, const Layer *layer, int index, Shape shape) {
+  enum { FIRST_SCALE = 8 };
+  Graph *g = l->g;
+  const char *name = index == 1 ? "W" : "R";
+  if (!layer->quantised) return expect_shape(g, input(l, index), shape, name);
+  Value *codes = expect_shape(g, op_swap_axes(g, input_of_rank(l, index, 3), 1, 2), shape, name), *coding[2];
+  for (int i = 0; i < 2; ++i) {
+    coding[i] = input_of_least_rank(l, FIRST_SCALE + 2 * (index - 1) + i, 1);
+    coding[i] = RESHAPED(g, coding[i], shape.dims[0], shape_product(&coding[i]->shape, 1, coding[i]->shape.rank), ONE);
+  }
+  return op_dequantize(g, codes, coding[0], coding[1]);
+}
+
 static void project_inputs(Lowering *l, Layer *layer, Value *x, Size directions) {
   Graph *g = l->g;
   const Size steps = extent(x, 0), batch = extent(x, 1), features = extent(x, 2);
   const Size width = size_times(layer->hidden, cells[layer->kind].gates), all = size_mul(directions, width);
-  Value *w = RESHAPED(g, expect_shape(g, input(l, 1), SHAPE(directions, width, features), "W"), all, features);
+  Value *w = RESHAPED(g, weights_of(l, layer, 1, SHAPE(directions, width, features)), all, features);
+  if (layer->quantised) x = rounded_dynamically(g, x, 7);
   Value *projected = op_matmul(g, RESHAPED(g, x, size_mul(steps, batch), features), op_swap_axes(g, w, 0, 1));
   if (has_input(l, 3)) {
     Value *biases = expect_shape(g, input(l, 3), SHAPE(directions, size_times(width, 2)), "B");
@@ -213,13 +177,14 @@ static void project_inputs(Lowering *l, Layer *layer, Value *x, Size directions)
     projected = op_add(g, projected, flatten_all(g, op_add(g, part_of(g, biases, 1, size_of(0), width), recurrent)));
   }
   layer->projected = move_axis(g, RESHAPED(g, projected, steps, batch, directions, width), 2, 0);
-  layer->recurrence = op_swap_axes(g, expect_shape(g, input(l, 2), SHAPE(directions, width, layer->hidden), "R"), 1, 2);
+  layer->recurrence = op_swap_axes(g, weights_of(l, layer, 2, SHAPE(directions, width, layer->hidden)), 1, 2);
 }
 
-static Layer read_layer(Lowering *l, int direction, bool batch_first) {
+static Layer read_layer(Lowering *l, int direction, bool batch_first, bool quantised) {
   enum { FORWARD, REVERSE, BIDIRECTIONAL };
   Graph *g = l->g;
-  Layer layer = {l->variant, extent(input_of_rank(l, 2, 3), 2), .clip = attribute_float(l, "clip", 0)};
+  Layer layer = {l->variant, extent(input_of_rank(l, 2, 3), quantised ? 1 : 2), .clip = attribute_float(l, "clip", 0),
+                 .quantised = quantised};
   if (has_attribute(l, "hidden_size"))
     layer.hidden =
         op_check_equal(g, layer.hidden, size_of(required_int(l, "hidden_size")), "hidden_size and R's extent");
@@ -246,10 +211,10 @@ static Layer read_layer(Lowering *l, int direction, bool batch_first) {
   return layer;
 }
 
-static void lower_recurrent(Lowering *l) {
+static void lower_layer(Lowering *l, bool batch_first, bool quantised) {
   Graph *g = l->g;
-  const bool batch_first = attribute_int(l, "layout", 0);
-  Layer layer = read_layer(l, attribute_choice(l, "direction", "forward|reverse|bidirectional"), batch_first);
+  Layer layer =
+      read_layer(l, attribute_choice(l, "direction", "forward|reverse|bidirectional"), batch_first, quantised);
   const int directions = (int)extent(layer.projected, 0).constant;
   Activation activations[2][3] = {0};
   read_activations(l, directions, activations);
@@ -269,7 +234,11 @@ static void lower_recurrent(Lowering *l) {
   }
 }
 
+static void lower_recurrent(Lowering *l) { lower_layer(l, attribute_int(l, "layout", 0), false); }
+static void lower_quantised_lstm(Lowering *l) { lower_layer(l, false, true); }
+
 const Operator recurrent_operators[] = {
+    {"DynamicQuantizeLSTM", 1, .lower = lower_quantised_lstm, .variant = CELL_LSTM, .domain = "com.microsoft"},
     {"GRU", 7, .lower = lower_recurrent, .variant = CELL_GRU},
     {"LSTM", 7, .lower = lower_recurrent, .variant = CELL_LSTM},
     {"RNN", 7, .lower = lower_recurrent, .variant = CELL_RNN},

@@ -1,7 +1,8 @@
 // Operators that read images at positions given by data: grids, regions and offsets.
+#include <float.h>
 #include <math.h>
 
-#include "onnx/operators/common/interpolation.h"
+#include "onnx/operators/common/layers.h"
 
 enum { MOST_SAMPLES = 1 << 20 }; // along one side of a region's bin
 
@@ -19,15 +20,7 @@ static Taps taps_reflected(Graph *g, Taps taps, Size size, bool align_corners) {
   return taps;
 }
 
-static void lower_grid_sample(Lowering *l) {
-  enum { ZEROS, BORDER, REFLECTION };
-  static const Interpolation kinds[] = {INTERPOLATE_LINEAR, INTERPOLATE_NEAREST, INTERPOLATE_CUBIC, INTERPOLATE_LINEAR,
-                                        INTERPOLATE_CUBIC};
-  Graph *g = l->g;
-  const Interpolation kind = kinds[attribute_choice(l, "mode", "linear|nearest|cubic|bilinear|bicubic")];
-  const int padding = attribute_choice(l, "padding_mode", "zeros|border|reflection");
-  const bool align_corners = attribute_int(l, "align_corners", 0);
-  Value *x = input_of_least_rank(l, 0, 3), *grid = input_of_rank(l, 1, x->shape.rank);
+Value *sample_grid(Graph *g, Value *x, Value *grid, Interpolation kind, GridPadding padding, bool align_corners) {
   const Shape image = spatial_shape(x), points = shape_part(&grid->shape, 1, grid->shape.rank - 1);
   const Size batch = extent(x, 0), channels = extent(x, 1), axes = size_of(image.rank);
   grid = expect_shape(g, grid, shape_join(shape_join(SHAPE(batch), points), SHAPE(axes)), "the grid");
@@ -39,13 +32,22 @@ static void lower_grid_sample(Lowering *l) {
     Value *shifted = plus(g, op_squeeze(g, column(g, grid, 3, image.rank - 1 - axis), 3), 1);
     Value *scaled = with_size(g, SCALAR_MUL, shifted, size_plus(size, -align_corners));
     const Taps around = taps_around(g, kind, times(g, plus(g, scaled, align_corners - 1), 0.5), -0.75);
-    taps[axis] = padding == ZEROS    ? taps_zero_padded(g, around, size)
-                 : padding == BORDER ? taps_clamped(g, around, size)
-                                     : taps_reflected(g, around, size, align_corners);
+    taps[axis] = padding == GRID_ZEROS    ? taps_zero_padded(g, around, size)
+                 : padding == GRID_BORDER ? taps_clamped(g, around, size)
+                                          : taps_reflected(g, around, size, align_corners);
   }
   Value *table = RESHAPED(g, kind == INTERPOLATE_NEAREST ? x : to_real(g, x), batch, channels, shape_count(&image));
   const Shape shape = shape_join(SHAPE(batch, channels), points);
-  set_output(l, 0, op_cast(g, op_reshape(g, blend_taps(g, table, image, taps, SCALAR_ADD), &shape), x->type));
+  return op_cast(g, op_reshape(g, blend_taps(g, table, image, taps, SCALAR_ADD), &shape), x->type);
+}
+
+static void lower_grid_sample(Lowering *l) {
+  static const Interpolation kinds[] = {INTERPOLATE_LINEAR, INTERPOLATE_NEAREST, INTERPOLATE_CUBIC, INTERPOLATE_LINEAR,
+                                        INTERPOLATE_CUBIC};
+  const Interpolation kind = kinds[attribute_choice(l, "mode", "linear|nearest|cubic|bilinear|bicubic")];
+  const GridPadding padding = attribute_choice(l, "padding_mode", "zeros|border|reflection");
+  Value *x = input_of_least_rank(l, 0, 3), *grid = input_of_rank(l, 1, x->shape.rank);
+  set_output(l, 0, sample_grid(l->g, x, grid, kind, padding, attribute_int(l, "align_corners", 0)));
 }
 
 static void lower_affine_grid(Lowering *l) {
@@ -99,51 +101,78 @@ static Value *sample_regions(Graph *g, Value *x, const Taps *taps, ScalarOp comb
   return blend_taps(g, table, extents, taps, combine);
 }
 
-static Taps one_tap(Graph *g, Value *index, Size size) {
-  return taps_zero_padded(g, (Taps){1, {{.index = op_cast(g, index, DTYPE_I64)}}}, size);
+Planes planes_of(Lowering *l, Value *x, Value *images, int index, int data) {
+  Graph *g = l->g;
+  const Size pixels = shape_product(&x->shape, 2, 4);
+  return (Planes){RESHAPED(g, op_swap_axes(g, x, 0, 1), extent(x, 1), size_mul(extent(x, 0), pixels)),
+                  with_size(g, SCALAR_MUL, checked_below(l, images, extent(x, 0), index, data), pixels),
+                  {op_size(g, extent(x, 2)), op_size(g, extent(x, 3))}};
+}
+
+static Value *for_each_region(Graph *g, Value *x) { return x->shape.rank ? along_axis(g, x, 0, SAMPLE_RANK) : x; }
+
+// A position within a pixel of the picture reads its edge, and one further out reads 0.
+static Taps taps_near(Graph *g, Value *position, Value *side) {
+  Value *last = plus(g, side, -1), *zero = op_number(g, position->type, 0);
+  Value *near = both(g, is_at_most(g, op_number(g, position->type, -1), position),
+                     is_at_most(g, position, op_cast(g, side, position->type)));
+  Taps taps = taps_around(g, INTERPOLATE_LINEAR, clamp_between(g, position, zero, op_cast(g, last, position->type)), 0);
+  taps.items[1].index = op_binary(g, SCALAR_MIN, taps.items[1].index, last);
+  taps.items[0].inside = taps.items[1].inside = near;
+  return taps;
+}
+
+Value *align_regions(Lowering *l, Planes planes, Value *corners, RegionAlignment how) {
+  Graph *g = l->g;
+  const bool takes_max = how.pooling != REGION_MEAN, adapts = how.samples <= 0;
+  if (how.samples > MOST_SAMPLES) fail(FERRULE_LIMIT_EXCEEDED, "sampling_ratio is above %d", MOST_SAMPLES);
+  Taps taps[2];
+  Value *used = NULL, *samples_in_bin = NULL;
+  for (int axis = 0; axis < 2; ++axis) {
+    Value *start = region_field(g, corners, 1 - axis), *length = op_sub(g, region_field(g, corners, 3 - axis), start);
+    if (isfinite(how.least_length)) length = op_binary_number(g, SCALAR_MAX, length, how.least_length);
+    Value *bin = op_binary_number(g, SCALAR_DIV, length, (double)how.bins[axis]);
+    Value *samples = adapts ? op_unary(g, SCALAR_CEIL, bin) : op_number(g, bin->type, (double)how.samples);
+    Value *sample =
+        counting(g, adapts ? most_samples(l, samples) : size_of(how.samples), SAMPLE_AXIS + axis, bin->type);
+    if (adapts) used = both(g, used, is_less(g, sample, samples));
+    samples = op_binary_number(g, SCALAR_MAX, samples, 1);
+    samples_in_bin = product_of(g, samples_in_bin, samples);
+    Value *bin_start =
+        op_add(g, start, op_mul(g, counting(g, size_of(how.bins[axis]), BIN_AXIS + axis, bin->type), bin));
+    Value *position = op_add(g, bin_start, op_div(g, op_mul(g, plus(g, sample, 0.5), bin), samples));
+    taps[axis] = taps_near(g, position, for_each_region(g, planes.sides[axis]));
+  }
+  const Taps corners_met =
+      taps_on_plane(g, taps[0], taps[1], for_each_region(g, planes.start), for_each_region(g, planes.sides[1]));
+  const Size pixels = extent(planes.table, 1);
+  Value *table = RESHAPED(g, planes.table, ONE, extent(planes.table, 0), ONE, ONE, ONE, pixels);
+  Value *values =
+      blend_taps(g, table, SHAPE(pixels), &corners_met, how.pooling == REGION_MAX_OF_TAPS ? SCALAR_MAX : SCALAR_ADD);
+  if (used) values = or_else(g, used, values, takes_max ? -INFINITY : 0);
+  values = op_reduce(g, values, takes_max ? REDUCE_MAX : REDUCE_SUM, SAMPLE_AXES);
+  if (!takes_max) values = op_div(g, values, op_cast(g, samples_in_bin, values->type));
+  if (takes_max && used)
+    values = or_else(g, op_reduce(g, used, REDUCE_MAX, SAMPLE_AXES), values,
+                     how.pooling == REGION_MAX_OF_TAPS ? 0 : -FLT_MAX);
+  return drop_axes(g, values, SAMPLE_AXES);
 }
 
 static void lower_roi_align(Lowering *l) {
   Graph *g = l->g;
-  const bool takes_max = attribute_choice(l, "mode", "avg|max");
   const char *mapping = "coordinate_transformation_mode";
   const bool half_pixel =
       (l->opset >= 16 || has_attribute(l, mapping)) && !attribute_choice(l, mapping, "half_pixel|output_half_pixel");
-  const int64_t bins[] = {positive_attribute(l, "output_height", 1), positive_attribute(l, "output_width", 1)};
-  const int64_t ratio = attribute_int(l, "sampling_ratio", 0);
-  if (ratio > MOST_SAMPLES) fail(FERRULE_LIMIT_EXCEEDED, "sampling_ratio is above %d", MOST_SAMPLES);
+  const RegionAlignment how = {attribute_choice(l, "mode", "avg|max"),
+                               {positive_attribute(l, "output_height", 1), positive_attribute(l, "output_width", 1)},
+                               attribute_int(l, "sampling_ratio", 0),
+                               half_pixel ? -INFINITY : 1};
   Value *x = input_of_rank(l, 0, 4), *regions = input_of_rank(l, 1, 2);
   const Size count = extent(regions, 0);
   regions = times(g, expect_shape(g, regions, SHAPE(count, size_of(4)), "the regions"),
                   attribute_float(l, "spatial_scale", 1));
-  regions = plus(g, regions, half_pixel ? -0.5 : 0);
-  Value *images = expect_shape(g, index_input(l, 2), SHAPE(count), "the batch indices");
-
-  Taps taps[3] = {one_tap(g, along_axis(g, images, 0, SAMPLE_RANK), extent(x, 0))};
-  Value *used = NULL, *samples_in_bin = NULL;
-  for (int axis = 0; axis < 2; ++axis) {
-    const Size size = extent(x, 2 + axis);
-    Value *start = region_field(g, regions, 1 - axis), *length = op_sub(g, region_field(g, regions, 3 - axis), start);
-    if (!half_pixel) length = op_binary_number(g, SCALAR_MAX, length, 1);
-    Value *bin = op_binary_number(g, SCALAR_DIV, length, (double)bins[axis]);
-    Value *samples = ratio > 0 ? op_number(g, bin->type, (double)ratio) : op_unary(g, SCALAR_CEIL, bin);
-    Value *sample = counting(g, ratio > 0 ? size_of(ratio) : most_samples(l, samples), SAMPLE_AXIS + axis, bin->type);
-    if (ratio <= 0) used = both(g, used, is_less(g, sample, samples));
-    samples = op_binary_number(g, SCALAR_MAX, samples, 1);
-    samples_in_bin = product_of(g, samples_in_bin, samples);
-    Value *bin_start = op_add(g, start, op_mul(g, counting(g, size_of(bins[axis]), BIN_AXIS + axis, bin->type), bin));
-    Value *position = op_add(g, bin_start, op_div(g, op_mul(g, plus(g, sample, 0.5), bin), samples));
-    Value *near =
-        both(g, is_at_most(g, op_number(g, bin->type, -1), position), with_size(g, SCALAR_LE, position, size));
-    taps[1 + axis] = taps_clamped(g, taps_around(g, INTERPOLATE_LINEAR, clamp_index(g, position, size), 0), size);
-    taps[1 + axis].items[0].inside = taps[1 + axis].items[1].inside = near;
-  }
-  Value *values = sample_regions(g, x, taps, takes_max ? SCALAR_MAX : SCALAR_ADD);
-  if (used) values = or_else(g, used, values, takes_max ? -INFINITY : 0);
-  values = op_reduce(g, values, takes_max ? REDUCE_MAX : REDUCE_SUM, SAMPLE_AXES);
-  if (!takes_max) values = op_div(g, values, op_cast(g, samples_in_bin, values->type));
-  if (takes_max && used) values = or_else(g, op_reduce(g, used, REDUCE_MAX, SAMPLE_AXES), values, 0);
-  set_output(l, 0, drop_axes(g, values, SAMPLE_AXES));
+  const Planes planes = planes_of(l, x, expect_shape(g, index_input(l, 2), SHAPE(count), "the batch indices"), 2, 0);
+  set_output(l, 0, align_regions(l, planes, plus(g, regions, half_pixel ? -0.5 : 0), how));
 }
 
 static Value *round_half_away(Graph *g, Value *x) {
@@ -159,7 +188,7 @@ static void lower_max_roi_pool(Lowering *l) {
   regions = expect_shape(g, regions, SHAPE(extent(regions, 0), size_of(5)), "the regions");
   Value *corners = round_half_away(g, times(g, regions, attribute_float(l, "spatial_scale", 1)));
 
-  Taps taps[3] = {one_tap(g, region_field(g, regions, 0), extent(x, 0))};
+  Taps taps[3] = {{1, {{.index = checked_below(l, region_field(g, regions, 0), extent(x, 0), 1, 0)}}}};
   for (int axis = 0; axis < 2; ++axis) {
     const Size size = extent(x, 2 + axis);
     Value *start = region_field(g, corners, 2 - axis);
@@ -193,29 +222,19 @@ static void require_spatial_rank(int rank) {
 }
 
 // Gathers what each tap meets at each position, and multiplies that matrix by the filter.
-static void lower_deform_conv(Lowering *l) {
-  Graph *g = l->g;
-  Value *x = input_of_least_rank(l, 0, 3), *w = input_of_rank(l, 1, x->shape.rank);
+Value *deform_convolve(Graph *g, const Deformation *d) {
+  Value *x = d->x, *w = d->w;
   const Shape image = spatial_shape(x), window = spatial_shape(w);
-  require_spatial_rank(image.rank);
-  int64_t window_extents[MAX_SPATIAL];
-  attribute_int_array(l, "kernel_shape", image.rank, 0, window_extents);
-  for (int axis = 0; axis < image.rank; ++axis) {
-    const int64_t own = constant_extent(window.dims[axis], "the filter's extent");
-    if (window_extents[axis] && window_extents[axis] != own) INVALID("kernel_shape is not the filter's shape");
-    window_extents[axis] = own;
-  }
-  const Sliding sliding = read_sliding(l, image.rank, image.dims, window_extents, false);
+  const Sliding sliding = d->sliding;
   Shape positions = {0};
   for (int axis = 0; axis < image.rank; ++axis) shape_append(&positions, sliding.extents[axis]);
   const Size batch = extent(x, 0), channels = extent(x, 1), filters = extent(w, 0);
   const Size tap_count = shape_count(&window), position_count = shape_count(&positions);
-  const Size groups = size_of(positive_attribute(l, "group", 1)),
-             fields = size_of(positive_attribute(l, "offset_group", 1));
+  const Size groups = size_of(d->groups), fields = size_of(d->offset_groups);
   const Size moved_taps = size_mul(fields, tap_count), depth = size_mul(extent(w, 1), tap_count);
   op_check_equal(g, channels, size_mul(extent(w, 1), groups), "the input's channels and the filter's");
 
-  Value *offsets = expect_shape(g, input(l, 2), shape_join(SHAPE(batch, size_times(moved_taps, image.rank)), positions),
+  Value *offsets = expect_shape(g, d->offsets, shape_join(SHAPE(batch, size_times(moved_taps, image.rank)), positions),
                                 "the offsets");
   offsets = RESHAPED(g, offsets, batch, fields, ONE, tap_count, size_of(image.rank), position_count);
   Taps taps[MAX_SPATIAL];
@@ -228,17 +247,38 @@ static void lower_deform_conv(Lowering *l) {
   }
   Value *table = RESHAPED(g, x, batch, fields, size_div(channels, fields), ONE, shape_count(&image));
   Value *met = blend_taps(g, table, image, taps, SCALAR_ADD);
-  if (has_input(l, 4)) {
-    Value *mask = expect_shape(g, input(l, 4), shape_join(SHAPE(batch, moved_taps), positions), "the mask");
+  if (d->mask) {
+    Value *mask = expect_shape(g, d->mask, shape_join(SHAPE(batch, moved_taps), positions), "the mask");
     met = op_mul(g, met, RESHAPED(g, mask, batch, fields, ONE, tap_count, position_count));
   }
   Value *y = op_matmul(g, RESHAPED(g, w, groups, size_div(filters, groups), depth),
                        RESHAPED(g, met, batch, groups, depth, position_count));
   const Shape shape = shape_join(SHAPE(batch, filters), positions);
   y = op_reshape(g, y, &shape);
-  if (has_input(l, 3))
-    y = op_add(g, y, along_axis(g, expect_shape(g, input(l, 3), SHAPE(filters), "the bias"), 1, shape.rank));
-  set_output(l, 0, y);
+  return d->bias ? op_add(g, y, along_axis(g, expect_shape(g, d->bias, SHAPE(filters), "the bias"), 1, shape.rank)) : y;
+}
+
+static void lower_deform_conv(Lowering *l) {
+  Value *x = input_of_least_rank(l, 0, 3), *w = input_of_rank(l, 1, x->shape.rank);
+  const Shape image = spatial_shape(x), window = spatial_shape(w);
+  require_spatial_rank(image.rank);
+  int64_t window_extents[MAX_SPATIAL];
+  attribute_int_array(l, "kernel_shape", image.rank, 0, window_extents);
+  for (int axis = 0; axis < image.rank; ++axis) {
+    const int64_t own = constant_extent(window.dims[axis], "the filter's extent");
+    if (window_extents[axis] && window_extents[axis] != own) INVALID("kernel_shape is not the filter's shape");
+    window_extents[axis] = own;
+  }
+  const Sliding sliding = read_sliding(l, image.rank, image.dims, window_extents, false);
+  const Deformation d = {x,
+                         w,
+                         input(l, 2),
+                         optional_input(l, 4),
+                         optional_input(l, 3),
+                         sliding,
+                         positive_attribute(l, "group", 1),
+                         positive_attribute(l, "offset_group", 1)};
+  set_output(l, 0, deform_convolve(l->g, &d));
 }
 
 static Shape shape_input(Lowering *l, int index, const char *what, int64_t least) {

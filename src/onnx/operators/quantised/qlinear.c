@@ -106,9 +106,42 @@ static void lower_gemm(Lowering *l) {
     set_output(l, 0, y);
 }
 
+// ---- Products with float results ----
+
+Value *real_operand(Lowering *l, int codes, int scale, int zero_point) {
+  Value *x = input(l, codes);
+  Value *zero = has_input(l, zero_point) ? input(l, zero_point) : op_number(l->g, x->type, 0);
+  return op_dequantize(l->g, x, op_cast(l->g, input(l, scale), DTYPE_F32), zero);
+}
+
+static void lower_dynamic_matmul(Lowering *l) {
+  Value *a = input(l, 0);
+  a = rounded_dynamically(l->g, a, (1u << a->shape.rank) - 1);
+  set_output(l, 0, sum_of(l->g, matrix_product(l->g, a, real_operand(l, 1, 2, 3)), optional_input(l, 4)));
+}
+
+// Scales that are not per tensor or per column of B multiply the result, as the multiplication that was fused did.
+static void lower_integer_matmul(Lowering *l) {
+  enum { A, B, A_SCALE, B_SCALE, A_ZERO, B_ZERO, BIAS };
+  Graph *g = l->g;
+  Value *operands[2], *outside = NULL;
+  for (int i = 0; i < 2; ++i) {
+    Value *codes = input(l, A + i), *scale = op_cast(g, input(l, A_SCALE + i), DTYPE_F32);
+    Value *zero = has_input(l, A_ZERO + i) ? input(l, A_ZERO + i) : op_number(g, codes->type, 0);
+    const bool inside = scale->shape.rank <= 1 && (i == B || size_is(shape_count(&scale->shape), 1));
+    if (!inside) outside = product_of(g, outside, scale);
+    if (i == A) zero = scalar_input(l, A_ZERO, codes->type, 0);
+    operands[i] = op_dequantize(g, codes, inside ? scale : op_number(g, DTYPE_F32, 1), zero);
+  }
+  Value *y = product_of(g, matrix_product(g, operands[A], operands[B]), outside);
+  set_output(l, 0, sum_of(g, y, optional_input(l, BIAS)));
+}
+
 #define MICROSOFT(function) 1, .lower = (function), .domain = "com.microsoft"
 
 const Operator qlinear_operators[] = {
+    {"DynamicQuantizeMatMul", MICROSOFT(lower_dynamic_matmul)},
+    {"MatMulIntegerToFloat", MICROSOFT(lower_integer_matmul)},
     {"QGemm", MICROSOFT(lower_gemm)},
     {"QLinearAdd", MICROSOFT(lower_binary), .variant = SCALAR_ADD},
     {"QLinearAveragePool", MICROSOFT(lower_pool)},

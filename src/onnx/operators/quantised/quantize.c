@@ -5,6 +5,9 @@
 #include "onnx/operators/common/quantisation.h"
 #include "onnx/operators/common/shorthand.h"
 
+// A variant is the type that an operator quantises to, unless its zero point or an attribute says otherwise.
+enum { TENSORRTS = 1 << 8 };
+
 static bool is_single(const Value *x) { return size_is(shape_count(&x->shape), 1); }
 static Value *as_scalar(Graph *g, Value *x) { return op_reshape(g, x, &(Shape){0}); }
 
@@ -20,27 +23,55 @@ void require_positive_scale(Lowering *l, int index, bool of_weights) {
   }
 }
 
+// TensorRT's own operators keep to its parser, not to ONNX.
+static bool is_tensorrts(const Lowering *l) { return l->variant & TENSORRTS; }
+
+// A scale of the tensor's own rank is in blocks along the one axis on which it is shorter.
+static void infer_blocks(const Value *parameter, const Value *x, int64_t *axis, int64_t *block) {
+  if (parameter->shape.rank < 2 || parameter->shape.rank != x->shape.rank) return;
+  *block = 1;
+  for (int own = 0; own < x->shape.rank; ++own) {
+    Size quotient;
+    if (size_same(extent(parameter, own), extent(x, own))) continue;
+    if (*block > 1 || !size_divides(extent(x, own), extent(parameter, own), &quotient) || !size_is_constant(quotient))
+      INVALID("the scale must divide the tensor into whole blocks along one axis");
+    *axis = own;
+    *block = quotient.constant;
+  }
+}
+
 // A scale or a zero point, given per tensor, per axis or per block, in a shape that broadcasts to x.
 static Value *spread_parameter(Lowering *l, Value *parameter, const Value *x) {
   Graph *g = l->g;
-  const int64_t block = attribute_int(l, "block_size", 0), given_axis = attribute_int(l, "axis", 1);
+  int64_t block = attribute_int(l, "block_size", 0), given_axis = attribute_int(l, "axis", !is_tensorrts(l));
   if (block < 0) INVALID("block_size is %" PRId64, block);
   if (is_single(parameter)) return as_scalar(g, parameter);
+  if (is_tensorrts(l) && !(block && has_attribute(l, "axis"))) infer_blocks(parameter, x, &given_axis, &block);
   const int axis = normalize_axis(given_axis, x->shape.rank);
   const Size size = extent(x, axis);
   const char *what = "a scale or zero point";
   if (!block) return along_axis(g, expect_shape(g, parameter, SHAPE(size), what), axis, x->shape.rank);
   parameter = expect_shape(g, parameter, shape_with(x->shape, axis, size_ceil_div(size, size_of(block))), what);
-  const Size repeats = size_min(size_of(block), size_of(max_i64(size_upper_bound(size), 1)));
-  return op_slice(g, repeat_each(g, parameter, axis, repeats), axis, size_of(0), size, ONE);
+  if (size_divides(size, size_of(block), NULL)) return repeat_each(g, parameter, axis, size_of(block));
+  return op_take(g, parameter, with_size(g, SCALAR_DIV, op_iota(g, size), size_of(block)), axis);
 }
 
 static Value *read_scale(Lowering *l, const Value *x) {
   return spread_parameter(l, op_cast(l->g, input(l, 1), DTYPE_F32), x);
 }
 
+// TensorRT has no unsigned codes, and takes a uint8 zero point for an int8 one.
+static bool has_zero_point(Lowering *l) {
+  if (!has_input(l, 2) || !is_tensorrts(l) || input(l, 2)->type != DTYPE_U8) return has_input(l, 2);
+  HostTensor known;
+  bool zero = known_constant(l, input(l, 2), &known);
+  for (int64_t i = 0; zero && i < host_tensor_count(&known); ++i) zero = !element_get_int(known.type, known.data, i);
+  if (!zero) INVALID("the zero point is uint8 and not 0, but TensorRT's codes are signed and symmetric");
+  return false;
+}
+
 static Value *read_zero_point(Lowering *l, const Value *x, DType type) {
-  if (!has_input(l, 2)) return op_number(l->g, type, 0);
+  if (!has_zero_point(l)) return op_number(l->g, type, 0);
   if (input(l, 2)->type != type)
     INVALID("the zero point is %s, not %s", dtype_name(declared_type(l, 2)), dtype_name(type));
   return spread_parameter(l, input(l, 2), x);
@@ -48,12 +79,16 @@ static Value *read_zero_point(Lowering *l, const Value *x, DType type) {
 
 static Value *rounded_to(Graph *g, Value *x, DType type) { return op_cast(g, op_cast(g, x, type), DTYPE_F32); }
 
-// The variant is the type that an operator quantises to, unless its zero point or an attribute says otherwise.
+static bool is_blocked(Lowering *l) {
+  return attribute_int(l, "block_size", 0) || (is_tensorrts(l) && input(l, 1)->shape.rank > 1);
+}
+
 static void lower_quantize(Lowering *l) {
   Graph *g = l->g;
   Value *x = op_cast(g, input(l, 0), DTYPE_F32), *scale = read_scale(l, x);
-  const DType type = attribute_dtype(l, "output_dtype", has_input(l, 2) ? input(l, 2)->type : (DType)l->variant);
-  if (!attribute_int(l, "block_size", 0)) require_positive_scale(l, 1, false);
+  const DType type =
+      attribute_dtype(l, "output_dtype", has_zero_point(l) ? input(l, 2)->type : (DType)(l->variant & ~TENSORRTS));
+  if (!is_blocked(l)) require_positive_scale(l, 1, false);
   const DType precision = attribute_dtype(l, "precision", DTYPE_F32);
   if (precision != DTYPE_F32) {
     x = op_cast(g, op_cast(g, x, precision), dtype_info(precision)->widened);
@@ -66,25 +101,43 @@ static void lower_quantize(Lowering *l) {
 
 static void lower_dequantize(Lowering *l) {
   Value *q = input(l, 0);
+  if (dtype_is_float(q->type) && dtype_bytes(declared_type(l, 0)) > 1)
+    INVALID("its input is %s, not codes: the weights have yet to be quantised, which the exporting tool does last",
+            dtype_name(declared_type(l, 0)));
   // Tools that pack weights in blocks or in 4 bits use a scale's sign to reach one more code.
-  if (!attribute_int(l, "block_size", 0) && dtype_info(q->type)->highest >= INT8_MAX)
-    require_positive_scale(l, 1, true);
+  if (!is_blocked(l) && dtype_info(q->type)->highest >= INT8_MAX) require_positive_scale(l, 1, true);
   const DType of_scale = declared_type(l, 1);
   const DType type = attribute_dtype(l, "output_dtype", dtype_bytes(of_scale) > 1 ? of_scale : DTYPE_F32);
   set_output_as(l, 0, op_dequantize(l->g, q, read_scale(l, q), read_zero_point(l, q, q->type)), type);
 }
 
+typedef struct Levels {
+  Value *scale, *zero_point;
+} Levels;
+
+static Levels dynamic_levels(Graph *g, Value *x, unsigned axes) {
+  const bool whole = axes == (1u << x->shape.rank) - 1;
+  Value *ends[2];
+  for (int high = 0; high < 2; ++high) {
+    Value *end = op_reduce(g, whole ? flatten_all(g, x) : x, high ? REDUCE_MAX : REDUCE_MIN, whole ? 1 : axes);
+    ends[high] = op_binary_number(g, high ? SCALAR_MAX : SCALAR_MIN, whole ? as_scalar(g, end) : end, 0);
+  }
+  Value *scale = op_binary_number(g, SCALAR_DIV, op_sub(g, ends[1], ends[0]), UINT8_MAX);
+  scale = or_else(g, op_binary(g, SCALAR_NE, ends[1], ends[0]), scale, 1);
+  return (Levels){scale, from_real(g, op_unary(g, SCALAR_NEG, op_div(g, ends[0], scale)), DTYPE_U8)};
+}
+
+Value *rounded_dynamically(Graph *g, Value *x, unsigned axes) {
+  const Levels levels = dynamic_levels(g, x, axes);
+  return op_dequantize(g, op_quantize(g, x, levels.scale, levels.zero_point, true), levels.scale, levels.zero_point);
+}
+
 static void lower_dynamic_quantize(Lowering *l) {
-  Graph *g = l->g;
-  Value *x = input(l, 0), *flat = flatten_all(g, x);
-  Value *low = as_scalar(g, op_binary_number(g, SCALAR_MIN, op_reduce(g, flat, REDUCE_MIN, 1), 0));
-  Value *high = as_scalar(g, op_binary_number(g, SCALAR_MAX, op_reduce(g, flat, REDUCE_MAX, 1), 0));
-  Value *scale = op_binary_number(g, SCALAR_DIV, op_sub(g, high, low), UINT8_MAX);
-  scale = or_else(g, op_binary(g, SCALAR_NE, high, low), scale, 1);
-  Value *zero_point = from_real(g, op_unary(g, SCALAR_NEG, op_div(g, low, scale)), DTYPE_U8);
-  set_output(l, 0, op_quantize(g, x, scale, zero_point, true));
-  set_output(l, 1, scale);
-  set_output(l, 2, zero_point);
+  Value *x = input(l, 0);
+  const Levels levels = dynamic_levels(l->g, x, (1u << x->shape.rank) - 1);
+  set_output(l, 0, op_quantize(l->g, x, levels.scale, levels.zero_point, true));
+  set_output(l, 1, levels.scale);
+  set_output(l, 2, levels.zero_point);
 }
 
 // ---- Integer products ----
@@ -149,22 +202,23 @@ static void lower_qlinear_conv(Lowering *l) {
 
 #define QUANTIZE(type) .lower = lower_quantize, .variant = (type), .flags = TAKES_STORAGE_TYPES
 #define DEQUANTIZE .lower = lower_dequantize, .flags = TAKES_STORAGE_TYPES
+#define TENSORRT_NOTE "The default axis is 0. A scale of the tensor's rank is in blocks."
 
 const Operator quantize_operators[] = {
     {"ConvInteger", 10, .lower = lower_conv_integer},
     {"DequantizeLinear", 10, DEQUANTIZE},
     {"DequantizeLinear", 1, DEQUANTIZE, .domain = "com.microsoft"},
-    {"DequantizeLinear", 1, DEQUANTIZE, .domain = "trt"},
+    {"DequantizeLinear", 1, DEQUANTIZE, .variant = TENSORRTS, .domain = "trt", .note = TENSORRT_NOTE},
     {"DynamicQuantizeLinear", 11, .lower = lower_dynamic_quantize},
     {"MatMulInteger", 10, .lower = lower_matmul_integer},
     {"QLinearConv", 10, .lower = lower_qlinear_conv},
     {"QLinearMatMul", 10, .lower = lower_qlinear_matmul, .flags = TAKES_STORAGE_TYPES},
     {"QuantizeLinear", 10, QUANTIZE(DTYPE_U8), .note = "Divides in float32 unless `precision` says otherwise."},
     {"QuantizeLinear", 1, QUANTIZE(DTYPE_U8), .domain = "com.microsoft"},
-    {"QuantizeLinear", 1, QUANTIZE(DTYPE_I8), .domain = "trt"},
-    {"TRT_FP8DequantizeLinear", 1, DEQUANTIZE, .domain = "*"},
-    {"TRT_FP8QuantizeLinear", 1, QUANTIZE(DTYPE_F8_E4M3FN), .domain = "*"},
-    {"TRT_INT4DequantizeLinear", 1, DEQUANTIZE, .domain = "*"},
-    {"TRT_INT4QuantizeLinear", 1, QUANTIZE(DTYPE_I4), .domain = "*"},
+    {"QuantizeLinear", 1, QUANTIZE(TENSORRTS | DTYPE_I8), .domain = "trt", .note = TENSORRT_NOTE},
+    {"TRT_FP8DequantizeLinear", 1, DEQUANTIZE, .variant = TENSORRTS, .domain = "*"},
+    {"TRT_FP8QuantizeLinear", 1, QUANTIZE(TENSORRTS | DTYPE_F8_E4M3FN), .domain = "*"},
+    {"TRT_INT4DequantizeLinear", 1, DEQUANTIZE, .variant = TENSORRTS, .domain = "*"},
+    {"TRT_INT4QuantizeLinear", 1, QUANTIZE(TENSORRTS | DTYPE_I4), .domain = "*"},
     {0},
 };
