@@ -129,7 +129,7 @@ static const LayerNote *note_for(const Job *job, const ProductOutcome *product, 
 static void write_layer(json_t *entry, const Job *job, const ProductOutcome *product, double multiply_adds) {
   const char *name = product->origin.count ? product->origin.sources[0]->name : "?";
   const LayerNote *note = note_for(job, product, &name);
-  const bool ours = note && note->reason && !product->type && !product->is_attention;
+  const bool ours = note && note->reason && !product->type;
   json_put(entry, "node", json_text(name));
   json_put(entry, "precision", json_text(!product->type ? "float" : dtype_is_float(product->type) ? "fp8" : "int8"));
   json_put(entry, "reason", json_text(ours ? note->reason : product->reason));

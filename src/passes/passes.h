@@ -21,7 +21,6 @@ typedef struct ProductOutcome {
   DType type;         // of its input's codes; DTYPE_NONE if it multiplies floats,
   const char *reason; // and then why
   Size multiply_adds;
-  bool is_attention;
 } ProductOutcome;
 typedef Vec(ProductOutcome) ProductOutcomes;
 

@@ -67,6 +67,17 @@ static void quantise_layer(const Layer *layer, const SchemeTensor *tensor, const
   if (rounded.bias) add_bias(product, layer, rounded.bias);
 }
 
+static void quantise_scores(Node *node, DType type, const float *scales) {
+  Graph *g = rewrite_at(node);
+  for (int i = 0; i < 2; ++i) {
+    Value *x = node->inputs[i], *scale = op_number(g, DTYPE_F32, scales[i]), *zero = op_number(g, type, 0);
+    g->module->origin = value_is(x, OP_INPUT) ? node->origin : x->node->origin;
+    Value *codes = op_quantize(g, x, scale, zero, true);
+    g->module->origin = (Origin){0};
+    node_set_input(node, i, op_dequantize(g, codes, scale, zero));
+  }
+}
+
 // The evaluator would compute the views of weights that nothing reads any more.
 static void remove_unread(Graph *graph) {
   for_each_node_backwards (node, graph) {
@@ -83,6 +94,10 @@ void scheme_apply(const Scheme *scheme, Module *module) {
     vec_each (entry, &tensor->layers) {
       const Layer *layer = scheme_find_layer(&layers, tensor, entry);
       const Value *x = layer->node->inputs[0];
+      if (layer->scores) {
+        quantise_scores(layer->node, tensor->type, (float[]){tensor->scale, entry->scales[0]});
+        continue;
+      }
       if (!table_get_pointer(&decodings, x)) table_put_pointer(&decodings, x, quantise_tensor(tensor, layer));
       quantise_layer(layer, tensor, entry, table_get_pointer(&decodings, x));
     }

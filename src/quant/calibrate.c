@@ -24,9 +24,13 @@ const char *goal_name(QuantGoal goal) {
 
 // ---- Sites ----
 
+static bool shares_input(const Site *site, const Layer *layer) {
+  return site->value == layer->node->inputs[0] && !layer->scores && !site_is_attention(site);
+}
+
 static Site *site_for(Calibrator *c, const Layer *layer) {
   vec_each (site, &c->sites) {
-    if (site->value == layer->node->inputs[0] && site->layers.items[0]->axis == layer->axis) return site;
+    if (shares_input(site, layer) && site->layers.items[0]->axis == layer->axis) return site;
   }
   vec_push(c->arena, &c->sites, (Site){.value = layer->node->inputs[0], .harm = NAN});
   return &c->sites.items[c->sites.count - 1];
@@ -50,7 +54,15 @@ static bool has_finite_weights(const Layer *layer) {
 
 static void check_weights(void *layers, int64_t index) {
   Layer *layer = (Layer *)layers + index;
-  if (!layer->unfit && !has_finite_weights(layer)) layer->unfit = "its weights are not all finite";
+  if (!layer->unfit && !layer->scores && !has_finite_weights(layer)) layer->unfit = "its weights are not all finite";
+}
+
+// Returns why an attention stays in floats, or NULL. `real` is filled in on first use.
+static const char *judge_attention(const Calibrator *c, const Layer *layer, Layers *real) {
+  if (c->request->options->goal == GOAL_INT8) return "attention has no INT8 kernel";
+  if (!(c->request->abilities & ABILITY_FP8_ATTENTION)) return "FP8 attention needs the Hopper tier";
+  if (!real->all.count) *real = real_layers(c);
+  return attention_gain(c, real, layer) > 0 ? NULL : "with heads this small or keys this few, FP16 attention is faster";
 }
 
 static void find_sites(Calibrator *c) {
@@ -58,10 +70,12 @@ static void find_sites(Calibrator *c) {
   const Table *survey = source_facts_collect(c->arena, c->module, &pins);
   c->layers = layers_find(c->arena, c->module);
   parallel_for(c->layers.all.count, check_weights, c->layers.all.items);
+  Layers real = {0};
   vec_each (layer, &c->layers.all) {
+    if (!layer->unfit && layer->scores) layer->unfit = judge_attention(c, layer, &real);
     if (!layer->unfit && source_facts_of_node(survey, layer->node).pin) layer->unfit = "its precision is pinned";
     vec_each (site, &c->sites) {
-      if (!layer->unfit && site->value == layer->node->inputs[0] && site->layers.items[0]->axis != layer->axis)
+      if (!layer->unfit && shares_input(site, layer) && site->layers.items[0]->axis != layer->axis)
         layer->unfit = "another layer sums its input along another axis";
     }
     if (layer->unfit) continue;
@@ -71,12 +85,23 @@ static void find_sites(Calibrator *c) {
   vec_each (site, &c->sites) site->residual = shares_with_residuals(site);
 }
 
+static Statistics *some_statistics(Calibrator *c, const Value *value) {
+  if (!c->statistics[value->id]) c->statistics[value->id] = statistics_create(c->arena, -1, 1);
+  return c->statistics[value->id];
+}
+
 // A calibration cache lists every tensor, since TensorRT quantises more of them.
 static void prepare_statistics(Calibrator *c, bool for_cache) {
   c->statistics = arena_new(c->arena, Statistics *, c->module->value_count);
   vec_each (site, &c->sites) {
     const Layer *layer = site->layers.items[0];
+    if (layer->scores) continue;
     c->statistics[site->value->id] = site->statistics = statistics_create(c->arena, layer->axis, layer->channels);
+  }
+  vec_each (site, &c->sites) {
+    if (!site_is_attention(site)) continue;
+    site->statistics = some_statistics(c, site->value);
+    site->key_statistics = some_statistics(c, site->layers.items[0]->node->inputs[1]);
   }
   for_each_node (node, c->module->graph) {
     for (int i = 0; for_cache && i < node->output_count; ++i) {
@@ -102,9 +127,21 @@ static void read_given_scales(Calibrator *c, bool cached) {
   }
 }
 
+static double given_limit(const Calibrator *c, const Value *value) {
+  const GivenScale *scale = value->name ? table_get_string(&c->given, value->name) : NULL;
+  return scale && scale->limit > 0 && isfinite(scale->limit) ? scale->limit : 0;
+}
+
 // `lack` says why a site without one stays wide, or is NULL if samples will give it one.
 static void apply_given_scales(Calibrator *c, const char *lack) {
   vec_each (site, &c->sites) {
+    if (site_is_attention(site)) {
+      site->limit = given_limit(c, site->value);
+      site->key_limit = given_limit(c, site->layers.items[0]->node->inputs[1]);
+      if (lack && !(site->limit && site->key_limit))
+        site->reason = arena_printf(c->arena, "%s for its queries or its keys", lack);
+      continue;
+    }
     const char *name = site->value->name ? site->value->name : "?";
     const GivenScale *scale = table_get_string(&c->given, name);
     if (scale) site->limit = scale->limit;
@@ -203,11 +240,15 @@ static void propose_site(void *argument, int64_t index) {
   const Proposing *p = argument;
   const QuantOptions *options = p->c->request->options;
   Site *site = &p->c->sites.items[index];
-  if (p->c->seeded) site->statistics = NULL;
-  site->format = site->reason ? FORMAT_WIDE : options->goal == GOAL_FP8 ? FORMAT_FP8 : FORMAT_INT8;
+  if (p->c->seeded) site->statistics = site->key_statistics = NULL;
+  site->format = site->reason                                           ? FORMAT_WIDE
+                 : options->goal == GOAL_FP8 || site_is_attention(site) ? FORMAT_FP8
+                                                                        : FORMAT_INT8;
   if (site->format == FORMAT_WIDE) return;
   propose(p->arenas[index], site, site->format, options->method);
-  if (options->goal != GOAL_BEST || site->limit || !(p->c->request->abilities & ABILITY_FP8)) return;
+  if (options->goal != GOAL_BEST || site->format == FORMAT_FP8 || site->limit ||
+      !(p->c->request->abilities & ABILITY_FP8))
+    return;
   // FP8 is as fast, except that it leaves a residual wide.
   propose(p->arenas[index], site, FORMAT_FP8, options->method);
   if ((site->residual ? 2 : 1) * site->proposals[FORMAT_FP8].noise < site->proposals[FORMAT_INT8].noise)
@@ -291,7 +332,7 @@ Calibration *calibrate(Arena *arena, const QuantRequest *request) {
   require_fit(&c);
   if (first.for_cache) cache_save(&c, options->cache);
   vec_each (site, &c.sites) {
-    if (!sampled && !given) site->limit = MADE_UP_LIMIT;
+    if (!sampled && !given) site->limit = site->key_limit = MADE_UP_LIMIT;
   }
   estimate_gains(&c);
   choose_formats(&c);

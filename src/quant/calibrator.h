@@ -18,6 +18,9 @@ typedef struct Site {
   bool residual;          // see SchemeTensor
   Statistics *statistics; // NULL without samples
   double limit;           // a magnitude that was given, not measured; or 0
+  // Where its one layer computes attention scores, the same two for the keys.
+  Statistics *key_statistics;
+  double key_limit;
   Proposal proposals[FORMAT_WIDE];
   Format format;      // as things stand
   const char *reason; // why that is FORMAT_WIDE
@@ -56,6 +59,8 @@ void observe_units(Calibrator *c, Magnitudes *magnitudes);
 // Samples of the size that the given scales say, either round zero or above it. (seeded.c)
 SampleSource *seeded_samples(Arena *arena, const Calibrator *c, bool is_signed);
 
+static inline bool site_is_attention(const Site *site) { return site->layers.items[0]->scores; }
+
 static inline int count_narrow(const Calibrator *c) {
   int count = 0;
   vec_each (site, &c->sites) count += site->format != FORMAT_WIDE;
@@ -78,6 +83,10 @@ double measure_error(const Calibrator *c, const Scheme *scheme, int count, Repor
 // Widens sites until the error is within the budget, and returns that error. (budget.c)
 double meet_budget(Calibrator *c, double budget);
 
+// What FP8 scores save in microseconds at the engine's shapes, after the cost of quantising. (speed.c)
+double attention_gain(const Calibrator *c, const Layers *real, const Layer *layer);
+// The layers of the module that has the engine's shapes. (speed.c)
+Layers real_layers(const Calibrator *c);
 // Sets each site's gain. (speed.c)
 void estimate_gains(Calibrator *c);
 // As meet_budget, by measured times. It widens every site unless the engine is then faster than in FP16. (speed.c)

@@ -142,12 +142,24 @@ static void write_layer(Exporter *e, const Quantised *q, NodeEdit edited) {
                                     .output = node->outputs[0]});
 }
 
+static void write_scores(Exporter *e, const Quantised *q, NodeEdit edited) {
+  const float *const scales[] = {&q->tensor->scale, q->entry->scales};
+  for (int i = 0; i < 2; ++i) {
+    const char *name = edited.inputs[i], *x = cast(e, name, declared_type(q), DTYPE_F32);
+    const char *scale = floats(e, name, "scale", scales[i], 1, 0), *zero = zeros(e, name, q->tensor->type, 1, 0);
+    x = edit_add_node(e->edit, &(NewNode){"QuantizeLinear", e->domain, .inputs = {x, scale, zero}});
+    x = edit_add_node(e->edit, &(NewNode){"DequantizeLinear", e->domain, .inputs = {x, scale, zero}});
+    edited.inputs[i] = cast(e, x, DTYPE_F32, declared_type(q));
+  }
+  edit_keep_node(e->edit, &edited);
+}
+
 static void write_node(Exporter *e, const OnnxNode *node) {
   NodeEdit edited = {node, .inputs = arena_copy(e->edit->arena, (const void *)node->inputs,
                                                 (size_t)node->input_count * sizeof(char *))};
   const Quantised *q = table_get_pointer(&e->layers, node);
   if (q) {
-    write_layer(e, q, edited);
+    (q->layer->scores ? write_scores : write_layer)(e, q, edited);
     return;
   }
   const bool adds = !strcmp(node->op_type, "Add") || !strcmp(node->op_type, "Sum");
@@ -156,12 +168,17 @@ static void write_node(Exporter *e, const OnnxNode *node) {
   edit_keep_node(e->edit, &edited);
 }
 
+static bool is_attention_without_past(const OnnxNode *node) {
+  enum { PAST_KEY = 4 };
+  return !strcmp(node->op_type, "Attention") && !(node->input_count > PAST_KEY && *node->inputs[PAST_KEY]);
+}
+
 // The products of the main graph, under the keys that layers.c gives them.
 static Table products_by_key(Arena *arena, const OnnxGraph *graph) {
   Table nodes = {.arena = arena};
   for (const OnnxNode *node = graph->nodes; node < graph->nodes + graph->node_count; ++node) {
     if (*node->domain || (strcmp(node->op_type, "Conv") != 0 && strcmp(node->op_type, "Gemm") != 0 &&
-                          strcmp(node->op_type, "MatMul") != 0))
+                          strcmp(node->op_type, "MatMul") != 0 && !is_attention_without_past(node)))
       continue;
     const char *key = node->name;
     for (int n = 2; table_get_string(&nodes, key); ++n) key = arena_printf(arena, "%s#%d", node->name, n);
@@ -182,7 +199,7 @@ static bool place_layers(Exporter *e, const Scheme *scheme, const Module *module
       const OnnxNode *node = table_get_string(&nodes, entry->key);
       if (!node)
         fail(FERRULE_UNSUPPORTED,
-             "layer '%s' is not a Conv, Gemm or MatMul of the main graph; pin it to fp16 to export the rest",
+             "layer '%s' is not a Conv, Gemm, MatMul or Attention of the main graph; pin it to fp16 to export the rest",
              entry->key);
       const Quantised *q =
           arena_copy(arena, &(Quantised){tensor, entry, scheme_find_layer(&layers, tensor, entry)}, sizeof *q);

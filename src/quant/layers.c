@@ -37,8 +37,35 @@ static bool describe_filters(Arena *arena, Layer *layer, const Shape *shape, con
   return true;
 }
 
+static bool leads_to_softmax(const Value *value) {
+  enum { FARTHEST = 12 };
+  for (int step = 0; step < FARTHEST && value->use_count == 1; ++step) {
+    const Node *reader = value->uses->node;
+    if (reader->op != OP_MAP && reader->op != OP_VIEW)
+      return reader->op == OP_SOFTMAX && reader->as.axis == value->shape.rank - 1;
+    value = reader->outputs[0];
+  }
+  return false;
+}
+
+static bool computes_scores(const Node *node, const bool *varies) {
+  return node->op == OP_ATTENTION || (node->op == OP_MATMUL && varies[node->inputs[0]->id] &&
+                                      varies[node->inputs[1]->id] && leads_to_softmax(node->outputs[0]));
+}
+
+static const char *describe_scores(Layer *layer) {
+  const Shape *queries = &layer->node->inputs[0]->shape;
+  const Size depth = queries->dims[queries->rank - 1];
+  layer->scores = true;
+  layer->axis = queries->rank - 1;
+  layer->columns = layer->taps = 1;
+  layer->channels = depth.constant;
+  return size_is_constant(depth) && depth.constant ? NULL : "its heads have no constant size";
+}
+
 static const char *describe(Arena *arena, Layer *layer, const bool *varies) {
   Node *node = layer->node;
+  if (computes_scores(node, varies)) return describe_scores(layer);
   const char *unfit = product_unfit_for_8_bits(node, false);
   if (unfit) return unfit;
   if (node->op == OP_CONV && node->as.conv.groups != 1) return "grouped convolutions are not calibrated";
@@ -76,7 +103,7 @@ Layers layers_find(Arena *arena, const Module *module) {
     bool from_input = node->op == OP_INPUT;
     for (int i = 0; i < node->input_count; ++i) from_input |= varies[node->inputs[i]->id];
     for (int i = 0; i < node->output_count; ++i) varies[node->outputs[i]->id] = from_input;
-    if (!is_product(node) || node->outputs[0]->type != DTYPE_F32) continue;
+    if (!(is_product(node) || node->op == OP_ATTENTION) || node->outputs[0]->type != DTYPE_F32) continue;
     Layer layer = {.node = node, .key = unique_key(arena, &layers.by_key, node)};
     layer.unfit = describe(arena, &layer, varies);
     vec_push(arena, &layers.all, layer);

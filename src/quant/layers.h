@@ -1,4 +1,4 @@
-// The convolutions and matmuls of an imported graph, as calibration sees them.
+// The convolutions, matmuls and attention of an imported graph, as calibration sees them.
 #pragma once
 
 #include "base/table.h"
@@ -8,7 +8,9 @@ typedef struct Layer {
   Node *node;
   const char *key;   // its source node's name, made unique; the same in every import of the model
   const char *unfit; // why it cannot be quantised, and then the rest is not set; or NULL
-  int axis;          // of the channels in its input, and of the columns in its result
+  // It multiplies an attention's queries by its keys, which stand for its weights: one column, with one scale.
+  bool scores;
+  int axis; // of the channels in its input, and of the columns in its result
   int64_t columns, channels, taps;
   const float *weights;
   int64_t column_stride, channel_stride;

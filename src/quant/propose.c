@@ -160,16 +160,17 @@ static bool is_never_negative(Value *value, int depth) {
   return all;
 }
 
-double site_largest(const Site *site) {
+static double largest_seen(const Statistics *statistics) {
   double largest = 0;
-  for (int64_t c = 0; c < site->statistics->channel_count; ++c)
-    largest = fmax(largest, site->statistics->channels[c].largest);
+  for (int64_t c = 0; c < statistics->channel_count; ++c) largest = fmax(largest, statistics->channels[c].largest);
   return largest;
 }
 
-static double largest_magnitude(const Site *site) {
-  const double largest = site->limit ? site->limit : site_largest(site);
-  return largest > 0x1p-60 ? largest : 1;
+double site_largest(const Site *site) { return largest_seen(site->statistics); }
+
+static float fp8_scale(const Statistics *statistics, double limit) {
+  const double largest = limit ? limit : largest_seen(statistics);
+  return (float)(FP8_HEADROOM * (largest > 0x1p-60 ? largest : 1) / dtype_info(DTYPE_F8_E4M3FN)->highest);
 }
 
 // ---- The layers ----
@@ -195,13 +196,19 @@ void propose(Arena *arena, Site *site, Format format, Method method) {
       .tensor = {.channels = site->layers.items[0]->channels, .residual = site->residual && format == FORMAT_INT8}};
   if (format == FORMAT_FP8) {
     tensor->type = DTYPE_F8_E4M3FN;
-    tensor->scale = (float)(FP8_HEADROOM * largest_magnitude(site) / dtype_info(tensor->type)->highest);
+    tensor->scale = fp8_scale(site->statistics, site->limit);
     proposal->noise = FP8_NOISE * site->layers.count;
   } else if (site->limit) {
     tensor->type = is_never_negative(site->value, 0) ? DTYPE_U8 : DTYPE_I8;
     tensor->scale = (float)(site->limit / dtype_info(tensor->type)->highest);
   } else {
     propose_measured(arena, site, method, proposal);
+  }
+  if (site_is_attention(site)) {
+    const float scale = fp8_scale(site->key_statistics, site->key_limit);
+    vec_push(arena, &tensor->layers,
+             (SchemeLayer){site->layers.items[0]->key, 1, arena_copy(arena, &scale, sizeof scale)});
+    return;
   }
   if (site->statistics && site->statistics->count > 0) {
     tensor->means = arena_new(arena, float, tensor->channels);

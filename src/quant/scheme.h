@@ -8,7 +8,7 @@
 typedef struct SchemeLayer {
   const char *key; // see Layer
   int64_t columns;
-  float *scales; // of each column's weights
+  float *scales; // of each column's weights, or of an attention's keys
 } SchemeLayer;
 
 // A tensor, and the layers that multiply its codes. Channel c is `scale * spread[c]` times its code, and the layers'

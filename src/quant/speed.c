@@ -12,16 +12,46 @@
 // A layer's own time does not show what its 8-bit input saves the kernel that writes it.
 #define LEAST_OF_ESTIMATE 0.2
 
+Layers real_layers(const Calibrator *c) {
+  return c->request->module == c->module ? c->layers : layers_find(c->arena, c->request->module);
+}
+
+static double when_tuned(const Calibrator *c, Size size) {
+  Bindings *bindings = bindings_create(c->arena);
+  signature_bind_point(&c->request->module->signature, 0, POINT_OPT, bindings);
+  int64_t count = 0;
+  size_try_eval(size, bindings, &count);
+  return (double)count;
+}
+
+double attention_gain(const Calibrator *c, const Layers *real, const Layer *layer) {
+  enum { SOFTMAX_BOUND_DEPTH = 64, LAUNCH_MICROSECONDS = 4 }; // up to that depth, the products wait for the softmax
+  const Target *target = &c->request->target;
+  const Layer *own = table_get_string(&real->by_key, layer->key);
+  if (!own) return 0;
+  const Node *node = own->node;
+  const Shape *shape = &node->inputs[1]->shape;
+  const double queries = when_tuned(c, shape_count(&node->inputs[0]->shape)), keys = when_tuned(c, shape_count(shape));
+  const double length = when_tuned(c, shape->dims[shape->rank - (node->op == OP_ATTENTION ? 2 : 1)]);
+  const double products = layer->channels > SOFTMAX_BOUND_DEPTH ? queries * length : 0;
+  return products / (ARITHMETIC_REACHED * 1e-6 * target_peak_operations(target, DTYPE_F16)) -
+         3 * (queries + keys) / (TRAFFIC_REACHED * 1e-6 * target->bytes_per_second) - LAUNCH_MICROSECONDS;
+}
+
 // 8 bits halve both the arithmetic and the traffic. The shapes are the engine's.
 void estimate_gains(Calibrator *c) {
   const Module *module = c->request->module;
   const Target *target = &c->request->target;
   const double operations_per_us = ARITHMETIC_REACHED * 1e-6 * target_peak_operations(target, DTYPE_F16);
   const double bytes_per_us = TRAFFIC_REACHED * 1e-6 * target->bytes_per_second;
-  const Layers real = module == c->module ? c->layers : layers_find(c->arena, module);
+  const Layers real = real_layers(c);
   Bindings *bindings = bindings_create(c->arena);
   signature_bind_point(&module->signature, 0, POINT_OPT, bindings);
   vec_each (site, &c->sites) {
+    if (site_is_attention(site)) {
+      site->gain_us = attention_gain(c, &real, site->layers.items[0]);
+      continue;
+    }
     vec_each (each, &site->layers) {
       const Layer *layer = table_get_string(&real.by_key, (*each)->key);
       int64_t inputs = 1, results = 1;

@@ -80,8 +80,10 @@ void cache_read(Calibrator *c, const char *path) {
 
 void cache_check(const Calibrator *c, const char *path) {
   const char *missing = NULL;
-  int misses = 0;
+  int misses = 0, count = 0;
   vec_each (site, &c->sites) {
+    if (site_is_attention(site)) continue; // which caches often leave out
+    ++count;
     const char *name = site->value->name ? site->value->name : "?";
     const GivenScale *scale = table_get_string(&c->given, name);
     if (!scale && !misses++) missing = name;
@@ -91,10 +93,10 @@ void cache_check(const Calibrator *c, const char *path) {
       fail(FERRULE_INVALID_ARGUMENT, "%s, line %d: the scale of tensor '%s' is %g, and must be above 0 and finite",
            path, scale->line, name, scale->limit / INT8_MAX);
   }
-  if (2 * misses > c->sites.count)
+  if (2 * misses > count)
     fail(FERRULE_INVALID_ARGUMENT,
          "%s is for another model: it has no scale for %d of the %d tensors to quantise, such as '%s'", path, misses,
-         c->sites.count, missing);
+         count, missing);
   if (misses)
     report_log(c->request->reporter, FERRULE_LOG_WARNING,
                "%s has no scale for %d of the tensors, such as '%s': their layers stay in FP16", path, misses, missing);

@@ -61,4 +61,5 @@ typedef enum Ability {
   ABILITY_STEM = 1, // a convolution over a picture of a few channels, without padding them
   ABILITY_INT8 = 2,
   ABILITY_FP8 = 4,
+  ABILITY_FP8_ATTENTION = 8, // scores from queries and keys in FP8
 } Ability;

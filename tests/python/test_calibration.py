@@ -105,7 +105,7 @@ def test_encoder_in_fp8(gpu: Ferrule, rng: Random, tmp_path: Path) -> None:
     folder = save_samples(tmp_path / "rows", *normal(rng, 11, 16, 64))
     engine = gpu.build(model, "--precision", "fp8", "--samples", folder)
     report = gpu.report("inspect", engine)
-    assert list(reasons(report).values()) == ["attention has no 8-bit kernel"]
+    assert list(reasons(report).values()) == ["with heads this small or keys this few, FP16 attention is faster"]
     narrow = narrow_kernels(report)
     assert {"q", "k", "v"} <= set(narrow[0]["nodes"])
     assert len(report["kernels"]) == len(narrow) + 2, "beside those, only the norm and attention"

@@ -61,7 +61,7 @@ def test_onnxruntime_dynamic(gpu: Ferrule, rng: Random, tmp_path: Path) -> None:
     onnx.save(encoder_layer(rng), tmp_path / "float.onnx")
     quantization.quantize_dynamic(tmp_path / "float.onnx", tmp_path / "quantised.onnx")
     report = check(gpu, onnx.load(tmp_path / "quantised.onnx"), {"x": normal(rng, 2, 16, 64)}, 0.01)
-    assert list(reasons(report).values()) == ["attention has no 8-bit kernel"]
+    assert list(reasons(report).values()) == ["its queries and keys are not both in FP8"]
 
 
 class Builder:

@@ -310,7 +310,7 @@ static void visit_product(Pass *pass, Node *product) {
         product->op == OP_CONV && product->as.conv.transposed ? product->inputs[0] : product->outputs[0];
     vec_push(pass->module->arena, options->products,
              (ProductOutcome){product->origin, reason ? DTYPE_NONE : m.codes->type, reason,
-                              size_mul(shape_count(&each->shape), depth), false});
+                              size_mul(shape_count(&each->shape), depth)});
   }
   if (!reason && options->for_gpu) rewrite(pass, &m);
   arena_close(arena);
@@ -318,13 +318,40 @@ static void visit_product(Pass *pass, Node *product) {
 
 // ---- The rest ----
 
-static void note_attention(Pass *pass, const Node *node) {
+// The codes of an operand that is dequantised from FP8 with one scale, which multiplies `*scale`; or NULL.
+static Value *fp8_codes(const Pass *pass, Value *value, double *scale) {
+  Coding coding;
+  if (!pass->options->for_gpu && value_is(value, OP_VIEW)) value = operand(value, 0); // as keep_narrow would
+  if (!value_is(value, OP_DEQUANTIZE) || operand(value, 0)->type != DTYPE_F8_E4M3FN ||
+      !coding_of(value->node, &coding) || coding.zero_point != 0)
+    return NULL;
+  *scale *= coding.scale;
+  return operand(value, 0);
+}
+
+// Queries and keys become casts of their codes, which a tactic can multiply as they are. The values stay wide.
+static void visit_attention(Pass *pass, Node *node) {
+  const PassOptions *options = pass->options;
+  double scale = node->as.attention.scale;
+  Value *codes[] = {fp8_codes(pass, node->inputs[0], &scale), fp8_codes(pass, node->inputs[1], &scale)};
+  const char *reason = NULL;
+  if (!codes[0] || !codes[1] || !isnormal((float)scale))
+    reason = "its queries and keys are not both in FP8";
+  else if (options->for_gpu && source_facts_of_node(pass->survey, node).pin)
+    reason = "its precision is pinned";
+  else if (options->for_gpu && options->precision == PRECISION_FP32)
+    reason = "the precision is fp32";
+  else if (options->for_gpu && !(options->abilities & ABILITY_FP8_ATTENTION))
+    reason = "FP8 attention needs the Hopper tier";
   const Shape *q = &node->inputs[0]->shape, *v = &node->inputs[2]->shape;
   const Size scores = size_mul(shape_product(q, 0, 3), v->dims[2]);
-  if (pass->options->products)
-    vec_push(pass->module->arena, pass->options->products,
-             (ProductOutcome){node->origin, DTYPE_NONE, "attention has no 8-bit kernel",
-                              size_mul(scores, size_add(q->dims[3], v->dims[3])), true});
+  if (options->products)
+    vec_push(pass->module->arena, options->products,
+             (ProductOutcome){node->origin, reason ? DTYPE_NONE : DTYPE_F8_E4M3FN, reason,
+                              size_mul(scores, size_add(q->dims[3], v->dims[3]))});
+  if (reason || !options->for_gpu) return;
+  for (int i = 0; i < 2; ++i) node_set_input(node, i, op_cast(rewrite_at(node), codes[i], DTYPE_F32));
+  node->as.attention.scale = (float)scale;
 }
 
 // By node id.
@@ -369,7 +396,7 @@ void multiply_codes(Pass *pass, Graph *graph) {
   if (pass->options->for_gpu) keep_narrow(pass, graph, find_constants(pass, graph), pass->module->node_count);
   for_each_node (node, graph) {
     if (is_product(node)) visit_product(pass, node);
-    if (node->op == OP_ATTENTION) note_attention(pass, node);
+    if (node->op == OP_ATTENTION) visit_attention(pass, node);
   }
   expand_constants(pass, graph);
 }

@@ -2,6 +2,7 @@
 // spelled.
 #include <math.h>
 
+#include "passes/precision/quantised.h"
 #include "passes/recover/mask_terms.h"
 
 enum { MOST_STEPS = 12 };
@@ -79,6 +80,32 @@ static Value *beneath_rounding(const Pass *pass, Value *value) {
   return p->type == DTYPE_F32 && half->use_count == 1 && p->use_count == 1 ? p : NULL;
 }
 
+// A value that is quantised to FP8 and back.
+typedef struct Requantised {
+  double coding_scale, decoding_scale; // 0 if it is not
+} Requantised;
+
+static Value *beneath_quantising(const Pass *pass, Value *value, Requantised *found) {
+  Coding coding, decoding;
+  if (!pass->options->for_gpu || pass->options->precision == PRECISION_FP32 || !value_is(value, OP_DEQUANTIZE))
+    return NULL;
+  Value *codes = operand(value, 0);
+  if (!value_is(codes, OP_QUANTIZE) || codes->type != DTYPE_F8_E4M3FN || !codes->node->as.saturate ||
+      codes->use_count > 1 || !coding_of(codes->node, &coding) || !coding_of(value->node, &decoding) ||
+      coding.zero_point != 0 || decoding.zero_point != 0)
+    return NULL;
+  *found = (Requantised){coding.scale, decoding.scale};
+  return operand(codes, 0);
+}
+
+// FP8 whose range ends at 1 neither clips the weights nor loses the small ones. It only rounds them, as a kernel does.
+static Value *beneath_fp8_rounding(const Pass *pass, Value *value) {
+  Requantised how = {0};
+  Value *p = beneath_quantising(pass, value, &how);
+  const double range = how.coding_scale * dtype_info(DTYPE_F8_E4M3FN)->highest;
+  return p && p->use_count == 1 && how.coding_scale == how.decoding_scale && range > 0.99 && range < 2.01 ? p : NULL;
+}
+
 // The branch of a Where that is not 0.
 static int weights_branch(const Node *select) { return value_is_uniform(select->inputs[1], 0) ? 2 : 1; }
 
@@ -105,6 +132,7 @@ static bool match_weights(const Pass *pass, Match *match, Value *weights) {
     if (!inner) inner = beneath_zeroing(match, weights);
     match->zero_masked_rows |= inner != NULL;
     if (!inner && regroups_heads(weights) && operand(weights, 0)->use_count == 1) inner = operand(weights, 0);
+    if (!inner) inner = beneath_fp8_rounding(pass, weights);
     weights = inner ? inner : beneath_rounding(pass, weights);
   }
   return weights && value_is(weights, OP_SOFTMAX) && weights->node->as.axis == weights->shape.rank - 1 &&
@@ -125,6 +153,23 @@ static Value *without_factors(Graph *g, Value *value, double *scale, int depth) 
   if (!value_is(value, OP_VIEW)) return value;
   inner = without_factors(g, operand(value, 0), scale, depth + 1);
   return inner == operand(value, 0) ? value : op_view(g, inner, &value->shape, &value->node->as.view);
+}
+
+// An operand can as well be quantised after its views, and so with fewer heads.
+static Value *without_quantising(const Pass *pass, Graph *g, Value *value, Requantised *found) {
+  Value *source = beneath_quantising(pass, value, found);
+  if (!source) return value;
+  double factor = 1;
+  source = without_factors(g, source, &factor, 0);
+  found->coding_scale /= factor;
+  return source;
+}
+
+static Value *requantise(Graph *g, Value *value, Requantised how) {
+  if (how.coding_scale == 0) return value;
+  Value *zero = op_number(g, DTYPE_F8_E4M3FN, 0);
+  Value *codes = op_quantize(g, value, op_number(g, DTYPE_F32, how.coding_scale), zero, true);
+  return op_dequantize(g, codes, op_number(g, DTYPE_F32, how.decoding_scale), zero);
 }
 
 // [B, H]. A model that merges the two for its matmuls shows them apart in its masks, or where it splits the queries.
@@ -207,6 +252,9 @@ static void fuse(Pass *pass, Node *last, const Match *match) {
   Scores scores = {.factor = 1};
   Value *q = without_factors(g, operand(match->products, 0), &scores.factor, 0);
   Value *k = without_factors(g, operand(match->products, 1), &scores.factor, 0);
+  Requantised codings[2] = {0};
+  q = without_quantising(pass, g, q, &codings[0]);
+  k = without_quantising(pass, g, k, &codings[1]);
   const Shape heads = batch_and_heads(match, q);
   if (!follow_steps(g, match, &heads, &scores)) return;
   const bool capped = scores.inner_factor != 0;
@@ -215,8 +263,8 @@ static void fuse(Pass *pass, Node *last, const Match *match) {
   k = with_heads(g, op_swap_axes(g, k, k->shape.rank - 2, k->shape.rank - 1), &heads);
   Value *v = with_heads(g, last->inputs[1], &heads), *few_k = distinct_heads(g, k), *few_v = distinct_heads(g, v);
   const bool grouped = size_same(few_k->shape.dims[1], few_v->shape.dims[1]);
-  const AttentionOperands operands = {.q = with_heads(g, q, &heads),
-                                      .k = grouped ? few_k : k,
+  const AttentionOperands operands = {.q = requantise(g, with_heads(g, q, &heads), codings[0]),
+                                      .k = requantise(g, grouped ? few_k : k, codings[1]),
                                       .v = grouped ? few_v : v,
                                       .mask = scores.mask,
                                       .kept = scores.kept};

@@ -1,5 +1,5 @@
-// The tactic for attention in half floats on Hopper. Its two kernels are hopper_attention.cuh, for few keys, and
-// hopper_pipeline.cuh.
+// The tactic for attention in half floats on Hopper, with scores in FP8 where the queries and keys are. Its two kernels
+// are hopper_attention.cuh, for few keys, and hopper_pipeline.cuh.
 #include "cuda/tactics/attention/hopper_blockings.h"
 
 static bool wants(Backend *backend, Node *node) {
@@ -8,19 +8,32 @@ static bool wants(Backend *backend, Node *node) {
          node->inputs[ATTENTION_QUERIES]->shape.dims[3].constant <= HOPPER_DEEPEST_HEAD;
 }
 
+static bool is_fp8_cast(const Value *value, Group *const *owners) {
+  return node_is_map(value->node, SCALAR_CAST) && value->node->inputs[0]->type == DTYPE_F8_E4M3FN &&
+         value->use_count == 1 && !owners[value->node->id];
+}
+
 static bool claim(Backend *backend, Node *anchor, Group *const *owners, Group *group) {
   if (!wants(backend, anchor)) return false;
   attention_claim(backend, anchor, owners, group, operand_format(anchor->arithmetic).storage);
+  // Codes are read as they are.
+  if (!is_fp8_cast(anchor->inputs[ATTENTION_QUERIES], owners) || !is_fp8_cast(anchor->inputs[ATTENTION_KEYS], owners))
+    return true;
+  for (Operand *input = group->inputs.items; input <= group->inputs.items + ATTENTION_KEYS; ++input) {
+    group_add_node(backend, group, input->value->node);
+    input->value = input->value->node->inputs[0];
+    input->demand.type = DTYPE_F8_E4M3FN;
+  }
   return true;
 }
 
 static void write_operand(KernelWriter *k, const char *name, const Operand *operand, int row_bytes, int rows) {
   TensorMap map = {.base = placement_address(&operand->at),
-                   .element_bytes = 2,
+                   .element_bytes = dtype_bytes(operand->at.type),
                    .rank = 4,
                    .swizzle_bytes = row_bytes,
                    .element_strides = {1, 1, 1, 1, 1},
-                   .box = {row_bytes / 2, rows, 1, 1}};
+                   .box = {row_bytes / dtype_bytes(operand->at.type), rows, 1, 1}};
   for (int i = 0; i < 4; ++i) {
     map.extents[i] = operand->value->shape.dims[3 - i];
     if (i) map.strides[i] = tensor_map_stride(&operand->at, map.extents[i], operand->at.walk.strides[3 - i]);
@@ -69,11 +82,12 @@ static void emit(Backend *backend, Block *block, const Group *group, const Confi
   write_operand(k, "v", &inputs[ATTENTION_VALUES], b.row_bytes, b.keys >> t.p.paired);
   attention_write(k, group, &t.a);
   kernel_parameters(k, "hopper_attention_parameters.cuh", HopperAttention, "P", &t.p);
-  wgmma_define(k, "score", format, b.keys, false, false);
+  const bool codes = t.p.key_element_bytes == 1;
+  wgmma_define(k, "score", codes ? (OperandFormat){DTYPE_F8_E4M3FN, "e4m3fn"} : format, b.keys, false, false);
   wgmma_define(k, "gather", format, t.p.ones ? b.row_bytes / 2 + 8 : t.a.columns, true, true);
   k->launch.shared_bytes = t.shared.bytes;
   Text description = {.arena = backend->arena};
-  text_printf(&description, "%s", format.name);
+  text_printf(&description, codes ? "e4m3fn scores, %s" : "%s", format.name);
   if (b.options & HOPPER_PIPELINED)
     launch_pipeline(k, group, &t, b.options & HOPPER_PERSISTENT, &description);
   else
@@ -83,6 +97,7 @@ static void emit(Backend *backend, Block *block, const Group *group, const Confi
 
 const Tactic hopper_attention_tactic = {.name = "hopper_attention",
                                         .tier = TIER_HOPPER,
+                                        .abilities = ABILITY_FP8_ATTENTION,
                                         .claim = claim,
                                         .configure = hopper_attention_configure,
                                         .emit = emit,

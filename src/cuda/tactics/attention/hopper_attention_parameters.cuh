@@ -4,10 +4,11 @@
 #include "attention_parameters.cuh"
 
 typedef struct HopperAttention {
-  int groups;     // warpgroups that multiply, each with 64 queries
-  int row_bytes;  // TMA cuts a head into slabs of this width, which is that of their swizzle
-  int stages;     // blocks of keys and values in shared memory
-  int query_sets; // tiles of queries in shared memory
+  int groups;            // warpgroups that multiply, each with 64 queries
+  int key_element_bytes; // 2, or 1 for queries and keys in FP8. Values and weights always have 2
+  int row_bytes;         // TMA cuts a head into slabs of this width, which is that of their swizzle
+  int stages;            // blocks of keys and values in shared memory
+  int query_sets;        // tiles of queries in shared memory
 
   // ---- hopper_attention.cuh alone ----
   int tiles;         // of queries that a block takes in turn, if all the keys stay in shared memory
@@ -34,7 +35,7 @@ typedef struct HopperAttentionShared {
 
 HOST_AND_KERNEL HopperAttentionShared hopper_attention_shared(AttentionParameters a, HopperAttention p) {
   HopperAttentionShared s = {0};
-  s.key_slabs = (2 * a.depth + p.row_bytes - 1) / p.row_bytes;
+  s.key_slabs = (p.key_element_bytes * a.depth + p.row_bytes - 1) / p.row_bytes;
   s.value_slabs = (2 * a.columns + p.row_bytes - 1) / p.row_bytes;
   s.slab_bytes = a.keys * p.row_bytes;
   s.query_bytes = s.key_slabs * 64 * p.groups * p.row_bytes;

@@ -63,6 +63,7 @@ static void fit_pipeline(const Backend *backend, HopperBlocking b, HopperTiling 
 HopperTiling hopper_attention_tiling(const Backend *backend, const Group *group, HopperBlocking b) {
   HopperTiling t = {.a = attention_parameters(group, b.keys, b.slices),
                     .p = {.groups = b.groups,
+                          .key_element_bytes = dtype_bytes(group->inputs.items[ATTENTION_KEYS].at.type),
                           .row_bytes = b.row_bytes,
                           .early_release = !!(b.options & HOPPER_EARLY_RELEASE),
                           .paired = !!(b.options & HOPPER_PAIRED),
@@ -122,7 +123,8 @@ static double pipeline_microseconds(const Problem *problem, const HopperTiling *
       problem->extents.heads * ceil_div(problem->extents.queries, queries) * ceil_div(t->a.width, t->a.columns);
   const double rounds =
       (double)(ceil_div(ceil_div(tiles, p->run), problem->backend->target.processors / cluster) * p->run);
-  const double products = t->a.keys * (double)(round_up(t->a.depth, 16) + t->a.columns) / 32;
+  const double products =
+      t->a.keys * (double)(round_up((int64_t)t->a.depth * p->key_element_bytes, 32) / 2 + t->a.columns) / 32;
   const double softmax = t->a.keys * softmax_per_key + mask_cycles(problem, t);
   const double loads = (t->shared.key_bytes + t->shared.value_bytes) / (cluster * loaded_bytes_per_cycle);
   const double step = fmax(fmax(p->groups * hypot(products, softmax), products + softmax), loads) + per_step;

@@ -5,7 +5,7 @@
 #include "attention.cuh"
 
 constexpr HopperAttentionShared SHARED = hopper_attention_shared(A, P);
-constexpr int QUERIES = 64 * P.groups, SLAB = P.row_bytes / 2;
+constexpr int QUERIES = 64 * P.groups, SLAB = P.row_bytes / 2, KEY_SLAB = P.row_bytes / P.key_element_bytes;
 constexpr int ALL_SUMS = P.ones ? SLAB / 2 + 4 : SUMS; // the ones are the first 8 columns of a second slab
 static_assert(!P.ones || SHARED.value_slabs == 1, "the ones stand in for a second slab");
 static_assert(SHARED.slab_bytes % 1024 == 0 && A.keys <= 256 && A.columns <= 256, "what wgmma and its swizzle allow");
@@ -42,28 +42,29 @@ struct SharedLayout {
 DEVICE void load_queries(const Arguments &args, Buffer to, Tile tile) {
   barrier_arrive_expecting(to.full, SHARED.query_bytes);
   for (int s = 0; s < SHARED.key_slabs; ++s)
-    tma_load(to.bytes + s * QUERIES * P.row_bytes, args.q, to.full, s * SLAB, tile.first_query, tile.head, tile.batch);
+    tma_load(to.bytes + s * QUERIES * P.row_bytes, args.q, to.full, s * KEY_SLAB, tile.first_query, tile.head,
+             tile.batch);
 }
 
-DEVICE void load_block(const Arguments &args, const TensorMap &map, Buffer to, int slabs, Tile tile, int column,
-                       int key) {
+DEVICE void load_block(const Arguments &args, const TensorMap &map, Buffer to, int slabs, int slab, Tile tile,
+                       int column, int key) {
   const int head = (u32)tile.head / args.heads_per_key, skipped = P.paired ? cluster_rank() * (A.keys / 2) : 0;
   barrier_arrive_expecting(to.full, slabs * SHARED.slab_bytes);
   for (int s = 0; s < slabs; ++s) {
     const u32 place = to.bytes + s * SHARED.slab_bytes + skipped * P.row_bytes;
     if (P.paired)
-      tma_multicast(place, map, to.full, 3, column + s * SLAB, key + skipped, head, tile.batch);
+      tma_multicast(place, map, to.full, 3, column + s * slab, key + skipped, head, tile.batch);
     else
-      tma_load(place, map, to.full, column + s * SLAB, key, head, tile.batch);
+      tma_load(place, map, to.full, column + s * slab, key, head, tile.batch);
   }
 }
 
 DEVICE void load_keys(const Arguments &args, Buffer to, Tile tile, int key) {
-  load_block(args, args.k, to, SHARED.key_slabs, tile, 0, key);
+  load_block(args, args.k, to, SHARED.key_slabs, KEY_SLAB, tile, 0, key);
 }
 
 DEVICE void load_values(const Arguments &args, Buffer to, Tile tile, int key) {
-  load_block(args, args.v, to, SHARED.value_slabs, tile, tile.first_column, key);
+  load_block(args, args.v, to, SHARED.value_slabs, SLAB, tile, tile.first_column, key);
 }
 
 // Starts scores = Q K' for one warpgroup.
@@ -71,8 +72,8 @@ DEVICE void issue_scores(f32 (&scores)[SCORES], Buffer queries, int group, Buffe
   const u64 q = swizzled_tile<P.row_bytes>(queries.bytes + group * 64 * P.row_bytes);
   const u64 k = swizzled_tile<P.row_bytes>(keys.bytes);
 #pragma unroll
-  for (int step = 0; step < (A.depth + 15) / 16; ++step) {
-    const int slab = step * 16 / SLAB, within = step * 16 % SLAB / 8;
+  for (int step = 0; step < (A.depth * P.key_element_bytes + 31) / 32; ++step) {
+    const int slab = step * 32 / P.row_bytes, within = step * 32 % P.row_bytes / 16;
     score(scores, q + slab * (QUERIES * P.row_bytes / 16) + within, k + slab * (SHARED.slab_bytes / 16) + within, step);
   }
 }
