@@ -4,7 +4,6 @@
 #include "ir/verify.h"
 #include "passes/pass.h"
 #include "passes/precision/source_facts.h"
-#include "passes/recover/mask_terms.h"
 
 typedef enum PassId {
   DEAD,
@@ -29,6 +28,7 @@ typedef enum PassId {
   PICTURES,
   UPSAMPLING,
   HALVES,
+  BATCHES,
   GROUPS,
   NORMS,
   HOIST,
@@ -75,6 +75,7 @@ static const struct {
     [PICTURES] = {"pictures", view_pictures_first, true},
     [UPSAMPLING] = {"upsampling", fold_upsampling, true},
     [HALVES] = {"halves", split_gated_halves, true},
+    [BATCHES] = {"batches", split_batches, true},
     [GROUPS] = {"groups", ungroup_norms, true},
     [NORMS] = {"norms", fold_norms, true},
     [HOIST] = {"hoist", hoist_epilogues, false},
@@ -99,7 +100,7 @@ static const PassId schedule[] = {
     CROPS,                                                 // leave out rows that nothing reads
     BROADCASTS, DIAGONALS, BLOCKS,                         // make attention masks cheap
     PADDING, INTEGERS, BROADCASTS, FOLD,                   // multiply quantised operands as they are
-    JOINS, PICTURES,                                       // leave less to copy
+    JOINS, PICTURES, BATCHES,                              // leave less to copy
     UPSAMPLING, HALVES, PATCHES, HOIST, NORMS, SCALES,     // shape each product and its epilogue
     POOLS, CONCATS,                                        // give pointwise layers less to read
     BROADCASTS, FOLD, COMMON, MATMULS, RECIPROCALS,        // merge products

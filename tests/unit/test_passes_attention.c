@@ -196,9 +196,31 @@ static void packed_heads_are_read_in_place(Arena *arena) {
   for (int i = 0; i < 3; ++i) assert_true(value_is(node->inputs[i]->node->inputs[0], OP_INPUT));
 }
 
+// [batch, length, heads, width] times a matrix for each head, or for each position.
+static Value *merged_batch(Graph *g, int variant) {
+  enum { BY_HEAD, BY_POSITION, FEW_ROWS, ONE_MATRIX };
+  const int64_t batch = 3, length = 5, heads = variant == FEW_ROWS ? 2 : 64, width = 4;
+  const bool by_head = variant == BY_HEAD || variant == ONE_MATRIX;
+  const int64_t matrices = by_head ? batch * heads : length;
+  Value *x = op_swap_axes(g, input_of(g, DTYPE_F32, DIMS(batch, length, heads, width)), 1, by_head ? 2 : 0);
+  x = reshaped(g, x, DIMS(matrices, batch * length * heads / matrices, width));
+  return op_matmul(g, x, input_of(g, DTYPE_F32, DIMS(variant == ONE_MATRIX ? 1 : matrices, width, 6)));
+}
+
+static void merged_batches_are_split(Arena *arena) {
+  for (int variant = 0; variant < 4; ++variant) {
+    const Module *module = rewritten(arena, merged_batch, variant, (PassOptions){.for_gpu = true}, 1e-6);
+    const Value *rows = find_op(module, OP_MATMUL, 0)->inputs[0];
+    assert_int_equal(value_is(rows->node->inputs[0], OP_INPUT), variant < 2);
+  }
+}
+
 int main(void) {
-  const struct CMUnitTest tests[] = {UNIT_TEST(gelu_is_recovered), UNIT_TEST(softmax_is_recovered),
-                                     UNIT_TEST(attention_is_recovered), UNIT_TEST(near_misses_stay_apart),
-                                     UNIT_TEST(packed_heads_are_read_in_place)};
+  const struct CMUnitTest tests[] = {UNIT_TEST(gelu_is_recovered),
+                                     UNIT_TEST(softmax_is_recovered),
+                                     UNIT_TEST(attention_is_recovered),
+                                     UNIT_TEST(near_misses_stay_apart),
+                                     UNIT_TEST(packed_heads_are_read_in_place),
+                                     UNIT_TEST(merged_batches_are_split)};
   return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -27,9 +27,3 @@ bool value_as_choice(Graph *g, Value *value, Choice *choice);
 
 // True for a term that is of the size of a score, and so hides nothing: it is made of products and small constants.
 bool is_bias(Value *value);
-
-// ---- The passes ----
-
-void shrink_diagonals(Pass *pass, Graph *graph);
-void summarise_masks(Pass *pass, Graph *graph);
-void copy_masks(Pass *pass, Graph *graph);
