@@ -151,8 +151,34 @@ static void blocks_are_hidden_only_from_queries_that_see_others(Arena *arena) {
   }
 }
 
+enum { VERY_LONG = 2048 };
+
+// The second half of the keys is padding. Every query and key holds one number, so the scores are its square.
+static Value *mildly_padded(Graph *g, int variant) {
+  const Shape shape = DIMS(1, 1, VERY_LONG, 2);
+  Value *x = op_broadcast(g, number_of(g, (double[]){60, 80, NAN}[variant]), &shape);
+  Value *mask = hide_unless(g, at_most(g, op_iota(g, size_of(VERY_LONG)), VERY_LONG / 2.0 - 1), -1e4);
+  return op_attention(g, x, x, input_of(g, DTYPE_F32, shape), mask, (AttentionAttributes){.scale = 0.5F});
+}
+
+static void a_mild_fill_hides_blocks_while_the_scores_are_small(Arena *arena) {
+  for (int variant = 0; variant < 3; ++variant) {
+    Module *module = built(arena, mildly_padded, variant);
+    passes_run(module, &GPU(PRECISION_FP32));
+    HostTensor facts;
+    assert_true(
+        eval_constant(arena, attention_input(find_op(module, OP_ATTENTION, 0), ATTENTION_BLOCKS), 1 << 24, &facts));
+    for (int64_t i = 0; i < facts.dims[3]; ++i)
+      assert_int_equal(((const uint8_t *)facts.data)[i] & (BLOCK_CLEAR | BLOCK_HIDDEN), 2 * i < facts.dims[3]
+                                                                                            ? BLOCK_CLEAR
+                                                                                        : variant == 0 ? BLOCK_HIDDEN
+                                                                                                       : 0);
+  }
+}
+
 int main(void) {
   const struct CMUnitTest tests[] = {UNIT_TEST(bands_become_offsets), UNIT_TEST(a_table_has_an_entry_for_each_distance),
-                                     UNIT_TEST(blocks_are_hidden_only_from_queries_that_see_others)};
+                                     UNIT_TEST(blocks_are_hidden_only_from_queries_that_see_others),
+                                     UNIT_TEST(a_mild_fill_hides_blocks_while_the_scores_are_small)};
   return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -64,7 +64,7 @@ static Value *sum_blocks(Graph *g, Value *x) {
 }
 
 typedef struct Evidence {
-  BlockFact fact;
+  int fact;
   Value *holds; // bool, for each entry; NULL if it never does
 } Evidence;
 
@@ -89,6 +89,49 @@ static Value *facts_of_blocks(Graph *g, const Evidence *evidence, int count) {
   return facts;
 }
 
+// ---- Mild fills, such as -1e4 or FP16's lowest number, which hide a key only while the scores are small ----
+
+enum { BLOCK_MILDLY_HIDDEN = 4 }; // a fact that the kernels ignore
+
+// The highest mild fill that the value may hold, or minus infinity.
+static double mild_fill(Value *value, int depth) {
+  const double usual = -1e4, highest = -1000;
+  const Node *node = (value = beneath_views(value))->node;
+  double fill = -INFINITY;
+  if (!dtype_is_float(value->type) || depth == MOST_DEPTH) return fill;
+  if (node->op == OP_INPUT) return usual;
+  for (int64_t i = 0; node->op == OP_CONSTANT && i < shape_count(&value->shape).constant; ++i) {
+    const double number = element_get_double(value->type, node->as.constant.data, i);
+    if (number > OUTWEIGHING && number <= highest) fill = fmax(fill, number);
+  }
+  for (int i = 0; i < node->input_count; ++i) fill = fmax(fill, mild_fill(node->inputs[i], depth + 1));
+  return fill;
+}
+
+// Reading the queries and keys once more costs little beside an attention this long.
+static bool pays_to_bound_scores(const AttentionOperands *o) {
+  enum { FEWEST = 2048 };
+  return !o->lengths && size_lower_bound(o->q->shape.dims[2]) >= BLOCK_QUERIES &&
+         size_upper_bound(o->q->shape.dims[2]) >= FEWEST && size_upper_bound(o->k->shape.dims[2]) >= FEWEST &&
+         size_is_constant(o->q->shape.dims[3]);
+}
+
+static Value *largest_magnitude(Graph *g, Value *x) {
+  return op_reduce(g, op_unary(g, SCALAR_ABS, x), REDUCE_MAX, 0xf);
+}
+
+// Hides the mildly hidden blocks if no two scores are far enough apart to give them a weight in FP32.
+static Value *hide_outweighed(Graph *g, const AttentionOperands *o, double scale, Value *facts, double level) {
+  const double underflow = 128, rounding = 1.03, widest_spread = (-level - underflow) / rounding;
+  const double terms = 2 * (double)o->q->shape.dims[3].constant * fabs(scale);
+  Value *largest_term = op_mul(g, largest_magnitude(g, o->q), largest_magnitude(g, o->k));
+  Value *small = op_binary_number(g, SCALAR_LE, largest_term, widest_spread / terms);
+  Value *mild = op_binary(g, SCALAR_LE, op_integer(g, DTYPE_U8, BLOCK_MILDLY_HIDDEN), facts);
+  return op_select(g, op_binary(g, SCALAR_AND, small, mild), op_integer(g, DTYPE_U8, BLOCK_HIDDEN), facts);
+}
+
+// ---- The pass ----
+
 // `shared` if other layers have the same mask. Returns NULL if the table would cost more than it could save.
 static Value *summarise(Graph *g, const AttentionOperands *o, const AttentionAttributes *as, bool shared) {
   Gate gate = {.g = g};
@@ -98,9 +141,13 @@ static Value *summarise(Graph *g, const AttentionOperands *o, const AttentionAtt
   Value *depth = gate.finite ? below_highest(g, o, as, numbers) : numbers;
   Value *clear = gate.biased ? NULL : op_binary_number(g, SCALAR_EQ, numbers, 0);
   if (clear && o->kept) clear = op_binary(g, SCALAR_AND, clear, without_repeats(g, o->kept));
+  const double level = gate.biased || !pays_to_bound_scores(o) ? -INFINITY : 0.9 * mild_fill(numbers, 0);
+  Value *mild = isinf(level) ? NULL : op_binary_number(g, SCALAR_LE, depth, level);
   const Evidence evidence[] = {{BLOCK_HIDDEN, op_binary_number(g, SCALAR_LE, depth, OUTWEIGHING)},
-                               {BLOCK_CLEAR, clear}};
-  return facts_of_blocks(g, evidence, COUNT_OF(evidence));
+                               {BLOCK_CLEAR, clear},
+                               {BLOCK_MILDLY_HIDDEN, mild}};
+  Value *facts = facts_of_blocks(g, evidence, COUNT_OF(evidence));
+  return mild ? hide_outweighed(g, o, as->scale, facts, level) : facts;
 }
 
 static bool is_long_and_masked(const Node *node) {
