@@ -79,7 +79,7 @@ Job *job_create(Arena *arena, Model model, const Options *options, Place place, 
 }
 
 unsigned job_abilities(const Job *job, const Choices *choices) {
-  if (!job->arch) return ABILITY_INT8 | ABILITY_FP8;
+  if (!job->arch) return ABILITY_INT8 | ABILITY_FP8 | ABILITY_FP8_ATTENTION;
   return cuda_abilities(
       &(CudaOptions){.arch = job->arch, .tier = job->options->tier, .disabled = choices->disabled_tactics});
 }
