@@ -5,7 +5,7 @@
 // A group of the schedule.
 typedef struct Entry {
   const Group *group;
-  int pending;        // its index in backend->pending
+  int index, pending; // among the entries, and in backend->pending
   int stretch;        // counts the outsiders before it
   int64_t live_bytes; // of the activations while it runs, at the typical shapes
 } Entry;
@@ -52,7 +52,7 @@ static BufferUsers *note_buffer(Fuser *fuser, int buffer) {
 void fuser_add_group(Fuser *fuser) {
   const int pending = fuser->backend->pending.count - 1;
   Entry *entry = arena_new(fuser->arena, Entry, 1);
-  *entry = (Entry){fuser->backend->pending.items[pending].group, pending, fuser->stretch, 0};
+  *entry = (Entry){fuser->backend->pending.items[pending].group, fuser->entries.count, pending, fuser->stretch, 0};
   vec_push(fuser->arena, &fuser->entries, entry);
   table_put_pointer(&fuser->by_group, entry->group, entry);
   vec_each (input, &entry->group->inputs) {
@@ -208,9 +208,33 @@ Group *fuser_merge(Fuser *fuser, const Tactic *tactic, const Group *const *parts
   return arena_copy(arena, &merged, sizeof merged);
 }
 
+int fuser_links(const Group *merged) {
+  int links = -merged->inputs.count;
+  vec_each (part, &merged->parts) links += part->group->inputs.count;
+  return links;
+}
+
+// Until the merged group runs, the inputs of its earlier parts stay alive, and their outputs are not made yet.
+static bool waits_through_peak(const Fuser *fuser, const Group *merged) {
+  const Entry *first = entry_of(fuser, merged->parts.items[0].group);
+  const int last = merged->parts.items[merged->parts.count - 1].pending;
+  int64_t extra = 0;
+  for (int i = first->index; fuser->entries.items[i]->pending < last; ++i) {
+    const Entry *entry = fuser->entries.items[i];
+    const Group *g = entry->group;
+    if (is_part(merged, entry))
+      extra += bytes_changing(fuser, entry, g->inputs.items, g->inputs.count, true) -
+               bytes_changing(fuser, entry, g->outputs.items, g->outputs.count, false);
+    else if (entry->live_bytes + extra > fuser->peak_bytes)
+      return true;
+  }
+  return false;
+}
+
 void fuser_offer(Fuser *fuser, const Group *merged) {
   const int64_t live = entry_of(fuser, merged->parts.items[0].group)->live_bytes;
-  if (live + backend_typical(fuser->backend, merged->scratch_bytes) <= fuser->peak_bytes)
+  if (live + backend_typical(fuser->backend, merged->scratch_bytes) <= fuser->peak_bytes &&
+      !waits_through_peak(fuser, merged))
     vec_push(fuser->backend->arena, &fuser->backend->offers, merged);
 }
 

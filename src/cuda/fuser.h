@@ -19,6 +19,10 @@ const Group *fuser_writer(const Fuser *fuser, const Operand *input);
 // Returns NULL if a group between them depends on their order, or if a size is late.
 Group *fuser_merge(Fuser *fuser, const Tactic *tactic, const Group *const *parts, int count);
 
+// How many of the parts' inputs are outputs of earlier parts. A kernel that hands results on by itself must account for
+// every one, such as a residual from two parts back.
+int fuser_links(const Group *merged);
+
 // Enters a merged group in the competition.
 void fuser_offer(Fuser *fuser, const Group *merged);
 

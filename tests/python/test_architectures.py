@@ -92,3 +92,24 @@ def test_8_bit_kernels_compile_without_spills(ferrule: Ferrule, arch: int, preci
     layer = make_model(nodes, {"x": normal(rng, 32, 128, 28, 28)}, ["y"], constants)
     log = compile_for(ferrule, layer, arch, precision, "--timing-only")
     assert re.search(r"tactic (hopper|mma)_gemm " + ("[iu]8" if precision == "int8" else "e4m3fn"), log)
+
+
+@pytest.mark.parametrize(("arch", "precision"), [(75, "fp16"), (90, "fp16")])
+def test_merged_kernels_compile_without_spills(ferrule: Ferrule, arch: int, precision: str) -> None:
+    rng = np.random.default_rng(0)
+    constants: dict[str, Array] = {"gain": normal(rng, 32)}
+    node = helper.make_node
+    nodes = [
+        conv(rng, constants, "x", "wide", 16, 96, (1, 1)),
+        conv(rng, constants, "wide", "convolved", 96, 96, (3, 3), pads=[1] * 4, group=96),
+        conv(rng, constants, "convolved", "narrow", 96, 32, (1, 1)),
+        node("GroupNormalization", ["narrow", "gain", "gain"], ["normal"], num_groups=8),
+        node("GlobalAveragePool", ["normal"], ["mean"]),
+        conv(rng, constants, "mean", "hidden", 32, 8, (1, 1)),
+        conv(rng, constants, "hidden", "gate", 8, 32, (1, 1)),
+        node("Mul", ["normal", "gate"], ["gated"]),
+        conv(rng, constants, "gated", "y", 32, 32, (1, 1)),
+    ]
+    log = compile_for(ferrule, make_model(nodes, {"x": normal(rng, 16, 16, 28, 28)}, ["y"], constants), arch, precision)
+    expected = {"separable", "group_norm", "excite"} | ({"hopper_prologue"} if arch == 90 else set())
+    assert expected <= set(re.findall(r"tactic (\w+)", log))

@@ -86,12 +86,12 @@ def test_an_inverted_residual_is_one_kernel(gpu: Ferrule, rng: Rng, case: str) -
 
 
 def test_a_tensor_that_others_read_is_not_fused_away(gpu: Ferrule, rng: Rng) -> None:
-    """Each block keeps the fusion that leaves its shared tensor in memory. The shapes vary, on the portable tier."""
+    """A residual reads the first block's expansion and the second's convolution. Shapes vary, on the portable tier."""
     n = Network(rng)
     expanded = n.relu6(n.conv("x", 8, 80))
-    narrow = n.conv(n.silu(n.conv(expanded, 80, 80, (3, 3), group=80)), 80, 16)
-    convolved = n.conv(n.relu6(n.conv(narrow, 16, 80)), 80, 80, (3, 3), group=80)
-    y = n.conv(n.add("Concat", expanded, convolved, axis=1), 160, 8)
+    summed = n.add("Add", n.conv(n.silu(n.conv(expanded, 80, 80, (3, 3), group=80)), 80, 80), expanded)
+    convolved = n.conv(n.relu6(n.conv(summed, 80, 80)), 80, 80, (3, 3), group=80)
+    y = n.add("Add", n.conv(convolved, 80, 80), convolved)
     feeds = [{"x": normal(rng, *shape)} for shape in [(2, 8, 9, 17), (1, 8, 1, 1)]]
     ranges = ["--min-shape", "x=1x8x1x1", "--opt-shape", "x=2x8x8x16", "--max-shape", "x=2x8x20x20"]
     kernels = n.check(gpu, feeds, [y], "fp16", *ranges, "--tier", "portable", x=["n", 8, "h", "w"])

@@ -4,7 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from . import rules_control, rules_layers, rules_maps, rules_moves, rules_products, rules_reductions  # noqa: F401 (they register)
+from . import (  # noqa: F401 (they register)
+    rules_blocks,
+    rules_control,
+    rules_layers,
+    rules_maps,
+    rules_moves,
+    rules_products,
+    rules_reductions,
+)
 from .builder import Builder, Rule, attempt, choose_rule
 from .case import Case, unread_values
 from .oracle import Precision, is_mostly_noise

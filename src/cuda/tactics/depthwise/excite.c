@@ -36,8 +36,6 @@ static const Group *source_of(const Fuser *fuser, const Group *layer) {
   const Value *value = layer->inputs.items[0].value;
   if (!source || source->outputs.count != 1) return NULL;
   while (value != source->outputs.items[0].value && value_is_reshape(value)) value = value->node->inputs[0];
-  for (int i = 1; i < layer->inputs.count; ++i)
-    if (layer->inputs.items[i].at.buffer == source->outputs.items[0].at.buffer) return NULL;
   return value == source->outputs.items[0].value ? source : NULL;
 }
 
@@ -65,7 +63,7 @@ static bool pools_channels(const Backend *backend, const Group *pool, Excite *e)
 
 static Group *merge(Backend *backend, Fuser *fuser, const Group *const *parts, int count, const Excite *e) {
   Group *group = fuser_merge(fuser, &excite_tactic, parts, count);
-  if (!group) return NULL;
+  if (!group || fuser_links(group) != count - 1) return NULL;
   const Operand *means = &group->outputs.items[group->parts.items[count - 3].first_output];
   group->detail = arena_copy(backend->arena, e, sizeof *e);
   return means[0].internal && means[1].internal ? group : NULL;

@@ -39,7 +39,7 @@ static void offer_parts(Backend *backend, Fuser *fuser, const Group *const *part
   Group *group = fuser_merge(fuser, &separable_tactic, parts, count);
   for (int i = 0; group && i < count - 1; ++i)
     if (!group->outputs.items[i].internal) return;
-  if (!group) return;
+  if (!group || fuser_links(group) != count - 1) return;
   group->detail = arena_copy(backend->arena, s, sizeof *s);
   fuser_offer(fuser, group);
 }
