@@ -56,8 +56,7 @@ static Candidate build_checked(Job *job, Arena **arena) {
     if (!miss.c && job->options->strict && job->options->guard != GUARD_OFF && job->verdict.status == VERDICT_UNCHECKED)
       fail(FERRULE_CHECK_FAILED, "the build is strict, and the engine is %s", verdict_summary(&job->verdict));
     if (!miss.c) return candidate;
-    guard_find_departure(job, &candidate, miss);
-    if (repairs == MOST_REPAIRS || !guard_blame(job, &candidate, miss, &choices) || job->options->strict)
+    if (repairs == MOST_REPAIRS || !guard_investigate(job, &candidate, miss, &choices) || job->options->strict)
       fail(FERRULE_CHECK_FAILED, "%s", verdict_summary(&job->verdict));
     arena_close(*arena);
   }

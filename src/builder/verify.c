@@ -54,8 +54,7 @@ static void investigate(Job *job, const Candidate *engine, Miss miss) {
     return;
   }
   Choices repaired;
-  guard_find_departure(job, &again, miss);
-  guard_blame(job, &again, miss, &repaired);
+  guard_investigate(job, &again, miss, &repaired);
 }
 
 bool engine_verify(json_t *object, const Engine *engine, const Model *model, const Options *given) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "eval/compute.h"
+#include "eval/noise.h"
 
 typedef struct Accelerator Accelerator;
 
@@ -11,6 +12,8 @@ struct Accelerator {
   Tensor (*compute)(Accelerator *self, const Machine *machine, const Node *node, const Tensor *inputs);
   // As round_to_storage().
   Tensor (*round)(Accelerator *self, const Machine *machine, const Tensor *x, DType storage);
+  // As noise_apply().
+  Tensor (*disturb)(Accelerator *self, const Machine *machine, const Tensor *x, NoiseStep step);
   // Brings the tensor's bytes to the host.
   void (*fetch)(Accelerator *self, const Tensor *x);
   // Takes the largest magnitude of a float32 tensor that is on the device alone, and returns false for any other.

@@ -53,6 +53,11 @@ static bool is_measured(const Evaluator *e, const Value *value) {
   return e->options.magnitudes && e->options.measures(value);
 }
 
+static bool is_disturbed(const Evaluator *e, const Value *value) {
+  return e->options.noise && is_noisy(e->options.noise, value->id) &&
+         (value->type == DTYPE_F32 || value->type == DTYPE_F64);
+}
+
 // The same tensor, with its bytes where the host can read them.
 static Tensor on_host(const Evaluator *e, Tensor tensor) {
   if (e->options.accelerator) e->options.accelerator->fetch(e->options.accelerator, &tensor);
@@ -86,6 +91,11 @@ static void define(Evaluator *e, const Value *value, Tensor tensor) {
   if (is_rounded(e, value))
     tensor = accelerator ? accelerator->round(accelerator, &e->machine, &tensor, value->storage)
                          : round_to_storage(memory, &tensor, value->storage);
+  if (is_disturbed(e, value)) {
+    const NoiseStep step = noise_step(e->options.noise, value->id);
+    tensor = accelerator ? accelerator->disturb(accelerator, &e->machine, &tensor, step)
+                         : noise_apply(memory, &tensor, step);
+  }
   const bool wanted = is_wanted(e, value);
   if (wanted && e->options.observe) {
     const Tensor fetched = on_host(e, tensor), dense = tensor_dense(memory, &fetched);
@@ -160,7 +170,7 @@ static bool streams(const Evaluator *e, const Node *node) {
 static bool can_wait(const Evaluator *e, const Value *value) {
   const Node *user = value_sole_user(value);
   return user && user->op == OP_MAP && !user->fault && !is_rounded(e, value) && !is_wanted(e, value) &&
-         !is_measured(e, value);
+         !is_measured(e, value) && !is_disturbed(e, value);
 }
 
 static void visit_link(Evaluator *e, const Node *node) {

@@ -15,6 +15,7 @@ typedef struct EvalOptions {
   // value from then on. May be NULL.
   const HostTensor *(*substitute)(void *user, const Value *value);
   void *user;
+  const struct Noise *noise; // disturbs values before they are observed; may be NULL
   // Unless it is NULL: by value id, each is raised to the largest magnitude in that float32 value, if `measures` wants
   // it. Values in bodies count too. A NaN does not.
   float *magnitudes;

@@ -9,12 +9,16 @@
 // A repaired precision should not pass by a hair, since the GPU rounds a little differently from its simulation.
 #define PRECISION_HEADROOM 0.7
 
+// Where runs are costly, the nodes to widen are found only to within this share of them all.
+enum { COARSE_PARTS = 16 };
+
 typedef struct Inquiry {
   Job *job;
   Case *c;
   Place place;
   Limits limits;
   Choices base;
+  Decisions *decisions; // NULL unless the trials are the quick ones of decisions.c
 } Inquiry;
 
 typedef struct Trial {
@@ -29,7 +33,8 @@ static void run_trial(void *argument) {
   Arena *scratch = arena_open();
   Candidate candidate = {.subject = inquiry->c->subject, .choices = *trial->choices, .place = inquiry->place};
   candidate_build(scratch, inquiry->job, &candidate);
-  trial->agrees = judge(scratch, inquiry->job, &candidate, inquiry->c, inquiry->limits).miss < 0;
+  trial->agrees = inquiry->decisions ? decisions_agree(inquiry->decisions, &candidate, inquiry->limits)
+                                     : judge(scratch, inquiry->job, &candidate, inquiry->c, inquiry->limits).miss < 0;
   arena_close(scratch);
 }
 
@@ -37,7 +42,12 @@ static bool agrees(const Inquiry *inquiry, Choices choices) {
   Trial trial = {inquiry, &choices, false};
   Error error;
   report_progress(inquiry->job->options->reporter, "checking", 0, 1);
-  return job_try(run_trial, &trial, &error) && trial.agrees;
+  const double start = seconds_now();
+  const bool agreed = job_try(run_trial, &trial, &error) && trial.agrees;
+  report_log(inquiry->job->options->reporter, FERRULE_LOG_VERBOSE, "a %strial with %d pins %s, in %.1f s",
+             inquiry->decisions ? "quick " : "", choices.pins.count, agreed ? "agrees" : "misses",
+             seconds_now() - start);
+  return agreed;
 }
 
 // Things that can be left out of a build, in the order in which to leave them out.
@@ -45,6 +55,7 @@ typedef struct Suspects {
   Vec(const char *) names;
   void (*leave_out)(Arena *arena, const struct Suspects *suspects, const char *name, Choices *choices);
   Precision wider; // for nodes
+  int slack;       // the search may leave out this many more than it has to
 } Suspects;
 
 static void leave_out_pass(Arena *arena, const Suspects *suspects, const char *name, Choices *choices) {
@@ -72,7 +83,7 @@ static Choices without(const Inquiry *inquiry, const Suspects *suspects, int fir
 static int least_cure(const Inquiry *inquiry, const Suspects *suspects) {
   int misses = 0, cures = suspects->names.count;
   if (!cures || !agrees(inquiry, without(inquiry, suspects, 0, cures))) return 0;
-  while (cures - misses > 1) {
+  while (cures - misses > 1 + suspects->slack) {
     const int middle = (misses + cures) / 2;
     *(agrees(inquiry, without(inquiry, suspects, 0, middle)) ? &cures : &misses) = middle;
   }
@@ -128,10 +139,11 @@ static bool widen_nodes(const Inquiry *inquiry, Precision wider, Choices *choice
   Arena *arena = inquiry->job->arena;
   Suspects suspects = {.leave_out = widen_node, .wider = wider};
   list_nodes(arena, inquiry->c->subject->reference->graph, &(Table){.arena = arena}, &suspects);
+  if (case_is_costly(inquiry->c)) suspects.slack = suspects.names.count / COARSE_PARTS;
   const int end = least_cure(inquiry, &suspects);
   if (!end) return false;
   int cures = 0, misses = end;
-  while (misses - cures > 1) {
+  while (misses - cures > 1 + suspects.slack) {
     const int middle = (misses + cures) / 2;
     *(agrees(inquiry, without(inquiry, &suspects, middle, end)) ? &cures : &misses) = middle;
   }
@@ -219,8 +231,29 @@ static bool blame_overflow(const Inquiry *inquiry, Choices *choices) {
   return true;
 }
 
+typedef struct QuickSearch {
+  Inquiry inquiry;
+  Choices *choices;
+  bool found;
+} QuickSearch;
+
+static void search_quickly(void *argument) {
+  QuickSearch *search = argument;
+  Inquiry *inquiry = &search->inquiry;
+  Arena *scratch = arena_open();
+  inquiry->decisions = decisions_record(scratch, inquiry->job, inquiry->c);
+  search->found = !agrees(inquiry, inquiry->base) && blame_precision(inquiry, search->choices);
+  arena_close(scratch);
+}
+
+static bool blame_precision_quickly(const Inquiry *inquiry, Choices *choices) {
+  QuickSearch search = {*inquiry, choices, false};
+  Error error;
+  return case_is_costly(inquiry->c) && job_try(search_quickly, &search, &error) && search.found;
+}
+
 bool guard_blame(Job *job, const Candidate *candidate, Miss miss, Choices *choices) {
-  const Inquiry real = {job, miss.c, candidate->place, job->verdict.limits, candidate->choices};
+  const Inquiry real = {job, miss.c, candidate->place, job->verdict.limits, candidate->choices, NULL};
   if (candidate->place == ON_CPU) return blame_pass(&real, choices);
 
   // The host tells the three kinds apart: it runs the same graph with none of the kernels, with or without rounding.
@@ -233,6 +266,7 @@ bool guard_blame(Job *job, const Candidate *candidate, Miss miss, Choices *choic
   rounded.limits.worst *= PRECISION_HEADROOM;
   const bool may_overflow = miss.faulted || !isfinite(job->verdict.outputs[miss.output].relative);
   if (candidate->rounding == PRECISION_FP16 && may_overflow && blame_overflow(&exact, choices)) return true;
+  if (candidate->rounding != PRECISION_FP32 && blame_precision_quickly(&rounded, choices)) return true;
   if (!agrees(&rounded, real.base) &&
       (agrees(&exact, real.base) ? blame_precision(&rounded, choices) : blame_pass(&exact, choices)))
     return true;

@@ -12,7 +12,7 @@
 // For the run towards the far end of a range.
 #define FAR_OPERATIONS (2 * CHEAP_OPERATIONS)
 #define FAR_BYTES 1e9
-enum { GPU_SPEEDUP = 8, LEAST_STRETCH = 4, MOST_STRETCH = 1024 };
+enum { LEAST_STRETCH = 4, MOST_STRETCH = 1024 };
 
 static const Case *traced(const Case *c) { return c->rows ? c->rows : c; }
 
@@ -162,18 +162,6 @@ static double choose_factor(const Stretch *s, double base_operations, double bud
   return 1.0 / LEAST_STRETCH;
 }
 
-// Fills a tensor with another's elements, going round along each axis.
-static void tile(char *to, const HostTensor *large, const char *from, const HostTensor *small, int axis) {
-  size_t to_step = (size_t)dtype_bytes(large->type), from_step = to_step;
-  for (int inner = axis + 1; inner < large->rank; ++inner) {
-    to_step *= (size_t)large->dims[inner];
-    from_step *= (size_t)small->dims[inner];
-  }
-  if (axis == large->rank) memcpy(to, from, to_step);
-  for (int64_t i = 0; axis < large->rank && i < large->dims[axis]; ++i)
-    tile(to + (size_t)i * to_step, large, from + (size_t)(i % small->dims[axis]) * from_step, small, axis + 1);
-}
-
 // What grew as a power of the sums' length between two runs goes on so to the far end.
 static void extrapolate(Arena *scratch, Job *job, const Case *base, const Case *stretched, double growth,
                         double farthest) {
@@ -196,11 +184,8 @@ static void survey_far_end(Arena *scratch, Job *job, const Case *base, int profi
   const double growth = stretch_by(&s, choose_factor(&s, base->trace.operations, budget));
   Case *c = case_shaped(scratch, job, profile, s.bindings);
   Error error = {.message = "it would take too long"};
-  for (int i = 0; growth != 1 && i < module->signature.inputs.count; ++i) {
-    HostTensor *input = &c->inputs[i];
-    input->data = arena_alloc(scratch, host_tensor_bytes(input), 1);
-    if (host_tensor_count(&base->inputs[i])) tile(input->data, input, base->inputs[i].data, &base->inputs[i], 0);
-  }
+  for (int i = 0; growth != 1 && i < module->signature.inputs.count; ++i)
+    tensor_tile(scratch, &base->inputs[i], &c->inputs[i]);
   if (growth == 1 || !reference_trace(scratch, job, c, growth > 1 ? 4 * budget : 0, &error)) {
     verdict_note(&job->verdict, "how large sums grow at the far end of the shape range: %s", error.message);
     return;

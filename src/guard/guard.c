@@ -98,3 +98,14 @@ Miss guard_check(Job *job, const Candidate *candidate) {
                  "overflow of FP16 on real data: magnitudes come from seeded inputs, and runs are not checked");
   return (Miss){0};
 }
+
+bool guard_investigate(Job *job, const Candidate *candidate, Miss miss, Choices *choices) {
+  const Verdict *verdict = &job->verdict;
+  miss = guard_shrink(job, candidate, miss);
+  const bool found = guard_blame(job, candidate, miss, choices);
+  // The nodes that are widened say as much, and a build that goes on should not wait for more.
+  const bool widened = found && !strcmp(verdict->culprits.items[verdict->culprits.count - 1].kind, "precision");
+  if (!widened || job->options->strict || job->verifying || !case_is_costly(miss.c))
+    guard_find_departure(job, candidate, miss);
+  return found;
+}

@@ -13,9 +13,20 @@ typedef struct Miss {
 // Runs the job's cases, up to the first miss, and puts the result in its verdict.
 Miss guard_check(Job *job, const Candidate *candidate);
 
+// Looks for the pass, tactic or precision at fault, and for the first tensor that departs. Puts what it finds in the
+// verdict, and changes `choices` to avoid it. Returns false if it finds no culprit.
+bool guard_investigate(Job *job, const Candidate *candidate, Miss miss, Choices *choices);
+
+// ---- Its steps ----
+
+// Whether dozens of runs would take long.
+static inline bool case_is_costly(const Case *c) { return c->trace.operations > CHEAP_OPERATIONS / 4; }
+
+// The same miss on smaller inputs, if runs are costly and there are such; or else the miss itself. (shrink.c)
+Miss guard_shrink(Job *job, const Candidate *candidate, Miss miss);
+
 // Puts the first tensor that departs in the verdict, unless one is there. (departure.c)
 void guard_find_departure(Job *job, const Candidate *candidate, Miss miss);
 
-// Looks for the pass, tactic or precision at fault. If it finds one, adds it to the verdict and changes `choices` to
-// avoid it. (blame.c)
+// (blame.c)
 bool guard_blame(Job *job, const Candidate *candidate, Miss miss, Choices *choices);

@@ -38,7 +38,7 @@ static bool compare_outputs(Hearing *h) {
   return find_miss(h);
 }
 
-static bool explains(Difference movement, Difference miss, Limits limits) {
+bool noise_explains(Difference movement, Difference miss, Limits limits) {
   return movement.relative > 0 && miss.relative <= fmax(limits.relative, NOISE_MARGIN * movement.relative) &&
          miss.worst <= fmax(limits.worst, NOISE_MARGIN * movement.worst);
 }
@@ -54,7 +54,7 @@ static Noise noise_at_probes(const Hearing *h, Probes probes, const ProbeResult 
   static const double units[] = {
       [PRECISION_FP32] = 0x1p-22, [PRECISION_TF32] = 0x1p-22, [PRECISION_FP16] = 0x1p-10, [PRECISION_BF16] = 0x1p-7};
   const int count = h->c->subject->reference->value_count;
-  Noise noise = {arena_new(h->arena, double, count), arena_new(h->arena, double, count), false, false};
+  Noise noise = {.relative = arena_new(h->arena, double, count), .absolute = arena_new(h->arena, double, count)};
   for (int i = 0; i < probes.count; ++i) {
     const Value *value = value_is(probes.items[i], OP_QUANTIZE) ? probes.items[i]->node->inputs[0] : probes.items[i];
     noise.relative[value->id] = units[h->candidate->rounding];
@@ -116,11 +116,11 @@ static void consider_jumps(Hearing *h) {
     if (probed.problem) continue;
     Difference movement = compare(h->arena, &h->c->expected[i], &result.expected[i].tensor, h->limits);
     // A code that flips makes others flip, so quantised outputs drift by degrees where other jumps are all or nothing.
-    if (!(movement.problem || quantises) || !explains(movement, miss, h->limits)) {
+    if (!(movement.problem || quantises) || !noise_explains(movement, miss, h->limits)) {
       if (!response) response = noise_response(h->arena, h->job, h->c, noise_at_probes(h, probes, &result), h->limits);
       movement = response[i];
     }
-    if ((movement.problem || quantises) && explains(movement, miss, h->limits))
+    if ((movement.problem || quantises) && noise_explains(movement, miss, h->limits))
       excuse(h, i, "rounding within the limits changes decisions, so it was judged in a build with extra outputs");
   }
 }
@@ -143,7 +143,7 @@ static void consider_conditioning(Hearing *h) {
         noise_response(arena, h->job, h->c, noise_of_rounding(arena, h->c->subject->reference), h->limits);
   for (int i = 0; i < h->count; ++i) {
     const Difference movement = h->c->sensitivity[i];
-    if (!h->judgement.outputs[i].problem || !explains(movement, h->judgement.outputs[i], h->limits)) continue;
+    if (!h->judgement.outputs[i].problem || !noise_explains(movement, h->judgement.outputs[i], h->limits)) continue;
     excuse(h, i, "rounding in the model's own precision moves it as far as the engine is off");
     h->judgement.chaotic[i] = NOISE_MARGIN * movement.relative >= 1;
   }

@@ -1,7 +1,6 @@
 // How far the reference's outputs move when its inner values are disturbed.
 #include <math.h>
 
-#include "base/parallel.h"
 #include "guard/judge.h"
 #include "runner/tensors.h"
 
@@ -54,8 +53,9 @@ static double rounding_noise(DType storage) {
 
 Noise noise_of_rounding(Arena *arena, const Module *module) {
   const bool *from_inputs = values_from_inputs(arena, module);
-  Noise noise = {arena_new(arena, double, module->value_count), arena_new(arena, double, module->value_count), true,
-                 false};
+  Noise noise = {.relative = arena_new(arena, double, module->value_count),
+                 .absolute = arena_new(arena, double, module->value_count),
+                 .spare_whole_numbers = true};
   for_each_node (node, module->graph) {
     for (int i = 0; rounds(node) && i < node->output_count; ++i) {
       const Value *value = node->outputs[i];
@@ -66,81 +66,23 @@ Noise noise_of_rounding(Arena *arena, const Module *module) {
   return noise;
 }
 
-enum { CHUNK = 1 << 15 };
-
 typedef struct Trial {
+  Arena *arena;
   const Job *job;
   const Case *c;
   Noise noise;
-  int number;
-  Arena *arena, *value_arena;
-  const Value *value;
-  const HostTensor *exact;
-  HostTensor disturbed;
-  size_t room_bytes; // at its data
   const Expected *outputs;
 } Trial;
 
-static bool is_noisy(void *user, const Value *value) {
-  const Noise *noise = &((const Trial *)user)->noise;
-  return noise->relative[value->id] > 0 || noise->absolute[value->id] > 0;
-}
-
-// From -1 to 1. Equal elements move alike, so that ties stay ties. Each odd trial mirrors the one before it.
-static double direction(double x, uint64_t salt, int trial) {
-  uint64_t state;
-  memcpy(&state, &x, sizeof state);
-  state += (salt + (uint64_t)(trial / 2)) * 0x632BE59BD9B4E019u;
-  return ((double)(int64_t)(random_next(&state) >> 11) * 0x1p-52 - 1) * (trial % 2 ? -1 : 1);
-}
-
-static void disturb_chunk(void *argument, int64_t chunk) {
-  const Trial *trial = argument;
-  const HostTensor *exact = trial->exact;
-  const double relative = trial->noise.relative[trial->value->id], absolute = trial->noise.absolute[trial->value->id];
-  const uint64_t salt = trial->noise.breaks_ties ? (uint64_t)trial->value->id << 8 : 0;
-  const bool plain = exact->type == DTYPE_F32;
-  for (int64_t i = chunk * CHUNK, end = min_i64(i + CHUNK, host_tensor_count(exact)); i < end; ++i) {
-    double x = plain ? ((const float *)exact->data)[i] : element_get_double(exact->type, exact->data, i);
-    if (x != 0 && fabs(x) < 1e30 && !(trial->noise.spare_whole_numbers && fabs(x) <= 0x1p16 && x == (int)x))
-      x += direction(x, salt, trial->number) * (relative * fabs(x) + absolute);
-    if (plain)
-      ((float *)trial->disturbed.data)[i] = (float)x;
-    else
-      element_set_double(exact->type, trial->disturbed.data, i, x);
-  }
-}
-
-static void disturb(void *user, const Value *value, const HostTensor *tensor) {
-  Trial *trial = user;
-  void *room = trial->disturbed.data;
-  if (!room || host_tensor_bytes(tensor) > trial->room_bytes) {
-    arena_clear(trial->value_arena);
-    trial->room_bytes = host_tensor_bytes(tensor);
-    room = arena_alloc(trial->value_arena, trial->room_bytes, 1);
-  }
-  trial->value = value;
-  trial->exact = tensor;
-  trial->disturbed = *tensor;
-  trial->disturbed.data = room;
-  parallel_for(ceil_div(host_tensor_count(tensor), CHUNK), disturb_chunk, trial);
-}
-
-static const HostTensor *disturbed(void *user, const Value *value) {
-  return is_noisy(user, value) ? &((Trial *)user)->disturbed : NULL;
-}
-
 static void run_trial(void *argument) {
   Trial *trial = argument;
-  trial->outputs =
-      reference_run(trial->arena, trial->job, trial->c,
-                    (EvalOptions){.observe = disturb, .wants = is_noisy, .substitute = disturbed, .user = trial});
+  trial->outputs = reference_run(trial->arena, trial->job, trial->c, (EvalOptions){.noise = &trial->noise});
 }
 
 // The outputs, or NULL if the noise makes the run fail.
 static const Expected *run_noisy(Arena *arena, const Job *job, const Case *c, Noise noise, int number) {
-  Trial trial = {
-      .job = job, .c = c, .noise = noise, .number = number, .arena = arena, .value_arena = arena_child(arena)};
+  noise.trial = number;
+  Trial trial = {arena, job, c, noise, NULL};
   Error error;
   return job_try(run_trial, &trial, &error) ? trial.outputs : NULL;
 }

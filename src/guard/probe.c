@@ -26,9 +26,10 @@ typedef struct Probing {
   const HostTensor *probed;
   bool same_shape; // as the value that was observed last
   ProbeResult *result;
+  // By value id, for the results of jumps whose operands are also read otherwise: whether it is one, and what it is.
+  bool *is_decision;
+  const HostTensor **decisions, *replayed;
 } Probing;
-
-static bool is_probed(void *user, const Value *value) { return ((const Probing *)user)->slots[value->id] > 0; }
 
 static double deviation(const HostTensor *a, const HostTensor *b) {
   double squares = 0;
@@ -51,8 +52,15 @@ static bool is_probability(const Value *value, int depth) {
   return needs_all;
 }
 
+static bool is_watched(void *user, const Value *value) {
+  const Probing *p = user;
+  return p->slots[value->id] > 0 || (p->is_decision && p->is_decision[value->id]);
+}
+
 static void observe(void *user, const Value *value, const HostTensor *tensor) {
   Probing *p = user;
+  if (p->is_decision && p->is_decision[value->id]) p->decisions[value->id] = tensors_clone(p->arena, tensor, 1);
+  if (!p->slots[value->id]) return;
   const int index = p->slots[value->id] - 1;
   p->same_shape = tensor_same_shape(tensor, &p->probed[index]);
   Limits limits = p->limits;
@@ -69,6 +77,67 @@ static const HostTensor *substitute(void *user, const Value *value) {
   return p->substitute && p->slots[value->id] && p->same_shape ? &p->probed[p->slots[value->id] - 1] : NULL;
 }
 
+// ---- Taking the decisions alone ----
+// An operand of a jump may also flow on smoothly, as x does in x - floor(x). Were the reference to take the candidate's
+// there too, an error that later nodes magnify would cancel out. So it runs again, with the jumps' results alone.
+
+static bool is_decided_by_operands(const Node *node) {
+  return node_jumps(node) && !node_is_opaque(node) && node->op != OP_QUANTIZE;
+}
+
+// Counts the readers of a value, through views, that jump and that do not.
+static void count_readers(const Value *value, int *jumping, int *smooth) {
+  for_each_use (use, value) {
+    if (use->node->op == OP_VIEW)
+      count_readers(use->node->outputs[0], jumping, smooth);
+    else
+      ++*(is_decided_by_operands(use->node) ? jumping : smooth);
+  }
+}
+
+static bool flows_on(const Value *value) {
+  int jumping = 0, smooth = 0;
+  count_readers(value, &jumping, &smooth);
+  return jumping && smooth && !value_is(value, OP_QUANTIZE);
+}
+
+static void mark_decisions(const Value *value, bool *marks) {
+  for_each_use (use, value) {
+    if (use->node->op == OP_VIEW) mark_decisions(use->node->outputs[0], marks);
+    if (is_decided_by_operands(use->node)) marks[use->node->outputs[0]->id] = true;
+  }
+}
+
+static void find_decisions(Probing *p) {
+  const int count = p->c->subject->reference->value_count;
+  vec_each (value, &p->candidate.probes) {
+    if (!flows_on(*value)) continue;
+    if (!p->is_decision) p->is_decision = arena_new(p->arena, bool, count);
+    mark_decisions(*value, p->is_decision);
+  }
+  if (p->is_decision) p->decisions = arena_new(p->arena, const HostTensor *, count);
+}
+
+static void choose_replay(void *user, const Value *value, const HostTensor *tensor) {
+  Probing *p = user;
+  p->replayed = p->decisions[value->id];
+  if (!p->replayed && p->slots[value->id] && !flows_on(value)) p->replayed = &p->probed[p->slots[value->id] - 1];
+  if (p->replayed && !tensor_same_shape(p->replayed, tensor)) p->replayed = NULL;
+}
+
+static const HostTensor *replay(void *user, const Value *value) {
+  (void)value;
+  return ((const Probing *)user)->replayed;
+}
+
+static bool all_within_limits(const Probing *p) {
+  for (int i = 0; i < p->candidate.probes.count; ++i)
+    if (p->result->differences[i].problem) return false;
+  return true;
+}
+
+// ---- Running ----
+
 static void probe(void *argument) {
   Probing *p = argument;
   Arena *scratch = arena_open();
@@ -76,9 +145,14 @@ static void probe(void *argument) {
   p->result->outputs = candidate_run(p->arena, p->job, &p->candidate, p->c->profile, p->c->inputs);
   arena_close(scratch);
   p->probed = p->result->outputs + p->c->subject->reference->signature.outputs.count;
+  if (p->substitute) find_decisions(p);
   p->result->expected =
       reference_run(p->arena, p->job, p->c,
-                    (EvalOptions){.observe = observe, .wants = is_probed, .substitute = substitute, .user = p});
+                    (EvalOptions){.observe = observe, .wants = is_watched, .substitute = substitute, .user = p});
+  if (p->is_decision && all_within_limits(p))
+    p->result->expected =
+        reference_run(p->arena, p->job, p->c,
+                      (EvalOptions){.observe = choose_replay, .wants = is_watched, .substitute = replay, .user = p});
 }
 
 bool probe_run(Arena *arena, const Job *job, const Candidate *candidate, const Case *c, Probes probes,
@@ -122,12 +196,21 @@ static bool map_jumps(const Node *node) {
   }
 }
 
-static bool jumps(const Node *node) {
+// These compare their operand only to choose between pieces that meet.
+static bool is_continuous_activation(const Node *node) {
+  static const char *const types[] = {"LeakyRelu", "PRelu", "Elu", "Selu", "Celu", "Softplus", "Mish"};
+  for (int i = 0; node->origin.count && i < COUNT_OF(types); ++i)
+    if (!strcmp(node->origin.sources[0]->op_type, types[i])) return true;
+  return false;
+}
+
+bool node_jumps(const Node *node) {
+  if (is_continuous_activation(node)) return false;
   for (int b = 0; b < 2 && node->bodies[b]; ++b)
     for_each_node (inner, node->bodies[b]) {
       bool reads_floats = false;
       for (int i = 0; i < inner->input_count; ++i) reads_floats |= dtype_is_float(inner->inputs[i]->type);
-      if (reads_floats && jumps(inner)) return true;
+      if (reads_floats && node_jumps(inner)) return true;
     }
   switch (node->op) {
   case OP_MAP: return map_jumps(node);
@@ -155,7 +238,7 @@ Probes probes_before_jumps(Arena *arena, const Module *module) {
   for_each_node (node, module->graph) {
     // Probabilities turn their logits' absolute error into a relative one, so the logits are judged instead.
     const bool magnifies = final[node->id] && (node->op == OP_SOFTMAX || node_is_map(node, SCALAR_SIGMOID));
-    if (!magnifies && !jumps(node)) continue;
+    if (!magnifies && !node_jumps(node)) continue;
     // Codes are in memory anyway, so showing them changes no arithmetic.
     if (node->op == OP_QUANTIZE) {
       if (open[node->outputs[0]->id]) vec_push(arena, &probes, node->outputs[0]);

@@ -7,6 +7,7 @@
 
 // For the shapes that only the full guard adds.
 #define MOST_EXTRA_BYTES 1.6e10
+#define RUN_OPERATIONS (2 * CHEAP_OPERATIONS)
 enum { QUICK_PROFILES = 4 };
 
 static bool is_largely_nan(const HostTensor *tensor) {
@@ -65,9 +66,37 @@ Case *seeded_case(Job *job, int profile, Bindings *bindings, CaseKind kind, Erro
   return best;
 }
 
+static bool has_late_products(const Graph *graph) {
+  for_each_node (node, graph)
+    if ((node->op == OP_MATMUL || node->op == OP_CONV) && shape_is_late(&node->outputs[0]->shape)) return true;
+  return false;
+}
+
+// Where data decides the sizes, as the length of speech, only a run shows the cost. Each is cut short at the budget.
+static void shrink_by_running(const Job *job, int profile, Bindings *bindings) {
+  const Module *module = job->subject.reference;
+  const double budget = RUN_OPERATIONS * (job->gpu ? GPU_SPEEDUP : 1);
+  if (!has_late_products(module->graph) || cost_of(module, bindings).operations > CHEAP_OPERATIONS) return;
+  for (bool too_long = true; too_long;) {
+    Arena *scratch = arena_open();
+    const Seed *seeds = seeds_infer(scratch, module, job->options, job->fixed, bindings);
+    Case *c = case_shaped(scratch, job, profile, bindings);
+    Bindings *smaller = bindings_create(scratch);
+    signature_bind(&module->signature, profile, c->inputs, smaller);
+    too_long = shapes_shrink(module, profile, smaller);
+    for (int i = 0; too_long && i < module->signature.inputs.count; ++i)
+      seed_fill(scratch, &seeds[i], (uint64_t)job->cases.count << 32 | (uint64_t)i, &c->inputs[i]);
+    Error error;
+    too_long = too_long && !reference_trace(scratch, job, c, budget, &error) && c->trace.operations > budget;
+    if (too_long) shapes_shrink(module, profile, bindings);
+    arena_close(scratch);
+  }
+}
+
 static void add_at(Job *job, int profile, ShapeChoice choice, Table *seen) {
   Bindings *bindings = bindings_create(job->arena);
   shapes_choose(job->subject.reference, profile, choice, bindings);
+  if (choice == SHAPES_USEFUL) shrink_by_running(job, profile, bindings);
   const char *shapes = case_spell_shapes(job->arena, case_shaped(job->arena, job, profile, bindings));
   if (table_get_string(seen, shapes)) return;
   table_put_string(seen, shapes, seen);

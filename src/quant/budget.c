@@ -8,7 +8,7 @@
 
 // Spent on measuring the harm of all sites together: some seconds on a many-core host, or on a GPU.
 #define HARM_OPERATIONS 2e12
-enum { GPU_SPEEDUP = 8, MOST_HARM_UNITS = 8 };
+enum { MOST_HARM_UNITS = 8 };
 
 typedef struct Harming {
   Calibrator *c;

@@ -4,6 +4,9 @@
 
 #include "eval/eval.h"
 
+// How many times a many-core host's work a GPU can be given for the same time.
+enum { GPU_SPEEDUP = 8 };
+
 // The kernels, and the record of their cross-checks, that the runners of one build share.
 typedef struct RunnerGpu RunnerGpu;
 

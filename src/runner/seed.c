@@ -84,9 +84,10 @@ PictureLayout picture_layout(const HostTensor *tensor) {
   if (!dtype_is_float(tensor->type) || rank < 3 || rank > 5) return NOT_A_PICTURE;
   const int64_t *last = tensor->dims + rank - 1;
   if (last[0] <= 4 && last[0] != 2 && last[-1] >= LEAST_SIDE && last[-2] >= LEAST_SIDE) return CHANNELS_LAST;
-  // A video's channels come before or after its frames. One channel needs a batch, or it is more likely the batch.
+  // A video has its channels before or after its frames. One channel without a batch is more likely the batch, and four
+  // planes are more likely a latent than a picture.
   const int64_t channels = rank == 5 && last[-3] == 3 ? 3 : last[-2];
-  const bool coloured = channels == 3 || (rank > 3 && (channels == 1 || channels == 4));
+  const bool coloured = channels == 3 || (rank > 3 && channels == 1);
   return coloured && last[0] >= LEAST_SIDE && last[-1] >= LEAST_SIDE ? CHANNELS_FIRST : NOT_A_PICTURE;
 }
 

@@ -172,7 +172,35 @@ static void find_useful(Search *search) {
   if (is_cheap(search)) try_move(search, rest_at_least, 2);
   if (!is_cheap(search)) try_move(search, batch_at_most, 3);
   if (!is_cheap(search)) try_move(search, batch_at_most, 2);
-  while (!is_cheap(search) && try_move(search, rest_halved, 32)) continue;
+  // A model that resizes its pictures costs the same whatever their size.
+  for (double before = INFINITY; !is_cheap(search) && search->cost.operations <= 0.9 * before;) {
+    before = search->cost.operations;
+    if (!try_move(search, rest_halved, 32)) break;
+  }
+}
+
+static Search search_from(Arena *arena, const Module *module, int profile, Bindings *bindings) {
+  const Signature *signature = &module->signature;
+  Search search = {.module = module, .bindings = bindings};
+  for (int i = 0; i < signature->inputs.count; ++i) {
+    const Shape *shape = &signature->inputs.items[i].shape;
+    for (int axis = 0; axis < shape->rank; ++axis)
+      if (size_as_symbol(shape->dims[axis]))
+        add_dimension(arena, &search, size_as_symbol(shape->dims[axis]), &signature->profiles.items[profile][i], axis);
+  }
+  return search;
+}
+
+static int64_t rest_divided(const Dimension *d, int64_t by) {
+  return d->leading || d->value <= by ? d->value : max_i64(d->value / by, by);
+}
+
+bool shapes_shrink(const Module *module, int profile, Bindings *bindings) {
+  Arena *scratch = arena_open();
+  Search search = search_from(scratch, module, profile, bindings);
+  const bool shrunk = try_move(&search, rest_divided, 4);
+  arena_close(scratch);
+  return shrunk;
 }
 
 void shapes_choose(const Module *module, int profile, ShapeChoice choice, Bindings *bindings) {
@@ -184,14 +212,7 @@ void shapes_choose(const Module *module, int profile, ShapeChoice choice, Bindin
                        bindings);
   if (choice != SHAPES_USEFUL && choice != SHAPES_ODD) return;
   Arena *scratch = arena_open();
-  Search search = {.module = module, .bindings = bindings};
-  for (int i = 0; i < signature->inputs.count; ++i) {
-    const Shape *shape = &signature->inputs.items[i].shape;
-    for (int axis = 0; axis < shape->rank; ++axis)
-      if (size_as_symbol(shape->dims[axis]))
-        add_dimension(scratch, &search, size_as_symbol(shape->dims[axis]), &signature->profiles.items[profile][i],
-                      axis);
-  }
+  Search search = search_from(scratch, module, profile, bindings);
   if (search.dimensions.count) {
     search.cost = cost_of(module, bindings);
     find_useful(&search);

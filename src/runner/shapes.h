@@ -23,5 +23,8 @@ typedef enum ShapeChoice {
   SHAPES_MAX
 } ShapeChoice;
 
+// Divides the bound extents other than batches by 4, down to 4. Returns false if the model allows none to shrink.
+bool shapes_shrink(const Module *module, int profile, Bindings *bindings);
+
 // Binds the inputs' symbols within the profile.
 void shapes_choose(const Module *module, int profile, ShapeChoice choice, Bindings *bindings);

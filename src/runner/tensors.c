@@ -36,6 +36,22 @@ HostTensor *tensors_clone(Arena *arena, const HostTensor *tensors, int count) {
   return copies;
 }
 
+static void tile(char *to, const HostTensor *result, const char *from, const HostTensor *source, int axis) {
+  size_t to_step = (size_t)dtype_bytes(result->type), from_step = to_step;
+  for (int inner = axis + 1; inner < result->rank; ++inner) {
+    to_step *= (size_t)result->dims[inner];
+    from_step *= (size_t)source->dims[inner];
+  }
+  if (axis == result->rank) memcpy(to, from, to_step);
+  for (int64_t i = 0; axis < result->rank && i < result->dims[axis]; ++i)
+    tile(to + (size_t)i * to_step, result, from + (size_t)(i % source->dims[axis]) * from_step, source, axis + 1);
+}
+
+void tensor_tile(Arena *arena, const HostTensor *source, HostTensor *result) {
+  result->data = arena_alloc(arena, host_tensor_bytes(result), 1);
+  if (host_tensor_count(source) && host_tensor_count(result)) tile(result->data, result, source->data, source, 0);
+}
+
 HostTensor tensor_of_port(const Port *port, Bindings *bindings) {
   HostTensor tensor = {.type = port->type, .rank = port->shape.rank};
   for (int axis = 0; axis < tensor.rank; ++axis)

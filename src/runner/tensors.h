@@ -10,6 +10,8 @@ ferrule_tensor tensor_to_public(const char *name, const HostTensor *tensor);
 
 HostTensor tensor_clone(Arena *arena, const HostTensor *tensor);
 HostTensor *tensors_clone(Arena *arena, const HostTensor *tensors, int count);
+// Gives data to a tensor of the source's type and rank: the source's, cut short or repeated along each axis.
+void tensor_tile(Arena *arena, const HostTensor *source, HostTensor *result);
 // A port's type and extents, without data. An extent that is not bound yet is -1.
 HostTensor tensor_of_port(const Port *port, Bindings *bindings);
 bool tensor_same_shape(const HostTensor *a, const HostTensor *b);

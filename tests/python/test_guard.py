@@ -234,6 +234,36 @@ def test_an_excused_output_shows_its_error(ferrule: Ferrule, rng: Random) -> Non
     assert "in output 'y', rounding within the limits changes decisions" in log and "(relative error 0," not in log
 
 
+@pytest.mark.parametrize("between", ["LeakyRelu", "wrap"])
+def test_a_decision_does_not_excuse_what_flows_past_it(ferrule: Ferrule, rng: Random, between: str) -> None:
+    """The product is within FP16's limit, but the sine magnifies its error, whatever is decided of it."""
+    middle = [node("LeakyRelu", ["h"], ["m"])]
+    if between == "wrap":
+        middle = [node("Floor", ["h"], ["whole"]), node("Sub", ["h", "whole"], ["m"])]
+    nodes = [node("MatMul", ["x", "a"], ["g"]), node("MatMul", ["g", "a"], ["h"]), *middle]
+    nodes += [node("Mul", ["m", "gain"], ["angle"]), node("Sin", ["angle"], ["y"])]
+    constants = {"a": normal(rng, 32, 32, scale=0.2), "gain": np.float32(500)}
+    log = simulate(ferrule, make_model(nodes, {"x": normal(rng, 8, 32)}, ["y"], constants), status=1)
+    assert "At fault: precision" in log
+
+
+def test_a_costly_repair_takes_few_runs(ferrule: Ferrule, rng: Random) -> None:
+    """The long input makes a run costly. A short piece of it shows the miss, and the search goes on there."""
+    nodes = [
+        node("MatMul", ["x", "a"], ["g"]),
+        node("MatMul", ["g", "a"], ["h"]),
+        node("Mul", ["h", "gain"], ["angle"]),
+    ]
+    nodes += [node("Sin", ["angle"], ["wave"]), node("MatMul", ["wave", "a"], ["y"])]
+    constants = {"a": normal(rng, 512, 512, scale=512**-0.5), "gain": np.float32(300)}
+    model = ferrule.save(
+        make_model(nodes, {"x": normal(rng, 1, 8, 512)}, ["y"], constants, shapes={"x": [1, "n", 512]})
+    )
+    shapes = ["--min-shape", "1x1x512", "--opt-shape", "1x7000x512", "--max-shape", "1x7000x512"]
+    log = ferrule("build", model, "-o", "e", *SIMULATED, *shapes, "-v").stderr
+    assert "the miss shows at x=1x8x512 too" in log and "after a repair" in log and "to y" not in log
+
+
 def test_equal_attentions_may_be_subtracted(ferrule: Ferrule, rng: Random) -> None:
     """One is fused and the other cannot be, so they round differently. A real difference as small is a miss."""
 

@@ -21,7 +21,8 @@ static const char *source_text(Arena *arena, RunnerKernel kernel) {
   Text text = {.arena = arena};
   text_printf(&text, "#define KERNEL_NAME %s\n#define %s 1\n#include \"device.cuh\"\n", kernels[kernel].name,
               kernels[kernel].macro);
-  text_printf(&text, "#include \"runner_arguments.cuh\"\ntypedef %s Arguments;\nenum {", kernels[kernel].arguments);
+  text_printf(&text, "#include \"noise_step.cuh\"\n#include \"runner_arguments.cuh\"\ntypedef %s Arguments;\nenum {",
+              kernels[kernel].arguments);
   for (int type = 0; type < DTYPE_END; ++type)
     if (dtype_is_valid(type)) text_printf(&text, "TYPE_%s = %d, ", dtype_info(type)->tag, type);
   text_printf(&text, "KIND_SUM = %d, KIND_MAX = %d, ROUNDS_TO_TF32 = %d, ROUNDS_TO_F16 = %d, ROUNDS_TO_BF16 = %d};\n",

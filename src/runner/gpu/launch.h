@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/table.h"
-#include "ir/scalar_math.h"
+#include "eval/noise_step.cuh"
 #include "runner/gpu/runner_arguments.cuh"
 #include "runner/runner.h"
 #include "runtime/device.h"

@@ -201,6 +201,16 @@ static Tensor round_tensor(Accelerator *self, const Machine *machine, const Tens
   return tensor_spread(y, x);
 }
 
+static Tensor disturb(Accelerator *self, const Machine *machine, const Tensor *x, NoiseStep step) {
+  Offload *o = (Offload *)self;
+  o->machine = machine;
+  if (x->type != DTYPE_F32) offload_fetch(self, x);
+  if (!is_for_kernels(o, x)) return noise_apply(machine->memory, x, step);
+  const Tensor y = offload_new(o, DTYPE_F32, x);
+  offload_map(o, (RunnerMap){.function = MAP_DISTURB, .noise = step}, x, 1, &y);
+  return y;
+}
+
 static bool measure(Accelerator *self, const Tensor *x, const Value *value) {
   Offload *o = (Offload *)self;
   if (!is_for_kernels(o, x)) return false;
@@ -211,7 +221,7 @@ static bool measure(Accelerator *self, const Tensor *x, const Value *value) {
 Offload *offload_create(Arena *arena, RunnerGpu *gpu, const Module *module) {
   gpu_load(gpu);
   Offload *o = arena_new(arena, Offload, 1);
-  *o = (Offload){.accelerator = {compute, round_tensor, offload_fetch, measure},
+  *o = (Offload){.accelerator = {compute, round_tensor, disturb, offload_fetch, measure},
                  .arena = arena,
                  .gpu = gpu,
                  .constants.arena = arena,

@@ -1,4 +1,4 @@
-// The arguments of the runner's kernels. Both C and CUDA compile this text, after scalar_math.h.
+// The arguments of the runner's kernels. Both C and CUDA compile this text, after scalar_math.h and noise_step.cuh.
 #pragma once
 
 enum { RUNNER_RANK = 8, RUNNER_SPATIAL = 3, RUNNER_THREADS = 256, RUNNER_TILE = 64 };
@@ -9,6 +9,7 @@ enum {
   MAP_COPY,       // the bits
   MAP_CAST,       // through float32
   MAP_ROUND,      // to `through`, and back
+  MAP_DISTURB,    // by `noise`
   MAP_QUANTIZE,   // clamped between `lowest` and `highest`
   MAP_DEQUANTIZE, // of (codes, scale, zero point)
   MAP_GATHER      // of (table, indices), with `extent` and `stride` of the indexed axis
@@ -35,6 +36,7 @@ typedef struct RunnerMap {
   i32 function, through;
   f32 lowest, highest;
   i64 extent, stride;
+  NoiseStep noise;
 } RunnerMap;
 
 // `lanes` threads, a power of two, share each result. `x` walks the kept axes, and `steps` the reduced ones.

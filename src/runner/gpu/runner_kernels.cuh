@@ -75,6 +75,7 @@ DEVICE f32 evaluate(const RunnerMap &args, f32 a, f32 b, f32 c) {
   case MAP_SELECT: return a != 0 ? b : c;
   case MAP_CAST: return a;
   case MAP_ROUND: return rounded_to(args.through, a);
+  case MAP_DISTURB: return (f32)noise_move(args.noise, a);
   case MAP_DEQUANTIZE: return (a - c) * b;
   case MAP_QUANTIZE:
     a = args.y.type == TYPE_e4m3fn ? a / b : rintf(a / b);
