@@ -103,3 +103,15 @@ def test_one_engine_serves_a_range_of_lengths(gpu: Ferrule, rng: np.random.Gener
     points = {"min": (1, 1), "opt": (512, 2048), "max": (4096, 1 << 20)}
     flags = [f"--{point}-shape=q=2x4x{n}x16,k=2x2x{s}x16" for point, (n, s) in points.items()]
     attention_kernels(gpu, kind, model, feeds, *flags)
+
+
+def test_projections_do_not_outlive_the_values_that_are_outputs(gpu: Ferrule, rng: np.random.Generator) -> None:
+    layers, most_rows, feed = 6, 1 << 17, {"x0": normal(rng, 5, 32)}
+    nodes = []
+    for i in range(layers):
+        nodes.append(helper.make_node("MatMul", [f"x{i}", "w"], [f"p{i}"]))
+        nodes.append(helper.make_node("Split", [f"p{i}"], [f"x{i + 1}", f"k{i}", f"v{i}"], axis=1, num_outputs=3))
+    constants = {"w": normal(rng, 32, 96, scale=32**-0.5)}
+    model = make_model(nodes, feed, [f"v{i}" for i in range(layers)], constants, shapes={"x0": ["rows", 32]})
+    flags = ["--min-shape=x0=1x32", "--opt-shape=x0=8x32", f"--max-shape=x0={most_rows}x32"]
+    assert check_engine(gpu, model, [feed], "fp16", *flags)["activation_bytes"] < 4 * most_rows * 96 * 2

@@ -83,6 +83,50 @@ static void schedule_node(Lowering *l, Node *node) {
   }
 }
 
+// The position of the node by which all that read the value, through any views, are scheduled.
+static int last_reading(const Lowering *l, const Value *value) {
+  int last = 0;
+  for_each_use (use, value) {
+    const Node *node = use->node;
+    const Group *group = l->owners[node->id];
+    if (group) node = group->nodes.items[group->nodes.count - 1];
+    if (node->op == OP_OUTPUT || node->graph != l->graph) continue;
+    last = (int)max_i64(last, node->op == OP_VIEW ? last_reading(l, node->outputs[0]) : node->position);
+  }
+  return last;
+}
+
+// A destination that is part of a group's result, as a layer's values are of its projections, keeps all of that alive
+// until it is copied. The copies wait to share a kernel, but only up to a limit on that memory.
+static void schedule_graph(Lowering *l, const Destinations *destinations) {
+  enum { MOST_WAITING_BYTES = 16 << 20 };
+  typedef Vec(const Destination *) Parts;
+  Arena *arena = l->context.arena;
+  Parts *finished_at = arena_new(arena, Parts, l->graph->last->position + 1), waiting = {0};
+  vec_each (to, &destinations->list) {
+    const Value *source = beneath_views(to->value);
+    const Group *group = l->owners[source->node->id];
+    if (group && !slot_of(l, source)->destination && !to->grows && !shape_is_late(&source->shape))
+      vec_push(arena,
+               &finished_at[max_i64(last_reading(l, source), group->nodes.items[group->nodes.count - 1]->position)],
+               to);
+  }
+  double bytes = 0;
+  for_each_node (node, l->graph) {
+    schedule_node(l, node);
+    vec_each (to, &finished_at[node->position]) {
+      const Value *source = beneath_views((*to)->value);
+      bytes += (double)size_upper_bound(shape_count(&source->shape)) * dtype_bytes(source->storage);
+      vec_push(arena, &waiting, *to);
+    }
+    if (bytes < MOST_WAITING_BYTES) continue;
+    vec_each (to, &waiting) fill_destination(l, *to);
+    vec_each (to, &waiting) fuse_settle(l, deliver(l, (*to)->value, &(*to)->at));
+    waiting.count = 0, bytes = 0;
+  }
+  vec_each (to, &destinations->list) fill_destination(l, to);
+}
+
 // ---- Emitting ----
 
 // Returns the block that holds the group's steps, or that will once it is tuned.
@@ -151,8 +195,7 @@ static void lower_once(Backend *backend, Graph *graph, bool uses_tactics, Block 
                      size_add(start, size_times(shape_count(&to->value->shape), dtype_bytes(to->at.type))));
   }
   survey_graph(l, destinations);
-  for_each_node (node, graph) schedule_node(l, node);
-  vec_each (to, &destinations->list) fill_destination(l, to);
+  schedule_graph(l, destinations);
   fuse_close_all(l);
   const bool watches = uses_tactics && backend->options->check_nans;
   // The check for NaNs reads every group's results.
