@@ -2,7 +2,9 @@
 #include "api/api.h"
 
 Model api_model(const ferrule_model *model) {
-  return (Model){model->onnx, model->name, digest_of(model->bytes.data, model->bytes.size)};
+  const Digest identity = digest_of(model->bytes.data, model->bytes.size);
+  file_release_pages(model->bytes);
+  return (Model){model->onnx, model->name, identity};
 }
 
 typedef struct Opening {

@@ -145,6 +145,8 @@ OnnxTensor tensor_parse(Arena *arena, Bytes message, ExternalFiles *files);
 OnnxTensor sparse_tensor_parse(Arena *arena, Bytes message, ExternalFiles *files);
 // Copies only if the stored bytes cannot be used as they lie.
 HostTensor tensor_decode(Arena *arena, const OnnxTensor *tensor);
+// A tensor of a 4-bit type as uint8, two elements to a byte, where it lies. False unless its rows are whole bytes.
+bool tensor_as_bytes(const OnnxTensor *tensor, HostTensor *bytes);
 // Why Ferrule lacks a TensorProto.DataType, or NULL if it has it.
 const char *element_type_refusal(int64_t type);
 DType require_element_type(int64_t type);

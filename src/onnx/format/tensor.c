@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#include "base/file.h"
 #include "onnx/format/fields.h"
 #include "onnx/format/model.h"
 #include "onnx/format/wire.h"
@@ -88,6 +89,18 @@ static Bytes external_bytes(Arena *arena, const OnnxTensor *tensor, ExternalFile
   return (Bytes){file.data + offset, (size_t)length};
 }
 
+// A protobuf aligns nothing. A model is imported more than once, so a large tensor that must be copied is copied here.
+static Bytes aligned_bytes(Arena *arena, const OnnxTensor *tensor) {
+  enum { LARGE_BYTES = 1 << 16 };
+  const Bytes raw = tensor->raw;
+  if (raw.size < LARGE_BYTES || !dtype_is_valid(tensor->type) ||
+      (uintptr_t)raw.data % (size_t)dtype_bytes((DType)tensor->type) == 0)
+    return raw;
+  const Bytes copy = {arena_copy(arena, raw.data, raw.size), raw.size};
+  file_release_pages(raw);
+  return copy;
+}
+
 OnnxTensor tensor_parse(Arena *arena, Bytes message, ExternalFiles *files) {
   OnnxTensor tensor = {.name = "", .message = message};
   bool external = false;
@@ -105,6 +118,7 @@ OnnxTensor tensor_parse(Arena *arena, Bytes message, ExternalFiles *files) {
   if (tensor.raw.data && dtype_is_valid(tensor.type) && (int64_t)tensor.raw.size != stored_bytes(&tensor))
     fail(FERRULE_INVALID_MODEL, "it has %zu bytes of data, but its shape needs %" PRId64, tensor.raw.size,
          stored_bytes(&tensor));
+  tensor.raw = aligned_bytes(arena, &tensor);
   cleanup_pop(&note);
   return tensor;
 }
@@ -187,4 +201,13 @@ HostTensor tensor_decode(Arena *arena, const OnnxTensor *tensor) {
   memcpy(decoded.dims, tensor->dims, sizeof decoded.dims);
   decoded.data = tensor->values ? densify(arena, tensor) : decode_elements(arena, tensor);
   return decoded;
+}
+
+bool tensor_as_bytes(const OnnxTensor *tensor, HostTensor *bytes) {
+  if (!is_packed(tensor->type) || !tensor->raw.data || !tensor->rank || tensor->dims[tensor->rank - 1] % 2)
+    return false;
+  *bytes = (HostTensor){.type = DTYPE_U8, .rank = tensor->rank, .data = (void *)tensor->raw.data};
+  memcpy(bytes->dims, tensor->dims, sizeof bytes->dims);
+  bytes->dims[tensor->rank - 1] /= 2;
+  return true;
 }

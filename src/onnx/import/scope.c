@@ -1,6 +1,7 @@
 // Walks the model's graphs and functions, and runs each node's lowering.
 #include <inttypes.h>
 
+#include "ir/weight.h"
 #include "onnx/import/importer.h"
 #include "onnx/operators/table.h"
 
@@ -37,16 +38,23 @@ static Name *find_name(Scope **scope, const char *name) {
 
 bool scope_has_lost(Scope *scope, const char *name) { return *name && find_name(&scope, name)->lost; }
 
+// A large tensor of 4-bit values stays two to a byte, as the file has it.
+static Datum read_initializer(Scope *scope, const OnnxTensor *initializer, const char *name) {
+  Arena *arena = scope->importer->arena;
+  HostTensor tensor;
+  const bool packed =
+      initializer->raw.size > LARGE_WEIGHT && initializer->rank < MAX_RANK && tensor_as_bytes(initializer, &tensor);
+  if (!packed) tensor = tensor_decode(arena, initializer);
+  Value *constant = constant_of(scope->g, &tensor);
+  Value *value = packed ? op_unpack_nibbles(scope->g, constant, (DType)initializer->type) : constant;
+  value->name = constant->node->as.constant.name = arena_string(arena, name);
+  return tensor_datum(widen_half(scope->g, value), value->type);
+}
+
 const Datum *look_up(Scope *scope, const char *name) {
   if (!*name) return NULL;
   Name *found = find_name(&scope, name);
-  if (found->initializer) {
-    Arena *arena = scope->importer->arena;
-    const HostTensor tensor = tensor_decode(arena, found->initializer);
-    Value *constant = constant_of(scope->g, &tensor);
-    constant->name = constant->node->as.constant.name = arena_string(arena, name);
-    *found = (Name){.datum = tensor_datum(widen_half(scope->g, constant), tensor.type)};
-  }
+  if (found->initializer) *found = (Name){.datum = read_initializer(scope, found->initializer, name)};
   return found->absent ? NULL : &found->datum;
 }
 

@@ -65,11 +65,11 @@ static MmaChainParameters parameters_of(const Chain *chain, Crew crew) {
 }
 
 static int count_registers(const Group *leading, const MmaChainParameters *p) {
-  enum { WORKING = 40 };
+  enum { WORKING = 64 };
   const Epilogue *epilogue = &((const PortableGemm *)leading->detail)->epilogue;
   const int vectors = 2 * ROUND_SPANS, width = p->leader.width;
-  const int each_block = 8 * mma_chain_shared(*p).spans + p->follower.padded_columns / 2 +
-                         vectors * (width + epilogue_loaded_registers(leading, epilogue, width));
+  const int each_block = 8 * mma_chain_shared(*p).spans + p->follower.padded_columns / 2 + 2 * width +
+                         vectors * (4 + epilogue_loaded_registers(leading, epilogue, width));
   return p->crew.blocks * each_block + epilogue_shared_registers(leading, epilogue, width) + WORKING;
 }
 
@@ -124,6 +124,8 @@ static void pack(Chain *chain, const Group *parts, const MmaChainShared *shared)
     const PackedLayout layout = {.step_bytes = SPAN_BYTES,
                                  .step_stride = (int64_t)chain->links[i].padded_columns * SPAN_BYTES,
                                  .row_stride = SPAN_BYTES,
+                                 .swizzled = true,
+                                 .from_registers = true,
                                  .width = chain->links[i].width};
     chain->weights[i] =
         tiled_pack_weights(parts[i].detail, &layout, i ? shared->bytes - shared->follower : shared->follower);

@@ -4,7 +4,7 @@
 //
 // Blocks are persistent, and both products' weights stay in shared memory. Rows never pass through it. A span is 64
 // bytes of K, of which each of a row's four lanes loads 16. The tensor cores expect a lane to have other words of K
-// than those, but the order within a sum does not matter so long as the weights are loaded in the same one. A warp
+// than those, but the order within a sum does not matter so long as the weights are packed in the same one. A warp
 // keeps its rows in registers, and takes the leader's columns in rounds. Each vector that the epilogue returns is then
 // a lane's part of one span of the follower's K.
 //
@@ -21,40 +21,52 @@ static_assert(P.leader.padded_columns % ROUND_COLUMNS == 0 && P.follower.padded_
 static_assert(!P.leader.shortcut_chunks || (P.leader.chunks - P.leader.shortcut_chunks) % 4 == 0,
               "a span has one input");
 
-// A lane's part of one span, for each of its rows, which are 8 apart.
-typedef Chunk Span[ROWS];
+// A lane's part of one span, as the operands of two products for each block of rows.
+typedef u32 Span[BLOCKS][2][4];
+
+// Takes the chunk of one of the lane's rows, which are 8 apart. An operand interleaves the words of two rows, and ptxas
+// would move them together again for every product. It keeps the results of an operation, so they get an idle one.
+template <int ELEMENT_BYTES> DEVICE void put_row(const Arguments &args, Span &span, int r, Chunk chunk) {
+  const u32 zero = (u32)args.rows >> 31;
+  round_operands<ELEMENT_BYTES>(chunk.at);
+#pragma unroll
+  for (int w = 0; w < 4; ++w) span[r / 2][w / 2][w % 2 * 2 + r % 2] = chunk.at[w] ^ zero;
+}
 
 template <class S, int TILES> struct Sums {
   S at[BLOCKS][TILES][4];
 
-  // Columns are counted through the lane's vectors.
-  __device__ __forceinline__ S &of(int r, int column) { return at[r / 2][column / 2][r % 2 * 2 + column % 2]; }
-
-  // `bias` is that of the lane's first column.
-  template <int WIDTH> __device__ __forceinline__ void start(const f32 *bias, bool has_bias) {
+  // The vector of row r that starts at the lane's `first` column, counted through its vectors.
+  template <int WIDTH>
+  __device__ __forceinline__ void read(int r, int first, const Pack<f32, WIDTH> &bias, f32 (&results)[WIDTH]) const {
 #pragma unroll
-    for (int column = 0; column < 2 * TILES; column += WIDTH) {
-      Pack<f32, WIDTH> values = {};
-      if (has_bias) values = *(const Pack<f32, WIDTH> *)(bias + 4 * column);
-#pragma unroll
-      for (int i = 0; i < ROWS * WIDTH; ++i) of(i / WIDTH, column + i % WIDTH) = values.at[i % WIDTH];
-    }
+    for (int i = 0; i < WIDTH; ++i) results[i] = at[r / 2][(first + i) / 2][r % 2 * 2 + i % 2] + bias.at[i];
   }
 
-  // `weights` are those of the span and the first column.
-  template <class Mma> __device__ __forceinline__ void add(const Span &rows, const u8 *weights, Mma mma) {
+  // `weights` is the offset of those for the span and the first column.
+  template <class Mma> __device__ __forceinline__ void add(const Span &rows, int weights, Mma mma) {
+    const u32 lane = threadIdx.x % 32;
+    const u32 first = shared_address(dynamic_shared()) + lane % 8 * SPAN_BYTES + (lane / 8 ^ lane % 8 / 2) * 16;
 #pragma unroll
     for (int n = 0; n < TILES; ++n) {
-      const Chunk b = ((const Chunk *)weights)[32 * n + threadIdx.x % 32];
+      u32 b[4];
+      load_matrices<false>(b, first + weights + 8 * n * SPAN_BYTES);
 #pragma unroll
       for (int i = 0; i < 2 * BLOCKS; ++i) {
-        const int m = i % BLOCKS, w = i / BLOCKS * 2;
-        const u32 a[4] = {rows[2 * m].at[w], rows[2 * m + 1].at[w], rows[2 * m].at[w + 1], rows[2 * m + 1].at[w + 1]};
-        mma(at[m][n], a, b.at[w], b.at[w + 1]);
+        const int m = i % BLOCKS, half = i / BLOCKS;
+        mma(at[m][n], rows[m][half], b[2 * half], b[2 * half + 1]);
       }
     }
   }
 };
+
+// Sums start at zero and take their bias last. With one value for two rows' sums, ptxas keeps each of them twice.
+template <int WIDTH> DEVICE Pack<f32, WIDTH> bias_at(const f32 *bias, bool has_bias) {
+  Pack<f32, WIDTH> values;
+#pragma unroll
+  for (int i = 0; i < WIDTH; ++i) values.at[i] = -0.f; // which is nothing to add
+  return has_bias ? *(const Pack<f32, WIDTH> *)bias : values;
+}
 
 // Where the lane's chunk of a span lies. Rows past the end repeat the last one, and are never stored.
 DEVICE const Chunk *chunk_of(const Arguments &args, int row, int span) {
@@ -70,14 +82,13 @@ DEVICE bool has_chunk(int span) {
 }
 
 DEVICE void load_rows(const Arguments &args, int row, Span (&spans)[SHARED.spans]) {
+  Chunk chunks[ROWS * SHARED.spans] = {};
 #pragma unroll
-  for (int i = 0; i < ROWS * SHARED.spans; ++i) {
-    const int r = i / SHARED.spans, span = i % SHARED.spans;
-    spans[span][r] = {};
-    if (has_chunk(span)) load_once(spans[span][r], chunk_of(args, row + 8 * r, span));
-  }
+  for (int i = 0; i < ROWS * SHARED.spans; ++i)
+    if (has_chunk(i % SHARED.spans)) load_once(chunks[i], chunk_of(args, row + i / SHARED.spans * 8, i % SHARED.spans));
 #pragma unroll
-  for (int i = 0; i < ROWS * SHARED.spans; ++i) round_operands<P.leader.element_bytes>(spans[i / ROWS][i % ROWS].at);
+  for (int i = 0; i < ROWS * SHARED.spans; ++i)
+    put_row<P.leader.element_bytes>(args, spans[i % SHARED.spans], i / SHARED.spans, chunks[i]);
 }
 
 // The leader's column at which the lane's vector v of a round starts.
@@ -96,6 +107,14 @@ DEVICE void load_operands(const Arguments &args, int row, int round, EpilogueLoa
   }
 }
 
+// Each of a row's four lanes takes a quarter of the round's columns.
+DEVICE void prefetch_operands(const Arguments &args, int row, int round) {
+  const int column = round * ROUND_COLUMNS + threadIdx.x % 4 * (ROUND_COLUMNS / 4);
+#pragma unroll
+  for (int r = 0; r < ROWS; ++r)
+    if (row + 8 * r < args.rows && column < P.leader.columns) epilogue_prefetch(args, row + 8 * r, column);
+}
+
 DEVICE void prefetch_rows(const Arguments &args, int row) {
 #pragma unroll
   for (int i = 0; i < ROWS * SHARED.spans; ++i)
@@ -108,14 +127,14 @@ template <class FollowerSums> DEVICE void finish_follower(const Arguments &args,
   for (int first = 0; first < P.follower.padded_columns / 4; first += WIDTH) {
     const int column = 4 * first + threadIdx.x % 4 * WIDTH;
     if (column >= P.follower.columns) break;
+    const Pack<f32, WIDTH> bias = bias_at<WIDTH>(args.follower_bias + column, P.follower.has_bias);
     follower::EpilogueShared shared;
     follower::epilogue_share(args, column, shared);
 #pragma unroll
     for (int r = 0; r < ROWS; ++r) {
       if (row + 8 * r >= args.rows) continue;
       f32 results[WIDTH];
-#pragma unroll
-      for (int i = 0; i < WIDTH; ++i) results[i] = sums.of(r, first + i);
+      sums.read(r, first, bias, results);
       follower::EpilogueLoaded loaded;
       follower::epilogue_load(args, row + 8 * r, column, loaded);
       follower::epilogue_finish(args, row + 8 * r, column, results, loaded, shared);
@@ -123,48 +142,50 @@ template <class FollowerSums> DEVICE void finish_follower(const Arguments &args,
   }
 }
 
+// Computes and finishes the lane's vector v of a round, for each of its rows.
+DEVICE void lead(const Arguments &args, int row, int round, int v, const Span (&spans)[SHARED.spans],
+                 const EpilogueLoaded (&loaded)[ROWS][ROUND_SPANS], Span &middle) {
+  Sums<Sum, P.leader.width / 2> sums = {};
+  const auto bias = bias_at<P.leader.width>(args.bias + column_of(round, v), P.leader.has_bias);
+  const int first_column = round * ROUND_COLUMNS + 4 * v * P.leader.width;
+#pragma unroll
+  for (int span = 0; span < SHARED.spans; ++span)
+    sums.add(spans[span], (span * P.leader.padded_columns + first_column) * SPAN_BYTES,
+             [](Sum(&d)[4], const u32(&a)[4], u32 b0, u32 b1) { MMA(d, a, b0, b1); });
+  EpilogueShared shared = {};
+  if (has_columns(round, v)) epilogue_share(args, column_of(round, v), shared);
+#pragma unroll
+  for (int r = 0; r < ROWS; ++r) {
+    f32 results[P.leader.width];
+    sums.read(r, 0, bias, results);
+    Chunk finished = {};
+    if (row + 8 * r < args.rows && has_columns(round, v))
+      finished = epilogue_finish(args, row + 8 * r, column_of(round, v), results, loaded[r][v], shared).words;
+    put_row<P.follower.element_bytes>(args, middle, r, finished);
+  }
+}
+
 // `next_row` is that of the warp's next unit, whose first operands are loaded meanwhile.
 DEVICE void run_unit(const Arguments &args, int row, int next_row, EpilogueLoaded (&loaded)[ROWS][ROUND_SPANS]) {
-  const int quarter = threadIdx.x % 4;
   Span spans[SHARED.spans];
   load_rows(args, row, spans);
   if (next_row < args.rows) prefetch_rows(args, next_row);
-  Sums<FollowerSum, P.follower.padded_columns / 8> follower_sums;
-  follower_sums.start<P.follower.width>(args.follower_bias + quarter * P.follower.width, P.follower.has_bias);
+  Sums<FollowerSum, P.follower.padded_columns / 8> sums = {};
 #pragma unroll 1
   for (int round = 0; round < SHARED.rounds; ++round) {
-    Sums<Sum, ROUND_COLUMNS / 8> sums;
-    sums.start<P.leader.width>(args.bias + column_of(round, 0), P.leader.has_bias);
-#pragma unroll
-    for (int span = 0; span < SHARED.spans; ++span)
-      sums.add(spans[span], dynamic_shared() + (span * P.leader.padded_columns + round * ROUND_COLUMNS) * SPAN_BYTES,
-               [](Sum(&d)[4], const u32(&a)[4], u32 b0, u32 b1) { MMA(d, a, b0, b1); });
-    Span middle[ROUND_SPANS] = {};
+    const bool is_last = round == SHARED.rounds - 1;
+    const int coming_row = is_last ? next_row : row, coming_round = is_last ? 0 : round + 1;
+    prefetch_operands(args, coming_row, coming_round);
 #pragma unroll
     for (int v = 0; v < ROUND_SPANS; ++v) {
-      if (!has_columns(round, v)) continue;
-      EpilogueShared shared;
-      epilogue_share(args, column_of(round, v), shared);
-#pragma unroll
-      for (int r = 0; r < ROWS; ++r) {
-        if (row + 8 * r >= args.rows) continue;
-        f32 results[P.leader.width];
-#pragma unroll
-        for (int i = 0; i < P.leader.width; ++i) results[i] = sums.of(r, v * P.leader.width + i);
-        middle[v][r] = epilogue_finish(args, row + 8 * r, column_of(round, v), results, loaded[r][v], shared).words;
-        round_operands<P.follower.element_bytes>(middle[v][r].at);
-      }
+      Span middle;
+      lead(args, row, round, v, spans, loaded, middle);
+      if (v == ROUND_SPANS - 1) load_operands(args, coming_row, coming_round, loaded);
+      sums.add(middle, SHARED.follower + (round * ROUND_SPANS + v) * P.follower.padded_columns * SPAN_BYTES,
+               [](FollowerSum(&d)[4], const u32(&a)[4], u32 b0, u32 b1) { FOLLOWER_MMA(d, a, b0, b1); });
     }
-    const bool is_last = round == SHARED.rounds - 1;
-    load_operands(args, is_last ? next_row : row, is_last ? 0 : round + 1, loaded);
-#pragma unroll
-    for (int v = 0; v < ROUND_SPANS; ++v)
-      follower_sums.add(middle[v],
-                        dynamic_shared() + SHARED.follower +
-                            (round * ROUND_SPANS + v) * P.follower.padded_columns * SPAN_BYTES,
-                        [](FollowerSum(&d)[4], const u32(&a)[4], u32 b0, u32 b1) { FOLLOWER_MMA(d, a, b0, b1); });
   }
-  finish_follower(args, row, follower_sums);
+  finish_follower(args, row, sums);
 }
 
 DEVICE void fetch_weights(u8 *to, const u8 *from, int bytes) {

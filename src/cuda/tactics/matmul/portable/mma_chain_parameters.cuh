@@ -22,7 +22,7 @@ typedef struct MmaChainParameters {
 
 enum { SPAN_BYTES = 64, ROUND_SPANS = 2 };
 
-// The weights of both products, each as [span][column][SPAN_BYTES].
+// The weights of both products, each as [span][column][SPAN_BYTES], and swizzled.
 typedef struct MmaChainShared {
   int spans, rounds; // of the leader's K, and of its columns
   int follower, bytes;
