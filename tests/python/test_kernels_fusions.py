@@ -179,6 +179,21 @@ def test_a_row_norm_joins_the_product_before_it(gpu: Ferrule, rng: Rng, case: st
     assert_fused(gpu, kernels, "hopper_row_norm")
 
 
+def test_normalised_rows_take_the_place_of_the_residual(gpu: Ferrule, rng: Rng) -> None:
+    """So the joined layer, which is at the peak of memory, needs no more than the separate ones."""
+    n = Network(rng)
+    stream = n.linear("x", 16, 192)
+    for _ in range(2):
+        normed = n.add("LayerNormalization", stream, normal(rng, 192), normal(rng, 192))
+        stream = n.add("Add", stream, n.linear(n.add("Relu", n.linear(normed, 192, 384)), 384, 192))
+    feed = {"x": normal(rng, 70, 16)}
+    model = make_model(n.nodes, feed, [n.linear(stream, 192, 8)], n.constants)
+    joined = check_engine(gpu, model, [feed], "fp16", "--disable-tactics", "hopper_chain,mma_chain")
+    assert_fused(gpu, [kernel["tactic"] for kernel in joined["kernels"]], "hopper_row_norm", 2)
+    stream_bytes = 70 * 192 * 2
+    assert joined["activation_bytes"] < 4.5 * stream_bytes  # the hidden layer and the stream take 3, the rows 1
+
+
 @pytest.mark.parametrize(("channels", "groups"), [(24, 24), (40, 4)])
 def test_a_convolution_leaves_moments_for_group_norm(gpu: Ferrule, rng: Rng, channels: int, groups: int) -> None:
     """Tiles straddle images, and with strips have gaps between their lines."""

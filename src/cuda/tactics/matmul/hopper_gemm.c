@@ -254,8 +254,9 @@ void gemm_finish_kernel(KernelWriter *k, Block *block, const Group *group, const
   Label *label = group_label(backend, whole, gemm_describe(backend->arena, gemm, p));
   label->bytes = size_plus(label->bytes, (int64_t)gemm->packed->weights.size << p->gated);
   const int chunks = (t->blocks * t->columns / 2 / p->width >> p->gated) / t->split;
-  k->reads_late =
-      epilogue_loaded_registers(group, &gemm->epilogue, p->width) && p->ahead < min_i64(4ll * t->blocks, chunks);
+  const bool addition_overwrites = whole->overwriter >= group->outputs.count; // which it does after the last load
+  k->reads_late = !addition_overwrites && epilogue_loaded_registers(group, &gemm->epilogue, p->width) &&
+                  p->ahead < min_i64(4ll * t->blocks, chunks);
   kernel_finish(k, block, label);
 }
 

@@ -1,5 +1,6 @@
 // The tactic that takes a LayerNorm or an RMSNorm into the product before it: see hopper_row_norm.cuh.
 #include "cuda/fuser.h"
+#include "cuda/layout.h"
 #include "cuda/tactics/matmul/hopper_gemm.h"
 #include "ir/norm.h"
 
@@ -21,6 +22,12 @@ static bool find_norm(const Group *generic, Norm *norm, Operand *input) {
     return __builtin_popcount(norm->axes) == 1 && group_find_operand(generic, norm->input, &input->at);
   }
   return false;
+}
+
+static bool lie_alike(const Operand *a, const Operand *b) {
+  Placement moved = b->at;
+  moved.buffer = a->at.buffer;
+  return shape_same(&a->value->shape, &b->value->shape) && placement_same(&a->at, &moved, &a->value->shape);
 }
 
 static void offer(Backend *backend, Fuser *fuser, const Group *generic) {
@@ -56,7 +63,9 @@ static void offer(Backend *backend, Fuser *fuser, const Group *generic) {
   if (!group->outputs.items[0].internal)
     group->scratch_bytes = backend->plan->buffers.items[generic->outputs.items[0].at.buffer].bytes;
   group->detail = arena_copy(backend->arena, &own, sizeof own);
-  group->overwriter = group->outputs.items[0].internal ? product->outputs.count : 0;
+  // The normalised rows are stored after the residual's last load, so they can take its place at no cost in speed.
+  const Operand *sum = &group->outputs.items[0], *normalised = &group->outputs.items[product->outputs.count];
+  group->overwriter = sum->internal || lie_alike(sum, normalised) ? product->outputs.count : 0;
   group->first_overwritable = product->first_overwritable;
   group->end_overwritable = product->end_overwritable;
   fuser_offer(fuser, group);
