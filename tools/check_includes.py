@@ -27,7 +27,7 @@ MAY_INCLUDE = {
     "cuda/generic": ["cuda/codegen"],
     "cuda/tactics": ["cuda/generic"],
     "cuda/lower": ["cuda/generic", "cuda/tactics"],
-    "cuda/tune": ["cuda/tactics"],
+    "cuda/tune": ["cuda/tactics", "cuda/schedule"],
     "runner": ["onnx", "passes", "cuda/codegen"],
     "engine": ["runner"],
     "quant": ["runner"],

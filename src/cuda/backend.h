@@ -94,3 +94,6 @@ void link_neighbours(Backend *backend);
 
 // Compiles the plan's kernels and plans its memory, after which it can run.
 void backend_finish(Backend *backend);
+
+// Lets independent steps of the finished plan run at once, if that is faster. (branches.c)
+void tune_branches(Backend *backend);

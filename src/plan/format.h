@@ -7,7 +7,7 @@
 enum { PLAN_VERSION = 2, BLOB_ALIGNMENT = 256, MOST_BLOCK_DEPTH = 256, MOST_SIZE_DEPTH = 4096 };
 
 // Files hold these numbers, so new kinds go at the end.
-_Static_assert(BUFFER_REPORT == 7 && ARGUMENT_TENSOR_MAP == 3 && STEP_EXTERNAL == 9 && ATOM_PRODUCT == 4,
+_Static_assert(BUFFER_REPORT == 7 && ARGUMENT_TENSOR_MAP == 3 && STEP_SWAP == 11 && ATOM_PRODUCT == 4,
                "stored engines depend on the numbering");
 
 // An entry of the size table is an AtomKind or this.

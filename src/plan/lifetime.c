@@ -1,5 +1,6 @@
 #include "plan/lifetime.h"
 
+#include "plan/order.h"
 #include "plan/walk.h"
 
 typedef struct Loop {
@@ -17,6 +18,7 @@ typedef struct LifetimeWalk {
   Lifetime *lifetimes;
   Usage *usages;
   int now;
+  int busy_until; // the last step that may run at the same time as the present one, or 0
   const Loop *loop;
   bool conditional; // within a loop, in a branch that only some trips may take
 } LifetimeWalk;
@@ -31,7 +33,7 @@ static void note_use(void *argument, Address address, Access access) {
   }
   if (lifetime->first == survey->now)
     usage->carried |= access != ACCESS_WRITE || size_is_late(address.offset) || survey->conditional;
-  lifetime->last = survey->now;
+  lifetime->last = (int)max_i64(lifetime->last, max_i64(survey->now, survey->busy_until));
   usage->last_loop = survey->loop;
 }
 
@@ -61,11 +63,27 @@ static void cover(Lifetime *lifetime, const Loop *loop) {
   if (loop->span.last > lifetime->last) lifetime->last = loop->span.last;
 }
 
+static void count_step(void *count, Step *step) {
+  (void)step;
+  ++*(int *)count;
+}
+
+static void survey_main_block(LifetimeWalk *survey, const Plan *plan) {
+  const int count = plan->main.steps.count, *concurrent = plan_last_concurrent(survey->arena, plan);
+  int *ends = arena_new(survey->arena, int, count); // the number of the last step within each
+  for (int i = 0, number = 0; i < count; ends[i++] = number)
+    plan_each_step(&(Block){{&plan->main.steps.items[i], 1, 1}}, count_step, &number);
+  for (int i = 0; i < count; ++i) {
+    survey->busy_until = concurrent[i] > i ? ends[concurrent[i]] : 0;
+    survey_block(survey, &(Block){{&plan->main.steps.items[i], 1, 1}});
+  }
+}
+
 Lifetime *plan_lifetimes(Arena *arena, const Plan *plan) {
   LifetimeWalk survey = {.arena = arena,
                          .lifetimes = arena_new(arena, Lifetime, plan->buffers.count),
                          .usages = arena_new(arena, Usage, plan->buffers.count)};
-  survey_block(&survey, &plan->main);
+  survey_main_block(&survey, plan);
   for (int i = 0; i < plan->buffers.count; ++i) {
     Lifetime *lifetime = &survey.lifetimes[i];
     const Usage *usage = &survey.usages[i];

@@ -10,5 +10,5 @@ typedef struct Lifetime {
 } Lifetime;
 
 // One for each of the plan's buffers. A buffer that may carry a value into a loop, out of it or from one trip to the
-// next lives through the whole loop.
+// next lives through the whole loop, and any lives through the steps that may run at the same time as its own.
 Lifetime *plan_lifetimes(Arena *arena, const Plan *plan);

@@ -84,6 +84,7 @@ typedef struct Launch {
   int cluster;               // blocks along x that form a cluster; 0 for none
   // The kernel waits for its predecessors itself before it touches anything but weights, so it may start early.
   bool overlaps;
+  bool cooperative; // its blocks wait for one another, so the driver must run them all at once or refuse
   int argument_bytes;
   Vec(Argument) arguments;
 } Launch;
@@ -109,20 +110,27 @@ typedef struct Block {
 
 typedef enum StepKind {
   STEP_LAUNCH,
-  STEP_COPY,     // `size` bytes from `from` to `to`
-  STEP_FILL,     // `size` zero bytes at `to`
-  STEP_READ,     // waits for the device, and binds `symbols` to the int64 values at `from`
-  STEP_BIND,     // binds symbols[i] to values[i], all evaluated first
-  STEP_CHECK,    // fails the run with `message` if `size` is 0
-  STEP_ALLOCATE, // gives to.buffer at least `size` bytes, keeping the first to.offset bytes that it held
-  STEP_IF,       // runs bodies[0] if `size` is not 0, else bodies[1]
-  STEP_WHILE,    // runs bodies[0] for as long as `size` is not 0
-  STEP_EXTERNAL  // calls `external`, with a workspace of `size` bytes at `to`
+  STEP_COPY,       // `size` bytes from `from` to `to`
+  STEP_FILL,       // `size` zero bytes at `to`
+  STEP_READ,       // waits for the device, and binds `symbols` to the int64 values at `from`
+  STEP_BIND,       // binds symbols[i] to values[i], all evaluated first
+  STEP_CHECK,      // fails the run with `message` if `size` is 0
+  STEP_ALLOCATE,   // gives to.buffer at least `size` bytes, keeping the first to.offset bytes that it held
+  STEP_IF,         // runs bodies[0] if `size` is not 0, else bodies[1]
+  STEP_WHILE,      // runs bodies[0] for as long as `size` is not 0
+  STEP_EXTERNAL,   // calls `external`, with a workspace of `size` bytes at `to`
+  STEP_PROCESSORS, // binds `symbols` to the number of multiprocessors that the context has
+  STEP_SWAP        // the buffers of `to` and `from`, activations of one size, trade their memory
 } StepKind;
 
-// Steps take effect in order.
+enum { MOST_STEP_LANES = 4 };
+
+// Steps may always take effect in order. Those of the main block also state what they really depend on, so that
+// independent ones can run at once: the step before them in their lane, and those in `after`.
 struct Step {
   StepKind kind;
+  int lane;
+  Vec(int) after;     // earlier steps of the main block, in other lanes
   const Label *label; // may be NULL
   Launch launch;
   const External *external;

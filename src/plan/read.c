@@ -132,6 +132,7 @@ static void read_launch(Reader *reader, Launch *launch) {
   launch->shared_bytes = read_int(reader);
   launch->cluster = read_int(reader);
   launch->overlaps = read_flag(reader);
+  launch->cooperative = reader->version >= 2 && get_bounded(&reader->in, 0, 1, "flag");
   launch->argument_bytes = read_int(reader);
   read_list(reader, &launch->arguments, read_argument(reader));
 }
@@ -182,14 +183,18 @@ static void read_block(Reader *reader, Block *block, int depth);
 
 static Step *read_step(Reader *reader, int depth) {
   Step *step = arena_new(reader->arena, Step, 1);
-  const StepKind kind = step->kind = get_bounded(&reader->in, STEP_LAUNCH, STEP_EXTERNAL, "kind of step");
+  const StepKind kind = step->kind = get_bounded(&reader->in, STEP_LAUNCH, STEP_SWAP, "kind of step");
   step->label = read_label(reader);
+  if (reader->version >= 2) {
+    step->lane = get_bounded(&reader->in, 0, MOST_STEP_LANES - 1, "lane");
+    read_list(reader, &step->after, read_int(reader));
+  }
   if (kind == STEP_LAUNCH) read_launch(reader, &step->launch);
   if (kind == STEP_EXTERNAL) step->external = read_external(reader);
-  if (kind == STEP_COPY || kind == STEP_FILL || kind == STEP_ALLOCATE || kind == STEP_EXTERNAL)
+  if (kind == STEP_COPY || kind == STEP_FILL || kind == STEP_ALLOCATE || kind == STEP_EXTERNAL || kind == STEP_SWAP)
     step->to = read_address(reader);
-  if (kind == STEP_COPY || kind == STEP_READ) step->from = read_address(reader);
-  if (kind == STEP_READ || kind == STEP_BIND) {
+  if (kind == STEP_COPY || kind == STEP_READ || kind == STEP_SWAP) step->from = read_address(reader);
+  if (kind == STEP_READ || kind == STEP_BIND || kind == STEP_PROCESSORS) {
     for (int left = get_count(&reader->in); left; --left) {
       vec_push(reader->arena, &step->symbols, get_symbol(&reader->sizes, &reader->in));
       if (kind == STEP_BIND) vec_push(reader->arena, &step->values, read_size(reader));

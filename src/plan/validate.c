@@ -115,6 +115,7 @@ static void validate_block(Validator *validator, const Block *block, int depth) 
   expect(depth <= MOST_BLOCK_DEPTH, "depth of blocks");
   vec_each (item, &block->steps) {
     const Step *step = *item;
+    vec_each (earlier, &step->after) expect(!depth && in_range(*earlier, item - block->steps.items), "dependency");
     step_each_address(step, validate_address, validator);
     if (step->label) expect(step->label->microseconds >= 0 && step->label->microseconds < 1e15, "time in a label");
     if (step->kind == STEP_LAUNCH) validate_launch(plan, &step->launch);
@@ -124,6 +125,11 @@ static void validate_block(Validator *validator, const Block *block, int depth) 
     if (step->kind == STEP_ALLOCATE) {
       const BufferKind kind = plan->buffers.items[step->to.buffer].kind;
       expect(kind == BUFFER_OUTPUT || kind == BUFFER_GROWING, "buffer to allocate");
+    }
+    if (step->kind == STEP_SWAP) {
+      const Buffer *a = &plan->buffers.items[step->to.buffer], *b = &plan->buffers.items[step->from.buffer];
+      expect(a->kind == BUFFER_ACTIVATION && b->kind == BUFFER_ACTIVATION && size_same(a->bytes, b->bytes),
+             "buffers to swap");
     }
     if (step->kind == STEP_IF || step->kind == STEP_WHILE)
       for (int i = 0; i < 2; ++i) validate_block(validator, &step->bodies[i], depth + 1);

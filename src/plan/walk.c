@@ -19,6 +19,10 @@ void step_each_address(const Step *step, void (*visit)(void *, Address, Access),
     visit(user, step->from, ACCESS_READ);
     visit(user, step->to, ACCESS_WRITE);
     break;
+  case STEP_SWAP:
+    visit(user, step->from, ACCESS_BOTH);
+    visit(user, step->to, ACCESS_BOTH);
+    break;
   case STEP_FILL: visit(user, step->to, ACCESS_WRITE); break;
   case STEP_READ: visit(user, step->from, ACCESS_READ); break;
   case STEP_ALLOCATE: visit(user, step->to, ACCESS_BOTH); break;

@@ -104,6 +104,7 @@ static void write_launch(Writer *writer, const Launch *launch) {
   write_int(writer, launch->shared_bytes);
   write_int(writer, launch->cluster);
   write_int(writer, launch->overlaps);
+  write_int(writer, launch->cooperative);
   write_int(writer, launch->argument_bytes);
   write_int(writer, launch->arguments.count);
   vec_each (argument, &launch->arguments) {
@@ -155,12 +156,15 @@ static void write_step(Writer *writer, const Step *step) {
   const StepKind kind = step->kind;
   write_int(writer, kind);
   write_label(writer, step->label);
+  write_int(writer, step->lane);
+  write_int(writer, step->after.count);
+  vec_each (earlier, &step->after) write_int(writer, *earlier);
   if (kind == STEP_LAUNCH) write_launch(writer, &step->launch);
   if (kind == STEP_EXTERNAL) write_external(writer, step->external);
-  if (kind == STEP_COPY || kind == STEP_FILL || kind == STEP_ALLOCATE || kind == STEP_EXTERNAL)
+  if (kind == STEP_COPY || kind == STEP_FILL || kind == STEP_ALLOCATE || kind == STEP_EXTERNAL || kind == STEP_SWAP)
     write_address(writer, step->to);
-  if (kind == STEP_COPY || kind == STEP_READ) write_address(writer, step->from);
-  if (kind == STEP_READ || kind == STEP_BIND) {
+  if (kind == STEP_COPY || kind == STEP_READ || kind == STEP_SWAP) write_address(writer, step->from);
+  if (kind == STEP_READ || kind == STEP_BIND || kind == STEP_PROCESSORS) {
     write_int(writer, step->symbols.count);
     for (int i = 0; i < step->symbols.count; ++i) {
       put_symbol(&writer->sizes, &writer->out, step->symbols.items[i]);

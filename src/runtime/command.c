@@ -24,12 +24,16 @@ static _Noreturn void fail_to_launch(const Command *command, CudaResult result) 
 
 static void launch_kernel(const Command *command, CudaStream stream) {
   const Launch *launch = &command->step->launch;
-  CudaLaunchAttribute attributes[2] = {0};
+  CudaLaunchAttribute attributes[3] = {0};
   unsigned count = 0;
   if (launch->cluster) {
     attributes[count].id = LAUNCH_CLUSTER;
     for (int axis = 0; axis < 3; ++axis) attributes[count].value.cluster[axis] = axis ? 1 : (unsigned)launch->cluster;
     ++count;
+  }
+  if (launch->cooperative) {
+    attributes[count].id = LAUNCH_COOPERATIVE;
+    attributes[count++].value.cooperative = 1;
   }
   if (command->overlaps && (driver()->version >= FIRST_VERSION_TO_CAPTURE_OVERLAP || !device_is_capturing(stream))) {
     attributes[count].id = LAUNCH_OVERLAP;

@@ -6,6 +6,7 @@
 
 typedef struct Command {
   const Step *step;
+  int main_step; // the one of the main block that it is, or is within
   CudaFunction function;
   unsigned grid[3];
   bool overlaps;

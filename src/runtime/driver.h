@@ -39,6 +39,7 @@ typedef int CudaMapType, CudaMapInterleave, CudaMapSwizzle, CudaMapPromotion, Cu
   X(DEVICE_BLOCK_SHARED_BYTES, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, 97)                              \
   X(FUNCTION_MAX_DYNAMIC_SHARED_BYTES, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, 8)                             \
   X(FUNCTION_LARGE_CLUSTERS, CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 14)                                  \
+  X(LAUNCH_COOPERATIVE, CU_LAUNCH_ATTRIBUTE_COOPERATIVE, 2)                                                            \
   X(LAUNCH_CLUSTER, CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, 4)                                                          \
   X(LAUNCH_OVERLAP, CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 6)                                          \
   X(STREAM_NON_BLOCKING, CU_STREAM_NON_BLOCKING, 1)                                                                    \
@@ -71,7 +72,7 @@ typedef struct CudaLaunchAttribute {
   union {
     uint64_t room[8];
     unsigned cluster[3];
-    int overlap;
+    int overlap, cooperative;
   } value;
 } CudaLaunchAttribute;
 
@@ -160,6 +161,7 @@ typedef struct CudaFillNode {
   X(StreamGetCaptureInfo, _v2, \
     (CudaStream stream, CudaCaptureStatus *status, uint64_t *id, CudaGraph *graph, const CudaGraphNode **last_nodes, \
      size_t *count)) \
+  X(StreamUpdateCaptureDependencies, , (CudaStream stream, CudaGraphNode *nodes, size_t count, unsigned flags)) \
   X(ThreadExchangeStreamCaptureMode, , (CudaCaptureMode *mode)) \
   X(EventCreate, , (CudaEvent *event, unsigned flags)) \
   X(EventDestroy, _v2, (CudaEvent event)) \

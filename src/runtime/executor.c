@@ -37,6 +37,7 @@ Executor *executor_create(Arena *arena, Program *program) {
   executor->schedules = schedule_cache_create(executor->arena, program);
   executor->endpoints = arena_new(arena, Endpoint, arena_slot(program));
   executor->slots = arena_new(arena, uint64_t, slot_count(program));
+  executor->homes = arena_new(arena, int, buffer_count);
   executor->growing = arena_new(arena, Store, buffer_count);
   executor->counters = arena_new(arena, DeviceAddress, buffer_count);
   executor->arguments = command_arguments(arena, program->most_argument_bytes);

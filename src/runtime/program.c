@@ -112,6 +112,7 @@ Program *program_load(Arena *arena, const Plan *plan) {
   Arena *owner = arena_open(), *scratch = arena_open();
   Program *program = arena_new(owner, Program, 1);
   program->plan = plan;
+  program->processors = device.processors;
   DRIVER_CALL(CtxGetCurrent, &program->context);
   ProgramNeeds survey = {owner, program, arena_new(scratch, KernelNeeds, plan->kernels.count), {.arena = scratch}};
   plan_each_step(&plan->main, survey_step, &survey);

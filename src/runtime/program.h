@@ -7,6 +7,7 @@
 struct Program {
   const Plan *plan;
   CudaContext context;
+  int processors;
   CudaFunction *functions; // for each kernel
   DeviceAddress *weights;
   int input_count, output_count;

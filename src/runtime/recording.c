@@ -62,23 +62,6 @@ void recording_issue(const Recording *recording, CudaStream stream) {
   vec_each (command, &recording->commands) command_issue(*command, stream);
 }
 
-// Without a node, a change to the command costs a new capture and nothing worse.
-static CudaGraphNode latest_node(CudaStream stream) {
-  CudaCaptureStatus status;
-  const CudaGraphNode *nodes = NULL;
-  size_t count = 0;
-  const CudaResult result = driver()->StreamGetCaptureInfo(stream, &status, NULL, NULL, &nodes, &count);
-  return result == DRIVER_SUCCESS && count == 1 ? nodes[0] : NULL;
-}
-
-static void capture_commands(void *argument, CudaStream stream) {
-  const Recording *recording = argument;
-  vec_each (command, &recording->commands) {
-    command_issue(*command, stream);
-    if ((*command)->movable) (*command)->node = latest_node(stream);
-  }
-}
-
 void recording_launch_graph(Recording *recording, const Program *program, CudaStream capture_stream,
                             CudaStream stream) {
   vec_each (command, &recording->stale) {
@@ -88,7 +71,7 @@ void recording_launch_graph(Recording *recording, const Program *program, CudaSt
   recording->stale.count = 0;
   if (!recording->graph) {
     Arena *arena = arena_open();
-    recording->graph = device_capture(arena, capture_stream, capture_commands, recording);
+    recording->graph = recording_capture(arena, recording, program->plan, capture_stream);
     recording->graph_arena = arena;
     arena_keep(arena);
   }

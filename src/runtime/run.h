@@ -33,6 +33,7 @@ struct Executor {
   DeviceAddress given_memory;
   size_t given_bytes;
   Store activations;
+  int *homes;                // for each buffer, the one whose memory it has: see STEP_SWAP
   Store *growing;            // for each buffer
   DeviceAddress *counters;   // for each buffer
   DeviceAddress status;      // see BUFFER_STATUS

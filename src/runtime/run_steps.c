@@ -18,6 +18,7 @@ typedef struct Walker {
   bool abandoned;       // the recording met something that it cannot hold
   int64_t steps_left;   // for the recording
   int64_t reads;
+  int main_step;
   bool after_transfer; // the latest work was a copy, a fill or a plugin's, which no kernel can overlap
 } Walker;
 
@@ -36,7 +37,7 @@ static void add_relocation(const Walker *walker, int slot, Relocation relocation
 // Finds an address of which `bytes` will be used, or an unknown amount if that is 0. A recording notes that it is kept
 // where `relocation` says.
 static DeviceAddress locate(Walker *walker, Address address, int64_t bytes, Relocation relocation) {
-  const Region region = run_region(walker->run, address.buffer);
+  const Region region = run_region(walker->run, walker->run->executor->homes[address.buffer]);
   const int64_t offset = evaluate(walker, address.offset);
   if (bytes && (offset < 0 || offset > region.bytes || bytes > region.bytes - offset))
     fail(FERRULE_INVALID_ENGINE, "a step uses %" PRId64 " bytes at offset %" PRId64 " of a buffer of %" PRId64, bytes,
@@ -163,6 +164,7 @@ static void follow_command(Walker *walker, const Step *step) {
   Recording *recording = walker->recording;
   Command passing = {0}, *command = recording ? arena_new(recording->arena, Command, 1) : &passing;
   command->step = step;
+  command->main_step = walker->main_step;
   Arena *scratch = step->kind == STEP_EXTERNAL && !recording ? arena_open() : NULL;
   if (step->kind == STEP_EXTERNAL)
     resolve_external(walker, command, recording ? recording->arena : scratch);
@@ -207,6 +209,13 @@ static void follow_bind(Walker *walker, const Step *step) {
   bind_all(walker, step, values);
 }
 
+static void follow_swap(const Walker *walker, const Step *step) {
+  int *homes = walker->run->executor->homes;
+  const int home = homes[step->to.buffer];
+  homes[step->to.buffer] = homes[step->from.buffer];
+  homes[step->from.buffer] = home;
+}
+
 // False once a recording is abandoned.
 static bool go_on(Walker *walker) {
   if (walker->recording && --walker->steps_left < 0) walker->abandoned = true;
@@ -226,6 +235,11 @@ static void follow_step(Walker *walker, const Step *step) {
   case STEP_EXTERNAL:
   case STEP_FILL: follow_command(walker, step); break;
   case STEP_READ: follow_read(walker, step); break;
+  case STEP_PROCESSORS:
+    vec_each (symbol, &step->symbols)
+      bindings_set(walker->bindings, *symbol, walker->run->executor->program->processors);
+    break;
+  case STEP_SWAP: follow_swap(walker, step); break;
   case STEP_BIND: follow_bind(walker, step); break;
   case STEP_CHECK:
     if (!evaluate(walker, step->size)) fail(FERRULE_INVALID_ARGUMENT, "%s", step->message);
@@ -244,10 +258,14 @@ static void follow_step(Walker *walker, const Step *step) {
 }
 
 static void follow_block(Walker *walker, const Block *block) {
-  for (int i = 0; i < block->steps.count && go_on(walker); ++i) follow_step(walker, block->steps.items[i]);
+  for (int i = 0; i < block->steps.count && go_on(walker); ++i) {
+    if (block == &walker->plan->main) walker->main_step = i;
+    follow_step(walker, block->steps.items[i]);
+  }
 }
 
 static Walker start_walker(const Enqueue *run) {
+  for (int i = 0; i < run->executor->program->plan->buffers.count; ++i) run->executor->homes[i] = i;
   return (Walker){.run = run, .plan = run->executor->program->plan, .bindings = run->executor->bindings};
 }
 

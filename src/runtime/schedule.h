@@ -82,5 +82,8 @@ void recording_relocate(Recording *recording, const Program *program, const uint
 
 void recording_issue(const Recording *recording, CudaStream stream);
 
+// Captures the commands as a graph, with an edge for each dependency between their steps. (capture.c)
+CudaGraphExec recording_capture(Arena *arena, const Recording *recording, const Plan *plan, CudaStream stream);
+
 // Launches the commands as a graph, which is captured on `capture_stream` if need be.
 void recording_launch_graph(Recording *recording, const Program *program, CudaStream capture_stream, CudaStream stream);

@@ -89,9 +89,11 @@ SAME_FIELD(CudaFillNode, height, CUDA_MEMSET_NODE_PARAMS, height);
 #define CudaCopyNode CUDA_MEMCPY3D
 #define CudaFillNode CUDA_MEMSET_NODE_PARAMS
 
-// CUDA 13 moved on to later versions of two functions, which drivers for 12.0 lack. These are their CUDA 12 forms.
+// CUDA 13 moved on to later versions of three functions, which drivers for 12.0 lack. These are their CUDA 12 forms.
 #if CUDA_VERSION >= 13000
 #undef cuEventElapsedTime
+#undef cuStreamUpdateCaptureDependencies
+CUresult cuStreamUpdateCaptureDependencies(CUstream, CUgraphNode *, size_t, unsigned);
 CUresult cuEventElapsedTime(float *, CUevent, CUevent);
 CUresult cuStreamGetCaptureInfo_v2(CUstream, CUstreamCaptureStatus *, cuuint64_t *, CUgraph *, const CUgraphNode **,
                                    size_t *);

@@ -88,7 +88,32 @@ const char *kernel_long(KernelWriter *k, const char *name, Size size) {
   return add_argument(k, name, "i64", (Argument){.kind = ARGUMENT_I64, .value = size});
 }
 
+static bool is_same_symbol(const Symbol *symbol, const void *other) { return symbol == other; }
+
+static const char *spell_atom(KernelWriter *k, const Atom *atom) {
+  if (atom == k->own_symbol) return k->own_symbol_name;
+  if (!size_any_symbol(size_of_atom(atom), is_same_symbol, k->own_symbol))
+    return kernel_size(k, NULL, size_of_atom(atom));
+  const char *a = kernel_text(k, "(i64)%s", kernel_size(k, NULL, atom->a)),
+             *b = kernel_text(k, "(i64)%s", kernel_size(k, NULL, atom->b));
+  if (atom->kind == ATOM_PRODUCT) return kernel_text(k, "(%s * %s)", a, b);
+  if (atom->kind == ATOM_DIV)
+    return kernel_text(k, "(%s / %s - (%s %% %s != 0 && (%s < 0) != (%s < 0)))", a, b, a, b, a, b);
+  return kernel_text(k, "(%s %c %s ? %s : %s)", a, atom->kind == ATOM_MIN ? '<' : '>', b, a, b);
+}
+
+// The kernel computes a size that mentions its own symbol.
+static const char *spell_size(KernelWriter *k, Size size) {
+  const char *text = kernel_text(k, "(i64)%" PRId64, size.constant);
+  for (const Term *term = size.sum->terms; term < size.sum->terms + size.sum->count; ++term) {
+    text = kernel_text(k, "%s + (i64)%" PRId64, text, term->coefficient);
+    for (int i = 0; i < term->degree; ++i) text = kernel_text(k, "%s * %s", text, spell_atom(k, term->factors[i]));
+  }
+  return kernel_text(k, "(%s)", text);
+}
+
 const char *kernel_size(KernelWriter *k, const char *name, Size size) {
+  if (k->own_symbol && size_any_symbol(size, is_same_symbol, k->own_symbol)) return spell_size(k, size);
   const bool narrow = size_lower_bound(size) > INT32_MIN && size_upper_bound(size) <= INT32_MAX;
   if (!size_is_constant(size)) return (narrow ? kernel_int : kernel_long)(k, name, size);
   const char *literal = narrow ? kernel_text(k, size.constant < 0 ? "(%" PRId64 ")" : "%" PRId64, size.constant)

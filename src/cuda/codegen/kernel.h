@@ -17,6 +17,10 @@ typedef struct KernelWriter {
   // It loads part of a cache line of an operand after storing to the same line of its result. Were the two one buffer,
   // an H100 would take four times as long.
   bool reads_late;
+  // A symbol that the kernel counts itself, such as a loop's iteration, and the i64 variable that holds it. May be
+  // NULL.
+  const Symbol *own_symbol;
+  const char *own_symbol_name;
   NeighbourSlots *neighbour_slots;
 } KernelWriter;
 

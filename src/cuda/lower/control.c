@@ -1,6 +1,7 @@
 // Reads, checks, branches and loops. Values cross into a body where they are; they leave it by being written to places
 // that its owner chose.
 #include "cuda/lower/lowering.h"
+#include "cuda/tactics/recurrent/recurrence.h"
 #include "ir/branch.h"
 
 static Size bytes_of(const Value *value) { return size_times(shape_count(&value->shape), dtype_bytes(value->type)); }
@@ -142,13 +143,34 @@ static Destination destination_of_slice(Lowering *l, Block *block, const Node *n
   return to;
 }
 
-// The body writes each carried value to a second buffer, since it may still be reading the first.
-static void carry_over(Lowering *l, Block *block, Node *node, const Destination *next, int buffer) {
+// The body writes each carried value to a second buffer, since it may still be reading the first. Where the two are
+// alike, they then trade their memory, and otherwise the value is copied back.
+static bool is_swapped(const Backend *backend, const Destination *next, int buffer) {
+  const Buffer *a = &backend->plan->buffers.items[next->at.buffer], *b = &backend->plan->buffers.items[buffer];
+  return a->kind == BUFFER_ACTIVATION && b->kind == BUFFER_ACTIVATION && size_same(a->bytes, b->bytes);
+}
+
+static void swap_over(Lowering *l, Block *block, const Destination *next, int buffer) {
+  Step *swap = plan_add_step(l->backend->plan, block, STEP_SWAP);
+  swap->from = (Address){.buffer = next->at.buffer};
+  swap->to = (Address){.buffer = buffer};
+}
+
+static void copy_over(Lowering *l, Block *block, Node *node, const Destination *next, int buffer) {
   if (is_growing(l->backend, buffer)) emit_allocation(l->backend, block, buffer, size_of(0), bytes_of(next->value));
   Step *copy = add_step(l, block, STEP_COPY, node);
   copy->from = placement_address(&next->at);
   copy->to = (Address){.buffer = buffer};
   copy->size = bytes_of(next->value);
+}
+
+// After an odd number of swaps, the value goes back to the memory that the plan keeps for it.
+static void swap_back(Lowering *l, Block *block, Node *node, const Destination *next, int buffer) {
+  Step *odd = plan_add_step(l->backend->plan, block, STEP_IF);
+  odd->size = size_mod(size_of_atom(node->as.loop.iteration), size_of(2));
+  swap_over(l, &odd->bodies[0], next, buffer);
+  copy_over(l, &odd->bodies[0], node, next, buffer);
+  odd->bodies[0].steps.items[1]->size = l->backend->plan->buffers.items[buffer].bytes;
 }
 
 static void emit_loop_node(Lowering *l, Block *block, Node *node, const Placement *operands) {
@@ -169,6 +191,10 @@ static void emit_loop_node(Lowering *l, Block *block, Node *node, const Placemen
     vec_push(l->context.arena, &destinations.list, destination_of_slice(l, block, node, i, outputs[i].buffer));
 
   Step *bind = add_step(l, block, STEP_BIND, node);
+  add_binding(l, bind, loop->iteration, size_max(loop->trips, size_of(0))); // as a kernel for the whole loop leaves it
+  if (l->uses_tactics && !(block = emit_recurrent(l->backend, block, node, operands, outputs))) return;
+
+  bind = add_step(l, block, STEP_BIND, node);
   add_binding(l, bind, loop->iteration, size_of(0));
   bind_extents(l, bind, node, node->inputs, loop->carried);
   const Symbol *condition = loop->conditional ? new_condition(l) : NULL;
@@ -181,9 +207,17 @@ static void emit_loop_node(Lowering *l, Block *block, Node *node, const Placemen
   step->size = size_mul(size_less(iteration, loop->trips), condition ? size_of_atom(condition) : size_of(1));
   Block *inside = &step->bodies[0];
   lower_graph(l->backend, body, l->uses_tactics, inside, operands, &destinations);
-  for (int i = 0, next = 0; i < loop->carried; ++i)
-    if (end->inputs[i] != body->inputs.items[i])
-      carry_over(l, inside, node, &destinations.list.items[next++], outputs[i].buffer);
+  const Destination *next = destinations.list.items;
+  for (int i = 0; i < loop->carried; ++i) {
+    if (end->inputs[i] == body->inputs.items[i]) continue;
+    if (is_swapped(l->backend, next, outputs[i].buffer)) {
+      swap_over(l, inside, next, outputs[i].buffer);
+      swap_back(l, block, node, next, outputs[i].buffer);
+    } else {
+      copy_over(l, inside, node, next, outputs[i].buffer);
+    }
+    ++next;
+  }
   if (rereads) add_read(l, inside, node, &flag, &condition, 1);
   bind = add_step(l, inside, STEP_BIND, node);
   add_binding(l, bind, loop->iteration, size_plus(iteration, 1));

@@ -58,6 +58,22 @@ DEVICE void store_whole(void *to, const Pack<u32, 4> &words) {
                "r"(words.at[2]), "r"(words.at[3]));
 }
 
+// For words that the blocks of a cooperative launch pass to one another. They go through L2, and each word is whole.
+DEVICE void store_for_grid(u32 *to, u32 word) {
+  asm volatile("st.relaxed.gpu.global.b32 [%0], %1;" ::"l"(to), "r"(word) : "memory");
+}
+DEVICE void load_from_grid(Pack<u32, 4> &words, const u32 *from) {
+  asm volatile("ld.relaxed.gpu.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.at[0]), "=r"(words.at[1]), "=r"(words.at[2]), "=r"(words.at[3])
+               : "l"(from)
+               : "memory");
+}
+
+// Called after each failed try. A word that never comes traps, and does not hang the card.
+DEVICE void keep_polling(u32 tries) {
+  if (tries > 1u << 24) asm volatile("trap;");
+}
+
 DEVICE void prefetch_to_l2(const void *pointer) { asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer)); }
 
 // Two floats, rounded to nearest, with `low` in the low half.

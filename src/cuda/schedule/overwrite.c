@@ -17,7 +17,7 @@ typedef struct Walk {
   bool *reads_late; // by step of the main block
 } Walk;
 
-// A plugin's buffers are left as they are.
+// A plugin's buffers, and those that a loop swaps, are left as they are.
 static void note_address(void *argument, Address address, Access access) {
   (void)access;
   const Walk *walk = argument;
@@ -28,7 +28,7 @@ static void note_address(void *argument, Address address, Access access) {
 
 static void note_step(void *argument, Step *step) {
   Walk *walk = argument;
-  walk->external = step->kind == STEP_EXTERNAL;
+  walk->external = step->kind == STEP_EXTERNAL || step->kind == STEP_SWAP;
   walk->reads_late[walk->step] |= table_get_pointer(walk->late_readers, step) != NULL;
   step_each_address(step, note_address, argument);
 }
@@ -42,8 +42,9 @@ static void rename_step(void *user, Step *step) {
     map->base.buffer = walk->lives[map->base.buffer].home;
     argument->map = map;
   }
-  if (step->kind == STEP_COPY || step->kind == STEP_READ) step->from.buffer = walk->lives[step->from.buffer].home;
-  if (step->kind == STEP_COPY || step->kind == STEP_FILL) step->to.buffer = walk->lives[step->to.buffer].home;
+  const bool has_both = step->kind == STEP_COPY || step->kind == STEP_SWAP;
+  if (has_both || step->kind == STEP_READ) step->from.buffer = walk->lives[step->from.buffer].home;
+  if (has_both || step->kind == STEP_FILL) step->to.buffer = walk->lives[step->to.buffer].home;
 }
 
 static bool is_only_user(const Group *group, const Operand *operand) {

@@ -46,6 +46,9 @@ typedef struct Tuner {
   Vec(Series *) offers; // in the order of their first parts
 } Tuner;
 
+// A refit knows the choices of the engine that it comes from, and no others. (tuner.c)
+TimingCache *tuner_open_timings(Arena *arena, const Backend *backend);
+
 // ---- problem.c ----
 
 // Fills in `scheduled` and `offers`.

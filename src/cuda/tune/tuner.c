@@ -52,8 +52,7 @@ static void solve_by_estimate(Tuner *tuner) {
 
 // ---- The record ----
 
-// A refit knows the choices of the engine that it comes from, and no others.
-static TimingCache *open_timings(Arena *arena, const Backend *backend) {
+TimingCache *tuner_open_timings(Arena *arena, const Backend *backend) {
   if (!backend->replayed) return timing_cache_open(arena, backend->options);
   TimingCache *cache = timing_cache_open(arena, &(CudaOptions){0});
   vec_each (choice, &backend->replayed->choices) timing_cache_add(cache, choice);
@@ -79,7 +78,7 @@ void tune_groups(Backend *backend, CudaOutcome *outcome) {
   Tuner tuner = {.backend = backend,
                  .arena = arena,
                  .outcome = outcome,
-                 .cache = open_timings(arena, backend),
+                 .cache = tuner_open_timings(arena, backend),
                  .points = tuning_points(arena, backend->module, options->one_point ? 0 : range_steps[options->level]),
                  .by_key.arena = arena};
   pose_problems(&tuner);

@@ -1,4 +1,4 @@
-// Graphs, which are chains of captured work.
+// Graphs, which hold captured work.
 #include <stdlib.h>
 
 #include "driver/state.h"
@@ -17,6 +17,20 @@ CudaResult cuGraphDestroy(CudaGraph graph) {
   return DRIVER_SUCCESS;
 }
 
+static bool is_ready(const Work *node) {
+  for (size_t i = 0; i < node->after.count; ++i)
+    if (!node->after.nodes[i]->placed) return false;
+  return !node->placed;
+}
+
+// The latest node that may run, which is the order most likely to show a missing edge.
+static Work *latest_ready(Work *from, bool branches) {
+  Work *found = NULL;
+  for (Work *node = from; node && (branches || !found); node = node->next)
+    if (is_ready(node)) found = node;
+  return found;
+}
+
 CudaResult cuGraphInstantiateWithFlags(CudaGraphExec *executable, CudaGraph graph, unsigned long long flags) {
   ENTER(IN_CONTEXT);
   REQUIRE_HANDLE(graph, GRAPH);
@@ -24,7 +38,14 @@ CudaResult cuGraphInstantiateWithFlags(CudaGraphExec *executable, CudaGraph grap
   *executable = handle_new(EXECUTABLE, sizeof **executable);
   (*executable)->graph = graph;
   Work **link = &(*executable)->first;
-  for (Work *node = graph->first; node; node = node->next, link = &(*link)->next) {
+  bool branches = false;
+  for (Work *node = graph->first; node; node = node->next) {
+    node->placed = false;
+    branches |= node->next && (node->next->after.count != 1 || node->next->after.nodes[0] != node);
+  }
+  for (Work *node = graph->first; (node = latest_ready(branches ? graph->first : node, branches));
+       link = &(*link)->next) {
+    node->placed = true;
     *link = work_clone(node);
     (*link)->original = node;
   }

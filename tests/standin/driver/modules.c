@@ -121,7 +121,8 @@ CudaResult kernel_work(Work *work, CudaFunction function, const unsigned *grid, 
                        unsigned shared_bytes, void **parameters, void **extra) {
   REQUIRE_HANDLE(function, FUNCTION);
   const char *name = function->name;
-  const int cluster = work->grid.cluster;
+  const bool cooperative = work->grid.cooperative;
+  const int cluster = cooperative ? 1 : work->grid.cluster;
   const u64 threads = (u64)block[0] * block[1] * block[2];
   REQUIRE(grid[0] && grid[1] && grid[2] && grid[0] <= 0x7FFFFFFF && grid[1] <= 65535 && grid[2] <= 65535, INVALID_VALUE,
           "%s has a grid of %u x %u x %u", name, grid[0], grid[1], grid[2]);
@@ -134,11 +135,14 @@ CudaResult kernel_work(Work *work, CudaFunction function, const unsigned *grid, 
           INVALID_CLUSTER_SIZE, "%s has %u blocks in clusters of %d", name, grid[0], cluster);
   REQUIRE(function->facts->argument_bytes <= 4096, INVALID_VALUE, "%s has over 4096 bytes of arguments", name);
   REQUIRE(parameters && parameters[0] && !extra, INVALID_VALUE, "%s is not given its one parameter", name);
+  REQUIRE(!cooperative || ((int)grid[0] <= card.processors && grid[0] <= 16 && grid[1] * grid[2] == 1), INVALID_VALUE,
+          "%s is cooperative, and its %u blocks cannot all run at once", name, grid[0]);
   Grid launched = function->grid;
+  launched.cooperative = cooperative;
   launched.blocks = (StandinIndex){grid[0], grid[1], grid[2]};
   launched.threads = (StandinIndex){block[0], block[1], block[2]};
   launched.dynamic_bytes = shared_bytes;
-  launched.cluster = cluster;
+  launched.cluster = cooperative ? (int)grid[0] : cluster; // the blocks of a cluster run together
   launched.overlaps = work->grid.overlaps;
   work->grid = launched;
   work->function = function;
@@ -161,6 +165,8 @@ CudaResult cuLaunchKernelEx(const CudaLaunchConfig *config, CudaFunction functio
     const unsigned *size = attribute->value.cluster;
     if (attribute->id == LAUNCH_OVERLAP) {
       work.grid.overlaps = attribute->value.overlap;
+    } else if (attribute->id == LAUNCH_COOPERATIVE) {
+      work.grid.cooperative = attribute->value.cooperative;
     } else {
       REQUIRE(attribute->id == LAUNCH_CLUSTER, NOT_SUPPORTED, "the stand-in lacks attribute %d", attribute->id);
       REQUIRE(size[1] == 1 && size[2] == 1, NOT_SUPPORTED, "the stand-in has clusters along x only");

@@ -87,10 +87,17 @@ CudaContext current_context(void);
 typedef enum WorkKind { WORK_KERNEL, WORK_COPY, WORK_FILL, WORK_EVENT } WorkKind;
 
 // An entry in the queue, or a node of a graph.
+typedef struct Dependencies {
+  size_t count;
+  CudaGraphNode nodes[8];
+} Dependencies;
+
 typedef struct CUgraphNode_st {
   struct CUgraphNode_st *next;
   WorkKind kind;
   CudaStream stream;
+  Dependencies after;     // of a captured node
+  bool placed;            // in the executable graph that is being made
   CudaGraphNode original; // of a node of an executable graph
   CudaFunction function;
   Grid grid;
@@ -106,6 +113,7 @@ typedef struct CUgraphNode_st {
 struct CUgraph_st {
   Handle handle;
   Work *first, *last;
+  Dependencies next; // of the next node that is captured
 };
 
 // Copies `work` and what it owns.

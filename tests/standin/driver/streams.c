@@ -130,6 +130,8 @@ CudaResult stream_submit(CudaStream stream, const Work *work) {
   if (stream->graph) {
     *(stream->graph->last ? &stream->graph->last->next : &stream->graph->first) = clone;
     stream->graph->last = clone;
+    clone->after = stream->graph->next;
+    stream->graph->next = (Dependencies){1, {clone}};
     return DRIVER_SUCCESS;
   }
   *queue_end = clone;
@@ -233,8 +235,20 @@ CudaResult cuStreamGetCaptureInfo_v2(CudaStream stream, CudaCaptureStatus *statu
   if (stream->status != CAPTURE_ACTIVE) return DRIVER_SUCCESS;
   if (id) *id = stream->capture_id;
   if (graph) *graph = stream->graph;
-  if (last_nodes) *last_nodes = &stream->graph->last;
-  if (count) *count = stream->graph->last != NULL;
+  if (last_nodes) *last_nodes = stream->graph->next.nodes;
+  if (count) *count = stream->graph->next.count;
+  return DRIVER_SUCCESS;
+}
+
+CudaResult cuStreamUpdateCaptureDependencies(CudaStream stream, CudaGraphNode *nodes, size_t count, unsigned flags) {
+  ENTER(IN_CONTEXT);
+  RESOLVE(stream);
+  REQUIRE(stream->status == CAPTURE_ACTIVE, ILLEGAL_STATE, "the stream is not capturing");
+  Dependencies *next = &stream->graph->next;
+  REQUIRE(flags == 1 && count <= sizeof next->nodes / sizeof *next->nodes, NOT_SUPPORTED,
+          "the stand-in only sets a few");
+  next->count = count;
+  for (size_t i = 0; i < count; ++i) next->nodes[i] = nodes[i];
   return DRIVER_SUCCESS;
 }
 

@@ -24,6 +24,12 @@ DEVICE u32 shared_address(const void *pointer) { return standin_shared_address(p
 DEVICE void named_barrier_sync(int id, int threads) { standin_named_barrier(id, threads, 1); }
 DEVICE void named_barrier_arrive(int id, int threads) { standin_named_barrier(id, threads, 0); }
 
+DEVICE void store_for_grid(u32 *to, u32 word) { *(volatile u32 *)to = word; }
+DEVICE void load_from_grid(Pack<u32, 4> &words, const u32 *from) {
+  for (int i = 0; i < 4; ++i) words.at[i] = ((const volatile u32 *)from)[i];
+}
+DEVICE void keep_polling(u32) { standin_sleep(); }
+
 DEVICE void prefetch_to_l2(const void *) {}
 
 DEVICE u32 pack_f16(f32 low, f32 high) { return f16_encode(low) | (u32)f16_encode(high) << 16; }

@@ -9,7 +9,7 @@ typedef struct Grid {
   const void *arguments;
   StandinIndex blocks, threads;
   int cluster, registers;
-  bool overlaps;
+  bool overlaps, cooperative;
   u8 *static_shared;
   u32 static_bytes, dynamic_bytes;
 } Grid;
