@@ -66,6 +66,8 @@ static void launch_pipeline(KernelWriter *k, const Group *group, const HopperTil
   k->least_registers = t->entry_registers;
   text_printf(description, " %d queries by %d keys, %d stages, pipelined%s%s%s", 64 * p->groups, t->a.keys, p->stages,
               persistent ? ", persistent" : "", p->ping_pong ? ", ping-pong" : "", p->paired ? ", paired" : "");
+  if (p->ones) text_printf(description, ", totals on tensor cores");
+  if (p->polynomial) text_printf(description, ", %d in 8 exponentials by polynomial", p->polynomial);
   if (t->a.columns < t->a.width) text_printf(description, ", %d columns", t->a.columns);
 }
 

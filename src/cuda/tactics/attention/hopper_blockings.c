@@ -1,6 +1,7 @@
 #include "cuda/tactics/attention/hopper_blockings.h"
 
 #include <math.h>
+#include <stdlib.h>
 
 #include "cuda/tactics/attention/mask.h"
 
@@ -80,7 +81,7 @@ HopperTiling hopper_attention_tiling(const Backend *backend, const Group *group,
   return t;
 }
 
-// ---- The cost model. Its constants are clock cycles of one multiprocessor, fitted on an H100 ----
+// ---- The cost model. Its constants are clock cycles of one multiprocessor of an H100 ----
 
 static const double CYCLES_PER_MICROSECOND = 1750, LAUNCH_MICROSECONDS = 2;
 
@@ -88,7 +89,6 @@ typedef struct Problem {
   Backend *backend;
   const Group *group;
   AttentionExtents extents;
-  Candidates *candidates;
 } Problem;
 
 static double mask_cycles(const Problem *problem, const HopperTiling *t) {
@@ -104,10 +104,13 @@ static double short_kernel_microseconds(const Problem *problem, const HopperTili
   const double rounds =
       (double)ceil_div(problem->extents.heads * ceil_div(problem->extents.queries, 64ll * p->groups * p->tiles),
                        problem->backend->target.processors);
-  const double softmax = p->groups * t->a.keys * softmax_per_key, products = p->groups * t->a.keys * head / 32;
+  const double softmax = p->groups * (t->a.keys * softmax_per_key + mask_cycles(problem, t)),
+               products = p->groups * t->a.keys * head / 32;
   const double alone = start + p->tiles * steps * (per_step + softmax + products),
                loads = steps * t->a.keys * head / 16;
-  const double busy = fmax(p->tiles * steps * (softmax + softmax_per_step), loads);
+  // Other blocks hide the products only while those are shorter than the softmax.
+  const double exposed = 3 * fmax(products - softmax, 0);
+  const double busy = fmax(p->tiles * steps * (softmax + softmax_per_step + exposed), loads);
   const double cycles = alone + (rounds - 1) * (per_round + fmax(busy, alone / p->occupancy));
   return LAUNCH_MICROSECONDS + cycles / CYCLES_PER_MICROSECOND +
          (!p->early_release ? 0
@@ -116,7 +119,7 @@ static double short_kernel_microseconds(const Problem *problem, const HopperTili
 }
 
 static double pipeline_microseconds(const Problem *problem, const HopperTiling *t) {
-  const double start = 4000, per_tile = 500, per_step = 150, softmax_per_key = 5, loaded_bytes_per_cycle = 40;
+  const double start = 4000, per_tile = 500, per_turn = 100, softmax_per_key = 5, loaded_bytes_per_cycle = 40;
   const HopperAttention *p = &t->p;
   const int cluster = 1 + p->paired, queries = 64 * p->groups * cluster;
   const int64_t tiles =
@@ -127,50 +130,131 @@ static double pipeline_microseconds(const Problem *problem, const HopperTiling *
       t->a.keys * (double)(round_up((int64_t)t->a.depth * p->key_element_bytes, 32) / 2 + t->a.columns) / 32;
   const double softmax = t->a.keys * softmax_per_key + mask_cycles(problem, t);
   const double loads = (t->shared.key_bytes + t->shared.value_bytes) / (cluster * loaded_bytes_per_cycle);
-  const double step = fmax(fmax(p->groups * hypot(products, softmax), products + softmax), loads) + per_step;
+  const double step =
+      fmax(fmax(p->groups * hypot(products, softmax), products + softmax), loads) + p->groups * per_turn;
   const double cycles = start + rounds * (per_tile + attention_steps(&problem->extents, &t->a, queries) * step);
   return LAUNCH_MICROSECONDS + cycles / CYCLES_PER_MICROSECOND;
 }
 
 // ---- The list ----
 
-static void offer(const Problem *problem, HopperBlocking b) {
+static void offer(const Problem *problem, Candidates *family, HopperBlocking b) {
   const HopperTiling t = hopper_attention_tiling(problem->backend, problem->group, b);
   if (!t.fits) return;
-  Candidate candidate = {.microseconds = b.options & HOPPER_PIPELINED ? pipeline_microseconds(problem, &t)
-                                                                      : short_kernel_microseconds(problem, &t)};
+  const bool pipelined = b.options & HOPPER_PIPELINED;
+  const double alone = pipelined ? pipeline_microseconds(problem, &t) : short_kernel_microseconds(problem, &t);
+  // The short kernel skips no blocks of a mask, which a timing on seeded data does not show.
+  const double handicap = t.a.summarised && !pipelined ? 0.2 * alone : 0;
+  Candidate candidate = {.microseconds = alone + handicap, .handicap = handicap};
   memcpy(candidate.configuration.knobs, &b, sizeof b);
-  vec_push(problem->backend->arena, &problem->candidates->list, candidate);
+  vec_push(problem->backend->arena, &family->list, candidate);
+}
+
+static HopperBlocking blocking_of(const Candidate *candidate) {
+  HopperBlocking b;
+  memcpy(&b, candidate->configuration.knobs, sizeof b);
+  return b;
+}
+
+static int by_estimate(const void *a, const void *b) {
+  const Candidate *first = a, *second = b;
+  if (first->microseconds != second->microseconds) return first->microseconds < second->microseconds ? -1 : 1;
+  return memcmp(&first->configuration, &second->configuration, sizeof first->configuration);
+}
+
+static void sort(Candidates *family) {
+  if (family->list.count) qsort(family->list.items, (size_t)family->list.count, sizeof(Candidate), by_estimate);
 }
 
 static int natural_row_bytes(const AttentionParameters *a) {
   return round_up(a->depth, 32) % 64 || round_up(a->columns, 32) % 64 ? 64 : 128;
 }
 
-static void list_short_kernels(const Problem *problem, const AttentionParameters *a) {
+static Candidates short_kernels(const Problem *problem, const AttentionParameters *a, bool may_release) {
   static const int key_counts[] = {32, 64, 80, 112, 128, 160, 208, 256};
+  Candidates family = {0};
   for (int i = 0; i < 12 * COUNT_OF(key_counts); ++i)
-    offer(problem, (HopperBlocking){1 + i % 2, key_counts[i / 12], i / 2 % 2 * HOPPER_EARLY_RELEASE, 1 << i / 4 % 3, 1,
-                                    natural_row_bytes(a), 0});
+    if (may_release || i / 2 % 2 == 0)
+      offer(problem, &family,
+            (HopperBlocking){1 + i % 2, key_counts[i / 12], i / 2 % 2 * HOPPER_EARLY_RELEASE, 1 << i / 4 % 3, 1,
+                             natural_row_bytes(a), 0});
+  sort(&family);
+  return family;
 }
 
-static void list_pipelines(const Problem *problem, int slices) {
-  static const int key_counts[] = {16, 32, 48, 64, 80, 96, 128, 160, 192};
+static Candidates pipelines(const Problem *problem, int slices) {
+  enum { FEWEST_LAZY_STEPS = 4 };
+  static const int key_counts[] = {16, 32, 48, 64, 80, 96, 112, 128, 160, 176, 192};
   const AttentionParameters a = attention_parameters(problem->group, 16, slices);
+  Candidates family = {0};
   for (int groups = 1; groups <= 4; ++groups)
     for (int i = 0; i < COUNT_OF(key_counts); ++i) {
+      const AttentionParameters own = attention_parameters(problem->group, key_counts[i], slices);
+      const bool lazy = attention_steps(&problem->extents, &own, 64 * groups) >= FEWEST_LAZY_STEPS;
       const int options =
-          HOPPER_PIPELINED | HOPPER_PERSISTENT | HOPPER_LAZY | HOPPER_OVERLAPS | (groups > 1 ? HOPPER_PING_PONG : 0);
-      offer(problem, (HopperBlocking){groups, key_counts[i], options, a.causal && !a.windowed ? 2 : 1, slices,
-                                      natural_row_bytes(&a), 0});
+          HOPPER_PIPELINED | HOPPER_PERSISTENT | HOPPER_OVERLAPS | lazy * HOPPER_LAZY | (groups > 1) * HOPPER_PING_PONG;
+      offer(problem, &family,
+            (HopperBlocking){groups, key_counts[i], options, a.causal && !a.windowed ? 2 : 1, slices,
+                             natural_row_bytes(&a), 0});
     }
+  sort(&family);
+  // The model ranks blocks of keys better than numbers of warpgroups, so the best of each number should be timed.
+  int ahead[5] = {0};
+  vec_each (candidate, &family.list) candidate->microseconds *= 1 + 0.03 * ahead[blocking_of(candidate).groups]++;
+  sort(&family);
+  return family;
+}
+
+// The best pipeline's other schedules, which the cost model cannot tell apart.
+static Candidates variations(const Problem *problem, const Candidate *best) {
+  const HopperBlocking b = blocking_of(best);
+  const HopperTiling t = hopper_attention_tiling(problem->backend, problem->group, b);
+  Candidates family = {0};
+  HopperBlocking other = b;
+  other.options &= ~HOPPER_PING_PONG;
+  if (b.groups > 1) offer(problem, &family, other);
+  other = b;
+  if (t.shared.value_slabs == 1) {
+    // The softmax takes longer than the products.
+    other.options |= HOPPER_ONES | (b.options & HOPPER_LAZY ? HOPPER_INTEGER_TEST : 0);
+    for (other.polynomial = 0; other.polynomial < 2; ++other.polynomial) offer(problem, &family, other);
+  } else if (!t.a.causal && !t.a.windowed) {
+    other.options |= HOPPER_PAIRED;
+    offer(problem, &family, other);
+  }
+  vec_each (candidate, &family.list) candidate->microseconds = fmax(candidate->microseconds, 1.01 * best->microseconds);
+  return family;
+}
+
+// The tuner times the first few of the list. So that those are of every kind, a family's best `count` go to the front,
+// and the others are held back.
+static void share_out(Arena *arena, const Candidates *family, int count, Candidates *front, Candidates *back) {
+  for (int i = 0; i < family->list.count; ++i)
+    vec_push(arena, &(i < count ? front : back)->list, family->list.items[i]);
 }
 
 void hopper_attention_configure(Backend *backend, const Group *group, Bindings *shapes, Candidates *candidates) {
-  const Problem problem = {backend, group, attention_extents(backend, group, shapes), candidates};
+  enum { MOST_SHORT_KEYS = 512 };
+  const Problem problem = {backend, group, attention_extents(backend, group, shapes)};
   const AttentionParameters a = attention_parameters(group, 16, 1);
   const bool narrow = a.depth <= WIDEST_SHORT_HEAD && a.width <= WIDEST_SHORT_HEAD;
-  if (narrow) list_short_kernels(&problem, &a);
-  if (!narrow || most_keys(group) > FEWEST_PIPELINED_KEYS)
-    list_pipelines(&problem, (int)ceil_div(a.width, MOST_COLUMNS));
+  const bool few = narrow && attention_steps(&problem.extents, &a, 64) * a.keys <= MOST_SHORT_KEYS;
+  Candidates back = {0};
+  if (narrow) {
+    const bool small = problem.extents.heads * problem.extents.queries <= 128ll * backend->target.processors;
+    const Candidates family = short_kernels(&problem, &a, few || small);
+    share_out(backend->arena, &family, few ? 7 : 2, candidates, &back);
+  }
+  if (!narrow || most_keys(group) > FEWEST_PIPELINED_KEYS) {
+    const Candidates family = pipelines(&problem, (int)ceil_div(a.width, MOST_COLUMNS));
+    share_out(backend->arena, &family, few ? 2 : 5, candidates, &back);
+    const Candidates others = variations(&problem, family.list.items);
+    share_out(backend->arena, &others, few ? 1 : 3, candidates, &back);
+  }
+  double slowest = 0;
+  vec_each (candidate, &candidates->list) slowest = fmax(slowest, candidate->microseconds);
+  vec_each (candidate, &back.list) {
+    candidate->microseconds += slowest;
+    vec_push(backend->arena, &candidates->list, *candidate);
+  }
 }
