@@ -27,11 +27,14 @@
   X(attention_operators, "Attention") \
   X(state_space_operators, "Linear attention") \
   X(microsoft_operators, "ONNX Runtime's fused operators") \
+  X(grouped_attention_operators, "ONNX Runtime's attention for decoders") \
+  X(expert_operators, "ONNX Runtime's mixtures of experts") \
   X(microsoft_vision_operators, "ONNX Runtime's fused convolutions and diffusion layers") \
   X(plugin_operators, "Layers that TensorRT and mmdeploy have as plugins") \
   X(suppression_operators, "Plugins for non-maximum suppression") \
   X(quantize_operators, "Quantisation") \
   X(qlinear_operators, "ONNX Runtime's quantised operators") \
+  X(blockwise_operators, "ONNX Runtime's weights in blocks") \
   X(packing_operators, "Bit packing") \
   X(gguf_operators, "GGUF blocks") \
   X(signal_operators, "Signals") \
