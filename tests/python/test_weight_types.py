@@ -27,7 +27,7 @@ def layers(rng: np.random.Generator, kind: str, x: Array, count: int) -> tuple[o
             stored.append((rng.integers(0, 1 << 16, (width, width), np.uint16) & 0x83FF | 0x2000).view(np.float16))
             tensors.append(onnx.numpy_helper.from_array(stored[-1], f"w{i}"))
         else:
-            stored.append(rng.integers(0, 256, (width, width // 2), np.uint8))
+            stored.append(rng.integers(0, 256, (width, width // 2), np.uint8) | 0x11)  # odd, so their mean is 0
             tensors.append(
                 helper.make_tensor(f"q{i}", TensorProto.INT4, [width, width], stored[-1].tobytes(), raw=True)
             )
@@ -39,8 +39,8 @@ def layers(rng: np.random.Generator, kind: str, x: Array, count: int) -> tuple[o
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10), stored
 
 
-def peak_bytes(ferrule: Ferrule, model: Path) -> int:
-    flags = ["--arch", "sm_90", "--precision", "fp16", "--level", "0"]
+def peak_bytes(ferrule: Ferrule, model: Path, *more: str) -> int:
+    flags = ["--arch", "sm_90", "--precision", "fp16", "--level", "0", *more]
     command = [sys.executable, "-S", "-c", PEAK, ferrule.binary, "build", model, "-o", ferrule.new_path(), *flags]
     done = subprocess.run(command, env=ferrule.on("cpu").environment, capture_output=True, text=True, check=True)
     return int(done.stdout.split()[-1])
@@ -54,7 +54,8 @@ def test_each_byte_of_weights_takes_little_more_than_two_to_build(
     x = normal(rng, rows, 2048).astype(np.float16)
     (small, few), (large, many) = (layers(rng, kind, x, count) for count in (3, 11))
     paths = ferrule.save(small), ferrule.save(large)
-    peak_bytes(ferrule, paths[0])  # which leaves the kernels in the cache
+    for path in paths:  # NVRTC's own memory would count, so the kernels go into the cache first
+        peak_bytes(ferrule, path, "--guard", "off")
     growth = peak_bytes(ferrule, paths[1]) - peak_bytes(ferrule, paths[0])
     assert growth < 2.3 * (len(many) - len(few)) * many[0].nbytes
 
