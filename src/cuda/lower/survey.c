@@ -195,8 +195,9 @@ static void offer_places(Lowering *l, Node *concat) {
 
 // A half-precision input of the engine is also the float32 value that it is widened to, as the graph would store that.
 static void read_in_place(Lowering *l, const Node *node) {
-  const Value *input = node->input_count ? node->inputs[0] : NULL;
-  if (!node_is_map(node, SCALAR_CAST) || !value_is(input, OP_INPUT) || l->owners[node->id] || l->graph->parent ||
+  if (!node_is_map(node, SCALAR_CAST)) return;
+  const Value *input = node->inputs[0];
+  if (!value_is(input, OP_INPUT) || l->owners[node->id] || l->graph->parent ||
       (input->type != DTYPE_F16 && input->type != DTYPE_BF16) || node->outputs[0]->type != DTYPE_F32)
     return;
   node->outputs[0]->storage = input->type;

@@ -69,13 +69,13 @@ Cover best_cover(const Tuner *tuner, const Cover *offers, int point) {
     }
     partials = next;
   }
-  const Partial *best = partials.list.items;
-  vec_each (partial, &partials.list) best = partial->gain > best->gain ? partial : best;
+  Partial best = {0};
+  vec_each (partial, &partials.list) best = partial->gain > best.gain ? *partial : best;
   Cover cover = {0};
-  for (const Choice *choice = best->choices; choice; choice = choice->earlier) ++cover.offers.count;
+  for (const Choice *choice = best.choices; choice; choice = choice->earlier) ++cover.offers.count;
   cover.offers.items = arena_new(arena, const Series *, cover.offers.count);
   int left = cover.offers.capacity = cover.offers.count;
-  for (const Choice *choice = best->choices; choice; choice = choice->earlier)
+  for (const Choice *choice = best.choices; choice; choice = choice->earlier)
     cover.offers.items[--left] = choice->offer;
   return cover;
 }
