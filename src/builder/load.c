@@ -20,6 +20,7 @@ static void restore_graph(Arena *arena, Engine *engine, const Options *recipe) {
                                                 .range_count = recipe->ranges.count,
                                                 .sample = recipe->import_sample});
   scheme_apply(recipe->scheme, module);
+  state_prepare(module, &recipe->state);
   passes_run(module, &(PassOptions){.disabled = recipe->choices.disabled_passes, .reporter = recipe->reporter});
   engine->module = module;
   engine->checks_nans = recipe->check_nans;

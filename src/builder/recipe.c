@@ -20,6 +20,9 @@ static void write_settings(json_t *object, const Job *job, const Choices *choice
   vec_each (port, &options->port_types)
     write_setting(list, port->side == FERRULE_INPUT ? "input_type" : "output_type",
                   arena_printf(job->arena, "%s=%s", port->name, dtype_name(port->type)));
+  if (options->state.automatic) write_setting(list, "state", "auto");
+  vec_each (pair, &options->state.pairs)
+    write_setting(list, "state", arena_printf(job->arena, "%s=%s", pair->input, pair->output));
   write_setting(list, "guard", guard_level_name(options->guard));
   write_setting(list, "strict", options->strict ? "true" : "false");
   if (options->unchecked) write_setting(list, "run_checks", "false");

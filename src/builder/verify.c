@@ -6,19 +6,27 @@
 #include "guard/knowledge.h"
 #include "runtime/device.h"
 
-static void require_same_ports(const char *side, const Port *ours, int our_count, const Port *theirs, int their_count) {
-  if (our_count != their_count)
-    fail(FERRULE_INVALID_ARGUMENT, "the engine has %d %ss, but the model has %d", our_count, side, their_count);
-  for (int i = 0; i < our_count; ++i)
-    if (strcmp(ours[i].name, theirs[i].name) != 0 || ours[i].type != theirs[i].type)
+// A resident state adds ports after the model's, and has its own types.
+static void require_same_ports(const Signature *engine, const Signature *model, bool inputs) {
+  const Port *ours = inputs ? engine->inputs.items : engine->outputs.items,
+             *theirs = inputs ? model->inputs.items : model->outputs.items;
+  const int our_count = inputs ? engine->inputs.count : engine->outputs.count,
+            count = inputs ? model->inputs.count : model->outputs.count;
+  const int added = engine->state && model->state ? engine->state->parts.count - model->state->parts.count : 0;
+  const char *side = inputs ? "input" : "output";
+  if (our_count - added != count)
+    fail(FERRULE_INVALID_ARGUMENT, "the engine has %d %ss, but the model has %d", our_count - added, side, count);
+  for (int i = 0; i < min_i64(count, our_count); ++i) {
+    const bool is_state = (inputs ? state_part_of_input : state_part_of_output)(engine->state, i);
+    if (strcmp(ours[i].name, theirs[i].name) != 0 || (ours[i].type != theirs[i].type && !is_state))
       fail(FERRULE_INVALID_ARGUMENT, "%s %d is '%s' (%s) in the engine, but '%s' (%s) in the model", side, i,
            ours[i].name, dtype_name(ours[i].type), theirs[i].name, dtype_name(theirs[i].type));
+  }
 }
 
 void signature_require_same_ports(const Signature *engine, const Signature *model) {
-  require_same_ports("input", engine->inputs.items, engine->inputs.count, model->inputs.items, model->inputs.count);
-  require_same_ports("output", engine->outputs.items, engine->outputs.count, model->outputs.items,
-                     model->outputs.count);
+  require_same_ports(engine, model, true);
+  require_same_ports(engine, model, false);
 }
 
 static Options *options_for(Arena *arena, const Engine *engine, const Options *given) {

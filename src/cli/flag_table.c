@@ -102,6 +102,7 @@ static const Flag rows[] = {
     {"--guard", "off|quick|full", for_all, "how much of the engine is compared with the model", OPTION("guard")},
     {"--strict", NULL, for_all, "fail, not repair, when they disagree", OPTION("strict")},
     {"--samples", "DIR", with_data, "real inputs: pictures, .npy or .npz", FIELD(set_samples, samples)},
+    {"--state", "auto|INPUT=OUTPUT", for_all, "keep caches, or that pair, in place between runs", OPTION("state")},
     {"--input-type", "NAME=TYPE", for_all, "the type in which an input is given", OPTION("input_type")},
     {"--output-type", "NAME=TYPE", for_all, "the type in which an output is returned", OPTION("output_type")},
     {"--input-range", "NAME=LOW:HIGH", for_all, "the range of an input's seeded values", OPTION("input_range")},

@@ -131,6 +131,7 @@ Plan *cuda_compile(Module *module, const CudaOptions *options, CudaOutcome *outc
   explain_generic_products(backend, outcome);
   tune_groups(backend, outcome);
   emit_last_groups(backend);
+  emit_state_commit(backend);
   emit_fault_report(backend);
   overwrite_dead_operands(backend);
   backend_finish(backend);

@@ -27,6 +27,11 @@ typedef struct NeighbourSlots {
   int first_argument;
 } NeighbourSlots;
 
+// The buffers of a part of the state that each run replaces.
+typedef struct Replacement {
+  int old, computed, next;
+} Replacement;
+
 typedef struct Backend {
   Arena *arena;
   Module *module;
@@ -44,6 +49,7 @@ typedef struct Backend {
   Table unit_weights;          // by node: see unit_weights_of
   bool decodes;                // the module attends to a cache
   Size few;                    // 0, or a size that is small in the steps being lowered: see cuda/regimes.h
+  Vec(Replacement) replacements;
   Vec(PendingGroup) pending;
   Vec(Node *) generic_products; // the convolutions and matmuls that no tactic took
   Vec(const Group *) offers;    // see cuda/fuser.h
@@ -79,6 +85,9 @@ void explain_generic_products(const Backend *backend, CudaOutcome *outcome);
 
 // Fills the blocks of the pending groups. (tuner.c)
 void tune_groups(Backend *backend, CudaOutcome *outcome);
+
+// Adds the kernel that moves the replacements to their places. (state_commit.c)
+void emit_state_commit(Backend *backend);
 
 // Ends the plan with the kernel that acts on a fault, if any can be recorded. (fault_report.c)
 void emit_fault_report(Backend *backend);

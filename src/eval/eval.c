@@ -31,6 +31,7 @@ struct Evaluator {
   int64_t iterations, nodes_done, node_total;
   double operations, next_poll;
   const Node *current;
+  const HostTensor *inputs;
 };
 
 Evaluator *evaluator_create(Arena *arena, const Module *module) {
@@ -322,6 +323,29 @@ static void count_work(Evaluator *e, const Node *node) {
     fail(FERRULE_LIMIT_EXCEEDED, "the run would take too long");
 }
 
+static bool stays_in_place(const Evaluator *e, const Tensor *x) {
+  const StateLayout *state = e->options.destinations ? e->module->signature.state : NULL;
+  for (int i = 0; state && !x->storage && tensor_is_dense(x) && i < state->parts.count; ++i) {
+    const StatePart *part = &state->parts.items[i];
+    const HostTensor *whole = &e->inputs[part->input];
+    if (state_is_in_place(part) && x->data == whole->data && x->data == e->options.destinations[part->output])
+      return tensor_count(x) == host_tensor_count(whole);
+  }
+  return false;
+}
+
+static bool appends_in_place(const Evaluator *e, const Node *node) {
+  return node->op == OP_APPEND && !node->as.append.clears &&
+         shape_same(&node->inputs[0]->shape, &node->outputs[0]->shape) &&
+         stays_in_place(e, &slot_of(e, node->inputs[0])->tensor);
+}
+
+static void append_in_place(Evaluator *e, const Node *node) {
+  const Tensor *inputs = take_inputs(e, node);
+  kernel_append(inputs, node->as.append, inputs);
+  define(e, node->outputs[0], *inputs);
+}
+
 static void run_node(Evaluator *e, const Node *node) {
   if (e->options.operations || e->options.most_operations > 0) count_work(e, node);
   if (node->fault && !e->options.unchecked) check_operands(e, node);
@@ -343,6 +367,8 @@ static void run_node(Evaluator *e, const Node *node) {
              e->options.accelerator->compute(e->options.accelerator, &e->machine, node, take_inputs(e, node)));
     else if (slot_of(e, node->outputs[0])->streamed)
       *slot_of(e, node->outputs[0]) = (LiveValue){.tensor = shape_now(&e->machine, node->outputs[0]), .streamed = true};
+    else if (appends_in_place(e, node))
+      append_in_place(e, node);
     else if (streams(e, node))
       define(e, node->outputs[0], compute_streaming(&e->machine, node, take_inputs(e, node)));
     else if (node->op == OP_MAP || node_feeds_chain(node))
@@ -421,7 +447,7 @@ static void run_main_graph(void *argument) {
   const Node *end = graph_output(graph);
   for (int i = 0; i < end->input_count; ++i) {
     const Tensor x = on_host(e, take(e, end->inputs[i])),
-                 own = x.storage ? tensor_dense(memory, &x) : tensor_copy(memory, &x);
+                 own = x.storage || stays_in_place(e, &x) ? tensor_dense(memory, &x) : tensor_copy(memory, &x);
     call->outputs[i] = tensor_as_host(&own);
   }
 }
@@ -437,6 +463,7 @@ void evaluator_run(Evaluator *e, Bindings *bindings, const HostTensor *inputs, H
   memory_reset(e->machine.memory);
   e->options = options ? *options : (EvalOptions){0};
   choose_streamed_weights(e);
+  e->inputs = inputs;
   e->machine.bindings = bindings;
   e->machine.simulate_precision = e->options.simulate_precision;
   e->iterations = e->nodes_done = e->node_total = 0;

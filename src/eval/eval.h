@@ -25,7 +25,10 @@ typedef struct EvalOptions {
   double most_operations;          // before FERRULE_LIMIT_EXCEEDED; 0 is no limit
   struct Accelerator *accelerator; // may be NULL; the same one in all of an evaluator's runs that have any
   int64_t most_iterations;         // of all loops together, before FERRULE_LIMIT_EXCEEDED; 0 is no limit
-  Reporter *reporter;              // polled for cancellation; may be NULL
+  // Unless it is NULL: where the caller will put each output. A part of the state that goes where its input is gets
+  // changed there, and is not copied.
+  void *const *destinations;
+  Reporter *reporter; // polled for cancellation; may be NULL
 } EvalOptions;
 
 // Keeps scratch memory from one run to the next. It never changes the module, so many may share one across threads.

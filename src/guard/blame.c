@@ -203,7 +203,8 @@ static void find_overflows(void *argument) {
   Overflow *o = argument;
   const Job *job = o->inquiry->job;
   const Case *c = o->inquiry->c;
-  Candidate exact = {.subject = c->subject, .choices = o->inquiry->base, .place = ON_EXACT_SIMULATION};
+  Candidate exact = {
+      .subject = c->subject, .choices = o->inquiry->base, .place = ON_EXACT_SIMULATION, .keeps_ports = true};
   candidate_build(o->arena, job, &exact);
   float *magnitudes = magnitudes_blank(o->arena, exact.module);
   Bindings *bindings = bindings_create(o->arena);

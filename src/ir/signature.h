@@ -1,7 +1,7 @@
 // What a model or an engine takes and gives, and the shapes that it was built for.
 #pragma once
 
-#include "ir/shape.h"
+#include "ir/state_layout.h"
 
 typedef struct Port {
   const char *name;
@@ -32,6 +32,7 @@ typedef struct Signature {
   Vec(ShapeRange *) profiles;
   Vec(ShapeLimit) limits;
   const Symbol *run_counter; // counts a context's runs, for random operators; NULL if nothing reads it
+  const StateLayout *state;  // NULL if there is none
 } Signature;
 
 // The index of a port, or -1.

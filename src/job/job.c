@@ -2,6 +2,7 @@
 
 #include <math.h>
 
+#include "job/resident_run.h"
 #include "runner/host_io.h"
 #include "runner/tensors.h"
 
@@ -9,6 +10,7 @@ Module *job_import(Arena *arena, const Job *job, const ImportOptions *import) {
   Module *module = onnx_import(arena, job->model.onnx, import);
   late_values_apply(job->late_sizes, module);
   scheme_apply(job->scheme, module);
+  state_prepare(module, &job->options->state);
   return module;
 }
 
@@ -123,6 +125,7 @@ void candidate_build(Arena *arena, const Job *job, Candidate *candidate) {
   Module *module = job_import(arena, job, &candidate->subject->import);
   candidate->products = (ProductOutcomes){0};
   if (candidate->probes.count) add_probes(module, &candidate->probes);
+  if (candidate->probes.count || candidate->keeps_ports) module->signature.state = NULL;
   passes_run(module, &(PassOptions){.for_gpu = for_gpu,
                                     .abilities = job_abilities(job, choices),
                                     .products = &candidate->products,
@@ -186,9 +189,13 @@ HostTensor *candidate_run(Arena *arena, const Job *job, const Candidate *candida
   Arena *scratch = arena_open();
   const Plan *plan = candidate->plan;
   const Signature *signature = plan ? &plan->signature : &candidate->module->signature;
+  const Signature *model =
+      signature->state ? &(candidate->subject ? candidate->subject : &job->subject)->reference->signature : signature;
+  const HostTensor *given = signature->state ? resident_inputs(scratch, signature, model, profile, inputs) : inputs;
   const HostTensor *outputs =
-      plan ? run_plan(scratch, plan, profile, inputs) : run_module(scratch, job, candidate, profile, inputs);
-  HostTensor *copies = tensors_clone(arena, outputs, signature->outputs.count);
+      plan ? run_plan(scratch, plan, profile, given) : run_module(scratch, job, candidate, profile, given);
+  if (signature->state) outputs = resident_outputs(scratch, signature, model, profile, inputs, outputs);
+  HostTensor *copies = tensors_clone(arena, outputs, model->outputs.count);
   arena_close(scratch);
   return copies;
 }

@@ -83,7 +83,8 @@ typedef struct Candidate {
   Probes probes; // extra outputs, after the model's
   Tuning tuning;
   bool checks_nans;
-  bool is_final; // it may become the engine, so its passes and kernels are reported
+  bool keeps_ports; // its state is not made resident, nor is that of one with probes
+  bool is_final;    // it may become the engine, so its passes and kernels are reported
 
   const Module *module; // optimised; NULL once compiled
   const Plan *plan;     // NULL until then

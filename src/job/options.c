@@ -40,7 +40,7 @@ Options *options_derive(Arena *arena, const Options *options) {
   copy->arena = arena;
   copy->choices = choices_copy(&options->choices);
   copy->value_ranges.capacity = copy->port_types.capacity = copy->samples.capacity = copy->ranges.capacity = 0;
-  copy->quant.ranges.capacity = 0;
+  copy->quant.ranges.capacity = copy->state.pairs.capacity = 0;
   copy->ranges.items = arena_copy(arena, options->ranges.items, (size_t)options->ranges.count * sizeof(NamedRange));
   return copy;
 }
@@ -154,6 +154,13 @@ static void add_port_type(Options *options, ferrule_side side, const char *value
 static void add_input_type(Options *o, const char *v) { add_port_type(o, FERRULE_INPUT, v); }
 static void add_output_type(Options *o, const char *v) { add_port_type(o, FERRULE_OUTPUT, v); }
 
+static void add_state(Options *options, const char *value) {
+  StatePair pair = {0};
+  if (strcmp(value, "auto") != 0) pair.input = split_name(options, value, "auto or INPUT=OUTPUT", &pair.output);
+  if (pair.input) vec_push(options->arena, &options->state.pairs, pair);
+  options->state.automatic |= !pair.input;
+}
+
 static void require_pass(const char *name) {
   for (int i = 0; i < passes_count(); ++i)
     if (!strcmp(name, passes_name(i))) return;
@@ -244,6 +251,7 @@ static const struct {
     {"pin", add_pin},
     {"input_type", add_input_type},
     {"output_type", add_output_type},
+    {"state", add_state},
     {"calibration", set_calibration},
     {"calibration_cache", set_calibration_cache},
     {"dynamic_range", add_dynamic_range},

@@ -4,6 +4,7 @@
 #include "cuda/cuda.h"
 #include "onnx/onnx.h"
 #include "passes/passes.h"
+#include "passes/state/state.h"
 #include "quant/quant.h"
 
 typedef enum DeviceChoice { CHOICE_ANY, CHOICE_CPU, CHOICE_CUDA } DeviceChoice;
@@ -47,6 +48,7 @@ typedef struct Options {
   const char *cache, *timing_cache, *dump; // NULL if not set
   Vec(ValueRange) value_ranges;
   Vec(PortType) port_types;
+  StateRequest state;
   Vec(NamedRange) ranges;
   Vec(TensorSet) samples;
   ferrule_sample_fn fetch_sample; // gives `fetch_count` more

@@ -4,6 +4,7 @@
 #include "ir/verify.h"
 #include "passes/pass.h"
 #include "passes/precision/source_facts.h"
+#include "passes/state/resident.h"
 
 typedef enum PassId {
   DEAD,
@@ -43,7 +44,12 @@ typedef enum PassId {
   PAIRS,
   REQUANTISE,
 
-  PASS_COUNT
+  PASS_COUNT,
+
+  // These give the engine its interface, so they cannot be disabled.
+  STATE = PASS_COUNT,
+  STATE_TYPES,
+  ALL_PASSES
 } PassId;
 
 static void remove_dead_nodes(Pass *pass, Graph *graph) { graph_remove_dead_nodes(pass->scratch, graph); }
@@ -52,7 +58,7 @@ static const struct {
   const char *name;
   void (*run)(Pass *pass, Graph *graph);
   bool gpu_only;
-} passes[PASS_COUNT] = {
+} passes[ALL_PASSES] = {
     [DEAD] = {"dead", remove_dead_nodes, false},
     [COMMON] = {"common", share_common_nodes, false},
     [BROADCASTS] = {"broadcasts", delay_broadcasts, false},
@@ -89,6 +95,8 @@ static const struct {
     [ROUNDING] = {"rounding", round_first_filters, true},
     [PAIRS] = {"pairs", pair_pixels, true},
     [REQUANTISE] = {"requantise", shape_requantising, true},
+    [STATE] = {"state", make_state_resident, false},
+    [STATE_TYPES] = {"state-types", narrow_state, true},
 };
 
 // Dead nodes are also removed after each of these.
@@ -98,6 +106,7 @@ static const PassId schedule[] = {
     BROADCASTS, FOLD, INDICES, SIMPLIFY, POWERS, COMMON,   // and what that uncovered
     GELU, SOFTMAX, ATTENTION, MASKS, GROUPS,               // recover what exporters took apart
     CROPS,                                                 // leave out rows that nothing reads
+    STATE,                                                 // keep caches in place
     BROADCASTS, DIAGONALS, BLOCKS,                         // make attention masks cheap
     PADDING, INTEGERS, BROADCASTS, FOLD,                   // multiply quantised operands as they are
     JOINS, PICTURES, BATCHES,                              // leave less to copy
@@ -105,7 +114,7 @@ static const PassId schedule[] = {
     POOLS, CONCATS,                                        // give pointwise layers less to read
     BROADCASTS, FOLD, COMMON, MATMULS, RECIPROCALS,        // merge products
     BROADCASTS, FOLD, SIMPLIFY, COMMON,                    // tidy again
-    PRECISION, ROUNDING, PAIRS, REQUANTISE, ORDER, COPIES};
+    PRECISION, STATE_TYPES, ROUNDING, PAIRS, REQUANTISE, ORDER, COPIES};
 // clang-format on
 
 int passes_count(void) { return PASS_COUNT; }
@@ -119,7 +128,7 @@ static _Noreturn void refuse_name(Arena *arena, const char *name, size_t length)
 
 // A flag for each pass.
 static const bool *parse_disabled(Arena *arena, const char *list) {
-  bool *disabled = arena_new(arena, bool, PASS_COUNT);
+  bool *disabled = arena_new(arena, bool, ALL_PASSES);
   for (const char *at = list ? list : ""; *(at += strspn(at, ", "));) {
     const size_t length = strcspn(at, ", ");
     int id = 0;

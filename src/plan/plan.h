@@ -112,7 +112,7 @@ typedef enum StepKind {
   STEP_LAUNCH,
   STEP_COPY,       // `size` bytes from `from` to `to`
   STEP_FILL,       // `size` zero bytes at `to`
-  STEP_READ,       // waits for the device, and binds `symbols` to the int64 values at `from`
+  STEP_READ,       // waits for the device, and binds `symbols` to the integers of `type` at `from`
   STEP_BIND,       // binds symbols[i] to values[i], all evaluated first
   STEP_CHECK,      // fails the run with `message` if `size` is 0
   STEP_ALLOCATE,   // gives to.buffer at least `size` bytes, keeping the first to.offset bytes that it held
@@ -136,6 +136,7 @@ struct Step {
   const External *external;
   Address to, from;
   Size size;
+  DType type; // 0 stands for int64
   Vec(const Symbol *) symbols;
   Vec(Size) values;
   const char *message;

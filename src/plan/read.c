@@ -59,12 +59,36 @@ static ShapeLimit read_limit(Reader *reader, const Signature *signature) {
   return limit;
 }
 
+static StatePart read_part(Reader *reader, const Signature *signature) {
+  const char *what = "part of the state";
+  StatePart part = {.kind = get_bounded(&reader->in, STATE_REPLACED, STATE_KEPT, what)};
+  part.input = get_bounded(&reader->in, 0, signature->inputs.count - 1, what);
+  part.output = get_bounded(&reader->in, 0, signature->outputs.count - 1, what);
+  const Port *input = &signature->inputs.items[part.input], *output = &signature->outputs.items[part.output];
+  part.axis = get_bounded(&reader->in, part.kind == STATE_GROWING ? 0 : -1, input->shape.rank - 1, what);
+  expect(input->type == output->type && shape_same(&input->shape, &output->shape), what);
+  expect(part.kind != STATE_GROWING || size_as_symbol(input->shape.dims[part.axis]), what);
+  expect(part.kind != STATE_LENGTHS || (input->type == DTYPE_I64 && input->shape.rank == 1), what);
+  return part;
+}
+
+static const StateLayout *read_state(Reader *reader, const Signature *signature) {
+  StateLayout state = {.resident = true};
+  read_list(reader, &state.parts, read_part(reader, signature));
+  if (!state.parts.count) return NULL;
+  state.appended = read_size(reader);
+  state.mask = get_bounded(&reader->in, -1, signature->inputs.count - 1, "state");
+  state.started = get_bounded(&reader->in, -1, signature->inputs.count - 1, "state");
+  return arena_copy(reader->arena, &state, sizeof state);
+}
+
 static void read_signature(Reader *reader, Signature *signature) {
   read_list(reader, &signature->inputs, read_port(reader));
   read_list(reader, &signature->outputs, read_port(reader));
   read_list(reader, &signature->profiles, read_profile(reader, signature->inputs.count));
   signature->run_counter = get_symbol(&reader->sizes, &reader->in);
   if (reader->version >= 2) read_list(reader, &signature->limits, read_limit(reader, signature));
+  if (reader->version >= 2) signature->state = read_state(reader, signature);
 }
 
 static const char *read_text(Reader *reader) {
@@ -194,6 +218,8 @@ static Step *read_step(Reader *reader, int depth) {
   if (kind == STEP_COPY || kind == STEP_FILL || kind == STEP_ALLOCATE || kind == STEP_EXTERNAL || kind == STEP_SWAP)
     step->to = read_address(reader);
   if (kind == STEP_COPY || kind == STEP_READ || kind == STEP_SWAP) step->from = read_address(reader);
+  if (kind == STEP_READ && reader->version >= 2) step->type = get_bounded(&reader->in, 0, DTYPE_END, "element type");
+  expect(!step->type || step->type == DTYPE_BOOL || step->type == DTYPE_I32, "element type");
   if (kind == STEP_READ || kind == STEP_BIND || kind == STEP_PROCESSORS) {
     for (int left = get_count(&reader->in); left; --left) {
       vec_push(reader->arena, &step->symbols, get_symbol(&reader->sizes, &reader->in));

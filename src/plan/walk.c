@@ -38,6 +38,12 @@ void step_each_address(const Step *step, void (*visit)(void *, Address, Access),
 
 static bool is_same_symbol(const Symbol *symbol, const void *other) { return symbol == other; }
 
+int step_read_input(const Plan *plan, const Step *step) {
+  if (step->kind != STEP_READ || !size_is_constant(step->from.offset)) return -1;
+  const Buffer *buffer = &plan->buffers.items[step->from.buffer];
+  return buffer->kind == BUFFER_INPUT ? buffer->index : -1;
+}
+
 bool plan_counts_runs(const Plan *plan, Size size) {
   return plan->signature.run_counter && size_any_symbol(size, is_same_symbol, plan->signature.run_counter);
 }

@@ -9,6 +9,9 @@ void plan_each_step(const Block *block, void (*visit)(void *user, Step *step), v
 // Visits the addresses that the step itself uses, but not those of its bodies.
 void step_each_address(const Step *step, void (*visit)(void *user, Address address, Access access), void *user);
 
+// For a STEP_READ at a fixed place in one of the inputs, that input; otherwise -1.
+int step_read_input(const Plan *plan, const Step *step);
+
 // True if the size changes from one run to the next at the same shapes.
 bool plan_counts_runs(const Plan *plan, Size size);
 

@@ -27,6 +27,18 @@ static void write_ports(Writer *writer, const Port *ports, int count) {
   }
 }
 
+static void write_state(Writer *writer, const StateLayout *state) {
+  write_int(writer, state ? state->parts.count : 0);
+  if (!state) return;
+  vec_each (part, &state->parts) {
+    const int numbers[] = {part->kind, part->input, part->output, part->axis};
+    for (int i = 0; i < COUNT_OF(numbers); ++i) write_int(writer, numbers[i]);
+  }
+  write_size(writer, state->appended);
+  write_int(writer, state->mask);
+  write_int(writer, state->started);
+}
+
 static void write_signature(Writer *writer, const Signature *signature) {
   write_ports(writer, signature->inputs.items, signature->inputs.count);
   write_ports(writer, signature->outputs.items, signature->outputs.count);
@@ -49,6 +61,7 @@ static void write_signature(Writer *writer, const Signature *signature) {
     for (int i = 0; i < COUNT_OF(numbers); ++i) write_int(writer, numbers[i]);
     put_string(&writer->out, limit->reason);
   }
+  write_state(writer, signature->state);
 }
 
 static void write_strings(Writer *writer, const char *const *strings, int count) {
@@ -164,6 +177,7 @@ static void write_step(Writer *writer, const Step *step) {
   if (kind == STEP_COPY || kind == STEP_FILL || kind == STEP_ALLOCATE || kind == STEP_EXTERNAL || kind == STEP_SWAP)
     write_address(writer, step->to);
   if (kind == STEP_COPY || kind == STEP_READ || kind == STEP_SWAP) write_address(writer, step->from);
+  if (kind == STEP_READ) write_int(writer, step->type);
   if (kind == STEP_READ || kind == STEP_BIND || kind == STEP_PROCESSORS) {
     write_int(writer, step->symbols.count);
     for (int i = 0; i < step->symbols.count; ++i) {

@@ -43,13 +43,23 @@ void host_io_upload(HostIo *io, const HostTensor *inputs) {
   Executor *executor = io->executor;
   for (int i = 0; i < signature->inputs.count; ++i) {
     const size_t bytes = host_tensor_bytes(&inputs[i]);
+    if (io->is_lent_state && state_part_of_input(signature->state, i)) {
+      executor_set_input(executor, i, (uintptr_t)inputs[i].data);
+      continue;
+    }
     executor_set_input(executor, i, reserve(io, io->inputs[i], bytes));
+    executor_set_value(executor, i, inputs[i].data, bytes);
     device_upload(io->inputs[i]->address, inputs[i].data, bytes, io->stream);
   }
   for (int i = 0; i < signature->outputs.count; ++i) {
     const Port *port = &signature->outputs.items[i];
+    const StatePart *part = state_part_of_output(signature->state, i);
     DeviceAddress address = 0;
-    if (!shape_is_late(&port->shape)) {
+    if (part && io->is_lent_state) {
+      address = (uintptr_t)inputs[part->input].data;
+    } else if (part && state_is_in_place(part)) {
+      address = io->inputs[part->input]->address;
+    } else if (!shape_is_late(&port->shape)) {
       // Extents are only negative at shapes that one of the plan's checks is about to refuse.
       HostTensor output = tensor_of_port(port, executor_bindings(executor));
       for (int axis = 0; axis < output.rank; ++axis) output.dims[axis] = max_i64(output.dims[axis], 0);
@@ -64,7 +74,9 @@ const HostTensor *host_io_download(HostIo *io) {
   for (int i = 0; i < io->signature->outputs.count; ++i) {
     HostTensor *result = &io->results[i];
     HostTensor output = tensor_of_port(&io->signature->outputs.items[i], executor_bindings(io->executor));
-    const size_t bytes = host_tensor_bytes(&output);
+    const StatePart *part = state_part_of_output(io->signature->state, i);
+    const size_t bytes = part && io->is_lent_state ? 0 : host_tensor_bytes(&output);
+    const DeviceBlock *block = part && state_is_in_place(part) ? io->inputs[part->input] : io->outputs[i];
     const bool fits = result->data && bytes <= io->result_room[i];
     output.data = fits ? result->data : heap_alloc(bytes);
     if (!fits) {
@@ -72,7 +84,7 @@ const HostTensor *host_io_download(HostIo *io) {
       io->result_room[i] = bytes;
     }
     *result = output;
-    device_download(output.data, io->outputs[i]->address, bytes, io->stream);
+    device_download(output.data, block->address, bytes, io->stream);
   }
   device_wait(io->stream);
   const char *fault = executor_take_fault(io->executor);

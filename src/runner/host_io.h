@@ -12,6 +12,7 @@ typedef struct HostIo {
   DeviceBlock **inputs, **outputs;
   HostTensor *results;
   size_t *result_room;
+  bool is_lent_state; // the data of a state's parts is on the device, and their results have none
 } HostIo;
 
 HostIo *host_io_create(Arena *arena, const Signature *signature, Executor *executor);

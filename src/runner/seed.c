@@ -149,8 +149,14 @@ Seed *seeds_read(Arena *arena, const json_t *list, const Signature *signature) {
   Seed *seeds = arena_new(arena, Seed, signature->inputs.count);
   for (int i = 0; i < signature->inputs.count; ++i) {
     const json_t *entry = json_array_get(list, (size_t)i);
-    const char *kind = json_text_field(entry, "kind");
     Seed *seed = &seeds[i];
+    // A state's mask hides nothing, and it has a past.
+    const StateLayout *state = signature->state;
+    if (state && (i == state->mask || i == state->started || (!entry && state_part_of_input(state, i)))) {
+      *seed = (Seed){.kind = SEED_WHOLE, .low = 1, .high = 1};
+      continue;
+    }
+    const char *kind = json_text_field(entry, "kind");
     // A kind from a later release is read as its range.
     *seed = (Seed){.kind = SEED_REAL, .low = json_number_field(entry, "low"), .high = json_number_field(entry, "high")};
     for (int k = 0; k < COUNT_OF(kind_names); ++k)

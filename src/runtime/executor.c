@@ -51,6 +51,12 @@ Bindings *executor_bindings(Executor *executor) { return executor->bindings; }
 void executor_set_input(Executor *executor, int index, uint64_t address) {
   ensure(index >= 0 && index < executor->program->input_count);
   executor->endpoints[index].given = address;
+  executor->endpoints[index].value = (Bytes){0};
+}
+
+void executor_set_value(Executor *executor, int index, const void *bytes, size_t size) {
+  ensure(index >= 0 && index < executor->program->input_count);
+  executor->endpoints[index].value = (Bytes){bytes, size};
 }
 
 void executor_set_output(Executor *executor, int index, uint64_t address) {
@@ -73,6 +79,11 @@ static Enqueue start_run(Executor *executor, CudaStream stream) {
   const Program *program = executor->program;
   Enqueue run = {.executor = executor, .stream = stream, .capturing = device_is_capturing(stream)};
   const Schedule *previous = executor->schedules->latest;
+  int64_t *known = schedule_key_values(executor->schedules);
+  vec_each (read, &program->input_reads) {
+    *known = run_knows_values(&run, *read, known + 1);
+    known += 1 + (*read)->symbols.count;
+  }
   run.schedule = schedule_for(executor->schedules, executor->bindings);
   if (!run.capturing) {
     if (run.schedule != previous) schedule_cache_trim(executor->schedules);

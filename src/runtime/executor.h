@@ -21,6 +21,10 @@ Executor *executor_create(Arena *arena, Program *program);
 Bindings *executor_bindings(Executor *executor);
 
 void executor_set_input(Executor *executor, int index, uint64_t address);
+// After executor_set_input: the input's bytes on the host, so that a shape or a branch that depends on them needs no
+// wait. They must last until the enqueue. If the input has no address, they are also uploaded for the kernels.
+void executor_set_value(Executor *executor, int index, const void *bytes, size_t size);
+// The output of a part of the state may be where its input is.
 void executor_set_output(Executor *executor, int index, uint64_t address);
 
 // Asked for the memory of an output of late size, unless that output has an address. Returns 0 to fail the run.

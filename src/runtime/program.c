@@ -22,6 +22,13 @@ static void raise_to(int *most, int value) {
   if (value > *most) *most = value;
 }
 
+static void note_address(void *argument, Address address, Access access) {
+  const Program *program = argument;
+  const Buffer *buffer = &program->plan->buffers.items[address.buffer];
+  (void)access;
+  if (buffer->kind == BUFFER_INPUT) program->on_device[buffer->index] = true;
+}
+
 static void survey_step(void *argument, Step *step) {
   ProgramNeeds *survey = argument;
   Program *program = survey->program;
@@ -34,7 +41,14 @@ static void survey_step(void *argument, Step *step) {
   }
   if (step->kind == STEP_EXTERNAL)
     program->forbids_capture |= !(plugin_require(&step->external->use, true)->flags & FERRULE_PLUGIN_CAPTURABLE);
-  if (step->kind != STEP_BIND) return;
+  const bool reads_input = step_read_input(program->plan, step) >= 0;
+  if (reads_input) {
+    vec_push(survey->arena, &program->input_reads, step);
+    program->read_values += step->symbols.count;
+  } else {
+    step_each_address(step, note_address, program);
+  }
+  if (step->kind != STEP_BIND && !reads_input) return;
   vec_each (symbol, &step->symbols) {
     if (!table_get_pointer(&survey->bound, *symbol)) vec_push(survey->arena, &program->bound_symbols, *symbol);
     table_put_pointer(&survey->bound, *symbol, *symbol);
@@ -49,6 +63,7 @@ static void survey_interface(Arena *arena, Program *program) {
     if (buffer->kind == BUFFER_INPUT) raise_to(&program->input_count, buffer->index + 1);
     if (buffer->kind == BUFFER_OUTPUT) raise_to(&program->output_count, buffer->index + 1);
   }
+  program->on_device = arena_new(arena, bool, program->input_count);
   for (int id = 0; plan->sizes && id < size_pool_atom_count(plan->sizes); ++id) {
     const Atom *atom = size_pool_atom(plan->sizes, id);
     if (atom->kind == ATOM_SYMBOL && !atom->late && atom != plan->signature.run_counter)
@@ -115,8 +130,8 @@ Program *program_load(Arena *arena, const Plan *plan) {
   program->processors = device.processors;
   DRIVER_CALL(CtxGetCurrent, &program->context);
   ProgramNeeds survey = {owner, program, arena_new(scratch, KernelNeeds, plan->kernels.count), {.arena = scratch}};
-  plan_each_step(&plan->main, survey_step, &survey);
   survey_interface(owner, program);
+  plan_each_step(&plan->main, survey_step, &survey);
   program->functions = arena_new(owner, CudaFunction, plan->kernels.count);
   for (int i = 0; i < plan->kernels.count; ++i)
     program->functions[i] = load_kernel(owner, &plan->kernels.items[i], survey.needs[i]);

@@ -13,6 +13,7 @@ typedef struct Store {
 // An input or an output.
 typedef struct Endpoint {
   DeviceAddress given;
+  Bytes value; // see executor_set_value
   Store staging;
   // Of the current run:
   DeviceAddress destination; // the given address, or the allocator's
@@ -75,6 +76,9 @@ Region run_region(const Enqueue *run, int buffer);
 void run_allocate(const Enqueue *run, int buffer, int64_t bytes, int64_t kept);
 
 // ---- Steps (run_steps.c) ----
+
+// True if the host has what a STEP_READ would wait for. `values` gets that, or else zeros.
+bool run_knows_values(const Enqueue *run, const Step *read, int64_t *values);
 
 // Follows the plan, queuing each step as it comes.
 void run_steps(const Enqueue *run);

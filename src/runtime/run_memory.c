@@ -87,6 +87,30 @@ static void place_endpoint(const Enqueue *run, int slot, int64_t kept) {
     *address = endpoint->destination || endpoint->bytes ? endpoint->destination : executor->nowhere;
 }
 
+static void stage_input(const Enqueue *run, int slot) {
+  const Executor *executor = run->executor;
+  const Endpoint *input = &executor->endpoints[slot];
+  const size_t bytes = (size_t)max_i64(input->bytes, 0);
+  if (input->given) {
+    device_copy(executor->slots[slot], input->given, bytes, run->stream);
+    return;
+  }
+  if (run->capturing)
+    fail(FERRULE_INVALID_ARGUMENT, "the stream is being captured, and kernels read input '%s', so it needs an address",
+         endpoint_name(executor->program, slot));
+  device_upload(executor->slots[slot], input->value.data, (size_t)min_i64((int64_t)bytes, (int64_t)input->value.size),
+                run->stream);
+}
+
+// The plan works on such a part in its output's memory.
+static void bring_state_over(const Enqueue *run, const StatePart *part) {
+  const Executor *executor = run->executor;
+  const DeviceAddress from = executor->slots[part->input],
+                      to = executor->slots[executor->program->input_count + part->output];
+  if (from && to && from != to)
+    device_copy(to, from, (size_t)max_i64(executor->endpoints[part->input].bytes, 0), run->stream);
+}
+
 void run_place(const Enqueue *run) {
   Executor *executor = run->executor;
   const Program *program = executor->program;
@@ -94,14 +118,17 @@ void run_place(const Enqueue *run) {
     Endpoint *endpoint = &executor->endpoints[slot];
     endpoint->destination = endpoint->given;
     endpoint->bytes = run->schedule->port_bytes[slot];
-    endpoint->staged = false;
+    endpoint->staged = !endpoint->given && endpoint->value.size && program->on_device[slot];
     place_endpoint(run, slot, 0);
   }
   executor->slots[arena_slot(program)] = place_arena(run);
   for (int slot = 0; slot < program->input_count; ++slot) {
     const Endpoint *input = &executor->endpoints[slot];
-    if (input->staged) device_copy(executor->slots[slot], input->given, (size_t)max_i64(input->bytes, 0), run->stream);
+    if (input->staged) stage_input(run, slot);
   }
+  const StateLayout *state = program->plan->signature.state;
+  for (int i = 0; state && i < state->parts.count; ++i)
+    if (state_is_in_place(&state->parts.items[i])) bring_state_over(run, &state->parts.items[i]);
 }
 
 void run_deliver(const Enqueue *run) {

@@ -186,7 +186,28 @@ static void bind_all(const Walker *walker, const Step *step, const int64_t *valu
   for (int i = 0; i < step->symbols.count; ++i) bindings_set(walker->bindings, step->symbols.items[i], values[i]);
 }
 
-static void follow_read(Walker *walker, const Step *step) {
+static size_t bytes_read_by(const Step *read) {
+  return (size_t)read->symbols.count * (size_t)dtype_bytes(read->type ? read->type : DTYPE_I64);
+}
+
+static void widen(const Step *read, const void *from, int64_t *values) {
+  for (int i = 0; i < read->symbols.count; ++i)
+    values[i] = read->type == DTYPE_BOOL ? ((const uint8_t *)from)[i] != 0
+                : read->type             ? ((const int32_t *)from)[i]
+                                         : ((const int64_t *)from)[i];
+}
+
+bool run_knows_values(const Enqueue *run, const Step *read, int64_t *values) {
+  const int input = step_read_input(run->executor->program->plan, read);
+  const Bytes value = input < 0 ? (Bytes){0} : run->executor->endpoints[input].value;
+  const size_t offset = (size_t)read->from.offset.constant;
+  const bool knows = value.data && offset <= value.size && bytes_read_by(read) <= value.size - offset;
+  memset(values, 0, (size_t)read->symbols.count * sizeof *values);
+  if (knows) widen(read, value.data + offset, values);
+  return knows;
+}
+
+static void wait_for_values(Walker *walker, const Step *step) {
   const Enqueue *run = walker->run;
   Executor *executor = run->executor;
   if (run->capturing)
@@ -195,12 +216,20 @@ static void follow_read(Walker *walker, const Step *step) {
   if (!executor->read_back)
     executor->read_back =
         device_alloc_pinned(executor->arena, (size_t)executor->program->most_symbols * sizeof(int64_t));
-  const size_t bytes = (size_t)step->symbols.count * sizeof(int64_t);
+  const size_t bytes = bytes_read_by(step);
   device_download(executor->read_back, locate(walker, step->from, (int64_t)bytes, (Relocation){0}), bytes, run->stream);
   device_wait(run->stream);
   // A loop whose condition a fault has spoiled might never end.
   if (++walker->reads % READS_BETWEEN_CHECKS == 0) run_raise_fault(run);
-  bind_all(walker, step, executor->read_back);
+  widen(step, executor->read_back, executor->values);
+}
+
+static void follow_read(Walker *walker, const Step *step) {
+  int64_t *values = walker->run->executor->values;
+  const bool knows = run_knows_values(walker->run, step, values);
+  if (!knows && !walker->recording) wait_for_values(walker, step);
+  walker->abandoned |= !knows && walker->recording;
+  if (!walker->abandoned) bind_all(walker, step, values);
 }
 
 static void follow_bind(Walker *walker, const Step *step) {
@@ -225,7 +254,7 @@ static bool go_on(Walker *walker) {
 static void follow_block(Walker *walker, const Block *block);
 
 static void follow_step(Walker *walker, const Step *step) {
-  if (walker->recording && (step->kind == STEP_READ || step->kind == STEP_ALLOCATE)) {
+  if (walker->recording && step->kind == STEP_ALLOCATE) {
     walker->abandoned = true;
     return;
   }

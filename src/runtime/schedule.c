@@ -17,9 +17,15 @@ static void free_schedules(Schedule *schedule) {
 
 static void free_cache(void *cache) { free_schedules(((ScheduleCache *)cache)->latest); }
 
+static int key_length(const Program *program) {
+  return program->shape_symbols.count + program->input_reads.count + program->read_values;
+}
+
+int64_t *schedule_key_values(const ScheduleCache *cache) { return cache->key + cache->program->shape_symbols.count; }
+
 ScheduleCache *schedule_cache_create(Arena *arena, const Program *program) {
   ScheduleCache *cache = arena_new(arena, ScheduleCache, 1);
-  *cache = (ScheduleCache){.program = program, .key = arena_new(arena, int64_t, program->shape_symbols.count)};
+  *cache = (ScheduleCache){.program = program, .key = arena_new(arena, int64_t, key_length(program))};
   device_defer(arena, free_cache, cache);
   return cache;
 }
@@ -54,7 +60,7 @@ Schedule *schedule_for(ScheduleCache *cache, Bindings *bindings) {
   const int count = cache->program->shape_symbols.count;
   for (int i = 0; i < count; ++i)
     if (!bindings_get(bindings, cache->program->shape_symbols.items[i], &cache->key[i])) cache->key[i] = INT64_MIN;
-  const size_t key_bytes = (size_t)count * sizeof *cache->key;
+  const size_t key_bytes = (size_t)key_length(cache->program) * sizeof *cache->key;
   Schedule **link = &cache->latest;
   while (*link && memcmp((*link)->key, cache->key, key_bytes) != 0) link = &(*link)->older;
   Schedule *schedule = *link;

@@ -44,7 +44,7 @@ typedef struct Recording {
 typedef struct Schedule {
   struct Schedule *older;
   Arena *arena;
-  int64_t *key; // the values of the program's shape symbols
+  int64_t *key; // the values of the program's shape symbols, and then schedule_key_values
   int64_t arena_bytes;
   int64_t *offsets;     // for each buffer
   int64_t *port_bytes;  // for each input and then each output; -1 if it is late
@@ -61,6 +61,10 @@ typedef struct ScheduleCache {
 } ScheduleCache;
 
 ScheduleCache *schedule_cache_create(Arena *arena, const Program *program);
+
+// The part of the next key that the executor fills: for each of the program's input_reads, whether the host knows its
+// values, and those.
+int64_t *schedule_key_values(const ScheduleCache *cache);
 
 // Finds or makes the schedule for the bound shapes, which becomes the latest.
 Schedule *schedule_for(ScheduleCache *cache, Bindings *bindings);

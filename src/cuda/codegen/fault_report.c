@@ -21,7 +21,8 @@ static void write_spoiling(KernelWriter *k, int buffer) {
 static bool is_float_output(const Plan *plan, int buffer) {
   const Buffer *output = &plan->buffers.items[buffer];
   if (output->kind != BUFFER_OUTPUT || output->index >= plan->signature.outputs.count) return false;
-  return dtype_is_float(plan->signature.outputs.items[output->index].type);
+  return dtype_is_float(plan->signature.outputs.items[output->index].type) &&
+         !state_part_of_output(plan->signature.state, output->index);
 }
 
 void emit_fault_report(Backend *backend) {

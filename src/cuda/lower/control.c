@@ -16,9 +16,14 @@ static Placement dense_in(int buffer, DType type, const Shape *shape) {
 
 // ---- Scheduling ----
 
-// A value whose extents differ from one branch or iteration to the next is dense, at whatever extents it has.
+// A value whose extents differ from one branch or iteration to the next is dense, at whatever extents it has. A
+// branch computes it straight into one of the caller's outputs.
 static Placement place_changing(Lowering *l, const Value *value) {
-  const Placement at = dense_in(activation_buffer(l->backend, bytes_of(value)), value->type, &value->shape);
+  const Destination *to = slot_of(l, value)->destination;
+  const bool lodges = value_is(value, OP_IF) && to && to->value == value && to->grows && size_is(to->at.walk.offset, 0);
+  const Placement at =
+      lodges ? to->at : dense_in(activation_buffer(l->backend, bytes_of(value)), value->type, &value->shape);
+  if (lodges) table_put(&l->unallocated, &at.buffer, sizeof at.buffer, NULL);
   placement_record(l, value, &at);
   return at;
 }
@@ -39,13 +44,22 @@ static void place_carried(Lowering *l, Node *node, Placement *operands) {
   for (int i = 0; i < carried; ++i) fuse_settle(l, writers[i]);
 }
 
+// One of the caller's inputs is read as it is, since the host may then know its value.
+static Placement place_for_reading(Lowering *l, Value *value) {
+  if (node_is_map(value->node, SCALAR_CAST) && value->type == DTYPE_I64 && value->node->inputs[0]->type == DTYPE_I32)
+    value = value->node->inputs[0];
+  const Placement *at = placement_of(l, beneath_views(value));
+  const bool is_given = at && l->backend->plan->buffers.items[at->buffer].kind == BUFFER_INPUT;
+  return place_densely(l, value, is_given && (at->type == DTYPE_BOOL || at->type == DTYPE_I32) ? at->type : DTYPE_I64);
+}
+
 void schedule_control(Lowering *l, Node *node) {
   // The last is for a loop's first condition.
   Placement *operands = arena_new(l->context.arena, Placement, node->input_count + node->output_count + 1);
   const int first_passed = node->op == OP_LOOP ? node->as.loop.carried : 1;
   Size decided;
   if (node->op == OP_READ || (node->op == OP_IF && !if_condition_size(node, &decided)))
-    operands[0] = place_densely(l, node->inputs[0], DTYPE_I64);
+    operands[0] = place_for_reading(l, node->inputs[0]);
   for (int i = first_passed; i < node->input_count; ++i) operands[i] = place_operand(l, node->inputs[i], &(Demand){0});
   for (int i = 0; i < node->output_count; ++i) {
     Value *value = node->outputs[i];
@@ -74,6 +88,7 @@ static void add_read(Lowering *l, Block *block, Node *node, const Placement *fro
                      int count) {
   Step *step = add_step(l, block, STEP_READ, node);
   step->from = placement_address(from);
+  if (from->type != DTYPE_I64) step->type = from->type;
   for (int i = 0; i < count; ++i) vec_push(l->backend->plan->arena, &step->symbols, symbols[i]);
 }
 
@@ -120,7 +135,8 @@ static void emit_if(Lowering *l, Block *block, Node *node, const Placement *oper
       Destination to = {end->inputs[i], outputs[i], false};
       if (shape_is_late(&node->outputs[i]->shape)) {
         to.at = dense_in(to.at.buffer, to.at.type, &to.value->shape);
-        to.grows = is_growing(l->backend, to.at.buffer);
+        to.grows =
+            is_growing(l->backend, to.at.buffer) || l->backend->plan->buffers.items[to.at.buffer].kind == BUFFER_OUTPUT;
       }
       vec_push(l->context.arena, &destinations.list, to);
     }

@@ -228,33 +228,11 @@ void lower_graph(Backend *backend, Graph *graph, bool uses_tactics, Block *block
   lower_once(backend, graph, uses_tactics, block, inputs, destinations);
 }
 
-static Placement place_port(Backend *backend, BufferKind kind, int index, const Value *value) {
-  const Layout layout = layout_dense(value->type, value->shape.rank);
-  Size bytes;
-  Placement at = layout_place(&layout, &value->shape, &bytes);
-  at.buffer = plan_add_buffer(backend->plan, kind, index, bytes);
-  return at;
-}
-
-// True for a cast to the type that its operand is stored in anyway, which can then be computed straight into an output.
-static bool only_gives_storage_type(const Value *value) {
-  Value *operand = node_is_map(value->node, SCALAR_CAST) ? value->node->inputs[0] : NULL;
-  return operand && operand->type == DTYPE_F32 && beneath_views(operand)->storage == value->type;
-}
-
 void lower_module(Backend *backend) {
   Graph *graph = backend->module->graph;
-  Placement *inputs = arena_new(backend->arena, Placement, graph->inputs.count);
-  for (int i = 0; i < graph->inputs.count; ++i)
-    inputs[i] = place_port(backend, BUFFER_INPUT, i, graph->inputs.items[i]);
-  Node *end = graph_output(graph);
+  const Node *end = graph_output(graph);
   Destinations destinations = {0};
-  for (int i = 0; i < end->input_count; ++i) {
-    const Value *value = end->inputs[i];
-    vec_push(backend->arena, &destinations.list,
-             (Destination){NULL, place_port(backend, BUFFER_OUTPUT, i, value), shape_is_late(&value->shape)});
-    if (only_gives_storage_type(value)) node_set_input(end, i, value->node->inputs[0]);
-  }
+  const Placement *inputs = place_ports(backend, &destinations);
   backend->decodes = graph_decodes(graph);
   expand_composites(backend, graph, true);
   for (int i = 0; i < end->input_count; ++i) destinations.list.items[i].value = end->inputs[i];

@@ -78,6 +78,11 @@ void lower_graph(Backend *backend, Graph *graph, bool uses_tactics, Block *block
                  const Destinations *destinations);
 ValueState *slot_of(Lowering *l, const Value *value);
 
+// ---- ports.c ----
+
+// Returns the places of the module's inputs, and lists those of its outputs, without their values.
+Placement *place_ports(Backend *backend, Destinations *destinations);
+
 // ---- survey.c ----
 
 // Fills in what the slots say before scheduling.

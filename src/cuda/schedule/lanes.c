@@ -44,7 +44,10 @@ static void note_address(void *scheduler, Address address, Access access) {
   Scheduler *s = scheduler;
   const Buffer *buffer = &s->backend->plan->buffers.items[address.buffer];
   if (buffer->kind == BUFFER_WEIGHT || buffer->kind == BUFFER_STATUS) return;
-  s->alone |= buffer->kind == BUFFER_REPORT;
+  // A replaced part of the state may lie where its input does, and waits for every fault.
+  const StatePart *part =
+      buffer->kind == BUFFER_OUTPUT ? state_part_of_output(s->backend->plan->signature.state, buffer->index) : NULL;
+  s->alone |= buffer->kind == BUFFER_REPORT || (part && !state_is_in_place(part));
   if (buffer->kind == BUFFER_ACTIVATION) s->bytes = max_i64(s->bytes, backend_typical(s->backend, buffer->bytes));
   Users *users = &s->users[address.buffer];
   need(s, users->writer - 1);

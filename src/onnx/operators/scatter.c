@@ -2,6 +2,7 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "ir/decoding.h"
 #include "onnx/operators/common/assignment.h"
 
 // The row-major place in `extents` of the coordinates, which count from the end if negative. If one is out of range, so
@@ -134,15 +135,19 @@ static void lower_tensor_scatter(Lowering *l) {
   const Size capacity = extent(cache, axis), length = extent(update, axis);
   update = expect_shape(g, update, shape_with(cache->shape, axis, length), "the update");
   op_check(g, size_less(length, size_plus(capacity, 1)), "the update is longer than the cache");
-  Value *source = op_iota_along(g, capacity, axis, rank);
-  const bool circular = attribute_choice(l, "mode", "linear|circular");
-  if (has_input(l, 2)) {
-    Value *starts = expect_shape(g, index_input(l, 2), SHAPE(extent(cache, 0)), "the write indices");
-    if (!circular) starts = checked_below(l, starts, size_plus(size_sub(capacity, length), 1), 2, 0);
-    source = op_sub(g, source, along_axis(g, starts, 0, rank));
+  Value *starts = has_input(l, 2) ? expect_shape(g, index_input(l, 2), SHAPE(extent(cache, 0)), "the write indices")
+                                  : op_broadcast(g, op_number(g, DTYPE_I64, 0), &SHAPE(extent(cache, 0)));
+  starts = op_cast(g, starts, DTYPE_I64);
+  if (attribute_choice(l, "mode", "linear|circular")) {
+    Value *source =
+        wrap_index(g, op_sub(g, op_iota_along(g, capacity, axis, rank), along_axis(g, starts, 0, rank)), capacity);
+    set_output(l, 0, op_select(g, is_within(g, source, length), op_gather(g, update, source, axis), cache));
+    return;
   }
-  if (circular) source = wrap_index(g, source, capacity);
-  set_output(l, 0, op_select(g, is_within(g, source, length), op_gather(g, update, source, axis), cache));
+  // After a fault nothing is written, since the cache may be state that lies in place.
+  Value *checked = has_input(l, 2) ? checked_below(l, starts, size_plus(size_sub(capacity, length), 1), 2, 0) : starts;
+  starts = op_select(g, is_equal(g, checked, starts), starts, op_size(g, capacity));
+  set_output(l, 0, op_append(g, cache, update, starts, capacity, (AppendAttributes){.axis = axis}));
 }
 
 static void lower_one_hot(Lowering *l) {

@@ -1,5 +1,6 @@
 // Index arithmetic that only restates positions: a gather by a ramp is a view, a comparison that the ramps' bounds
-// decide is a constant, and a view of one part of a concatenation is a view of that part.
+// decide is a constant, a view of one part of a concatenation is a view of that part, and a scatter that replaces every
+// element in order is its updates.
 #include "ir/ramp.h"
 #include "passes/pass.h"
 
@@ -60,8 +61,28 @@ static Value *view_of_part(Graph *g, const Node *view) {
   return NULL;
 }
 
+static bool counts_along(Value *indices, int axis) {
+  Strided ramp, walk;
+  const Shape *shape = &indices->shape;
+  Value *source = value_view_source(indices, &walk);
+  if (size_same(shape->dims[axis], shape_count(&source->shape)) && size_same(shape->dims[axis], shape_count(shape)) &&
+      size_is(walk.offset, 0) && strided_is_dense(&walk, shape))
+    return value_as_ramp(source, &ramp) && size_is(ramp.offset, 0) && strided_is_dense(&ramp, &source->shape);
+  bool counts = value_as_ramp(indices, &ramp) && size_is(ramp.offset, 0);
+  for (int i = 0; counts && i < shape->rank; ++i)
+    counts = size_is(shape->dims[i], 1) || size_is(ramp.strides[i], i == axis);
+  return counts;
+}
+
+static bool replaces_all(const Node *scatter) {
+  return scatter->as.scatter.kind == REDUCE_REPLACE &&
+         shape_same(&scatter->inputs[0]->shape, &scatter->inputs[2]->shape) &&
+         counts_along(scatter->inputs[1], scatter->as.scatter.axis);
+}
+
 static Value *restate(Graph *g, const Node *node) {
   if (node->output_count != 1 || size_is(shape_count(&node->outputs[0]->shape), 0)) return NULL;
+  if (node->op == OP_SCATTER) return replaces_all(node) ? node->inputs[2] : NULL;
   if (node->op == OP_GATHER) return gather_as_view(g, node);
   if (node_is_map(node, SCALAR_LT) || node_is_map(node, SCALAR_LE)) return decide_comparison(g, node);
   return node->op == OP_VIEW && value_is(node->inputs[0], OP_CONCAT) ? view_of_part(g, node) : NULL;

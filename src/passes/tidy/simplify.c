@@ -73,9 +73,18 @@ static Value *simplify_map(Graph *g, const Node *node) {
   }
 }
 
+// An outer product, such as that of positions and frequencies, is a map that its readers can compute.
+static Value *simplify_outer_product(Graph *g, const Node *matmul) {
+  Value *a = matmul->inputs[0];
+  return size_is(a->shape.dims[a->shape.rank - 1], 1) && a->type == matmul->outputs[0]->type && dtype_is_float(a->type)
+             ? op_mul(g, a, matmul->inputs[1])
+             : NULL;
+}
+
 void simplify(Pass *pass, Graph *graph) {
   for_each_node (node, graph) {
     Value *simpler = node->op == OP_MAP ? simplify_map(rewrite_at(node), node) : NULL;
+    if (node->op == OP_MATMUL) simpler = simplify_outer_product(rewrite_at(node), node);
     if (simpler) replace_node(pass, node, simpler);
     if (node->op == OP_VIEW) merge_view(pass, node);
   }
