@@ -87,3 +87,12 @@ def test_each_is_one_kernel_on_other_cards(
     report = check_engine(gpu, model, [feed], "fp32", "--tier", "portable")
     assert sum(kernel["tactic"] == "rotary" for kernel in report["kernels"]) == kernels
     assert "generic_reduce" not in tactics_of(report)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tier", ["hopper", "portable"])
+def test_an_overflow_in_the_rotation_is_reported(gpu: Ferrule, rng: np.random.Generator, tier: str) -> None:
+    model, feed = layer(rng, 64, "none", ("halves", "none"))
+    engine = gpu.build(model, "--precision", "fp16", "--tier", tier, "--guard", "off")
+    large = gpu.input_flags({name: 300 * x for name, x in feed.items()})
+    assert "'y_q' overflows FP16" in gpu("run", engine, *gpu.device_flags, *large, status=1).stderr

@@ -127,7 +127,7 @@ static double pipeline_microseconds(const Problem *problem, const HopperTiling *
   const double rounds =
       (double)(ceil_div(ceil_div(tiles, p->run), problem->backend->target.processors / cluster) * p->run);
   const double products =
-      t->a.keys * (double)(round_up((int64_t)t->a.depth * p->key_element_bytes, 32) / 2 + t->a.columns) / 32;
+      t->a.keys * (double)(round_up((int64_t)t->a.depth * p->key_element_bytes, 32) + 2ll * t->a.columns) / 64;
   const double softmax = t->a.keys * softmax_per_key + mask_cycles(problem, t);
   const double loads = (t->shared.key_bytes + t->shared.value_bytes) / (cluster * loaded_bytes_per_cycle);
   const double step =

@@ -203,7 +203,7 @@ static void write_rest(KernelWriter *k, const Group *group) {
 }
 
 static void emit(Backend *backend, Block *block, const Group *group, const Configuration *configuration) {
-  static const char *const names[MOST_SIBLINGS] = {"FirstSection", "LastSection"};
+  _Static_assert(MOST_SIBLINGS == 2, "the kernel has a first section and a last");
   const Group product = product_of_group(backend, group);
   const Tiling tiling = tiling_of(configuration);
   GemmParameters p;
@@ -212,7 +212,7 @@ static void emit(Backend *backend, Block *block, const Group *group, const Confi
   const int sections = group->parts.count - 1;
   for (int i = 0; i < sections; ++i) {
     const Group part = group_part(backend, group, 1 + i);
-    write_section(k, names[i], &part, &((const Projection *)group->detail)->sections[i]);
+    write_section(k, i ? "LastSection" : "FirstSection", &part, &((const Projection *)group->detail)->sections[i]);
   }
   write_rest(k, group);
   text_printf(&k->code, "#define ROTARY\nconstexpr int SECTIONS = %d;\n%s", sections,
