@@ -40,6 +40,7 @@ void fold_concats(Pass *pass, Graph *graph);
 void fold_norms(Pass *pass, Graph *graph);
 void ungroup_norms(Pass *pass, Graph *graph);
 void pool_before_products(Pass *pass, Graph *graph);
+void pad_groups(Pass *pass, Graph *graph);
 void hoist_epilogues(Pass *pass, Graph *graph);
 void fold_scales(Pass *pass, Graph *graph);
 void order_epilogues(Pass *pass, Graph *graph);

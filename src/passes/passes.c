@@ -35,6 +35,7 @@ typedef enum PassId {
   HOIST,
   SCALES,
   POOLS,
+  GROUP_COUNTS,
   CONCATS,
   MATMULS,
   RECIPROCALS,
@@ -87,6 +88,7 @@ static const struct {
     [HOIST] = {"hoist", hoist_epilogues, false},
     [SCALES] = {"scales", fold_scales, false},
     [POOLS] = {"pools", pool_before_products, true},
+    [GROUP_COUNTS] = {"group_counts", pad_groups, true},
     [CONCATS] = {"concats", fold_concats, true},
     [MATMULS] = {"matmuls", merge_matmuls, true},
     [RECIPROCALS] = {"reciprocals", multiply_by_reciprocals, true},
@@ -112,6 +114,7 @@ static const PassId schedule[] = {
     JOINS, PICTURES, BATCHES,                              // leave less to copy
     UPSAMPLING, HALVES, PATCHES, HOIST, NORMS, SCALES,     // shape each product and its epilogue
     POOLS, CONCATS,                                        // give pointwise layers less to read
+    GROUP_COUNTS,                                          // let a tactic take any number of groups
     BROADCASTS, FOLD, COMMON, MATMULS, RECIPROCALS,        // merge products
     BROADCASTS, FOLD, SIMPLIFY, COMMON,                    // tidy again
     PRECISION, STATE_TYPES, ROUNDING, PAIRS, REQUANTISE, ORDER, COPIES};

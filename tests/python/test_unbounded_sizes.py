@@ -63,13 +63,34 @@ def test_a_late_layer_is_tuned_at_the_size_that_the_guard_saw(gpu: Ferrule, rng:
 @pytest.mark.kernels
 def test_a_product_on_a_generic_kernel_is_explained(gpu: Ferrule, rng: np.random.Generator, tmp_path) -> None:
     nodes = [
-        node("MatMul", ["a", "a"], ["y"], name="wide"),
+        node("MatMul", ["a", "a"], ["y"], name="tiny"),
         node("MatMul", ["y", "a"], ["z"]),
         node("Conv", ["x", "filters"], ["c"], name="correlate"),
     ]
-    feed = {"a": np.ones((9, 9)), "x": np.ones((1, 4, 9), "f"), "filters": np.ones((4, 4, 3), "f")}
+    feed = {"a": np.ones((9, 2, 2), "f"), "x": np.ones((1, 4, 9), "f"), "filters": np.ones((4, 4, 3), "f")}
     path = tmp_path / "model.onnx"
     path.write_bytes(make_model(nodes, feed, ["z", "c"]).SerializeToString())
     said = gpu("build", path, "-o", tmp_path / "model.engine", "--guard", "off").stderr
-    assert "matmul in node 'wide' and 1 more run on a slow generic kernel, because no tactic multiplies float64" in said
+    assert "matmul in node 'tiny' and 1 more run on a slow generic kernel, because the matrices are too small" in said
     assert "convolution in node 'correlate' runs on a slow generic kernel, because the filters are computed" in said
+
+
+@pytest.mark.kernels
+def test_odd_groups_and_wide_types_have_tactics(gpu: Ferrule, rng: np.random.Generator) -> None:
+    nodes = [
+        node("ConvTranspose", ["x", "up"], ["doubled"], group=74, strides=[2], pads=[1, 1], output_padding=[1]),
+        node("Conv", ["x", "pairs"], ["mixed"], group=37, pads=[1, 1]),
+        node("Transpose", ["a"], ["turned"], perm=[0, 1, 3, 2]),
+        node("MatMul", ["a", "turned"], ["squares"]),
+        node("MatMul", ["a", "b"], ["narrow"]),
+        node("MatMul", ["n", "n"], ["wrapped"]),
+    ]
+    constants = {"up": rng.standard_normal((74, 1, 3), "f"), "pairs": rng.standard_normal((37 * 20, 2, 3), "f")}
+    constants["b"] = rng.standard_normal((3, 20, 11))
+    feed = {"x": rng.standard_normal((2, 74, 9), "f"), "a": rng.standard_normal((2, 3, 70, 20))}
+    feed["n"] = rng.integers(-(2**20), 2**20, (17, 17), np.int32)
+    model = make_model(nodes, feed, ["doubled", "mixed", "squares", "narrow", "wrapped"], constants)
+    engine = gpu.build(model, "--guard", "off")
+    assert not {k["tactic"] for k in gpu.report("inspect", engine)["kernels"]} & {"generic_conv", "generic_matmul"}
+    for got, wanted in zip(gpu.run(engine, feed), onnxruntime_outputs(model, feed), strict=True):
+        np.testing.assert_allclose(got, wanted, rtol=0, atol={"float32": 1e-5, "float64": 1e-12}.get(got.dtype.name, 0))

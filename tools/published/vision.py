@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 from skimage import data
 
-from .case import Array, Case, from_wheel, made_once, relative_error
+from .case import Array, Case, from_wheel, largest_error, made_once
 
 
 def planes(picture: Array, height: int = 0, width: int = 0) -> Array:
@@ -54,13 +54,25 @@ def seed_detector(name: str) -> Any:
     return model
 
 
+def pasted_frames(boxes: Array) -> Array:
+    """The whole pixels that Mask R-CNN stretches each mask over. The least rounding can move an edge by one."""
+    centres, halves = (boxes[:, 2:] + boxes[:, :2]) / 2, (boxes[:, 2:] - boxes[:, :2]) / 2 * np.float32(30 / 28)
+    return np.trunc(np.concatenate([centres - halves, centres + halves], axis=1))
+
+
 def detections_error(got: list[Array], wanted: list[Array]) -> float:
     """Boxes, labels, scores and any masks. Near-equal scores may swap, so each is held against the nearest box."""
     if got[0].shape != wanted[0].shape or not len(wanted[0]):
         return np.inf
     distances = np.linalg.norm(wanted[0][:, None] - got[0], axis=2) + np.where(wanted[1][:, None] == got[1], 0, 1e9)
     nearest = distances.argmin(axis=1)
-    return max(relative_error(a[nearest], b) for a, b in zip(got, wanted, strict=True))
+    got = [array[nearest] for array in got]
+    if len(got) > 3:
+        alike = (pasted_frames(got[0]) == pasted_frames(wanted[0])).all(axis=1)
+        if alike.mean() < 0.9:
+            return np.inf
+        got[3], wanted = got[3][alike], [*wanted[:3], wanted[3][alike]]
+    return largest_error(got, wanted)
 
 
 def detector(folder: Path, name: str, outputs: list[str]) -> Case:

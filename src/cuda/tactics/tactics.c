@@ -8,6 +8,7 @@ extern const Tactic separable_tactic, excite_tactic, rotary_tactic, hopper_rotar
 
 extern const Tactic append_tactic, decode_attention_tactic, few_rows_tactic, quantised_gemm_tactic;
 extern const Tactic mma_stem_tactic, mma_chain_tactic, hopper_gated_tactic;
+extern const Tactic wide_gemm_tactic;
 extern const Tactic recurrent_tactic;
 
 // Best first.
@@ -29,6 +30,7 @@ static const Tactic *const tactics[] = {
     &mma_chain_tactic,
     &mma_gemm_tactic,
     &simt_gemm_tactic,
+    &wide_gemm_tactic,
     &recurrent_tactic,
     &group_norm_tactic,
     &hopper_moments_tactic,
