@@ -84,6 +84,8 @@ typedef struct Candidate {
   Configuration configuration;
   double microseconds; // the cost model's estimate
   double handicap; // the part of that which comes from other kernels, so that timing this one alone does not show it
+  // It is of a kind that the cost model was not fitted to, so it is timed beside the usual number, not in their place.
+  bool unfitted;
 } Candidate;
 
 typedef struct Candidates {

@@ -133,3 +133,35 @@ def test_a_gated_mlp_stores_neither_product(gpu: Ferrule, rng: np.random.Generat
     kernels = hopper_kernels(gpu, model, [feed], "fp16", "--disable-tactics", "hopper_chain")
     gated = [kernel for kernel in kernels if kernel["tactic"] == "hopper_gated"]
     assert gpu.device == "cuda" or [len(kernel["outputs"]) for kernel in gated] == [1]
+
+
+@pytest.mark.slow
+def test_large_weights_go_in_bands_and_the_last_wave_is_split(gpu: Ferrule, rng: np.random.Generator) -> None:
+    """The stand-in has 4 multiprocessors and 1 MB of L2."""
+    shapes = {"split": (630, 4096, 250), "banded": (380, 1024, 760)}
+    feed = {f"{name}_x": normal(rng, rows, depth) for name, (rows, depth, _) in shapes.items()}
+    constants = {f"{name}_w": normal(rng, k, n, scale=k**-0.5) for name, (_, k, n) in shapes.items()}
+    constants |= {f"{name}_b": normal(rng, n) for name, (_, _, n) in shapes.items()}
+    nodes = [helper.make_node("Gemm", [f"{name}_{part}" for part in "xwb"], [name]) for name in shapes]
+    kernels = hopper_kernels(gpu, make_model(nodes, feed, list(shapes), constants), [feed], "fp16", "--guard", "off")
+    configurations = " ".join(kernel["configuration"] for kernel in kernels)
+    assert gpu.device == "cuda" or ("last wave split" in configurations and "in bands of 2" in configurations)
+
+
+@pytest.mark.parametrize("tier", ["hopper", "portable"])
+def test_a_long_sum_in_fp8_keeps_its_small_terms(gpu: Ferrule, rng: np.random.Generator, tier: str) -> None:
+    """Tensor cores drop the low bits of what they add to a large sum, and positive terms all lose in one direction."""
+    depth = 16384
+    codes = rng.integers(0x20, 0x48, (2, 16, depth), np.uint8)
+    x, w = (8 + (codes & 7)) * 2.0 ** ((codes >> 3) - 10.0)
+    nodes = [
+        helper.make_node("QuantizeLinear", ["x", "one", "zero"], ["q"]),
+        helper.make_node("DequantizeLinear", ["q", "one", "zero"], ["a"]),
+        helper.make_node("DequantizeLinear", ["w", "one", "zero"], ["b"]),
+        helper.make_node("MatMul", ["a", "b"], ["y"]),
+    ]
+    fp8, feed = helper.tensor_dtype_to_np_dtype(onnx.TensorProto.FLOAT8E4M3FN), {"x": np.tile(x, (4, 1)).astype("f")}
+    constants = {"one": np.array(1, "f"), "zero": np.zeros((), fp8), "w": codes[1].T.copy().view(fp8)}
+    engine = gpu.build(make_model(nodes, feed, ["y"], constants), "--precision", "fp16", "--tier", tier)
+    np.testing.assert_allclose(gpu.run(engine, feed)[0], feed["x"] @ w.T, rtol=2e-3)
+    assert any("e4m3fn" in kernel["configuration"] for kernel in gpu.report("inspect", engine)["kernels"])

@@ -32,6 +32,17 @@ static int shortlist_length(const Tuner *tuner, const Problem *problem) {
   return (int)ceil_div(shortlist_lengths[level], thrift && level < EXHAUSTIVE_LEVEL ? thrift : 1);
 }
 
+typedef struct Shortlist {
+  int length, seen, fitted, unfitted;
+} Shortlist;
+
+// Is shown the candidates, best first. An unfitted one must rank within the length, and they add at most half to it.
+static bool admits(Shortlist *list, const Candidate *candidate) {
+  ++list->seen;
+  if (!candidate->unfitted) return list->fitted++ < list->length;
+  return list->seen <= list->length && 2 * list->unfitted++ < list->length;
+}
+
 // True of an offer that is not worth compiling.
 static bool is_hopeless(const Tuner *tuner, const Problem *problem) {
   return problem->parts.count && tuner->backend->options->level < EXHAUSTIVE_LEVEL &&
@@ -71,10 +82,10 @@ static void enter(Tuner *tuner, Contests *contests, Problem *problem) {
   prefer_winner_of_model(problem);
   // Further points add fewer of their own, since they also time what the others brought.
   const int wanted = shortlist_length(tuner, problem);
-  const int count = (int)min_i64(contest->problems.count ? (wanted + 2) / 3 : wanted, problem->candidates.list.count);
+  Shortlist shortlist = {.length = contest->problems.count ? (wanted + 2) / 3 : wanted};
   vec_push(tuner->arena, &contest->problems, problem);
-  for (const Candidate *c = problem->candidates.list.items; c < problem->candidates.list.items + count; ++c) {
-    if (table_get(&contest->entries, &c->configuration, sizeof c->configuration)) continue;
+  vec_each (c, &problem->candidates.list) {
+    if (!admits(&shortlist, c) || table_get(&contest->entries, &c->configuration, sizeof c->configuration)) continue;
     const int entry = trial_add(contest->trial, problem->group->tactic->configure ? &c->configuration : NULL);
     table_put(&contest->entries, &c->configuration, sizeof c->configuration,
               arena_copy(tuner->arena, &entry, sizeof entry));
@@ -157,12 +168,11 @@ static void solve_on_card(void *argument) {
   Arena *arena = arena_open();
   trial_prepare(trial, arena, problem->point);
   Vec(Runner) runners = {0};
-  int tried = 0;
+  Shortlist shortlist = {.length = shortlist_length(contest->tuner, problem)};
   vec_each (candidate, &problem->candidates.list) {
     const int *entry = table_get(&contest->entries, &candidate->configuration, sizeof candidate->configuration);
     if (!entry || flaw_of(trial_backend(trial), trial_steps(trial, *entry)) == FLAW_CANNOT_RUN) continue;
-    if (tried++ == shortlist_length(contest->tuner, problem)) break;
-    if (!passes_check(contest, *entry)) continue;
+    if (!admits(&shortlist, candidate) || !passes_check(contest, *entry)) continue;
     const Runner runner = {candidate, *entry, trial_time(trial, *entry, estimate_of(problem), QUICK_REPLAYS)};
     const Label *label = first_label(trial_steps(trial, *entry));
     if (options->level >= 4)
@@ -173,10 +183,10 @@ static void solve_on_card(void *argument) {
   }
   if (runners.items) {
     choose_winner(contest, runners.items, runners.count);
-  } else if (tried && problem->parts.count) {
+  } else if (shortlist.seen && problem->parts.count) {
     problem->best = problem->candidates.list.items;
     problem->microseconds = REJECTED_MICROSECONDS;
-  } else if (tried) {
+  } else if (shortlist.seen) {
     fail(FERRULE_CHECK_FAILED, "tactic %s disagrees with the generic kernels in every configuration",
          problem->group->tactic->name);
   }

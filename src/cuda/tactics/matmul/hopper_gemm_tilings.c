@@ -307,7 +307,7 @@ typedef struct Extras {
 static Extras extras_of(Backend *backend, const Gemm *gemm) {
   enum { WIDE_COLUMNS = 2048, NARROW_COLUMNS = 48, MANY_TAPS = 9, DEEP_BYTES = 8 << 10 };
   // A split last wave takes a workspace as large as a wave's sums, which only a long kernel repays.
-  const double long_operations = 4e10;
+  const double long_operations = 3e8 * backend->target.processors;
   const int64_t columns = backend_typical(backend, gemm->columns);
   const double rows = (double)backend_typical(backend, gemm_places(gemm, false));
   const double operations = 2 * rows * (double)columns * (double)column_bytes(gemm) / dtype_bytes(gemm->format.storage);
@@ -318,10 +318,11 @@ static Extras extras_of(Backend *backend, const Gemm *gemm) {
                   .tail = !gemm->batched && operations >= long_operations};
 }
 
+static bool is_usual_split(const Tiling *t) { return t->columns <= 128 && (t->split & (t->split - 1)) == 0; }
+
 static bool is_worth_trying(const Tiling *t, const Extras *extras, int64_t columns) {
-  const bool usual_split = t->columns <= 128 && (t->split & (t->split - 1)) == 0;
   if (t->columns > round_up(columns, t->columns == 64 ? 64 : t->columns % 32 ? 16 : 32)) return false;
-  if (t->split > 1 && (t->turns || t->groups > 2 || !(usual_split || extras->deep))) return false;
+  if (t->split > 1 && (t->turns || t->groups > 2 || !(is_usual_split(t) || extras->deep))) return false;
   if (t->paired && (t->groups == 1 || t->occupancy > 1)) return false;
   const bool large_tile = t->groups > 1 && t->occupancy == 1 && t->columns >= 128 && t->split == 1 && !t->resident;
   return (!t->banded || (extras->bands && large_tile)) && (!t->tail || (extras->tail && large_tile));
@@ -342,8 +343,10 @@ static void offer_tiles(Backend *backend, const Group *group, Bindings *shapes, 
       t.occupancy = tile->occupancy, t.turns = tile->turns;
       t.strips = n / COUNT_OF(ways) & 1, t.banded = n / COUNT_OF(ways) >> 1 & 1, t.tail = n / COUNT_OF(ways) >> 2;
       GemmParameters p;
-      if (is_worth_trying(&t, &extras, columns) && gemm_resources(backend, group, &t, &p))
-        vec_push(backend->arena, &candidates->list, estimate(backend, group, &p, shapes));
+      if (!is_worth_trying(&t, &extras, columns) || !gemm_resources(backend, group, &t, &p)) continue;
+      Candidate candidate = estimate(backend, group, &p, shapes);
+      candidate.unfitted = tiles != tiles_for_all || t.banded || t.tail || (t.split > 1 && !is_usual_split(&t));
+      vec_push(backend->arena, &candidates->list, candidate);
     }
 }
 

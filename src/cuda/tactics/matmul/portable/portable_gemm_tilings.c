@@ -145,7 +145,8 @@ static PortableGemmWork work_of(const Backend *backend, const Group *group, cons
 static Candidate estimate(Backend *backend, const Group *group, const BlockParameters *p, Bindings *shapes) {
   const double needless_us = 10; // for a split that these shapes do not use
   const PortableGemmWork w = work_of(backend, group, p, shapes);
-  Candidate candidate = {.microseconds = portable_gemm_microseconds(&portable_gemm_costs, &w)};
+  Candidate candidate = {.microseconds = portable_gemm_microseconds(&portable_gemm_costs, &w),
+                         .unfitted = p->tiling.direct};
   if (p->tiling.split && w.pieces == 1) candidate.microseconds += needless_us;
   memcpy(candidate.configuration.knobs, &p->tiling, sizeof p->tiling);
   if (tactic_logs_costs(backend))
