@@ -243,7 +243,10 @@ static void search_quickly(void *argument) {
   Inquiry *inquiry = &search->inquiry;
   Arena *scratch = arena_open();
   inquiry->decisions = decisions_record(scratch, inquiry->job, inquiry->c);
-  search->found = !agrees(inquiry, inquiry->base) && blame_precision(inquiry, search->choices);
+  Inquiry exact = *inquiry;
+  exact.place = ON_EXACT_SIMULATION;
+  search->found =
+      agrees(&exact, inquiry->base) && !agrees(inquiry, inquiry->base) && blame_precision(inquiry, search->choices);
   arena_close(scratch);
 }
 

@@ -62,5 +62,6 @@ typedef struct Decisions Decisions;
 
 Decisions *decisions_record(Arena *arena, const Job *job, const Case *c);
 
-// Whether a candidate for ON_SIMULATION agrees with the reference on the case, if it takes the same decisions.
+// Whether a simulated candidate agrees with the reference on the case, if it takes the same decisions. Try one for
+// ON_EXACT_SIMULATION first.
 bool decisions_agree(Decisions *decisions, const Candidate *simulated, Limits limits);

@@ -4,7 +4,8 @@
 
 const Layer *scheme_find_layer(const Layers *layers, const SchemeTensor *tensor, const SchemeLayer *wanted) {
   const Layer *layer = table_get_string(&layers->by_key, wanted->key);
-  if (!layer || layer->unfit || layer->channels != tensor->channels || layer->columns != wanted->columns)
+  if (!layer || layer->unfit || layer->channels != tensor->channels || layer->columns != wanted->columns ||
+      (tensor->ungated_scales && !layer_ungated_input(layer)))
     fail(FERRULE_INVALID_ARGUMENT, "the engine was calibrated for another model: this one has no layer like its '%s'",
          wanted->key);
   return layer;
@@ -24,9 +25,31 @@ static void redirect_residuals(Graph *g, const SchemeTensor *tensor, const Layer
   }
 }
 
+// The pool and the gate then read a byte for each element.
+static void quantise_ungated(const SchemeTensor *tensor, Value *x) {
+  Graph *g = rewrite_at(x->node->next);
+  Arena *arena = g->module->arena;
+  float *inverse = arena_new(arena, float, tensor->channels);
+  for (int64_t c = 0; c < tensor->channels; ++c) inverse[c] = 1 / tensor->ungated_scales[c];
+  const float *scales = arena_copy(arena, tensor->ungated_scales, (size_t)tensor->channels * sizeof(float));
+  g->module->origin = x->node->origin;
+  Value *one = op_number(g, DTYPE_F32, 1), *zero = op_number(g, tensor->ungated_type, 0);
+  Value *evened = op_mul(g, x, op_along(g, inverse, tensor->channels, 1, x->shape.rank));
+  Value *codes = op_quantize(g, evened, one, zero, true);
+  if (x->name) codes->name = arena_printf(arena, "%s (quantised)", x->name);
+  g->module->origin = (Origin){0};
+  Value *decoded =
+      op_mul(g, op_dequantize(g, codes, one, zero), op_along(g, scales, tensor->channels, 1, x->shape.rank));
+  for (Use *use = x->uses, *next; use; use = next) {
+    next = use->next;
+    if (use->node != evened->node) node_set_input(use->node, use->index, decoded);
+  }
+}
+
 // Returns what the layers read in place of the tensor.
 static Value *quantise_tensor(const SchemeTensor *tensor, const Layer *layer) {
   Value *x = layer->node->inputs[0];
+  if (tensor->ungated_scales) quantise_ungated(tensor, layer_ungated_input(layer));
   Node *place = x->node->next;
   while (place->op == OP_INPUT) place = place->next;
   Graph *g = rewrite_at(place);
@@ -61,7 +84,8 @@ static void quantise_layer(const Layer *layer, const SchemeTensor *tensor, const
   const float *scales = arena_copy(arena, entry->scales, (size_t)layer->columns * sizeof(float));
   const DType type = weight_type(tensor->type);
   Value *w = op_dequantize(g, op_constant(g, type, &shape, rounded.codes),
-                           op_along(g, scales, layer->columns, !conv, shape.rank), op_number(g, type, 0));
+                           op_along(g, scales, layer->columns, weights_column_axis(product, shape.rank), shape.rank),
+                           op_number(g, type, 0));
   node_set_input(product, 0, decoded);
   node_set_input(product, 1, op_broadcast(g, w, &product->inputs[1]->shape));
   if (rounded.bias) add_bias(product, layer, rounded.bias);
@@ -89,10 +113,12 @@ void scheme_apply(const Scheme *scheme, Module *module) {
   if (!scheme) return;
   Arena *scratch = arena_open();
   const Layers layers = layers_find(scratch, module);
+  vec_each (tensor, &scheme->tensors)
+    vec_each (entry, &tensor->layers) scheme_find_layer(&layers, tensor, entry);
   vec_each (tensor, &scheme->tensors) {
     Table decodings = {.arena = scratch};
     vec_each (entry, &tensor->layers) {
-      const Layer *layer = scheme_find_layer(&layers, tensor, entry);
+      const Layer *layer = table_get_string(&layers.by_key, entry->key);
       const Value *x = layer->node->inputs[0];
       if (layer->scores) {
         quantise_scores(layer->node, tensor->type, (float[]){tensor->scale, entry->scales[0]});

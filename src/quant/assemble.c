@@ -57,14 +57,14 @@ static bool find_summand(Arena *arena, const Table *members, Value *value, int m
 // The summed variance of the codes in one of the layer's sums.
 static double code_power(const Member *m) {
   const Statistics *statistics = m->site->statistics;
-  if (!statistics || !statistics->count) return (double)(m->layer->channels * m->layer->taps);
+  if (!statistics || !statistics->count) return (double)(m->layer->depth * m->layer->taps);
   double power = 0;
   for (int64_t c = 0; c < m->layer->channels; ++c) {
     const double mean = statistics->channels[c].sum / statistics->count;
     const double step = (double)m->tensor->scale * (m->tensor->spread ? m->tensor->spread[c] : 1);
     power += fmax(statistics->channels[c].squares / statistics->count - mean * mean, 0) / (step * step);
   }
-  return power * (double)m->layer->taps;
+  return power * (double)m->layer->taps / (double)m->layer->groups;
 }
 
 static double unit_of(const Member *m, int64_t column) {
@@ -110,7 +110,7 @@ Scheme *assemble(Arena *arena, const Calibrator *c, const Site *only) {
     Member a, b;
     if (find_summand(arena, &members, node->inputs[0], MOST_MAPS, &a) &&
         find_summand(arena, &members, node->inputs[1], MOST_MAPS, &b) && a.tensor->type == b.tensor->type &&
-        a.layer->node->op == b.layer->node->op)
+        a.layer->node->op == b.layer->node->op && a.layer->groups == 1 && b.layer->groups == 1)
       match_scales(arena, &a, &b);
   }
   return scheme;

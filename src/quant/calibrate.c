@@ -46,7 +46,7 @@ static bool shares_with_residuals(const Site *site) {
 
 static bool has_finite_weights(const Layer *layer) {
   float poison = 0;
-  for (int64_t c = 0; c < layer->channels; ++c)
+  for (int64_t c = 0; c < layer->depth; ++c)
     for (int64_t column = 0; column < layer->columns; ++column)
       for (int64_t tap = 0; tap < layer->taps; ++tap) poison += layer_weight(layer, column, c, tap) * 0;
   return poison == 0;
@@ -97,6 +97,8 @@ static void prepare_statistics(Calibrator *c, bool for_cache) {
     const Layer *layer = site->layers.items[0];
     if (layer->scores) continue;
     c->statistics[site->value->id] = site->statistics = statistics_create(c->arena, layer->axis, layer->channels);
+    const Value *ungated = layer_ungated_input(layer);
+    if (ungated) c->statistics[ungated->id] = site->ungated = statistics_create(c->arena, layer->axis, layer->channels);
   }
   vec_each (site, &c->sites) {
     if (!site_is_attention(site)) continue;

@@ -1,4 +1,5 @@
 // Writes a model with a scheme's QuantizeLinear and DequantizeLinear nodes. It computes what apply.c builds.
+#include "passes/precision/quantised.h"
 #include "quant/model_edit.h"
 #include "quant/quant.h"
 
@@ -15,12 +16,13 @@ typedef struct Exporter {
   const char *domain; // of the Q/DQ nodes
   Table layers;       // from a node to its Quantised
   Table residuals;    // from a tensor's name to the Quantised of a layer that reads it
+  Table ungated;      // likewise, for a layer that reads it through a gate
   Table made;         // from a tensor's name and a role to the name of what plays that role
 } Exporter;
 
 static const char *floats(const Exporter *e, const char *base, const char *role, const float *data, int64_t count,
                           int rank) {
-  const int64_t dims[MAX_RANK] = {count, 1, 1, 1};
+  const int64_t dims[MAX_RANK] = {count, 1, 1, 1, 1};
   return edit_add_constant(e->edit, base, role, DTYPE_F32, rank, dims, data);
 }
 
@@ -79,6 +81,21 @@ static const char *residual(Exporter *e, const Quantised *q, const char *x) {
   return remember(e, x, "residual", cast(e, y, DTYPE_F32, declared_type(q)));
 }
 
+static const char *ungated(Exporter *e, const Quantised *q, const char *x) {
+  if (recall(e, x, "ungated")) return recall(e, x, "ungated");
+  const SchemeTensor *tensor = q->tensor;
+  const char *scales = floats(e, x, "scale", tensor->ungated_scales, tensor->channels, 1);
+  NewNode node = {
+      "QuantizeLinear",
+      e->domain,
+      {cast(e, x, declared_type(q), DTYPE_F32), scales, zeros(e, x, tensor->ungated_type, tensor->channels, 1)},
+      .attribute = "axis",
+      .value = 1};
+  node.inputs[0] = edit_add_node(e->edit, &node);
+  node.op_type = "DequantizeLinear";
+  return remember(e, x, "ungated", cast(e, edit_add_node(e->edit, &node), DTYPE_F32, declared_type(q)));
+}
+
 static const char *weights(const Exporter *e, const Quantised *q, const OnnxNode *node, const uint8_t *codes) {
   const Layer *layer = q->layer;
   const Shape *shape = &layer->node->inputs[1]->shape;
@@ -97,7 +114,7 @@ static const char *weights(const Exporter *e, const Quantised *q, const OnnxNode
                                floats(e, name, "scale", q->entry->scales, layer->columns, rank > 1),
                                zeros(e, name, type, layer->columns, rank > 1)},
                               .attribute = "axis",
-                              .value = conv ? 0 : rank - 1};
+                              .value = weights_column_axis(layer->node, rank)};
   return cast(e, edit_add_node(e->edit, &dequantize), DTYPE_F32, declared_type(q));
 }
 
@@ -165,6 +182,8 @@ static void write_node(Exporter *e, const OnnxNode *node) {
   const bool adds = !strcmp(node->op_type, "Add") || !strcmp(node->op_type, "Sum");
   for (int i = 0; adds && i < node->input_count; ++i)
     if ((q = table_get_string(&e->residuals, node->inputs[i]))) edited.inputs[i] = residual(e, q, node->inputs[i]);
+  for (int i = 0; i < node->input_count; ++i)
+    if ((q = table_get_string(&e->ungated, node->inputs[i]))) edited.inputs[i] = ungated(e, q, node->inputs[i]);
   edit_keep_node(e->edit, &edited);
 }
 
@@ -177,8 +196,9 @@ static bool is_attention_without_past(const OnnxNode *node) {
 static Table products_by_key(Arena *arena, const OnnxGraph *graph) {
   Table nodes = {.arena = arena};
   for (const OnnxNode *node = graph->nodes; node < graph->nodes + graph->node_count; ++node) {
-    if (*node->domain || (strcmp(node->op_type, "Conv") != 0 && strcmp(node->op_type, "Gemm") != 0 &&
-                          strcmp(node->op_type, "MatMul") != 0 && !is_attention_without_past(node)))
+    if (*node->domain || (strcmp(node->op_type, "Conv") != 0 && strcmp(node->op_type, "ConvTranspose") != 0 &&
+                          strcmp(node->op_type, "Gemm") != 0 && strcmp(node->op_type, "MatMul") != 0 &&
+                          !is_attention_without_past(node)))
       continue;
     const char *key = node->name;
     for (int n = 2; table_get_string(&nodes, key); ++n) key = arena_printf(arena, "%s#%d", node->name, n);
@@ -199,12 +219,15 @@ static bool place_layers(Exporter *e, const Scheme *scheme, const Module *module
       const OnnxNode *node = table_get_string(&nodes, entry->key);
       if (!node)
         fail(FERRULE_UNSUPPORTED,
-             "layer '%s' is not a Conv, Gemm, MatMul or Attention of the main graph; pin it to fp16 to export the rest",
+             "layer '%s' is not a convolution, Gemm, MatMul or Attention of the main graph; pin it to fp16 to export "
+             "the rest",
              entry->key);
       const Quantised *q =
           arena_copy(arena, &(Quantised){tensor, entry, scheme_find_layer(&layers, tensor, entry)}, sizeof *q);
       table_put_pointer(&e->layers, node, q);
       if (tensor->residual) table_put_string(&e->residuals, node->inputs[0], q);
+      const char *gated = tensor->ungated_scales ? layer_ungated_input(q->layer)->name : NULL;
+      if (gated) table_put_string(&e->ungated, gated, q);
     }
   }
   return fp8;
@@ -214,7 +237,7 @@ void scheme_export(const Scheme *scheme, const OnnxModel *model, const Module *m
   Arena *arena = arena_open();
   Cleanup note;
   note_push(&note, arena_printf(arena, "exporting %s", path));
-  Exporter e = {edit_begin(arena, model), NULL, {.arena = arena}, {.arena = arena}, {.arena = arena}};
+  Exporter e = {edit_begin(arena, model), NULL, {.arena = arena}, {.arena = arena}, {.arena = arena}, {.arena = arena}};
   if (place_layers(&e, scheme, module)) edit_raise_opset(e.edit, OPSET_FOR_FP8);
   // Before that opset, only ONNX Runtime's own operators take a scale for each column.
   if (e.edit->opset < OPSET_FOR_AXES) e.domain = e.edit->extra_domain = "com.microsoft";

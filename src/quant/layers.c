@@ -12,7 +12,8 @@ static bool describe_matrix(Layer *layer, const Shape *shape, const Strided *wal
   if (!size_is_constant(shape->dims[last]) || !size_is_constant(shape->dims[last - 1])) return false;
   static const int64_t only_tap = 0;
   layer->columns = shape->dims[last].constant;
-  layer->channels = shape->dims[last - 1].constant;
+  layer->channels = layer->depth = shape->dims[last - 1].constant;
+  layer->groups = 1;
   layer->column_stride = walk->strides[last].constant;
   layer->channel_stride = walk->strides[last - 1].constant;
   layer->taps = 1;
@@ -22,10 +23,13 @@ static bool describe_matrix(Layer *layer, const Shape *shape, const Strided *wal
 
 static bool describe_filters(Arena *arena, Layer *layer, const Shape *shape, const Strided *walk) {
   if (!shape_is_constant(shape)) return false;
-  layer->columns = shape->dims[0].constant;
-  layer->channels = shape->dims[1].constant;
-  layer->column_stride = walk->strides[0].constant;
-  layer->channel_stride = walk->strides[1].constant;
+  const int across = weights_column_axis(layer->node, shape->rank);
+  layer->groups = layer->node->as.conv.groups;
+  layer->columns = shape->dims[across].constant;
+  layer->depth = shape->dims[!across].constant;
+  layer->channels = layer->depth * layer->groups;
+  layer->column_stride = walk->strides[across].constant;
+  layer->channel_stride = walk->strides[!across].constant;
   layer->taps = shape_product(shape, 2, shape->rank).constant;
   int64_t *offsets = arena_new(arena, int64_t, layer->taps);
   for (int64_t tap = 0; tap < layer->taps; ++tap) {
@@ -58,9 +62,39 @@ static const char *describe_scores(Layer *layer) {
   const Size depth = queries->dims[queries->rank - 1];
   layer->scores = true;
   layer->axis = queries->rank - 1;
-  layer->columns = layer->taps = 1;
-  layer->channels = depth.constant;
+  layer->columns = layer->groups = layer->taps = 1;
+  layer->channels = layer->depth = depth.constant;
   return size_is_constant(depth) && depth.constant ? NULL : "its heads have no constant size";
+}
+
+static bool is_spread_over_positions(Value *value) {
+  const unsigned positions = (1u << value->shape.rank) - 4;
+  return value->shape.rank > 2 && (repeated_axes(value) & positions) && !(repeated_axes(value) & 2);
+}
+
+// True for one of the small layers of a squeeze-and-excite block.
+static bool computes_gate(const Node *product) {
+  enum { MOST_STEPS = 24 };
+  const Value *value = product->outputs[0];
+  for (int step = 0; step < MOST_STEPS && value->uses; ++step) {
+    const Node *next = value->uses->node;
+    if (next->op != OP_MAP && next->op != OP_VIEW && !is_product(next)) return false;
+    if (next->op == OP_VIEW && is_spread_over_positions(next->outputs[0]))
+      return next->outputs[0]->uses && node_is_map(next->outputs[0]->uses->node, SCALAR_MUL);
+    value = next->outputs[0];
+  }
+  return false;
+}
+
+Value *layer_ungated_input(const Layer *layer) {
+  const Value *gated = layer->node->inputs[0];
+  for (int i = 0; layer->node->op == OP_CONV && is_map(gated, SCALAR_MUL) && i < 2; ++i) {
+    Value *x = operand(gated, i), *gate = operand(gated, !i);
+    bool fits = is_spread_over_positions(gate) && !value_is(beneath_views(gate), OP_CONSTANT) && value_is(x, OP_MAP);
+    for_each_use (use, x) fits &= use->node == gated->node || use->node->op == OP_REDUCE || use->node->op == OP_WINDOW;
+    if (fits) return x;
+  }
+  return NULL;
 }
 
 static const char *describe(Arena *arena, Layer *layer, const bool *varies) {
@@ -68,7 +102,7 @@ static const char *describe(Arena *arena, Layer *layer, const bool *varies) {
   if (computes_scores(node, varies)) return describe_scores(layer);
   const char *unfit = product_unfit_for_8_bits(node, false);
   if (unfit) return unfit;
-  if (node->op == OP_CONV && node->as.conv.groups != 1) return "grouped convolutions are not calibrated";
+  if (computes_gate(node)) return "it computes a gate, with too little work to gain";
   const Shape *shape = &node->inputs[1]->shape;
   Strided walk;
   Value *source = value_view_source(node->inputs[1], &walk);
@@ -86,7 +120,7 @@ static const char *describe(Arena *arena, Layer *layer, const bool *varies) {
     return "its second operand is not a constant matrix";
   layer->weights = (const float *)tensor.data + walk.offset.constant;
   layer->axis = product_column_axis(node);
-  return layer->channels * layer->taps > MOST_INTEGER_DEPTH ? "its sums could overflow 32 bits" : NULL;
+  return layer->depth * layer->taps > MOST_INTEGER_DEPTH ? "its sums could overflow 32 bits" : NULL;
 }
 
 static const char *unique_key(Arena *arena, Table *taken, const Node *node) {

@@ -11,9 +11,10 @@ typedef struct Layer {
   // It multiplies an attention's queries by its keys, which stand for its weights: one column, with one scale.
   bool scores;
   int axis; // of the channels in its input, and of the columns in its result
-  int64_t columns, channels, taps;
+  // Columns and channels are counted through all the groups. A column reads the `depth` channels of its own group.
+  int64_t columns, channels, groups, depth, taps;
   const float *weights;
-  int64_t column_stride, channel_stride;
+  int64_t column_stride, channel_stride; // the second is that of a channel within its group
   const int64_t *tap_offsets;
 } Layer;
 
@@ -25,12 +26,25 @@ typedef struct Layers {
 // Those of the main graph, in order.
 Layers layers_find(Arena *arena, const Module *module);
 
+// The first channel that a column reads, and the first column that reads a channel.
+static inline int64_t layer_first_channel(const Layer *layer, int64_t column) {
+  return column / (layer->columns / layer->groups) * layer->depth;
+}
+static inline int64_t layer_first_column(const Layer *layer, int64_t channel) {
+  return channel / layer->depth * (layer->columns / layer->groups);
+}
+
+// `channel` counts from the column's first.
 static inline float layer_weight(const Layer *layer, int64_t column, int64_t channel, int64_t tap) {
   return layer->weights[column * layer->column_stride + channel * layer->channel_stride + layer->tap_offsets[tap]];
 }
 
 // The largest magnitude among the taps.
 float layer_peak(const Layer *layer, int64_t column, int64_t channel);
+
+// If a convolution's input is a tensor times a gate for each of its channels, and nothing else but pools reads that
+// tensor, returns it; or else NULL.
+Value *layer_ungated_input(const Layer *layer);
 
 // True if the use is an addition of the tensor and another one that is computed.
 bool is_residual_use(const Use *use);

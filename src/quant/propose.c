@@ -13,7 +13,7 @@
 static const struct {
   double range, weight;
 } exponents[] = {{0, 0}, {0.35, 0.35}, {0.5, 0.5}, {0.65, 0.35}, {0.8, 0.2}, {0.5, 0}, {0.75, 0}, {1, 0}};
-enum { SPREADS = COUNT_OF(exponents) };
+enum { SPREADS = COUNT_OF(exponents), BY_RANGE = SPREADS - 1 };
 
 #define QUIETEST 0.125
 // The tensor's one scale is fitted to the samples too.
@@ -49,9 +49,11 @@ static Worth weigh(Arena *arena, const Site *site) {
     double *power = arena_new(arena, double, channels);
     worth.signals[i] = 0x1p-100;
     for (int64_t c = 0; c < channels; ++c) {
-      for (int64_t column = 0; column < layer->columns; ++column)
+      const int64_t first = layer_first_column(layer, c), end = first + layer->columns / layer->groups,
+                    own = c % layer->depth;
+      for (int64_t column = first; column < end; ++column)
         for (int64_t tap = 0; tap < layer->taps; ++tap) {
-          const double w = fabsf(layer_weight(layer, column, c, tap));
+          const double w = fabsf(layer_weight(layer, column, own, tap));
           power[c] += w * w;
           worth.peak[c] = w > worth.peak[c] ? w : worth.peak[c];
         }
@@ -81,17 +83,18 @@ static double median(Arena *arena, const double *numbers, int64_t count) {
 // A channel that the samples left quiet may yet speak, so none counts as far smaller than the usual one. Had
 // its largest sample been left out, its spread would have been smaller and that sample further out: a new one may do
 // the same.
-static void make_spreads(Arena *arena, const Site *site, const Worth *worth, float **spreads, float **surprises) {
-  const int64_t channels = site->statistics->channel_count;
+static void make_spreads(Arena *arena, const Statistics *statistics, const Worth *worth, float **spreads,
+                         float **surprises) {
+  const int64_t channels = statistics->channel_count;
   double *ranges = arena_new(arena, double, channels);
-  for (int64_t c = 0; c < channels; ++c) ranges[c] = site->statistics->channels[c].largest;
+  for (int64_t c = 0; c < channels; ++c) ranges[c] = statistics->channels[c].largest;
   const double usual_range = median(arena, ranges, channels), usual_peak = median(arena, worth->peak, channels);
   for (int i = 0; i < SPREADS; ++i) {
     spreads[i] = arena_new(arena, float, channels);
-    surprises[i] = site->statistics->additions > 1 ? arena_new(arena, float, channels) : NULL;
+    surprises[i] = statistics->additions > 1 ? arena_new(arena, float, channels) : NULL;
     for (int64_t c = 0; c < channels; ++c) {
       const double range = fmax(ranges[c] / usual_range, QUIETEST);
-      const double without = fmax(site->statistics->channels[c].runner_up / usual_range, QUIETEST);
+      const double without = fmax(statistics->channels[c].runner_up / usual_range, QUIETEST);
       spreads[i][c] =
           (float)(pow(range, exponents[i].range) / pow(fmax(worth->peak[c] / usual_peak, 0x1p-8), exponents[i].weight));
       if (surprises[i]) surprises[i][c] = (float)pow(range / without, exponents[i].range + LEAST_SURPRISE);
@@ -102,19 +105,38 @@ static void make_spreads(Arena *arena, const Site *site, const Worth *worth, flo
 // Adds what rounding the layer's weights would do under each spread.
 static void add_weight_noise(const Layer *layer, const Worth *worth, double signal, float *const *spreads,
                              double *noise) {
-  double steps[SPREADS] = {0}, power[SPREADS] = {0};
-  for (int64_t column = 0; column < layer->columns; ++column) {
-    float peaks[SPREADS] = {0};
-    for (int64_t c = 0; c < layer->channels; ++c) {
-      const float peak = layer_peak(layer, column, c);
-      for (int i = 0; i < SPREADS; ++i) peaks[i] = peak * spreads[i][c] > peaks[i] ? peak * spreads[i][c] : peaks[i];
+  const int64_t columns = layer->columns / layer->groups;
+  for (int64_t group = 0, first = 0; group < layer->groups; ++group, first += layer->depth) {
+    double steps[SPREADS] = {0}, power[SPREADS] = {0};
+    for (int64_t column = group * columns; column < (group + 1) * columns; ++column) {
+      float peaks[SPREADS] = {0};
+      for (int64_t c = first; c < first + layer->depth; ++c) {
+        const float peak = layer_peak(layer, column, c - first);
+        for (int i = 0; i < SPREADS; ++i) peaks[i] = peak * spreads[i][c] > peaks[i] ? peak * spreads[i][c] : peaks[i];
+      }
+      for (int i = 0; i < SPREADS; ++i) steps[i] += pow((double)peaks[i] / INT8_MAX, 2);
     }
-    for (int i = 0; i < SPREADS; ++i) steps[i] += pow((double)peaks[i] / INT8_MAX, 2);
+    for (int i = 0; i < SPREADS; ++i) {
+      for (int64_t c = first; c < first + layer->depth; ++c) power[i] += worth->variance[c] / pow(spreads[i][c], 2);
+      noise[i] += steps[i] / 12 * (double)layer->taps * power[i] / signal;
+    }
   }
-  for (int i = 0; i < SPREADS; ++i) {
-    for (int64_t c = 0; c < layer->channels; ++c) power[i] += worth->variance[c] / pow(spreads[i][c], 2);
-    noise[i] += steps[i] / 12 * (double)layer->taps * power[i] / signal;
-  }
+}
+
+// Nothing sums over this tensor's channels, so each has a scale of its own.
+static void propose_ungated(Arena *arena, const Statistics *statistics, Method method, SchemeTensor *tensor) {
+  Arena *scratch = arena_open();
+  const Worth worth = {.peak = arena_new(scratch, double, tensor->channels)};
+  float *spreads[SPREADS], *surprises[SPREADS];
+  make_spreads(scratch, statistics, &worth, spreads, surprises);
+  tensor->ungated_type = statistics->has_negatives ? DTYPE_I8 : DTYPE_U8;
+  const int steps = (int)dtype_info(tensor->ungated_type)->highest;
+  const Range range =
+      range_choose(statistics, method, steps, (Weighting){spreads[BY_RANGE], surprises[BY_RANGE], NULL});
+  tensor->ungated_scales = arena_new(arena, float, tensor->channels);
+  for (int64_t c = 0; c < tensor->channels; ++c)
+    tensor->ungated_scales[c] = (float)(range.limit / steps) * spreads[BY_RANGE][c];
+  arena_close(scratch);
 }
 
 static void propose_measured(Arena *arena, const Site *site, Method method, Proposal *proposal) {
@@ -125,7 +147,7 @@ static void propose_measured(Arena *arena, const Site *site, Method method, Prop
   const Worth worth = weigh(scratch, site);
   float *spreads[SPREADS], *surprises[SPREADS];
   double noise[SPREADS] = {0};
-  make_spreads(scratch, site, &worth, spreads, surprises);
+  make_spreads(scratch, site->statistics, &worth, spreads, surprises);
   for (int i = 0; i < site->layers.count; ++i)
     add_weight_noise(site->layers.items[i], &worth, worth.signals[i], spreads, noise);
   // Through a view, a spread would keep the quantising out of the epilogue that makes the tensor.
@@ -141,6 +163,7 @@ static void propose_measured(Arena *arena, const Site *site, Method method, Prop
   }
   if (best) tensor->spread = arena_copy(arena, spreads[best], (size_t)tensor->channels * sizeof(float));
   proposal->noise = noise[best];
+  if (site->ungated) propose_ungated(arena, site->ungated, method, tensor);
   arena_close(scratch);
 }
 
@@ -180,8 +203,9 @@ static SchemeLayer scale_weights(Arena *arena, const Layer *layer, const SchemeT
   const float most = (float)dtype_info(weight_type(tensor->type))->highest;
   for (int64_t column = 0; column < layer->columns; ++column) {
     float peak = 0x1p-40F;
-    for (int64_t c = 0; c < layer->channels; ++c) {
-      const float found = layer_peak(layer, column, c) * (tensor->spread ? tensor->spread[c] : 1);
+    const float *spread = tensor->spread ? tensor->spread + layer_first_channel(layer, column) : NULL;
+    for (int64_t c = 0; c < layer->depth; ++c) {
+      const float found = layer_peak(layer, column, c) * (spread ? spread[c] : 1);
       peak = found > peak ? found : peak;
     }
     entry.scales[column] = peak / most;

@@ -4,6 +4,7 @@
 #include "base/integer.h"
 #include "base/parallel.h"
 #include "ir/scalar_math.h"
+#include "passes/precision/quantised.h"
 #include "quant/scheme.h"
 
 enum { COLUMNS_AT_ONCE = 16, MOST_BALANCED_TAPS = 64 };
@@ -12,6 +13,7 @@ typedef struct Rounding {
   const Layer *layer;
   const SchemeTensor *tensor;
   const float *scales;
+  float share; // of the taps that one result meets
   RoundedWeights result;
 } Rounding;
 
@@ -56,20 +58,27 @@ static void round_columns(void *argument, int64_t block) {
   const Layer *layer = r->layer;
   const SchemeTensor *tensor = r->tensor;
   const int64_t first = block * COLUMNS_AT_ONCE, end = min_i64(first + COLUMNS_AT_ONCE, layer->columns);
-  for (int64_t channel = 0; channel < layer->channels; ++channel) {
-    const float spread = tensor->spread ? tensor->spread[channel] : 1;
+  const bool by_columns = !weights_column_axis(layer->node, 2);
+  int64_t first_channels[COLUMNS_AT_ONCE] = {0};
+  for (int64_t column = first; column < end; ++column)
+    first_channels[column - first] = layer_first_channel(layer, column);
+  for (int64_t channel = 0; channel < layer->depth; ++channel)
     for (int64_t column = first; column < end; ++column) {
-      const int64_t place = layer->node->op == OP_CONV ? (column * layer->channels + channel) * layer->taps
-                                                       : channel * layer->columns + column;
+      const int64_t input = first_channels[column - first] + channel;
+      const float spread = tensor->spread ? tensor->spread[input] : 1;
+      const int64_t place =
+          (by_columns ? column * layer->depth + channel : channel * layer->columns + column) * layer->taps;
       const float lack = round_taps(r, column, channel, spread / r->scales[column], r->result.codes + place);
-      if (tensor->means) r->result.bias[column] += lack * r->scales[column] * tensor->means[channel] / spread;
+      if (tensor->means) r->result.bias[column] += r->share * lack * r->scales[column] * tensor->means[input] / spread;
     }
-  }
 }
 
 RoundedWeights weights_round(Arena *arena, const Layer *layer, const SchemeTensor *tensor, const SchemeLayer *scales) {
   Rounding r = {
-      layer, tensor, scales->scales, {arena_new(arena, uint8_t, layer->columns * layer->channels * layer->taps), NULL}};
+      layer, tensor, scales->scales, 1, {arena_new(arena, uint8_t, layer->columns * layer->depth * layer->taps), NULL}};
+  const ConvAttributes *conv = &layer->node->as.conv;
+  for (int axis = 0; layer->node->op == OP_CONV && conv->transposed && axis < conv->window.rank; ++axis)
+    r.share /= (float)conv->window.stride[axis];
   if (tensor->means) r.result.bias = arena_new(arena, float, layer->columns);
   parallel_for(ceil_div(layer->columns, COLUMNS_AT_ONCE), round_columns, &r);
   return r.result;

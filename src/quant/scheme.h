@@ -19,6 +19,10 @@ typedef struct SchemeTensor {
   int64_t channels;
   float *spread; // NULL for all 1
   float *means;  // of each channel, to cancel what rounding the weights adds on average; or NULL
+  // If the tensor is another one times a gate, that one is kept in 8 bits too, with these scales for its channels; or
+  // NULL.
+  float *ungated_scales;
+  DType ungated_type;
   bool residual; // the additions that read the tensor read the codes too
   Vec(SchemeLayer) layers;
 } SchemeTensor;

@@ -16,6 +16,8 @@ void scheme_write(json_t *list, const Scheme *scheme) {
     json_put(object, "channels", json_integer(tensor->channels));
     put_floats(object, "spread", tensor->spread, tensor->channels);
     put_floats(object, "means", tensor->means, tensor->channels);
+    put_floats(object, "ungated_scales", tensor->ungated_scales, tensor->channels);
+    if (tensor->ungated_scales) json_put(object, "ungated_type", json_integer(tensor->ungated_type));
     json_put(object, "residual", json_boolean(tensor->residual));
     json_t *layers = json_put(object, "layers", json_array());
     vec_each (layer, &tensor->layers) {
@@ -50,6 +52,11 @@ static SchemeTensor read_tensor(Arena *arena, const json_t *object) {
   if (tensor.type != DTYPE_I8 && tensor.type != DTYPE_U8 && tensor.type != DTYPE_F8_E4M3FN) damaged();
   if (json_object_get(object, "spread")) tensor.spread = floats_field(arena, object, "spread", tensor.channels, 0);
   if (json_object_get(object, "means")) tensor.means = floats_field(arena, object, "means", tensor.channels, -INFINITY);
+  if (json_object_get(object, "ungated_scales")) {
+    tensor.ungated_scales = floats_field(arena, object, "ungated_scales", tensor.channels, 0);
+    tensor.ungated_type = (DType)count_field(object, "ungated_type");
+    if (tensor.ungated_type != DTYPE_I8 && tensor.ungated_type != DTYPE_U8) damaged();
+  }
   const json_t *layers = json_field(object, "layers", JSON_ARRAY);
   for (size_t i = 0; i < json_array_size(layers); ++i) {
     const json_t *entry = json_array_get(layers, i);

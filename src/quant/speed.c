@@ -57,7 +57,7 @@ void estimate_gains(Calibrator *c) {
       int64_t inputs = 1, results = 1;
       if (layer) size_try_eval(shape_count(&layer->node->inputs[0]->shape), bindings, &inputs);
       if (layer) size_try_eval(shape_count(&layer->node->outputs[0]->shape), bindings, &results);
-      const double depth = (double)((*each)->channels * (*each)->taps);
+      const double depth = (double)((*each)->depth * (*each)->taps);
       const double bytes_saved = (site->residual ? 3 : 2) * (double)inputs + depth * (double)(*each)->columns;
       site->gain_us += (double)results * depth / operations_per_us + bytes_saved / bytes_per_us;
     }

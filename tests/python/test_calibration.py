@@ -404,3 +404,65 @@ def test_best_is_never_slower_than_fp16(gpu: Ferrule, rng: Random, tmp_path: Pat
     account = json.loads(done.stdout)["quantisation"]
     assert account["time_us"] <= account["fp16_time_us"]
     assert ("chose FP16, since 8 bits gain nothing" in done.stderr) == (account["share_in_8_bits"] == 0)
+
+
+def mobile_block(rng: Random) -> onnx.ModelProto:
+    """Expands, filters depthwise through SiLU, squeezes and excites, and then has a grouped and a transposed layer."""
+    constants: dict[str, Any] = {}
+    nodes: list[onnx.NodeProto] = []
+
+    def layer(op_type: str, source: str, name: str, shape: tuple[int, ...], columns: int, **attributes: Any) -> None:
+        constants[f"{name}_w"] = normal(rng, *shape, scale=(np.prod(shape) / columns) ** -0.5)
+        constants[f"{name}_b"] = normal(rng, columns, scale=0.1)
+        nodes.append(node(op_type, [source, f"{name}_w", f"{name}_b"], [name], name=name, **attributes))
+
+    def silu(name: str) -> str:
+        nodes.extend([node("Sigmoid", [name], [f"{name}_s"]), node("Mul", [name, f"{name}_s"], [f"{name}_silu"])])
+        return f"{name}_silu"
+
+    layer("Conv", "x", "expand", (32, 16, 1, 1), 32)
+    layer("Conv", silu("expand"), "depthwise", (32, 1, 3, 3), 32, group=32, pads=[1] * 4)
+    nodes.append(node("GlobalAveragePool", [silu("depthwise")], ["mean"]))
+    layer("Conv", "mean", "squeeze", (8, 32, 1, 1), 8)
+    layer("Conv", silu("squeeze"), "excite", (32, 8, 1, 1), 32)
+    nodes += [node("Sigmoid", ["excite"], ["gate"]), node("Mul", ["depthwise_silu", "gate"], ["gated"])]
+    layer("Conv", "gated", "project", (32, 32, 1, 1), 32)
+    layer("Conv", "project", "grouped", (48, 16, 3, 3), 48, group=2, pads=[1] * 4)
+    layer("ConvTranspose", "grouped", "y", (48, 16, 4, 4), 16, strides=[2, 2], pads=[1] * 4)
+    constants["expand_w"][5] *= 50  # an outlier channel, which only equalising saves
+    constants["depthwise_w"][5] /= 50
+    return make_model(nodes, {"x": normal(rng, 2, 16, 6, 6)}, ["y"], constants, 17)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("tier", ["hopper", "portable"])
+def test_mobile_layers_stay_narrow(gpu: Ferrule, rng: Random, tmp_path: Path, tier: str) -> None:
+    model, feed = mobile_block(rng), {"x": normal(rng, 2, 16, 6, 6)}
+    samples = save_samples(tmp_path / "s", normal(rng, 40, 16, 6, 6))
+    engine = gpu.build(
+        model, "--precision", "int8", "--samples", samples, "--tier", tier, "--export-quantised", "q.onnx"
+    )
+    report = gpu.report("inspect", engine)
+    assert list(reasons(report)) == ["squeeze", "excite"]
+    between = [text for kernel in report["kernels"][:-1] for text in kernel["outputs"] if ", 6, 6]" in text]
+    assert len(between) == 6 and all(text.startswith("int8") for text in between)
+    products = [
+        kernel["tactic"] for kernel in report["kernels"] if {"depthwise", "grouped", "y"} & set(kernel["nodes"])
+    ]
+    assert not [tactic for tactic in products if "generic" in tactic]
+    ours, source = gpu.run(engine, feed)[0], onnxruntime_outputs(model, feed)[0]
+    assert spread_error(ours, source) < 0.06
+    assert spread_error(onnxruntime_outputs(onnx.load(tmp_path / "q.onnx"), feed)[0], ours) < 0.015
+
+
+@pytest.mark.kernels
+def test_three_dimensions_in_8_bits(gpu: Ferrule, rng: Random, tmp_path: Path) -> None:
+    feed = {"x": normal(rng, 1, 16, 4, 4, 4)}
+    model = make_model(
+        [node("Conv", ["x", "w"], ["y"], pads=[1] * 6)], feed, ["y"], {"w": normal(rng, 16, 16, 3, 3, 3)}
+    )
+    engine = gpu.build(
+        model, "--precision", "int8", "--samples", save_samples(tmp_path / "s", normal(rng, 20, 16, 4, 4, 4))
+    )
+    assert narrow_kernels(gpu.report("inspect", engine))[-1]["tactic"].endswith("gemm")
+    assert spread_error(gpu.run(engine, feed)[0], onnxruntime_outputs(model, feed)[0]) < 0.03

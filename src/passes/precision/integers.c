@@ -115,16 +115,16 @@ static Value *viewed_alike(Graph *g, Value *w, int index) {
   return op_view(g, viewed_alike(g, operand(w, 0), index), &w->shape, &w->node->as.view);
 }
 
-static int weights_column_axis(const Match *m) { return m->product->op == OP_CONV ? 0 : m->weights->shape.rank - 1; }
+static int column_axis_of(const Match *m) { return weights_column_axis(m->product, m->weights->shape.rank); }
 
 enum { BAND_COLUMNS = 32 };
 
 // Returns [columns][depth] of a band of the weights' columns.
 static const float *read_band(Memory *memory, const Match *m, Value *value, int64_t first, int64_t count) {
-  const int axis = weights_column_axis(m), rank = value->shape.rank;
+  const int axis = column_axis_of(m), rank = value->shape.rank;
   Tensor band = {.rank = rank};
   for (int i = 0; i < rank; ++i) band.dims[i] = i == axis ? count : value->shape.dims[i].constant;
-  const int outer = axis ? axis - 1 : 0;
+  const int outer = axis ? axis - 1 : 0; // only a matrix's axes of extent 1 are before it
   band = tensor_swap_axes(band, axis, outer);
   band = tensor_swap_axes(tensor_new(memory, DTYPE_F32, &band), axis, outer);
   WeightPart part = {0};
@@ -153,6 +153,8 @@ static void survey_band(void *argument, int64_t band) {
   arena_close(arena);
 }
 
+static bool is_transposed(const Node *product) { return product->op == OP_CONV && product->as.conv.transposed; }
+
 static const char *fit_columns(Arena *arena, Match *m, bool integers) {
   m->by_column = arena_new(arena, Column, m->columns);
   parallel_for(ceil_div(m->columns, BAND_COLUMNS), survey_band, m);
@@ -161,6 +163,7 @@ static const char *fit_columns(Arena *arena, Match *m, bool integers) {
     if (!integers || (column->low >= INT8_MIN && column->high <= INT8_MAX)) continue;
     if (column->high - column->low > UINT8_MAX) return "its weights span more than 8 bits within one sum";
     if (m->product->op == OP_CONV && m->product->as.conv.groups != 1) return "its grouped weights do not fit an int8";
+    if (is_transposed(m->product)) return "its transposed weights do not fit an int8";
     column->excess = column->high > INT8_MAX ? column->high - INT8_MAX : column->low - INT8_MIN;
     m->has_excess = true;
   }
@@ -193,7 +196,7 @@ static const char *match_weights(Arena *arena, Match *m) {
   if (!value_is_uniform(zero_points, 0)) m->weights = op_sub(g, m->weights, op_cast(g, zero_points, DTYPE_F32));
   m->scales = viewed_alike(g, w, 1);
   if (!as_weight(g, &m->weights) || !as_weight(g, &m->scales)) return "its second operand is not a constant matrix";
-  m->columns = w->shape.dims[weights_column_axis(m)].constant;
+  m->columns = w->shape.dims[column_axis_of(m)].constant;
   m->depth = shape_count(&w->shape).constant / m->columns;
   if (integers && m->depth > MOST_INTEGER_DEPTH) return "its sums could overflow 32 bits";
   return fit_columns(arena, m, integers);
@@ -222,6 +225,8 @@ static const char *match(Arena *arena, Match *m) {
       !match_parameter(m, dequantize->inputs[2], &m->coding.zero_point, &m->zero_point))
     return "its input has several scales or zero points";
   if (m->codes->type == DTYPE_F8_E4M3FN && m->coding.zero_point != 0) return "its FP8 input has a zero point";
+  // Its results meet different taps, so no one shift takes the zero point out.
+  if (is_transposed(m->product) && m->coding.zero_point != 0) return "it is transposed, and its input has a zero point";
   return match_weights(arena, m);
 }
 
@@ -273,7 +278,7 @@ static void rewrite(Pass *pass, const Match *m) {
   }
   Value *weights = m->weights;
   if (m->has_excess)
-    weights = op_sub(g, weights, op_along(g, lost, m->columns, weights_column_axis(m), weights->shape.rank));
+    weights = op_sub(g, weights, op_along(g, lost, m->columns, column_axis_of(m), weights->shape.rank));
   Value *y = multiply(g, m, codes, conv, weights);
   y = op_mul(g, y, op_along(g, scale, m->columns, axis, rank));
   if (m->coding.zero_point != 0) {

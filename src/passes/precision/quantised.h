@@ -13,6 +13,10 @@ static inline int product_column_axis(const Node *node) {
   return node->op == OP_CONV ? 1 : node->outputs[0]->shape.rank - 1;
 }
 
+static inline int weights_column_axis(const Node *product, int rank) {
+  return product->op == OP_CONV ? product->as.conv.transposed : rank - 1;
+}
+
 // True for a convolution of a picture.
 bool reads_few_channels(const Node *node);
 

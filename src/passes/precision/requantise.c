@@ -152,7 +152,7 @@ static Value *with_signs_of(Graph *g, const Linear *sum, const Summand *term, co
   if (same) return term->value;
   Value *filters = operand(term->value, 1);
   HostTensor known;
-  if (!value_is(term->value, OP_CONV) || sum->axis > 1 || sum->axis == 0 ||
+  if (!value_is(term->value, OP_CONV) || term->value->node->as.conv.transposed || sum->axis > 1 || sum->axis == 0 ||
       !eval_constant(g->module->arena, filters, INT64_MAX, &known))
     return NULL;
   const int64_t count = shape_count(&filters->shape).constant, depth = count / filters->shape.dims[0].constant;
@@ -175,7 +175,8 @@ static Value *scaled(Graph *g, Value *value, Channels factor) {
 
 static int64_t depth_of(const Value *product) {
   const Shape *w = &operand(product, 1)->shape;
-  return size_upper_bound(value_is(product, OP_CONV) ? shape_product(w, 1, w->rank) : w->dims[w->rank - 2]);
+  if (!value_is(product, OP_CONV)) return size_upper_bound(w->dims[w->rank - 2]);
+  return size_upper_bound(size_mul(w->dims[!product->node->as.conv.transposed], shape_product(w, 2, w->rank)));
 }
 
 // The latest 8-bit product comes first, since the sum runs in its epilogue. One with the same factors shares its sums.
