@@ -23,6 +23,7 @@ void recover_gelu(Pass *pass, Graph *graph);
 void recover_softmax(Pass *pass, Graph *graph);
 void recover_attention(Pass *pass, Graph *graph);
 void simplify_masks(Pass *pass, Graph *graph);
+void multiply_before_lookups(Pass *pass, Graph *graph);
 void shrink_diagonals(Pass *pass, Graph *graph);
 void summarise_masks(Pass *pass, Graph *graph);
 void copy_masks(Pass *pass, Graph *graph);

@@ -18,6 +18,7 @@ typedef enum PassId {
   SOFTMAX,
   ATTENTION,
   MASKS,
+  LOOKUPS,
   DIAGONALS,
   BLOCKS,
   COPIES,
@@ -71,6 +72,7 @@ static const struct {
     [SOFTMAX] = {"softmax", recover_softmax, false},
     [ATTENTION] = {"attention", recover_attention, false},
     [MASKS] = {"masks", simplify_masks, false},
+    [LOOKUPS] = {"lookups", multiply_before_lookups, false},
     [DIAGONALS] = {"diagonals", shrink_diagonals, false},
     [BLOCKS] = {"blocks", summarise_masks, true},
     [COPIES] = {"copies", copy_masks, true},
@@ -109,7 +111,7 @@ static const PassId schedule[] = {
     GELU, SOFTMAX, ATTENTION, MASKS, GROUPS,               // recover what exporters took apart
     CROPS,                                                 // leave out rows that nothing reads
     STATE,                                                 // keep caches in place
-    BROADCASTS, DIAGONALS, BLOCKS,                         // make attention masks cheap
+    LOOKUPS, BROADCASTS, DIAGONALS, BLOCKS,                // make attention masks cheap
     PADDING, INTEGERS, BROADCASTS, FOLD,                   // multiply quantised operands as they are
     JOINS, PICTURES, BATCHES,                              // leave less to copy
     UPSAMPLING, HALVES, PATCHES, HOIST, NORMS, SCALES,     // shape each product and its epilogue

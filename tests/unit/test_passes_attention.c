@@ -215,12 +215,31 @@ static void merged_batches_are_split(Arena *arena) {
   }
 }
 
+// Each query is multiplied by its own choice of a table's rows.
+static Value *relative_keys(Graph *g, int variant) {
+  enum { PLAIN, HALF_TABLE, LARGE_TABLE, UNTRANSPOSED, ONE_CHOICE };
+  const Size keys = size_of(4), queries = varying_size(g);
+  Value *table = input_of(g, DTYPE_F32, DIMS(variant == LARGE_TABLE ? 9 : 5, 4));
+  if (variant == HALF_TABLE) table = op_cast(g, table, DTYPE_F16);
+  Value *index = op_sub(g, op_iota(g, keys), op_iota_along(g, variant == ONE_CHOICE ? size_of(1) : queries, 0, 2));
+  Value *rows = op_cast(g, op_take(g, table, op_binary_number(g, SCALAR_MAX, index, -2), 0), DTYPE_F32);
+  Value *q = input_of(g, DTYPE_F32, SHAPE(queries, size_of(3), size_of(4)));
+  return op_matmul(g, q, variant == UNTRANSPOSED ? rows : op_swap_axes(g, rows, 1, 2));
+}
+
+static void lookups_follow_the_product(Arena *arena) {
+  for (int variant = 0; variant < 5; ++variant)
+    assert_int_equal(value_is(result_of(rewritten(arena, relative_keys, variant, plain, 1e-6)), OP_GATHER),
+                     variant < 2);
+}
+
 int main(void) {
   const struct CMUnitTest tests[] = {UNIT_TEST(gelu_is_recovered),
                                      UNIT_TEST(softmax_is_recovered),
                                      UNIT_TEST(attention_is_recovered),
                                      UNIT_TEST(near_misses_stay_apart),
                                      UNIT_TEST(packed_heads_are_read_in_place),
-                                     UNIT_TEST(merged_batches_are_split)};
+                                     UNIT_TEST(merged_batches_are_split),
+                                     UNIT_TEST(lookups_follow_the_product)};
   return cmocka_run_group_tests(tests, NULL, NULL);
 }

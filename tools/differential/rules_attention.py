@@ -64,20 +64,23 @@ def hide(g: Builder, scores: Value, seen: Value) -> Value:
 
 
 def bias(g: Builder, scores: Value, q: Value, v: Value) -> Value:
-    style, reach = g.choice(["any", "table", "gathered", "factored"]), g.between(1, 5)
+    style, reach = g.choice(["any", "table", "gathered", "relative_keys", "factored"]), g.between(1, 5)
     depth = q.least(3)
     if style == "factored" and v.is_fixed(2) and v.least(2) % 2 == 0:
         counts = {-1: v.least(2) // 2, -2: 2}
         products = {axis: g.rounds("MatMul", q, g.weights(F32, depth, n, fan_in=depth)) for axis, n in counts.items()}
         terms = [g.exact("Unsqueeze", product, g.constant([axis])) for axis, product in products.items()]
         return g.exact("Reshape", g.rounds("Add", *terms), g.constant([0, 0, 0, -1]))
-    if style not in ("table", "gathered"):
+    if style not in ("table", "gathered", "relative_keys"):
         return g.partner(scores)
     index = g.exact("Clip", distances(g, q, v), g.constant(-reach), g.constant(reach))
     if g.chance(0.7):  # otherwise, negative indices count from the end
         index = g.exact("Add", index, g.constant(reach, I64))
     if style == "table":
         return g.exact("Transpose", g.exact("Gather", g.weights(F32, 2 * reach + 1, q.least(1)), index), perm=[2, 0, 1])
+    if style == "relative_keys":
+        keys = g.exact("Gather", g.weights(F32, 2 * reach + 1, depth, fan_in=depth), index)
+        return g.rounds("Einsum", q, keys, equation="bhld,lrd->bhlr")
     product = g.rounds("MatMul", q, g.weights(F32, depth, 2 * reach + 1, fan_in=depth))
     return g.exact("GatherElements", product, g.exact("Expand", index, g.exact("Shape", scores)), axis=3)
 

@@ -193,7 +193,7 @@ static bool holds_codes(const Node *node) {
 
 static bool passes_bias_on(const Node *node) {
   return node->op == OP_GATHER || node->op == OP_PAD || node_is_map(node, SCALAR_ADD) ||
-         node_is_map(node, SCALAR_MUL) || node_is_map(node, SCALAR_SELECT);
+         node_is_map(node, SCALAR_SUB) || node_is_map(node, SCALAR_MUL) || node_is_map(node, SCALAR_SELECT);
 }
 
 static void look_backwards(const Chooser *c, Node *node) {
