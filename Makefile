@@ -14,11 +14,13 @@ if_possible = $(SETUP) $(1)$(if $(FERRULE_CI),, || true)
 # The system's Python if it has these modules, so that a machine with no network needs no more; else the usual one.
 python_having = $(if $(filter file,$(origin PYTHON)),$(shell python3 -c 'import $(1)' 2>/dev/null && echo python3 || echo $(PYTHON)),$(PYTHON))
 configure = cmake -S . -B $(1) -G Ninja --log-level=WARNING $(2) $(CMAKE_FLAGS)
-SOURCES = $(shell find include src tests examples integrations -name '*.[ch]' -o -name '*.cuh')
+SOURCES = $(shell find include src tests examples integrations -name '*.[ch]' -o -name '*.cuh' -o -name '*.cpp')
 # The ONNX Runtime provider is compiled only where its headers are.
 COMPILED = $(filter-out $(if $(ONNXRUNTIME_ROOT)$(wildcard .venv/onnxruntime),,integrations/onnxruntime/%),$(SOURCES))
+# The C++ library is compiled, and linted, as one file.
+ALL_CXX = $(BUILD)/CMakeFiles/nvinfer_10.dir/Unity/unity_0_cxx.cxx
 
-.PHONY: all onnxruntime triton everything test cluster-test sanitize race fuzz coverage gpu-test bench demo lint format install clean
+.PHONY: all onnxruntime triton tensorrt everything test cluster-test sanitize race fuzz coverage gpu-test bench demo lint format install clean
 
 all:
 	@$(SETUP) build
@@ -33,6 +35,11 @@ onnxruntime: all
 
 triton: all
 	cmake --build $(BUILD) -j $(JOBS) --target triton_ferrule
+
+tensorrt: all
+	@$(SETUP) c++
+	@$(call configure,$(BUILD))
+	cmake --build $(BUILD) -j $(JOBS) --target tensorrt_folders
 
 # The product, its examples, its tests and the stand-in driver.
 everything:
@@ -123,7 +130,8 @@ lint:
 	$(PYTHON) -m mypy
 	$(PYTHON) tools/check_includes.py
 	shellcheck .ci/run tools/*.sh
-	@echo clang-tidy; echo $(filter %.c,$(COMPILED)) | xargs -n 1 -P $(JOBS) clang-tidy-14 -p $(BUILD) --quiet --extra-arg=-fno-caret-diagnostics
+	@echo clang-tidy; echo $(ALL_CXX) $(filter %.c,$(COMPILED)) | \
+	  xargs -n 1 -P $(JOBS) clang-tidy-14 -p $(BUILD) --quiet --extra-arg=-fno-caret-diagnostics
 
 format:
 	@$(SETUP) lint
@@ -131,7 +139,7 @@ format:
 	@clang-format-14 -i $(SOURCES)
 	$(PYTHON) -m ruff format .
 
-install: all
+install: tensorrt
 	cmake --install $(BUILD) --prefix $(PREFIX)
 	@if [ -z "$(DESTDIR)" ] && [ "$$(id -u)" = 0 ]; then ldconfig; fi
 

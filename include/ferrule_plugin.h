@@ -92,6 +92,7 @@ typedef struct ferrule_plugin_call {
   const ferrule_plugin *plugin;
   /* For `enqueue`: a pointer that the plugin keeps for this node in this context. It starts as NULL. */
   void **state;
+  size_t workspace_bytes;
 } ferrule_plugin_call;
 
 /* `enqueue` only queues work on its stream, and neither allocates nor waits, so it may be captured in a CUDA graph. */

@@ -121,6 +121,7 @@ install_tritonserver() {
 
 case ${1:-} in
 build) need_to_build ;;
+c++) need_program g++ ;;
 test) need_to_test ;;
 fuzz)
   need_to_test

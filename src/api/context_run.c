@@ -65,7 +65,7 @@ static void enqueue_on_gpu(const Enqueueing *call) {
   for (int i = 0; i < context->signature->outputs.count; ++i)
     executor_set_output(executor, i, (uintptr_t)context->output_addresses[i]);
   executor_set_allocator(executor, context->allocate ? allocate_on_device : NULL, context);
-  if (call->report) {
+  if (call->report && !device_is_capturing(call->stream)) {
     executor_profile(executor, call->stream, report_step, (void *)call);
     executor_take_fault(executor); // repeated steps may see values that no real run does
   }

@@ -22,6 +22,7 @@ Tensor *compute_plugin(const Machine *machine, const Node *node, Tensor *inputs)
   ferrule_plugin_call call = plugin_call(node->as.plugin.use, tensors, node->input_count, node->output_count);
   const Tensor workspace = {.rank = 1, .dims = {size_eval(node->as.plugin.workspace, machine->bindings)}};
   call.workspace = tensor_new(memory, DTYPE_U8, &workspace).data;
+  call.workspace_bytes = (size_t)workspace.dims[0];
   plugin_check(plugin, FERRULE_INVALID_ARGUMENT, plugin->reference(&call));
   return outputs;
 }

@@ -51,15 +51,15 @@ struct cudnnContext;
   Type get##Name() const noexcept { return (Type)number(#Name, (int64_t)(initial)); }
 
 // The calls for a remembered mask of flags. `Middle` goes between "set" and "Flag".
-#define FERRULE_FLAGS(Result, Flag, Middle, initial)                                                                   \
+#define FERRULE_FLAGS(Result, Type, Middle, initial)                                                                   \
   FERRULE_REMEMBER(Result, uint32_t, Middle##Flags, initial)                                                           \
-  Result set##Middle##Flag(Flag flag) noexcept {                                                                       \
+  Result set##Middle##Flag(Type flag) noexcept {                                                                       \
     return set##Middle##Flags(get##Middle##Flags() | 1U << static_cast<int>(flag));                                    \
   }                                                                                                                    \
-  Result clear##Middle##Flag(Flag flag) noexcept {                                                                     \
+  Result clear##Middle##Flag(Type flag) noexcept {                                                                     \
     return set##Middle##Flags(get##Middle##Flags() & ~(1U << static_cast<int>(flag)));                                 \
   }                                                                                                                    \
-  bool get##Middle##Flag(Flag flag) const noexcept { return get##Middle##Flags() >> static_cast<int>(flag) & 1U; }
+  bool get##Middle##Flag(Type flag) const noexcept { return get##Middle##Flags() >> static_cast<int>(flag) & 1U; }
 
 #pragma GCC visibility push(default)
 namespace nvinfer1 {
@@ -249,6 +249,7 @@ protected:
   int64_t &number(char const *name, int64_t initial = 0) const noexcept;
   char const *text(char const *name, char const *initial) const noexcept;
   void setText(char const *name, char const *value) noexcept;
+  void forget() noexcept; // all numbers and texts
   // Reports that the call is not supported, and returns false.
   virtual bool refuse(char const *call) const noexcept;
 

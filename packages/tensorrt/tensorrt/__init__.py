@@ -1,5 +1,4 @@
 """`ferrule.tensorrt`, for tools that import `tensorrt` by name."""
 
 from ferrule.tensorrt import *  # noqa: F403
-from ferrule.tensorrt import __all__ as __all__
 from ferrule.tensorrt import __version__ as __version__

@@ -1,49 +1,25 @@
-"""TensorRT 10's Python interface, on Ferrule: `import ferrule.tensorrt as trt`. See docs/tensorrt.md."""
+"""The Python interface of TensorRT 8, 10 and 11, on Ferrule: `import ferrule.tensorrt as trt`. See docs/tensorrt.md."""
 
-from ._basics import Dims, IHostMemory, ILogger, Logger, Weights, dims_of_rank, nptype, volume
+# ruff: noqa: F401, F403
+import sys
+
+from ._basics import VERSION, Dims, Dims2, Dims3, Dims4, DimsHW, IHostMemory, Permutation, Weights, nptype, volume
 from ._builder import Builder
-from ._config import (
-    IBuilderConfig,
-    IInt8Calibrator,
-    IInt8EntropyCalibrator,
-    IInt8EntropyCalibrator2,
-    IInt8LegacyCalibrator,
-    IInt8MinMaxCalibrator,
-    IOptimizationProfile,
-    IProgressMonitor,
-    ITimingCache,
-)
-from ._context import IExecutionContext, IOutputAllocator
-from ._enums import (
-    BuilderFlag,
-    CalibrationAlgoType,
-    DataType,
-    DeviceType,
-    EngineCapability,
-    ErrorCode,
-    ExecutionContextAllocationStrategy,
-    HardwareCompatibilityLevel,
-    LayerInformationFormat,
-    LayerType,
-    MemoryPoolType,
-    NetworkDefinitionCreationFlag,
-    OnnxParserFlag,
-    PreviewFeature,
-    ProfilingVerbosity,
-    QuantizationFlag,
-    TacticSource,
-    TensorFormat,
-    TensorIOMode,
-    TensorLocation,
-)
-from ._network import ILayer, INetworkDefinition, ITensor, OnnxParser, ParserError
-from ._plugins import IPluginRegistry, get_plugin_registry, init_libnvinfer_plugins
-from ._refit import OnnxParserRefitter, Refitter
-from ._runtime import EngineInspector, ICudaEngine, Runtime
+from ._config import IBuilderConfig, IOptimizationProfile, ITimingCache
+from ._context import IExecutionContext
+from ._enums import *
+from ._enums import DataType
+from ._interfaces import *
+from ._layers import *
+from ._network import INetworkDefinition
+from ._parser import OnnxParser, OnnxParserRefitter, ParserError, get_nv_onnx_parser_version
+from ._plugins import *
+from ._refit import Refitter
+from ._runtime import EngineInspector, ICudaEngine, IRuntimeConfig, ISerializationConfig, Runtime
 
-__version__ = "10.9.0"  # of the interface; Ferrule's own is ferrule.__version__
+__version__ = VERSION  # of the interface; Ferrule's own is ferrule.__version__
+tensorrt = sys.modules[__name__]  # the name of TensorRT's extension module, which some scripts reach into
 
-Dims2 = Dims3 = Dims4 = DimsHW = dims_of_rank
 float32 = DataType.FLOAT
 float16 = DataType.HALF
 bfloat16 = DataType.BF16
@@ -55,73 +31,4 @@ uint8 = DataType.UINT8
 bool = DataType.BOOL
 fp8 = DataType.FP8
 fp4 = DataType.FP4
-
-__all__ = [
-    "Builder",
-    "BuilderFlag",
-    "CalibrationAlgoType",
-    "DataType",
-    "DeviceType",
-    "Dims",
-    "Dims2",
-    "Dims3",
-    "Dims4",
-    "DimsHW",
-    "EngineCapability",
-    "EngineInspector",
-    "ErrorCode",
-    "ExecutionContextAllocationStrategy",
-    "HardwareCompatibilityLevel",
-    "IBuilderConfig",
-    "ICudaEngine",
-    "IExecutionContext",
-    "IHostMemory",
-    "IInt8Calibrator",
-    "IInt8EntropyCalibrator",
-    "IInt8EntropyCalibrator2",
-    "IInt8LegacyCalibrator",
-    "IInt8MinMaxCalibrator",
-    "ILayer",
-    "ILogger",
-    "INetworkDefinition",
-    "IOptimizationProfile",
-    "IOutputAllocator",
-    "IPluginRegistry",
-    "IProgressMonitor",
-    "ITensor",
-    "ITimingCache",
-    "LayerInformationFormat",
-    "LayerType",
-    "Logger",
-    "MemoryPoolType",
-    "NetworkDefinitionCreationFlag",
-    "OnnxParser",
-    "OnnxParserFlag",
-    "OnnxParserRefitter",
-    "ParserError",
-    "PreviewFeature",
-    "ProfilingVerbosity",
-    "QuantizationFlag",
-    "Refitter",
-    "Runtime",
-    "TacticSource",
-    "TensorFormat",
-    "TensorIOMode",
-    "TensorLocation",
-    "Weights",
-    "bfloat16",
-    "bool",
-    "float16",
-    "float32",
-    "fp4",
-    "fp8",
-    "get_plugin_registry",
-    "init_libnvinfer_plugins",
-    "int4",
-    "int8",
-    "int32",
-    "int64",
-    "nptype",
-    "uint8",
-    "volume",
-]
+e8m0 = DataType.E8M0

@@ -1,26 +1,29 @@
-"""Turns a network and a config into Ferrule's options, and builds."""
+"""Turns a config into Ferrule's options, and builds a network with them."""
 
 import tempfile
 from pathlib import Path
+from typing import Any, ClassVar
 
-import numpy as np
-
-from .._engine import build
-from .._model import Model, Options
-from ..errors import InvalidArgumentError, UnsupportedError
-from ._basics import IHostMemory, ILogger, Sealed, log_to, logged
-from ._config import IBuilderConfig, IInt8Calibrator, IOptimizationProfile, IProgressMonitor
-from ._cuda import download
+from .._engine import make_engine
+from .._lifetime import call
+from .._model import Options, load_plugin
+from .._native import library
+from ..errors import FileError, InvalidArgumentError, UnsupportedError
+from ._basics import Dims, IHostMemory, Reporting, log_to, nptype, volume
+from ._config import IBuilderConfig, IOptimizationProfile
 from ._enums import (
     BuilderFlag,
     CalibrationAlgoType,
-    DataType,
     DeviceType,
     EngineCapability,
     HardwareCompatibilityLevel,
-    Severity,
+    RuntimePlatform,
 )
+from ._interfaces import IInt8Calibrator, ILogger, IProgressMonitor, IStreamWriter
+from ._layers import ITensor
+from ._memory import address_of, download
 from ._network import INetworkDefinition
+from ._plugins import get_plugin_registry
 from ._runtime import ICudaEngine
 
 PRECISIONS = {
@@ -30,9 +33,10 @@ PRECISIONS = {
     BuilderFlag.BF16: "bf16",
     BuilderFlag.TF32: "tf32",
 }
-REFUSED = (BuilderFlag.SAFETY_SCOPE, BuilderFlag.ERROR_ON_TIMING_CACHE_MISS)
+REFUSED = (BuilderFlag.SAFETY_SCOPE, BuilderFlag.ERROR_ON_TIMING_CACHE_MISS, BuilderFlag.DISTRIBUTIVE_INDEPENDENCE)
 IGNORED = (BuilderFlag.SPARSE_WEIGHTS, BuilderFlag.STRIP_PLAN, BuilderFlag.WEIGHT_STREAMING)
-REFITTING = (BuilderFlag.REFIT, BuilderFlag.REFIT_IDENTICAL, BuilderFlag.REFIT_INDIVIDUAL)
+REFITTING = (BuilderFlag.REFIT, BuilderFlag.REFIT_IDENTICAL, BuilderFlag.REFIT_INDIVIDUAL, BuilderFlag.STRIP_PLAN)
+METHODS = {CalibrationAlgoType.MINMAX_CALIBRATION: "min-max", CalibrationAlgoType.LEGACY_CALIBRATION: "percentile"}
 
 
 class Phases:
@@ -53,77 +57,145 @@ class Phases:
             self.monitor.phase_finish(self.current)
 
 
-def screen(config: IBuilderConfig, logger: ILogger) -> None:
-    for flag in filter(config.get_flag, REFUSED):
-        raise UnsupportedError(f"{flag} is not supported")
-    if config.engine_capability != EngineCapability.STANDARD:
-        raise UnsupportedError(f"{config.engine_capability} is not supported")
-    if config.default_device_type == DeviceType.DLA:
-        if not config.get_flag(BuilderFlag.GPU_FALLBACK):
-            raise UnsupportedError("the DLA is not supported; BuilderFlag.GPU_FALLBACK runs everything on the GPU")
-        logger.log(Severity.WARNING, "the DLA is not supported, so everything runs on the GPU")
-    for flag in filter(config.get_flag, IGNORED):
-        logger.log(Severity.WARNING, f"{flag} has no effect")
+class Build:
+    def __init__(self, builder: "Builder", network: INetworkDefinition, config: IBuilderConfig) -> None:
+        self.builder, self.network, self.config = builder, network, config
+        self.inputs: list[Any] = [network.get_input(index) for index in range(network.num_inputs)]
+        self.screen()
+        for path in config.plugins_to_serialize:
+            load_plugin(path)
+        network._set("max_batch", builder._max_batch)
+        network._set("allows_tf32", config.get_flag(BuilderFlag.TF32))
+        self.phases = Phases(config.progress_monitor) if config.progress_monitor else None
+        travels = config.hardware_compatibility_level == HardwareCompatibilityLevel.AMPERE_PLUS
+        self.options = Options(
+            log=log_to(builder.logger),
+            progress=self.phases,
+            device="cuda",
+            precision=next((name for flag, name in PRECISIONS.items() if config.get_flag(flag)), "fp32"),
+            level=max(0, min(config.builder_optimization_level, 5)),
+            portable=travels or any(map(config.get_flag, REFITTING)),
+            cache="off" if config.get_flag(BuilderFlag.DISABLE_COMPILATION_CACHE) else None,
+        )
+        self.set_profiles()
+        if network._first_failure:
+            raise InvalidArgumentError(f"an earlier call on the network failed: {network._first_failure}")
+
+    def screen(self) -> None:
+        config, warn = self.config, self.builder._warn
+        refused: list[object] = list(filter(config.get_flag, REFUSED))
+        refused += {config.engine_capability, config.runtime_platform} - {
+            EngineCapability.STANDARD,
+            RuntimePlatform.SAME_AS_BUILD,
+        }
+        refused += [
+            name for name in ("algorithm_selector", "remote_auto_tuning_config", "build_route") if getattr(config, name)
+        ]
+        for setting in refused:
+            raise UnsupportedError(f"{setting} is not supported")
+        if DeviceType.DLA in (config.default_device_type, *config._device_types.values()):
+            if not config.get_flag(BuilderFlag.GPU_FALLBACK):
+                raise UnsupportedError("the DLA is not supported; BuilderFlag.GPU_FALLBACK runs everything on the GPU")
+            warn("the DLA is not supported, so everything runs on the GPU")
+        for flag in filter(config.get_flag, IGNORED):
+            warn(f"{flag} has no effect")
+        if config.plugins_to_serialize:
+            warn("plugin libraries are not stored in the engine: load them before it")
+
+    def set_profiles(self) -> None:
+        profiles = self.config._profiles
+        for number, profile in enumerate(profiles):
+            for name in profile._values.keys() - {tensor.name for tensor in self.inputs}:
+                raise InvalidArgumentError(f"a profile gives values for '{name}', which is not an input")
+            for name, (least, tuned, most) in profile._shapes.items():
+                if name not in profile._values:
+                    self.options.set_shape_range(name, least, tuned, most, number)
+        for tensor in self.inputs:
+            given = [profile.get_shape_input(tensor.name) for profile in profiles]
+            if any(given) and not all(given):
+                raise InvalidArgumentError(
+                    f"profile {given.index([])} gives no values for shape tensor '{tensor.name}'"
+                )
+            tensor._set(
+                "shape_values", Dims(n for points in given for point in points for n in point) if any(given) else None
+            )
+
+    def batch_shape(self, tensor: ITensor, calibrator: IInt8Calibrator) -> list[int]:
+        profile = self.config.get_calibration_profile() or next(iter(self.config._profiles), IOptimizationProfile())
+        shape = profile.get_shape(tensor.name)[1] if profile.get_shape(tensor.name) else tensor.shape
+        if -1 in shape:
+            raise InvalidArgumentError(f"calibration needs a profile that gives the shape of input '{tensor.name}'")
+        return [calibrator.get_batch_size(), *shape] if self.network.has_implicit_batch_dimension else shape
+
+    def add_batches(self, calibrator: IInt8Calibrator) -> None:
+        shapes = {tensor.name: self.batch_shape(tensor, calibrator) for tensor in self.inputs}
+        while addresses := calibrator.get_batch(list(shapes)):
+            if len(addresses) != len(shapes):
+                raise InvalidArgumentError(f"the calibrator gave {len(addresses)} addresses for {len(shapes)} inputs")
+            sample = {}
+            for x, address in zip(self.inputs, addresses, strict=True):
+                data = download(address_of(address), volume(shapes[x.name]) * x.dtype.itemsize)
+                sample[x.name] = data.view(nptype(x.dtype)).reshape(shapes[x.name])
+            self.options.add_sample(sample)
+
+    def calibrate(self, cache: Path) -> IInt8Calibrator | None:
+        """Returns the calibrator, if it is owed the cache that the build will write."""
+        calibrator: IInt8Calibrator | None = self.config.int8_calibrator
+        if calibrator is None or not self.config.get_flag(BuilderFlag.INT8):
+            return None
+        self.options.set("calibration_cache", cache)
+        if known := calibrator.read_calibration_cache():
+            cache.write_bytes(known.encode() if isinstance(known, str) else known)
+            return None
+        if calibrator.get_algorithm() == CalibrationAlgoType.LEGACY_CALIBRATION:
+            self.builder._warn("a legacy calibrator's quantile and cutoff are not used: it calibrates by percentile")
+        self.options.set("calibration", METHODS.get(calibrator.get_algorithm(), "entropy"))
+        self.add_batches(calibrator)
+        return calibrator
+
+    def check(self) -> None:
+        with self.network._native.held() as handle:
+            self.options.callbacks.check(call(library.ferrule_network_check, handle, self.options.handle))
+
+    def run(self) -> ICudaEngine:
+        """The C API keeps timings and calibration scales in files, where a script has them in memory."""
+        timings = None if self.config.get_flag(BuilderFlag.DISABLE_TIMING_CACHE) else self.config.get_timing_cache()
+        with tempfile.TemporaryDirectory() as folder:
+            timings_file, scales_file = Path(folder, "timings"), Path(folder, "scales")
+            if timings is not None:
+                self.options.set("timing_cache", timings_file)
+                if timings.data:
+                    timings_file.write_bytes(timings.data)
+            calibrator = self.calibrate(scales_file)
+            try:
+                with self.network._native.held() as handle:
+                    engine = make_engine(self.options, library.ferrule_network_build, handle)
+            finally:
+                if self.phases:
+                    self.phases.finish()
+            if timings is not None and timings_file.exists():
+                timings.data = timings_file.read_bytes()
+            if calibrator is not None and scales_file.exists():
+                calibrator.write_calibration_cache(scales_file.read_bytes())
+        return ICudaEngine(engine, self.builder, self.builder.gpu_allocator)
 
 
-def keeps_model(config: IBuilderConfig) -> bool:
-    travels = config.hardware_compatibility_level == HardwareCompatibilityLevel.AMPERE_PLUS
-    return travels or any(map(config.get_flag, REFITTING))
-
-
-def set_profiles(options: Options, config: IBuilderConfig) -> None:
-    for number, profile in enumerate(config.profiles):
-        for name, (least, tuned, most) in profile.shapes.items():
-            options.set_shape_range(name, least, tuned, most, number)
-        for name, (low, _, high) in profile.values.items():
-            options.set("input_range", {name: (min(low), max(high))})
-
-
-def set_pins(options: Options, network: INetworkDefinition, config: IBuilderConfig) -> None:
-    single = "tf32" if config.get_flag(BuilderFlag.TF32) else "fp32"
-    names = {DataType.FLOAT: single, DataType.HALF: "fp16", DataType.BF16: "bf16"}
-    for layer, dtype in network.constrained_layers().items():
-        if dtype in names:
-            options.set("pin", f"{layer}={names[dtype]}?")  # many layers compute nothing here
-
-
-def add_batches(options: Options, model: Model, config: IBuilderConfig, calibrator: IInt8Calibrator) -> None:
-    profile = config.get_calibration_profile() or next(iter(config.profiles), IOptimizationProfile())
-    shapes = {x.name: profile.shapes[x.name][1] if x.name in profile.shapes else x.shape for x in model.inputs}
-    for name, shape in shapes.items():
-        if shape is None or -1 in shape:
-            raise InvalidArgumentError(f"calibration needs a profile that gives the shape of input '{name}'")
-    while addresses := calibrator.get_batch(list(shapes)):
-        if len(addresses) != len(shapes):
-            raise InvalidArgumentError(f"the calibrator gave {len(addresses)} addresses for {len(shapes)} inputs")
-        pairs = zip(model.inputs, addresses, strict=True)
-        options.add_sample({x.name: download(np.empty(shapes[x.name] or (), x.dtype), int(at)) for x, at in pairs})
-
-
-def set_calibration(options: Options, model: Model, config: IBuilderConfig, cache: Path) -> IInt8Calibrator | None:
-    """Returns the calibrator, if it is owed the cache that the build will write."""
-    calibrator = config.int8_calibrator
-    if calibrator is None or not config.get_flag(BuilderFlag.INT8):
-        return None
-    options.set("calibration_cache", cache)
-    if known := calibrator.read_calibration_cache():
-        cache.write_bytes(known)
-        return None
-    minmax = calibrator.get_algorithm() == CalibrationAlgoType.MINMAX_CALIBRATION
-    options.set("calibration", "min-max" if minmax else "entropy")
-    add_batches(options, model, config, calibrator)
-    return calibrator
-
-
-class Builder(Sealed):
-    _settable = ("logger",)
+class Builder(Reporting):
+    _settings: ClassVar = {"gpu_allocator": None, "max_threads": 1}
+    _max_batch = 0  # until it is set
     platform_has_tf32 = platform_has_fast_fp16 = platform_has_fast_int8 = True
-    num_DLA_cores = 0
+    num_DLA_cores = max_DLA_batch_size = 0
+    max_batch_size = property(lambda self: self._max_batch or 1, lambda self, size: self._fix(_max_batch=int(size)))
+    get_plugin_registry = staticmethod(get_plugin_registry)
 
     def __init__(self, logger: ILogger) -> None:
         self.logger = logger
 
+    def reset(self) -> None:
+        self._max_batch = 0
+
     def create_network(self, flags: int = 0) -> INetworkDefinition:
+        """Without EXPLICIT_BATCH, the batch is implicit if the script shows that: see docs/networks.md."""
         return INetworkDefinition(self, int(flags))
 
     def create_builder_config(self) -> IBuilderConfig:
@@ -132,43 +204,24 @@ class Builder(Sealed):
     def create_optimization_profile(self) -> IOptimizationProfile:
         return IOptimizationProfile()
 
+    def is_network_supported(self, network: INetworkDefinition, config: IBuilderConfig) -> bool:
+        return self._succeeds(lambda: Build(self, network, config).check())
+
     def build_engine_with_config(self, network: INetworkDefinition, config: IBuilderConfig) -> ICudaEngine | None:
-        engine: ICudaEngine | None = logged(self.logger, None, self._build, network, config)
+        engine: ICudaEngine | None = self._guarded(None, lambda: Build(self, network, config).run())
         return engine
+
+    build_engine = build_engine_with_config
 
     def build_serialized_network(self, network: INetworkDefinition, config: IBuilderConfig) -> IHostMemory | None:
         engine = self.build_engine_with_config(network, config)
         return None if engine is None else engine.serialize()
 
-    def _build(self, network: INetworkDefinition, config: IBuilderConfig) -> ICudaEngine:
-        screen(config, self.logger)
-        model, phases = network.to_model(), Phases(config.progress_monitor) if config.progress_monitor else None
-        options = Options(
-            log=log_to(self.logger),
-            progress=phases,
-            device="cuda",
-            precision=next((name for flag, name in PRECISIONS.items() if config.get_flag(flag)), "fp32"),
-            level=min(config.builder_optimization_level, 5),
-            portable=keeps_model(config),
-            cache="off" if config.get_flag(BuilderFlag.DISABLE_COMPILATION_CACHE) else None,
-        )
-        set_profiles(options, config)
-        set_pins(options, network, config)
-        timings = None if config.get_flag(BuilderFlag.DISABLE_TIMING_CACHE) else config.get_timing_cache()
-        with tempfile.TemporaryDirectory() as folder:
-            timings_file, scales_file = Path(folder, "timings"), Path(folder, "scales")
-            if timings is not None:
-                options.set("timing_cache", timings_file)
-                if timings.data:
-                    timings_file.write_bytes(timings.data)
-            calibrator = set_calibration(options, model, config, scales_file)
-            try:
-                engine = build(model, options)
-            finally:
-                if phases:
-                    phases.finish()
-            if timings is not None and timings_file.exists():
-                timings.data = timings_file.read_bytes()
-            if calibrator is not None and scales_file.exists():
-                calibrator.write_calibration_cache(scales_file.read_bytes())
-        return ICudaEngine(engine, self.logger)
+    def build_serialized_network_to_stream(
+        self, network: INetworkDefinition, config: IBuilderConfig, writer: IStreamWriter
+    ) -> bool:
+        plan = self.build_serialized_network(network, config)
+        if plan is not None and writer.write(plan) != len(plan):
+            self._report(FileError("the stream did not take the whole engine"))
+            return False
+        return plan is not None

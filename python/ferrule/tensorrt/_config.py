@@ -1,13 +1,12 @@
 """What a script can ask of a build."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from .._model import Buffer
-from ._basics import Dims, IHostMemory, Scoped, Sealed
+from ._basics import Dims, Flagged, IHostMemory, Scoped, Sealed
 from ._enums import (
     BuilderFlag,
-    CalibrationAlgoType,
     DeviceType,
     EngineCapability,
     HardwareCompatibilityLevel,
@@ -15,7 +14,10 @@ from ._enums import (
     PreviewFeature,
     ProfilingVerbosity,
     QuantizationFlag,
+    RuntimePlatform,
+    TilingOptimizationLevel,
 )
+from ._layers import ILayer
 
 
 def ordered(what: str, least: Sequence[int], tuned: Sequence[int], most: Sequence[int], floor: int) -> list[list[int]]:
@@ -27,24 +29,24 @@ def ordered(what: str, least: Sequence[int], tuned: Sequence[int], most: Sequenc
 
 
 class IOptimizationProfile(Sealed):
-    _settable = ("extra_memory_target",)
-    extra_memory_target = 1.0
+    _settings: ClassVar = {"extra_memory_target": 1.0}
 
     def __init__(self) -> None:
-        self.shapes: dict[str, list[Dims]] = {}
-        self.values: dict[str, list[list[int]]] = {}
+        self._shapes: dict[str, list[Dims]] = {}
+        self._values: dict[str, list[list[int]]] = {}
 
     def set_shape(self, input: str, min: Sequence[int], opt: Sequence[int], max: Sequence[int]) -> None:
-        self.shapes[input] = [Dims(point) for point in ordered(f"the shapes of '{input}'", min, opt, max, 0)]
+        self._shapes[input] = [Dims(point) for point in ordered(f"the shapes of '{input}'", min, opt, max, 0)]
 
     def get_shape(self, input: str) -> list[Dims]:
-        return self.shapes.get(input, [])
+        return self._shapes.get(input, [])
 
     def set_shape_input(self, input: str, min: Sequence[int], opt: Sequence[int], max: Sequence[int]) -> None:
-        self.values[input] = ordered(f"the values of '{input}'", min, opt, max, -(2**63))
+        """This makes the input a shape tensor, which is then in host memory."""
+        self._values[input] = ordered(f"the values of '{input}'", min, opt, max, -(2**63))
 
     def get_shape_input(self, input: str) -> list[list[int]]:
-        return self.values.get(input, [])
+        return self._values.get(input, [])
 
 
 class ITimingCache(Scoped):
@@ -65,103 +67,50 @@ class ITimingCache(Scoped):
         self.data = b""
         return True
 
+    def queryKeys(self, *_: Any) -> Any:
+        raise NotImplementedError("editing a timing cache is not supported")
 
-class IInt8Calibrator:
-    def get_algorithm(self) -> CalibrationAlgoType:
-        raise NotImplementedError
-
-    def get_batch_size(self) -> int:
-        return 1
-
-    def get_batch(self, names: list[str]) -> Sequence[Any] | None:
-        """The device address of each named input, or None after the last batch."""
-        raise NotImplementedError
-
-    def read_calibration_cache(self) -> Buffer | None:
-        return None
-
-    def write_calibration_cache(self, cache: Buffer) -> None:
-        pass
+    query = update = queryKeys
 
 
-class IInt8LegacyCalibrator(IInt8Calibrator):
-    def get_algorithm(self) -> CalibrationAlgoType:
-        return CalibrationAlgoType.LEGACY_CALIBRATION
-
-
-class IInt8EntropyCalibrator(IInt8Calibrator):
-    def get_algorithm(self) -> CalibrationAlgoType:
-        return CalibrationAlgoType.ENTROPY_CALIBRATION
-
-
-class IInt8EntropyCalibrator2(IInt8Calibrator):
-    def get_algorithm(self) -> CalibrationAlgoType:
-        return CalibrationAlgoType.ENTROPY_CALIBRATION_2
-
-
-class IInt8MinMaxCalibrator(IInt8Calibrator):
-    def get_algorithm(self) -> CalibrationAlgoType:
-        return CalibrationAlgoType.MINMAX_CALIBRATION
-
-
-class IProgressMonitor:
-    def phase_start(self, phase_name: str, parent_phase: str | None, num_steps: int) -> None:
-        pass
-
-    def step_complete(self, phase_name: str, step: int) -> bool:
-        """False cancels the build."""
-        return True
-
-    def phase_finish(self, phase_name: str) -> None:
-        pass
-
-
-class IBuilderConfig(Scoped):
-    """With slots, a setting that this does not know is an AttributeError, and is not silently dropped."""
-
-    __slots__ = (
-        *("DLA_core", "avg_timing_iterations", "builder_optimization_level", "default_device_type"),
-        *("engine_capability", "flags", "hardware_compatibility_level", "int8_calibrator", "max_aux_streams"),
-        *("profile_stream", "profiles", "profiling_verbosity", "progress_monitor", "quantization_flags"),
-        *("_calibration_profile", "_pools", "_previews", "_tactic_sources", "_timing_cache"),
-    )
+class IBuilderConfig(Flagged):
+    _settings: ClassVar = {
+        **{"flags": 1 << int(BuilderFlag.TF32), "builder_optimization_level": 3, "plugins_to_serialize": ()},
+        **{"int8_calibrator": None, "progress_monitor": None},
+        "hardware_compatibility_level": HardwareCompatibilityLevel.NONE,
+        # A build is refused unless these have their first values, or GPU_FALLBACK stands in for the DLA.
+        **{"default_device_type": DeviceType.GPU, "engine_capability": EngineCapability.STANDARD},
+        **{"runtime_platform": RuntimePlatform.SAME_AS_BUILD, "algorithm_selector": None},
+        **{"remote_auto_tuning_config": "", "build_route": ""},
+        # These cannot change a result, and have no effect.
+        **{"DLA_core": -1, "avg_timing_iterations": 1, "min_timing_iterations": 1, "max_aux_streams": -1},
+        **{"max_num_tactics": -1, "l2_limit_for_tiling": -1, "tiling_optimization_level": TilingOptimizationLevel.NONE},
+        **{"profile_stream": 0, "profiling_verbosity": ProfilingVerbosity.LAYER_NAMES_ONLY, "quantization_flags": 0},
+    }
+    quantization_flags: int
 
     def __init__(self) -> None:
-        self.int8_calibrator: IInt8Calibrator | None = None
-        self.progress_monitor: IProgressMonitor | None = None
         self.reset()
 
     def reset(self) -> None:
-        self.flags, self.quantization_flags, self.builder_optimization_level = 1 << int(BuilderFlag.TF32), 0, 3
-        self.default_device_type, self.DLA_core = DeviceType.GPU, -1
-        self.engine_capability = EngineCapability.STANDARD
-        self.hardware_compatibility_level = HardwareCompatibilityLevel.NONE
-        self.profiling_verbosity = ProfilingVerbosity.LAYER_NAMES_ONLY
-        self.avg_timing_iterations, self.max_aux_streams, self.profile_stream = 1, -1, 0
-        self.int8_calibrator = self.progress_monitor = None
-        self.profiles: list[IOptimizationProfile] = []
+        vars(self).clear()
+        self._device_types: dict[ILayer, DeviceType] = {}
+        self._profiles: list[IOptimizationProfile] = []
         self._calibration_profile: IOptimizationProfile | None = None
         self._timing_cache: ITimingCache | None = None
         self._pools: dict[MemoryPoolType, int] = {}
         self._previews: dict[PreviewFeature, bool] = {}
         self._tactic_sources = 0
 
-    def set_flag(self, flag: BuilderFlag) -> None:
-        self.flags |= 1 << int(flag)
-
-    def clear_flag(self, flag: BuilderFlag) -> None:
-        self.flags &= ~(1 << int(flag))
-
-    def get_flag(self, flag: BuilderFlag) -> bool:
-        return bool(self.flags >> int(flag) & 1)
-
     def add_optimization_profile(self, profile: IOptimizationProfile) -> int:
-        self.profiles.append(profile)
-        return len(self.profiles) - 1
+        if not isinstance(profile, IOptimizationProfile):
+            raise TypeError(f"an IOptimizationProfile is needed, not {type(profile).__name__}")
+        self._profiles.append(profile)
+        return len(self._profiles) - 1
 
     @property
     def num_optimization_profiles(self) -> int:
-        return len(self.profiles)
+        return len(self._profiles)
 
     def set_calibration_profile(self, profile: IOptimizationProfile) -> bool:
         self._calibration_profile = profile
@@ -180,6 +129,21 @@ class IBuilderConfig(Scoped):
     def get_timing_cache(self) -> ITimingCache | None:
         return self._timing_cache
 
+    def set_device_type(self, layer: ILayer, device_type: DeviceType) -> None:
+        self._device_types[layer] = device_type
+
+    def get_device_type(self, layer: ILayer) -> Any:
+        return self._device_types.get(layer, self.default_device_type)
+
+    def is_device_type_set(self, layer: ILayer) -> bool:
+        return layer in self._device_types
+
+    def reset_device_type(self, layer: ILayer) -> None:
+        self._device_types.pop(layer, None)
+
+    def can_run_on_DLA(self, layer: ILayer) -> bool:
+        return False
+
     # The rest are remembered, and change nothing: none of them bears on a result.
 
     def set_memory_pool_limit(self, pool: MemoryPoolType, pool_size: int) -> None:
@@ -187,6 +151,11 @@ class IBuilderConfig(Scoped):
 
     def get_memory_pool_limit(self, pool: MemoryPoolType) -> int:
         return self._pools.get(pool, 0)
+
+    max_workspace_size = property(
+        lambda self: self.get_memory_pool_limit(MemoryPoolType.WORKSPACE),
+        lambda self, size: self.set_memory_pool_limit(MemoryPoolType.WORKSPACE, size),
+    )
 
     def set_preview_feature(self, feature: PreviewFeature, enable: bool) -> None:
         self._previews[feature] = enable
