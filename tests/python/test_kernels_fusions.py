@@ -152,6 +152,34 @@ def test_a_prologue_reports_overflow_in_real_rows_alone(gpu: Ferrule, rng: Rng) 
     assert "overflows FP16" in gpu("run", engine, *gpu.input_flags({"x": x}), status=1).stderr
 
 
+# ---- Pools in the convolution before them ----
+
+# Precision, input, filters, the convolution's taps and attributes, the pool, and its window.
+POOLS: dict[str, Any] = {
+    "image": ("fp16", (3, 16, 10, 22), 44, (3, 3), {}, "MaxPool", (2, 2)),
+    "strided": ("tf32", (2, 8, 23, 20), 24, (3, 2), {"strides": [2, 2], "pads": [1, 0, 1, 0]}, "AveragePool", (2, 2)),
+    "volume": ("bf16", (2, 8, 4, 6, 14), 32, (3, 3, 3), {}, "MaxPool", (2, 2, 2)),
+    "planes": ("fp16", (2, 16, 6, 3, 10), 16, (1, 1, 1), {}, "MaxPool", (2, 1, 2)),
+    "sequence": ("fp16", (3, 16, 70), 16, (5,), {}, "AveragePool", (2,)),
+}
+
+
+@pytest.mark.parametrize("case", POOLS)
+def test_a_pool_joins_the_convolution_before_it(gpu: Ferrule, rng: Rng, case: str) -> None:
+    """In the first case the convolution has a residual, and its whole result is needed too."""
+    precision, shape, filters, taps, attributes, operator, window = POOLS[case]
+    n, ones = Network(rng), [1] * len(taps)
+    x = n.add("Relu", n.conv("x", shape[1], 8 * filters, ones))  # the peak of memory
+    a = n.conv(n.add("Relu", n.conv(x, 8 * filters, 16, ones)), 16, filters, taps, **attributes)
+    a = n.add("LeakyRelu", n.add("Add", a, "skip") if case == "image" else a)
+    pooled = n.add(operator, a, kernel_shape=window, strides=window)
+    outputs = [n.conv(n.add("Abs", n.add("Sub", pooled, normal(rng, filters, *ones))), filters, 8, ones)]
+    outputs += [n.conv(a, filters, 8)] if case == "image" else []
+    feed = {"x": normal(rng, *shape)} | ({"skip": normal(rng, 3, 44, 10, 22)} if case == "image" else {})
+    kernels = n.check(gpu, [feed], outputs, precision, "--disable-tactics", "hopper_chain,mma_chain")
+    assert_fused(gpu, kernels, "hopper_pool")
+
+
 # ---- Norms in the product before them ----
 
 ROW_NORMS: dict[str, Any] = {

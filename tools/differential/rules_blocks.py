@@ -1,5 +1,7 @@
 """Rules for the blocks whose kernels the tuner may merge: each as networks have it, or with one detail changed."""
 
+import math
+
 from .builder import F32, Builder, fixed, rule
 from .case import Value
 from .rules_layers import batch_norm, convolve, epilogue, pool, window
@@ -76,6 +78,23 @@ def dense_block(g: Builder) -> Value:
         parts.append(pointwise(g, y, width(g)))
     y = pointwise(g, g.exact("Concat", *parts, axis=1), width(g))
     return pool(g, y) if g.chance(0.6) else y
+
+
+@rule(1.5)
+def pooled_layer(g: Builder) -> Value:
+    """A convolution and a pool whose windows most often tile its result, which may have a second reader."""
+    rank, channels = g.choice([1, 2, 2, 2, 3]), width(g)
+    extents = [2 * g.between(1, 5) + g.chance(0.1) for _ in range(rank)]
+    x = pointwise(g, g.input(F32, [g.extent(3), *fixed(8, *extents)]), channels)
+    taps = [g.choice([1, 3, 3, 5]) for _ in range(rank)]
+    w = g.weights(F32, width(g), channels, *taps, fan_in=channels * math.prod(taps))
+    y = g.rounds("Conv", activate(g, x), w, pads=[tap // 2 for tap in taps] * 2)
+    y = epilogue(g, y, per_channel=True) if g.chance(0.4) else activate(g, y)
+    kernel = [g.choice([2, 2, 2, 1]) for _ in range(rank)]
+    changed = g.choice([{}, {}, {}, {}, {"strides": [1] * rank}, {"ceil_mode": 1}])
+    pooled = g.rounds(g.choice(["MaxPool", "AveragePool"]), y, kernel_shape=kernel, **{"strides": kernel} | changed)
+    pooled = epilogue(g, pooled, per_channel=True) if g.chance(0.4) else pooled
+    return g.rounds("Add", pooled, g.reduce("ReduceMean", y, list(range(2, y.rank)))) if g.chance(0.3) else pooled
 
 
 @rule(2)

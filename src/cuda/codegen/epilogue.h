@@ -47,6 +47,8 @@ typedef struct Adopted {
 // False unless the kernel's outputs are made of `root` and what it loads by maps alone. Without a root this only lists
 // the operands, any of which could be one. (epilogue_adopt.c)
 bool epilogue_adopt(Backend *backend, const Group *generic, Value *root, int column_axis, Adopted *adopted);
+// True if they load from a buffer that the group writes. As part of its kernel, they would read what is not stored yet.
+bool adopted_reads_from(const Adopted *adopted, const Group *group);
 
 // For cost models: the instructions for an element, in which a transcendental function counts as several.
 double epilogue_map_work(const Epilogue *epilogue);

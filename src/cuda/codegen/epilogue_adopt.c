@@ -41,3 +41,11 @@ bool epilogue_adopt(Backend *backend, const Group *generic, Value *root, int col
   }
   return true;
 }
+
+bool adopted_reads_from(const Adopted *adopted, const Group *group) {
+  vec_each (input, &adopted->group.inputs)
+    vec_each (output, &group->outputs) {
+      if (input->at.buffer == output->at.buffer) return true;
+    }
+  return false;
+}

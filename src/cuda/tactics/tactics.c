@@ -4,7 +4,7 @@
 extern const Tactic hopper_attention_tactic, hopper_stem_tactic, hopper_chain_tactic, hopper_gemm_tactic;
 extern const Tactic mma_attention_tactic, simt_attention_tactic, depthwise_tactic, mma_gemm_tactic, simt_gemm_tactic;
 extern const Tactic group_norm_tactic, hopper_moments_tactic, hopper_row_norm_tactic, hopper_prologue_tactic;
-extern const Tactic separable_tactic, excite_tactic, rotary_tactic, hopper_rotary_tactic;
+extern const Tactic hopper_pool_tactic, separable_tactic, excite_tactic, rotary_tactic, hopper_rotary_tactic;
 
 extern const Tactic append_tactic, decode_attention_tactic, few_rows_tactic, quantised_gemm_tactic;
 extern const Tactic mma_stem_tactic, mma_chain_tactic, hopper_gated_tactic;
@@ -36,6 +36,7 @@ static const Tactic *const tactics[] = {
     &hopper_moments_tactic,
     &hopper_row_norm_tactic,
     &hopper_prologue_tactic,
+    &hopper_pool_tactic,
     &separable_tactic,
     &excite_tactic,
     &rotary_tactic,

@@ -22,6 +22,8 @@ struct NoAddition {
 #include "hopper_moments.cuh"
 #elif defined(ROW_NORM)
 #include "hopper_row_norm.cuh"
+#elif defined(POOL)
+#include "hopper_pool.cuh"
 #elif defined(ROTARY)
 #include "hopper_rotary.cuh"
 #else

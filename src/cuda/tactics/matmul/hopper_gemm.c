@@ -86,11 +86,15 @@ static void set_axis(TensorMap *map, int index, const Operand *input, Size exten
   map->strides[index] = tensor_map_stride(&input->at, extent, stride);
 }
 
+static int pooling(const GemmParameters *p, int axis) {
+  return axis == AXIS_Z ? p->pool_z : axis == AXIS_Y && p->pool_y;
+}
+
 static TensorMap input_map(const Gemm *gemm, const Product *product, const Operand *input, const GemmParameters *p) {
   const Shape *shape = &input->value->shape;
   const int spatial = product->spatial == 3 ? 3 : 2;
   TensorMap map = map_of(input, p, product->pointwise ? 2 : spatial + 2, shape->dims[product->column_axis],
-                         p->rows + p->strip_reach);
+                         p->rows / gemm_lines(*p) + p->strip_reach);
   if (product->pointwise) {
     int axis = shape->rank - 1; // the innermost of the rows' axes that moves
     while (axis > 0 && (axis == product->column_axis || size_is(shape->dims[axis], 1))) --axis;
@@ -101,7 +105,7 @@ static TensorMap input_map(const Gemm *gemm, const Product *product, const Opera
   for (int i = 0; i < spatial; ++i) {
     const int axis = AXIS_X - i;
     set_axis(&map, 1 + i, input, spatial_extent(shape, axis), spatial_stride(shape, &input->at, axis));
-    map.element_strides[1 + i] = product->transposed ? 1 : (int)product->axes[axis].stride;
+    map.element_strides[1 + i] = product->transposed ? 1 : (int)product->axes[axis].stride << pooling(p, axis);
     map.lower_corner[i] = size_of(axis_corner(gemm_axis(product, axis), product->transposed));
     map.upper_corner[i] = size_plus(gemm_upper_corner(product, axis), i ? 0 : p->strip_gap);
   }
@@ -161,11 +165,12 @@ static void write_sizes(KernelWriter *k, const Gemm *gemm, const GemmParameters 
   const Product *first = gemm->sum.products;
   const Size one = size_of(1);
   for (int i = 0; i < 3; ++i) {
-    const Size count = size_plus(gemm_windows(first, AXIS_Z + i), AXIS_Z + i == AXIS_X ? p->strip_gap : 0);
+    const Size kept = size_div(gemm_windows(first, AXIS_Z + i), size_of(1 + pooling(p, AXIS_Z + i)));
+    const Size count = size_plus(kept, AXIS_Z + i == AXIS_X ? p->strip_gap : 0);
     kernel_size(k, windows[i], p->first.spatial || p->second.spatial ? count : one);
     kernel_size(k, outputs[i], p->transposed ? spatial_extent(&gemm->sum.root->shape, AXIS_Z + i) : one);
   }
-  kernel_int(k, "rows", gemm_places(gemm, p->tiling.strips));
+  kernel_int(k, "rows", size_div(gemm_places(gemm, p->tiling.strips), size_of(gemm_lines(*p))));
   kernel_size(k, "columns", gemm->columns);
   const Size depth = first->node->inputs[0]->shape.dims[first->column_axis];
   kernel_size(k, "steps", p->batched ? size_ceil_div(depth, size_of(p->step_bytes / p->element_bytes)) : one);

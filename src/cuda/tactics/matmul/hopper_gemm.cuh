@@ -14,6 +14,7 @@
 //   natural order, so the four threads of a row trade sums before the epilogue.
 // - A `gated` tile has one product in its first half and another of the same input in its second, whose epilogue feeds
 //   the first one's.
+// - Before a pool, a tile's blocks of rows come from neighbouring lines of the result, and places count only the first.
 // - The tensor cores keep FP8 sums to about 14 bits, so long ones are promoted: added to float32 sums every few steps.
 //
 // Most layers are bound by what they fetch from L2, and three options fetch less. Two `paired` blocks, on neighbouring
@@ -233,7 +234,7 @@ DEVICE void prefetch_unit(const Arguments &args, const Work &work, int index, in
 #pragma unroll
   for (int r = 0; r < THREAD_ROWS; ++r)
     if (const int place = unit.row + own_row + chunk_row(r); index < work.units && has_result(args, place, unit.part))
-      prefetch_operands(args, result_row(args, place, unit.part), unit.column, args.columns);
+      prefetch_operands(args, result_row(args, place, unit.part + chunk_line(r)), unit.column, args.columns);
 }
 
 // Where the columns of a chunk that end up with this thread start.
@@ -261,7 +262,8 @@ DEVICE void trade_columns(f32 (&results)[P.width]) {
 
 DEVICE void consume(const Arguments &args, SharedMemory shared, const Work &work, int group) {
   constexpr int RESULT_CHUNKS = CHUNKS >> P.gated;
-  const int first_row = T.turns ? 0 : group * 64 * T.blocks, first_chunk = T.split > 1 ? work.rank * OWN_CHUNKS : 0;
+  const int first_row = T.turns ? 0 : group * 64 * T.blocks / LINES,
+            first_chunk = T.split > 1 ? work.rank * OWN_CHUNKS : 0;
   const int own_row = first_row + threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4, within = own_column();
   const int stride = (T.turns ? T.groups : 1) * work.stride,
             first_unit = work.first + (T.turns ? group * work.stride : 0);
@@ -280,7 +282,9 @@ DEVICE void consume(const Arguments &args, SharedMemory shared, const Work &work
     const auto is_inside = [&](int chunk) {
       return has_result(args, row + chunk_row(chunk), unit.part) && has_columns(chunk);
     };
-    const auto row_of = [&](int chunk) { return result_row(args, row + chunk_row(chunk), unit.part); };
+    const auto row_of = [&](int chunk) {
+      return result_row(args, row + chunk_row(chunk), unit.part + chunk_line(chunk));
+    };
     // The epilogue's operands are fetched `ahead` chunks before they are used.
     EpilogueLoaded loaded[P.ahead];
     const auto fetch = [&](int c) {

@@ -37,6 +37,7 @@ typedef struct GemmAdditions {
   int registers, block_registers; // of a consumer, and more for each of its blocks of 64 rows
   double prologue_work;           // instructions for each element of the input
   double map_work, moved_bytes;   // and for each of the result
+  int pool_y, pool_z;             // see GemmParameters
   bool whole_chunks;              // K must not be split within a cluster
   bool whole_rows;                // a tile, or a cluster of them, must have all the columns
 } GemmAdditions;
@@ -69,6 +70,8 @@ Size gemm_windows(const Product *p, int axis);
 Size gemm_upper_corner(const Product *p, int axis);
 // The rows that tiles cover, in one part: the windows, and with strips the gaps between their lines.
 Size gemm_places(const Gemm *gemm, bool strips);
+// Has a convolution's tiles take two lines, or planes, at once, in even numbers of places. False if TMA cannot.
+bool gemm_pair_lines(Gemm *gemm, bool lines, bool planes);
 // The matrices of a batch, or the phases of a transposed convolution.
 Size gemm_parts(const Gemm *gemm);
 // True if some phases meet more taps than others.

@@ -52,8 +52,9 @@ int gemm_inner_batch_axis(const Gemm *gemm) {
 // An im2col tensor map keeps each corner, and an instruction each offset, in 8 bits for two axes and in 5 for three.
 static int64_t corner_limit(const Product *p) { return p->spatial == 3 ? 16 : 128; }
 
+enum { LONGEST_STRIDE = 8, LONGEST_TRANSPOSED_STRIDE = 16 };
+
 static bool windows_suit_tma(const Product *p, int axis) {
-  enum { LONGEST_STRIDE = 8, LONGEST_TRANSPOSED_STRIDE = 16 };
   const ProductAxis *a = &p->axes[axis];
   const Size input = spatial_extent(&p->node->inputs[0]->shape, axis);
   const int64_t limit = corner_limit(p);
@@ -111,6 +112,22 @@ static Strips find_strips(const Gemm *gemm) {
   const bool fits = upper + with_strips.strips.gap < corner_limit(p) &&
                     size_may_be_at_most(gemm_places(&with_strips, true), MOST_PLACES);
   return fits ? with_strips.strips : (Strips){0};
+}
+
+bool gemm_pair_lines(Gemm *gemm, bool lines, bool planes) {
+  for (Product *p = gemm->sum.products; p < gemm->sum.products + gemm->sum.product_count; ++p)
+    for (int axis = planes ? AXIS_Z : AXIS_Y; axis <= (lines ? AXIS_Y : AXIS_Z); ++axis) {
+      const ProductAxis *a = &p->axes[axis];
+      if (2 * a->stride > LONGEST_STRIDE || (a->taps - 1) * a->dilation + a->stride >= 2 * corner_limit(p))
+        return false;
+      p->pointwise = false;
+    }
+  gemm->additions.pool_y = lines, gemm->additions.pool_z = planes;
+  gemm->strips.gap += gemm->strips.gap % 2;
+  const Product *first = gemm->sum.products;
+  if (gemm->strips.taps && gemm_upper_corner(first, AXIS_X).constant + gemm->strips.gap >= corner_limit(first))
+    gemm->strips = (Strips){0};
+  return true;
 }
 
 // Puts as many groups in a slab as fit a narrow tile. False if they are too small, too large or misaligned.

@@ -37,7 +37,8 @@ typedef struct GemmParameters {
   int transposed;                  // the convolution is, and the strides of `first` are its phases
   int slab_channels, slab_columns; // of a grouped convolution, or 0
   int has_bias, gated;
-  int promotion; // FP8 sums move to float32 ones after this many steps; 0 for never
+  int pool_y, pool_z; // 1 where a thread has the rows of two neighbouring lines, or planes, so that it can pool them
+  int promotion;      // FP8 sums move to float32 ones after this many steps; 0 for never
   // Of two activations: which of the two batch axes each moves along (a bit each, the inner one lowest), and whether
   // the second has its columns innermost.
   int batched, a_batch_axes, b_batch_axes, b_transposed;
@@ -56,21 +57,27 @@ typedef struct GemmParameters {
 
 HOST_AND_KERNEL int gemm_cluster(GemmParameters p) { return p.tiling.paired ? 2 : p.tiling.split * p.across; }
 
+// A tile has the same places of this many lines, in alternate blocks of 64 rows.
+HOST_AND_KERNEL int gemm_lines(GemmParameters p) { return 1 << (p.pool_y + p.pool_z); }
+
 enum { GEMM_ALIGNMENT = 1024, GEMM_BARRIER_BYTES = 256, GEMM_MOST_STAGES = 12, GEMM_MOST_PIECES = 4 };
 
 // Offsets from a start that is aligned to GEMM_ALIGNMENT. A stage has its rows, and then its weights unless those are
 // resident. The barriers are a `full` and an `empty` one for each stage, and then the inbox's.
 typedef struct GemmShared {
   int row_bytes, weight_bytes, stage_bytes; // of one step
+  int line_bytes;                           // from one line's rows to the next's
   int resident, inbox, inbox_bytes, table, barriers;
   int bytes; // to launch with
 } GemmShared;
 
 HOST_AND_KERNEL GemmShared gemm_shared(GemmParameters p) {
   GemmShared s = {0};
-  s.row_bytes = (p.rows + p.strip_reach) * p.step_bytes;
+  const int lines = gemm_lines(p);
+  s.row_bytes = (p.rows + lines * p.strip_reach) * p.step_bytes;
   s.weight_bytes = p.strip_taps * p.tiling.columns * p.step_bytes;
-  s.stage_bytes = (s.row_bytes + GEMM_ALIGNMENT - 1) / GEMM_ALIGNMENT * GEMM_ALIGNMENT;
+  s.line_bytes = (s.row_bytes / lines + GEMM_ALIGNMENT - 1) / GEMM_ALIGNMENT * GEMM_ALIGNMENT;
+  s.stage_bytes = lines * s.line_bytes;
   if (!p.tiling.resident) s.stage_bytes += s.weight_bytes;
   s.resident = p.stages * s.stage_bytes;
   s.inbox = s.resident + (p.tiling.resident ? (p.first.steps + p.second.steps) / p.strip_taps * s.weight_bytes : 0);

@@ -98,7 +98,8 @@ GemmParameters gemm_problem(const Backend *backend, const Group *group, const Ti
   const Gemm *gemm = group->detail;
   const Strips strips = t->strips ? gemm->strips : (Strips){1, 0, 0};
   const int size = dtype_bytes(gemm->format.storage);
-  const int64_t row_bytes = max_i64(backend_typical(backend, gemm->columns), 1) * size;
+  const int64_t place_bytes = max_i64(backend_typical(backend, gemm->columns), 1) * size
+                              << (gemm->additions.pool_y + gemm->additions.pool_z);
   return (GemmParameters){.tiling = *t,
                           .element_bytes = size,
                           .step_bytes = gemm->step_bytes,
@@ -112,6 +113,8 @@ GemmParameters gemm_problem(const Backend *backend, const Group *group, const Ti
                           .slab_columns = (int)gemm->slabs.columns,
                           .has_bias = gemm->sum.bias_count || (gemm->gate && gemm->gate->sum.bias_count),
                           .gated = gemm->gate != NULL,
+                          .pool_y = gemm->additions.pool_y,
+                          .pool_z = gemm->additions.pool_z,
                           .promotion = gemm_promotion(gemm),
                           .batched = gemm->batched,
                           .b_transposed = gemm->b_transposed,
@@ -122,7 +125,7 @@ GemmParameters gemm_problem(const Backend *backend, const Group *group, const Ti
                           .width = gemm_width(group),
                           .across = gemm->additions.whole_rows ? (int)column_tiles(gemm, t).constant : 1,
                           .table_bytes = gemm->additions.table_bytes,
-                          .streamed_rows = (int)(backend->target.l2_bytes * RESIDUAL_PERCENT / 100 / row_bytes)};
+                          .streamed_rows = (int)(backend->target.l2_bytes * RESIDUAL_PERCENT / 100 / place_bytes)};
 }
 
 // Of a whole tile, at the given shapes or, without any, at least.
@@ -138,7 +141,7 @@ static bool tiling_suits(const Gemm *gemm, const GemmParameters *p, int64_t step
   const Tiling *t = &p->tiling;
   const int chunks = t->blocks * t->columns / 2 / p->width, own_chunks = chunks / t->split;
   // Only in im2col mode may a tensor map's box have more than 256 rows.
-  if ((p->rows > 256 && !t->strips) || t->columns % (4 * p->width << p->gated) ||
+  if ((p->rows > 256 && !t->strips) || t->blocks % gemm_lines(*p) || t->columns % (4 * p->width << p->gated) ||
       (gemm->slabs.groups && t->columns != gemm->slabs.tile_columns))
     return false;
   if (t->split > 1 &&

@@ -50,7 +50,7 @@ DEVICE int column_tiles(const Arguments &args) {
 }
 
 DEVICE Work work_of_block(const Arguments &args) {
-  constexpr int UNIT_ROWS = P.rows << T.paired, FEWEST_STEPS = 4;
+  constexpr int UNIT_ROWS = P.rows / LINES << T.paired, FEWEST_STEPS = 4;
   Work work = {CLUSTER > 1 ? (int)cluster_rank() : 0, int(blockIdx.x / CLUSTER), int(gridDim.x / CLUSTER)};
   work.row_units = (args.rows + UNIT_ROWS - 1) / UNIT_ROWS;
   work.whole = work.units = work.tiles = work.row_units * column_tiles(args) * (P.batched ? args.batches : PHASES);
@@ -84,7 +84,7 @@ DEVICE Unit unit_at(const Arguments &args, const Work &work, int index) {
     across = band * P.band + within % band_width;
   }
   if (P.across > 1) across = work.rank;
-  unit.row = (T.paired ? down * 2 + work.rank : down) * P.rows;
+  unit.row = (T.paired ? down * 2 + work.rank : down) * (P.rows / LINES);
   unit.column = (PHASES > 1 ? across % column_tiles(args) : across) * RESULT_COLUMNS;
   // Uneven phases are shuffled, or else some blocks could get all the long ones.
   if (PHASES > 1) unit.part = (across / column_tiles(args) + (UNEVEN ? down * 0x9E3779B1u >> 16 : 0)) % PHASES;
@@ -113,8 +113,14 @@ DEVICE bool has_result(const Arguments &args, int place, int part) {
   return place < args.rows && at.x < args.out_width && at.y < args.out_height && at.z < args.out_depth;
 }
 
+// Where a tile has several lines, `part` says which.
 DEVICE int result_row(const Arguments &args, int place, int part) {
   if (P.batched) return part * args.rows + place;
+  if (LINES > 1) {
+    const u32 line = (u32)place / args.width, planes_between = P.pool_z ? line / args.height + (part >> P.pool_y) : 0;
+    return ((line + planes_between * args.height << P.pool_y) + (part & P.pool_y)) * (args.width - P.strip_gap) +
+           (place - line * args.width);
+  }
   if (!P.transposed) return P.strip_gap ? place - (u32)place / args.width * P.strip_gap : place;
   const Pixel at = output_pixel(args, place, part);
   return ((at.image * args.out_depth + at.z) * args.out_height + at.y) * args.out_width + at.x;

@@ -4,10 +4,13 @@ constexpr Tiling T = P.tiling;
 constexpr int CONSUMERS = 128 * T.groups, TILE_GROUPS = T.turns ? 1 : T.groups;
 constexpr int TILE_WEIGHT_BYTES = T.columns * P.step_bytes; // of one tap
 
+constexpr int LINES = gemm_lines(P), LINE_BYTES = gemm_shared(P).line_bytes;
+
 // A chunk is what a thread holds of one row and 4 * width columns.
 constexpr int THREAD_ROWS = 2 * T.blocks, CHUNKS = THREAD_ROWS * T.columns / (4 * P.width);
 
 static_assert(P.rows == 64 * T.blocks * TILE_GROUPS && P.threads > CONSUMERS, "warpgroups take blocks of 64 rows");
+static_assert(T.blocks % LINES == 0, "a thread has each of its places in all the lines");
 static_assert(T.columns <= 256 && T.columns % (4 * P.width) == 0, "a tile is whole chunks, and one wgmma wide");
 static_assert(P.step_bytes == 32 || P.step_bytes == 64 || P.step_bytes == 128, "a step is as wide as its swizzle");
 static_assert(P.slices > 0 && 32 * P.slices <= P.step_bytes && P.stages <= GEMM_MOST_STAGES, "");
@@ -48,13 +51,16 @@ DEVICE void load_rows(const GemmSegment s, const TensorMap &map, u32 to, u32 bar
   const auto corner = [](GemmAxis axis, int position) {
     return position * (P.transposed ? 1 : axis.stride) + axis_corner(axis, P.transposed);
   };
-  if (!s.spatial)
-    tma_load(to, map, barrier, channel, at.row);
-  else if (s.spatial == 2)
-    tma_load_im2col(to, map, barrier, channel, corner(s.x, at.x), corner(s.y, at.y), at.image, slice.x, slice.y);
-  else
-    tma_load_im2col(to, map, barrier, channel, corner(s.x, at.x), corner(s.y, at.y), corner(s.z, at.z), at.image,
-                    slice.x, slice.y, slice.z);
+  if (!s.spatial) return tma_load(to, map, barrier, channel, at.row);
+  const int x = corner(s.x, at.x), y = corner(s.y, at.y << P.pool_y), z = corner(s.z, at.z << P.pool_z);
+#pragma unroll
+  for (int line = 0; line < LINES; ++line, to += LINE_BYTES) {
+    const int down = slice.y + (line & P.pool_y) * s.y.stride, deep = slice.z + (line >> P.pool_y) * s.z.stride;
+    if (s.spatial == 2)
+      tma_load_im2col(to, map, barrier, channel, x, y, at.image, slice.x, down);
+    else
+      tma_load_im2col(to, map, barrier, channel, x, y, z, at.image, slice.x, down, deep);
+  }
 }
 
 DEVICE void load_step_rows(const Arguments &args, u32 to, u32 barrier, int step, Pixel at) {
@@ -88,7 +94,8 @@ template <int W = P.width, class S, int N> DEVICE S &sum_at(S (&sums)[T.blocks][
   return sums[chunk % THREAD_ROWS / 2][(chunk / THREAD_ROWS * W + i) / 2 * 4 + chunk % 2 * 2 + i % 2];
 }
 
-DEVICE int chunk_row(int chunk) { return chunk % THREAD_ROWS / 2 * 64 + chunk % 2 * 8; }
+DEVICE int chunk_row(int chunk) { return chunk % THREAD_ROWS / (2 * LINES) * 64 + chunk % 2 * 8; }
+DEVICE int chunk_line(int chunk) { return chunk / 2 % LINES; }
 template <int W = P.width> DEVICE int chunk_column(int chunk) { return chunk / THREAD_ROWS * 4 * W; }
 
 // Sets `count` chunks from `first` on. `bias` is that of the thread's first column in those.
@@ -119,6 +126,7 @@ DEVICE void multiply_step(Sums &sums, u32 rows, u32 weights) {
 #pragma unroll
   for (int i = 0; i < P.slices * T.blocks; ++i) {
     const int block = i % T.blocks, slice = i / T.blocks;
-    mma(sums[block], a + block * 4 * P.step_bytes + slice * 2, b + slice * (P.b_transposed ? 128 : 2), 1);
+    const int offset = block / LINES * 64 * P.step_bytes + block % LINES * LINE_BYTES;
+    mma(sums[block], a + offset / 16 + slice * 2, b + slice * (P.b_transposed ? 128 : 2), 1);
   }
 }

@@ -37,16 +37,12 @@ static void offer(Backend *backend, Fuser *fuser, const Group *generic) {
   if (generic->tactic != &generic_tactic || !find_norm(generic, &own.norm, &input)) return;
   const Group *product = fuser_writer(fuser, &input);
   if (!product || product->tactic != &hopper_gemm_tactic || !gemm_writes_rows_of(product, &input, axis_of(&own.norm)) ||
-      !epilogue_adopt(backend, generic, own.norm.output, axis_of(&own.norm), &after))
+      !epilogue_adopt(backend, generic, own.norm.output, axis_of(&own.norm), &after) ||
+      adopted_reads_from(&after, product))
     return;
   own.gemm = *(const Gemm *)product->detail;
   const int width = gemm_width(product);
   if (own.gemm.columns.constant % width || own.gemm.columns.constant > GEMM_LARGEST_CLUSTER * GEMM_WIDEST_TILE) return;
-  // The second epilogue would read what is not stored yet.
-  vec_each (operand, &after.group.inputs)
-    vec_each (output, &product->outputs) {
-      if (operand->at.buffer == output->at.buffer) return;
-    }
   Group *group = fuser_merge(fuser, &hopper_row_norm_tactic, (const Group *[]){product, generic}, 2);
   if (!group) return;
   own.gemm.additions = (GemmAdditions){.registers = (epilogue_shared_registers(&after.group, &after.epilogue, width) +
