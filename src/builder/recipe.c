@@ -39,6 +39,8 @@ static void write_settings(json_t *object, const Job *job, const Choices *choice
     json_put(entry, "input", json_text(range->input));
     json_put(entry, "low", json_finite(range->low));
     json_put(entry, "high", json_finite(range->high));
+    json_t *values = range->values.count ? json_put(entry, "values", json_array()) : NULL;
+    vec_each (value, &range->values) json_add(values, json_finite(*value));
   }
 }
 
@@ -129,9 +131,12 @@ static void read_settings(Options *options, const json_t *object) {
     if (name_list_has(disabled, passes_name(pass))) options_set(options, "disable_passes", passes_name(pass));
   options->choices.disabled_tactics = json_string_value(json_object_get(object, "disabled_tactics"));
   json_array_foreach(json_field(object, "value_ranges", JSON_ARRAY), i, entry) {
-    vec_push(options->arena, &options->value_ranges,
-             (ValueRange){json_text_field(entry, "input"), json_number_field(entry, "low"),
-                          json_number_field(entry, "high")});
+    ValueRange range = {.input = json_text_field(entry, "input"), .low = json_number_field(entry, "low"),
+                        .high = json_number_field(entry, "high")};
+    const json_t *values = json_object_get(entry, "values");
+    for (size_t k = 0; k < json_array_size(values); ++k)
+      vec_push(options->arena, &range.values, json_number_value(json_array_get(values, k)));
+    vec_push(options->arena, &options->value_ranges, range);
   }
 }
 

@@ -4,6 +4,7 @@
 
 #include "cli/files/ledger.h"
 #include "cli/terminal.h"
+#include "cli/trtexec/shape_tensors.h"
 
 static void destroy_options(void *options) { ferrule_options_destroy(options); }
 static void destroy_model(void *model) { ferrule_model_destroy(model); }
@@ -74,7 +75,7 @@ static bool named_like_engine(const char *path) {
 static bool applies_to_engine(const Settings *settings, const char *option) {
   const bool checks = settings->command & (for_verify | for_refit);
   return !strcmp(option, "device") || !strcmp(option, "cache") || !strcmp(option, "timing_cache") ||
-         (checks && (!strcmp(option, "guard") || !strcmp(option, "strict") || !strcmp(option, "input_range")));
+         (checks && (!strcmp(option, "guard") || !strcmp(option, "strict") || !strcmp(option, "input_range") || !strcmp(option, "input_values")));
 }
 
 static void warn_of_unused_flags(const Settings *settings, const char *path) {
@@ -131,7 +132,8 @@ Subject *subject_open(Arena *arena, const Settings *settings, const char *path, 
   vec_each (shape, &settings->shapes) {
     if (shape->pattern) subject_find_input(subject, shape->pattern);
   }
-  shapes_check(settings, subject->inputs);
+  if (settings->command == for_trtexec) trtexec_take_shape_tensors(subject);
+  shapes_check(subject->settings, subject->inputs);
   subject->shapes = shapes_in_use(subject);
   return subject;
 }

@@ -18,6 +18,7 @@ typedef struct Subject {
   Spans spans;            // shapes that the engine must take
   Error *sample_problem;  // why a sample could not be read during the build; NULL if none are read then
   double build_s, load_s;
+  Tensors shape_tensors; // the values that trtexec's --shapes gives
 } Subject;
 
 typedef enum FileKind { model_file, engine_file, either_file } FileKind;

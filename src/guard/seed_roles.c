@@ -161,16 +161,33 @@ static Seed seed_for_range(const ValueRange *range, DType type) {
   return seed;
 }
 
+static Seed seed_for_values(Arena *arena, const ValueRange *range, const Port *port) {
+  if (!size_is(shape_count(&port->shape), range->values.count))
+    fail(FERRULE_INVALID_ARGUMENT, "input_values: input '%s' does not have a fixed shape of %d elements", port->name,
+         range->values.count);
+  HostTensor tensor = tensor_of_port(port, bindings_create(arena));
+  tensor.data = arena_alloc(arena, host_tensor_bytes(&tensor), 1);
+  for (int i = 0; i < range->values.count; ++i) {
+    const double value = range->values.items[i];
+    element_set_double(tensor.type, tensor.data, i, value);
+    if (!dtype_is_float(tensor.type) && element_get_double(tensor.type, tensor.data, i) != value)
+      fail(FERRULE_INVALID_ARGUMENT, "input_values: input '%s' is %s, which cannot hold %g", port->name,
+           dtype_name(tensor.type), value);
+  }
+  return (Seed){.kind = SEED_FIXED, .fixed = tensor, .given = true};
+}
+
 Seed *seeds_infer(Arena *arena, const Module *module, const Options *options, TensorSet fixed, Bindings *bindings) {
   const Signature *signature = &module->signature;
   Seed *seeds = arena_new(arena, Seed, signature->inputs.count);
   for (int i = 0; i < signature->inputs.count; ++i) seeds[i] = infer(module->graph->inputs.items[i], bindings);
   vec_each (range, &options->value_ranges) {
     Cleanup note;
-    note_push(&note, "input_range");
+    note_push(&note, range->values.count ? "input_values" : "input_range");
     const int index = input_index(signature, range->input);
     cleanup_pop(&note);
-    seeds[index] = seed_for_range(range, signature->inputs.items[index].type);
+    const Port *port = &signature->inputs.items[index];
+    seeds[index] = range->values.count ? seed_for_values(arena, range, port) : seed_for_range(range, port->type);
   }
   for (int i = 0; i < fixed.count; ++i)
     seeds[input_index(signature, fixed.items[i].name)] = (Seed){.kind = SEED_FIXED, .fixed = fixed.items[i].tensor};

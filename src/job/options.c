@@ -137,7 +137,19 @@ static void add_input_range(Options *options, const char *value) {
   char *end;
   const double low = parse_number(bounds, &end), high = *end == ':' ? parse_number(end + 1, &end) : NAN;
   if (*end || !isfinite(low) || !isfinite(high) || low > high) refuse(value, form);
-  vec_push(options->arena, &options->value_ranges, (ValueRange){input, low, high});
+  vec_push(options->arena, &options->value_ranges, (ValueRange){.input = input, .low = low, .high = high});
+}
+
+static void add_input_values(Options *options, const char *value) {
+  const char *form = "NAME=NUMBER,NUMBER,...", *numbers;
+  ValueRange range = {.input = split_name(options, value, form, &numbers)};
+  for (char *end;; numbers = end + 1) {
+    const double number = parse_number(numbers, &end);
+    if (!isfinite(number) || (*end && *end != ',')) refuse(value, form);
+    vec_push(options->arena, &range.values, number);
+    if (!*end) break;
+  }
+  vec_push(options->arena, &options->value_ranges, range);
 }
 
 static void add_port_type(Options *options, ferrule_side side, const char *value) {
@@ -261,6 +273,7 @@ static const struct {
     {"guard", set_guard},
     {"strict", set_strict},
     {"input_range", add_input_range},
+    {"input_values", add_input_values},
     {"portable", set_portable},
     {"check_nans", set_check_nans},
     {"run_checks", set_run_checks},

@@ -20,6 +20,7 @@ typedef struct Choices {
 typedef struct ValueRange {
   const char *input;
   double low, high;
+  Vec(double) values; // if there are any, the input is seeded with exactly these
 } ValueRange;
 
 typedef struct PortType {

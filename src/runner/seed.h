@@ -10,7 +10,7 @@ typedef enum SeedKind {
   SEED_WHOLE,   // whole numbers from `low` to `high`
   SEED_MASK,    // along the last axis, ones for over half of it and then zeros
   SEED_FLATTEN, // ones and a last -1, which as a shape fits any tensor
-  SEED_FIXED    // `fixed`, which was built into the engine
+  SEED_FIXED    // `fixed`, which was built into the engine or which the caller gave
 } SeedKind;
 
 // How to fill one input.

@@ -47,9 +47,11 @@ static Tensors gather_inputs(const Subject *subject, ferrule_context *context, T
   Texts raw = subject->settings->trtexec.raw_inputs;
   for (int i = 0; i < raw.count; i++) vec_push(arena, &given, read_raw(arena, "--loadInputs", raw.items[i], all));
   for (int i = 0; i < all.count; i++) {
-    const ferrule_tensor *loaded = tensors_find(given, seeded[i].name), *input = loaded ? loaded : &seeded[i];
+    const ferrule_tensor *loaded = tensors_find(given, seeded[i].name);
+    const ferrule_tensor *flagged = tensors_find(subject->shape_tensors, seeded[i].name);
+    const ferrule_tensor *input = loaded ? loaded : flagged ? flagged : &seeded[i];
     print_line("Input %s: %s %s, %s", input->name, ferrule_dtype_name(input->dtype),
-               shape_text(arena, input->rank, input->dims), loaded ? "from a file" : "seeded values");
+               shape_text(arena, input->rank, input->dims), loaded ? "from a file" : flagged ? "from --shapes" : "seeded values");
     vec_push(arena, &inputs, *input);
   }
   return inputs;
