@@ -19,7 +19,7 @@ static OrtStatus *check_values(const OrtValueInfo **values, size_t count, bool *
     if (type) TRY(ort->GetTensorElementType(type, &element));
     if (type) TRY(ort->GetDimensionsCount(type, &rank));
     TRY(ort->ValueInfo_IsConstantInitializer(values[i], &constant));
-    const ferrule_dtype dtype = (ferrule_dtype)element;
+    const ferrule_dtype dtype = dtype_of(element);
     const bool packed = dtype == FERRULE_INT4 || dtype == FERRULE_UINT4 || dtype == FERRULE_FLOAT4_E2M1;
     *supported = ferrule_dtype_size(dtype) && rank <= MAX_RANK && (constant || !packed);
   }

@@ -24,6 +24,11 @@ extern const OrtEpApi *ort_plugin;
 static inline void free_scoped(void *variable) { free(*(void **)variable); }
 #define SCOPED __attribute__((cleanup(free_scoped)))
 
+// ONNX Runtime numbers its types as ONNX does only up to float4. Later ones become 0, which is no type.
+static inline ferrule_dtype dtype_of(ONNXTensorElementDataType element) {
+  return (int)element <= (int)FERRULE_FLOAT4_E2M1 ? (ferrule_dtype)element : (ferrule_dtype)0;
+}
+
 OrtStatus *refusal(const char *format, ...) __attribute__((format(printf, 1, 2)));
 // NULL for FERRULE_OK.
 OrtStatus *status_of(ferrule_status status);

@@ -31,7 +31,7 @@ static OrtStatus *read_type(const OrtTensorTypeAndShapeInfo *type, ferrule_tenso
   TRY(ort->GetDimensionsCount(type, &rank));
   if (rank > MAX_RANK) return refusal("a tensor has more than %d axes", MAX_RANK);
   *dims = (Dims){.rank = (int32_t)rank};
-  *tensor = (ferrule_tensor){.dtype = (ferrule_dtype)element, .rank = dims->rank, .dims = dims->extents};
+  *tensor = (ferrule_tensor){.dtype = dtype_of(element), .rank = dims->rank, .dims = dims->extents};
   return ort->GetDimensions(type, dims->extents, rank);
 }
 

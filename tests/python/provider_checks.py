@@ -61,6 +61,13 @@ def check_a_foreign_node_in_the_middle() -> None:
     assert_agrees(runner, model, {"x": np.full((5, 2), -1, np.float32)})
 
 
+def check_two_bit_weights_are_left_to_the_runtime() -> None:
+    model = parse("(float[n, 2] x, float s) => (float[n, 2] y) { w = DequantizeLinear(codes, s)  y = Add(x, w) }")
+    model.opset_import[0].version, model.ir_version = 25, 13
+    model.graph.initializer.add(name="codes", data_type=onnx.TensorProto.UINT2, dims=[2], raw_data=bytes([0b1101]))
+    assert_agrees(load(model), model, {**rows(3), "s": np.array(0.5, np.float32)})
+
+
 def check_exclusion() -> None:
     runner = load(LINEAR, profiled=True, exclude="Conv, LeakyRelu")
     assert_agrees(runner, LINEAR, rows(4))

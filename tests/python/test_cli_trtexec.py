@@ -375,3 +375,17 @@ def test_every_flag_has_a_test(ferrule: Ferrule) -> None:
     flags = re.findall(r"^  (--\w+)", ferrule("help", "trtexec").stdout, re.MULTILINE)
     assert len(flags) > 50
     assert [flag for flag in flags if not re.search(rf"{flag}\b", tests)] == []
+
+
+def test_shape_flags_give_the_values_of_a_shape_tensor(ferrule: Ferrule) -> None:
+    feed = {"x": np.ones((1, 1), np.float32), "size": np.array([1, 1])}
+    model = ferrule.save(make_model([helper.make_node("Expand", ["x", "size"], ["y"])], feed, ["y"]))
+    ranges = ["--minShapes=size:1x1", "--optShapes=size:3x5", "--maxShapes=size:8x8"]
+    dumped = [*BRIEF, "--dumpOutput"]
+    assert "y: (3x5)" in trtexec(ferrule, f"--onnx={model}", *ranges, "--saveEngine=e.engine", *dumped).stdout
+    assert "y: (3x5)" in trtexec(ferrule, "--loadEngine=e.engine", *dumped).stdout
+    assert "y: (7x2)" in trtexec(ferrule, "--loadEngine=e.engine", "--shapes=size:7x2", *dumped).stdout
+    said = trtexec(ferrule, f"--onnx={model}", "--optShapes=size:9x5", ranges[2], status=1).stderr
+    assert "--optShapes gives shape tensor 'size' the value 9, which is above the 8 of --maxShapes" in said
+    assert "fixed shape of 3 elements" in ferrule.refusal(model, "--input-values", "size=1,2,3")
+    assert "cannot hold 1.5" in ferrule.refusal(model, "--input-values", "size=1.5,2")
