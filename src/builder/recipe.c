@@ -131,7 +131,8 @@ static void read_settings(Options *options, const json_t *object) {
     if (name_list_has(disabled, passes_name(pass))) options_set(options, "disable_passes", passes_name(pass));
   options->choices.disabled_tactics = json_string_value(json_object_get(object, "disabled_tactics"));
   json_array_foreach(json_field(object, "value_ranges", JSON_ARRAY), i, entry) {
-    ValueRange range = {.input = json_text_field(entry, "input"), .low = json_number_field(entry, "low"),
+    ValueRange range = {.input = json_text_field(entry, "input"),
+                        .low = json_number_field(entry, "low"),
                         .high = json_number_field(entry, "high")};
     const json_t *values = json_object_get(entry, "values");
     for (size_t k = 0; k < json_array_size(values); ++k)

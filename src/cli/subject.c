@@ -75,7 +75,8 @@ static bool named_like_engine(const char *path) {
 static bool applies_to_engine(const Settings *settings, const char *option) {
   const bool checks = settings->command & (for_verify | for_refit);
   return !strcmp(option, "device") || !strcmp(option, "cache") || !strcmp(option, "timing_cache") ||
-         (checks && (!strcmp(option, "guard") || !strcmp(option, "strict") || !strcmp(option, "input_range") || !strcmp(option, "input_values")));
+         (checks && (!strcmp(option, "guard") || !strcmp(option, "strict") || !strcmp(option, "input_range") ||
+                     !strcmp(option, "input_values")));
 }
 
 static void warn_of_unused_flags(const Settings *settings, const char *path) {

@@ -12,6 +12,7 @@ typedef struct Trail {
   const Value *value;
   double scale, offset;
   bool linear;
+  bool summed;
 } Trail;
 
 typedef struct Roles {
@@ -19,14 +20,16 @@ typedef struct Roles {
   Bindings *bindings;
   Vec(Trail) trails;
   Table visited;
-  bool small;         // few enough elements to be a shape
-  double index_limit; // the input must be below this; infinite if it indexes nothing
+  bool small;          // few enough elements to be a shape
+  double index_limit;  // the input must be below this; infinite if it indexes nothing
+  double length_limit; // it is compared with positions up to this, as sequences' lengths are; else 0
   bool mask, steers;
+  bool paces; // it steers through a sum, as a voice's speed does through its durations
 } Roles;
 
 static void follow(Roles *roles, Trail trail, const Value *value) {
   if (!trail.linear && !roles->small) return;
-  const Value *key[2] = {value, trail.linear ? value : NULL};
+  const uintptr_t key[] = {(uintptr_t)value, trail.linear, trail.summed};
   if (table_get(&roles->visited, key, sizeof key)) return;
   table_put(&roles->visited, key, sizeof key, value);
   trail.value = value;
@@ -53,10 +56,27 @@ static Trail through_arithmetic(Trail trail, const Use *use) {
   if (!element) return derived(trail);
   const double number = element_get_double(other->type, element, 0);
   if (node_is_map(use->node, SCALAR_MUL))
-    return (Trail){NULL, trail.scale * number, trail.offset * number, trail.linear};
-  if (node_is_map(use->node, SCALAR_ADD)) return (Trail){NULL, trail.scale, trail.offset + number, trail.linear};
-  if (use->index == 0) return (Trail){NULL, trail.scale, trail.offset - number, trail.linear};
-  return (Trail){NULL, -trail.scale, number - trail.offset, trail.linear};
+    return (Trail){NULL, trail.scale * number, trail.offset * number, trail.linear, trail.summed};
+  if (node_is_map(use->node, SCALAR_ADD))
+    return (Trail){NULL, trail.scale, trail.offset + number, trail.linear, trail.summed};
+  if (use->index == 0) return (Trail){NULL, trail.scale, trail.offset - number, trail.linear, trail.summed};
+  return (Trail){NULL, -trail.scale, number - trail.offset, trail.linear, trail.summed};
+}
+
+// How many positions from 0 the value lists, or 0 if it is anything else.
+static int64_t count_positions(const Roles *roles, Value *value) {
+  while (value_is(value, OP_VIEW) || node_is_map(value->node, SCALAR_CAST)) value = value->node->inputs[0];
+  int64_t count;
+  if (!roles->bindings || !size_try_eval(shape_count(&value->shape), roles->bindings, &count)) return 0;
+  if (!value_is(value, OP_CONSTANT)) return value_is(value, OP_IOTA) ? count : 0;
+  for (int64_t i = 0; i < count; ++i)
+    if (element_get_double(value->type, value->node->as.constant.data, i) != (double)i) return 0;
+  return count > 1 ? count : 0;
+}
+
+static void meet_positions(Roles *roles, Value *other) {
+  const double count = (double)count_positions(roles, other);
+  if (count && (!roles->length_limit || count < roles->length_limit)) roles->length_limit = count;
 }
 
 static void meet_map(Roles *roles, Trail trail, const Use *use) {
@@ -78,6 +98,11 @@ static void meet_map(Roles *roles, Trail trail, const Use *use) {
   case SCALAR_EQ:
   case SCALAR_NE:
     roles->mask |= plain && from_integer;
+    trail = derived(trail);
+    break;
+  case SCALAR_LT:
+  case SCALAR_LE:
+    if (plain && from_integer) meet_positions(roles, use->node->inputs[1 - use->index]);
     trail = derived(trail);
     break;
   case SCALAR_SELECT:
@@ -113,8 +138,14 @@ static void meet(Roles *roles, Trail trail, const Use *use) {
     break;
   case OP_MAP: meet_map(roles, trail, use); break;
   case OP_REDUCE:
-  case OP_SCAN: follow(roles, derived(trail), node->outputs[0]); break;
-  case OP_READ: roles->steers |= roles->small; break;
+  case OP_SCAN:
+    trail.summed |= (node->op == OP_SCAN ? node->as.scan.kind : node->as.reduce.kind) == REDUCE_SUM;
+    follow(roles, derived(trail), node->outputs[0]);
+    break;
+  case OP_READ:
+    roles->steers |= roles->small;
+    roles->paces |= roles->small && trail.summed;
+    break;
   case OP_IF:
   case OP_LOOP: meet_control(roles, trail, use); break;
   default: break;
@@ -127,6 +158,9 @@ static Seed seed_for_roles(const Roles *roles, DType type) {
   const DTypeInfo *info = dtype_info(type);
   if (type == DTYPE_BOOL) return (Seed){.kind = SEED_MASK};
   if (isfinite(roles->index_limit)) return whole(0, fmin(roles->index_limit - 1, info->highest));
+  if (roles->length_limit)
+    return whole(fmin(ceil(roles->length_limit / 2), info->highest), fmin(roles->length_limit, info->highest));
+  if (roles->paces && dtype_is_float(type)) return (Seed){.kind = SEED_REAL, .low = 0.7, .high = 1, .steers = true};
   if (roles->steers) return (Seed){.kind = SEED_WHOLE, .low = 1, .high = 4, .steers = true};
   // Bytes are pixels or quantised numbers.
   if (dtype_is_integer(type) && info->bytes == 1) return whole(info->lowest, info->highest);

@@ -1,6 +1,9 @@
 """Products whose sizes have no useful bound stay on fast kernels."""
 
+import re
+
 import numpy as np
+import onnx.parser
 import pytest
 from harness import Ferrule, make_model, onnxruntime_outputs
 from onnx import helper
@@ -94,3 +97,35 @@ def test_odd_groups_and_wide_types_have_tactics(gpu: Ferrule, rng: np.random.Gen
     assert not {k["tactic"] for k in gpu.report("inspect", engine)["kernels"]} & {"generic_conv", "generic_matmul"}
     for got, wanted in zip(gpu.run(engine, feed), onnxruntime_outputs(model, feed), strict=True):
         np.testing.assert_allclose(got, wanted, rtol=0, atol={"float32": 1e-5, "float64": 1e-12}.get(got.dtype.name, 0))
+
+
+@pytest.mark.kernels
+def test_a_voice_predicts_its_durations_exactly(gpu: Ferrule, rng: np.random.Generator) -> None:
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["" : 18]>
+    voice (float[n, 32] text, float[1] speed, int64[1] length) => (float[?, 32] sound)
+        <int64 zero = {0}, int64 one = {1}, int64[1] first = {0}, int64[1] last = {1}> {
+      hidden = MatMul(text, encoder)  bent = Tanh(hidden)  [predict] times = MatMul(bent, predictor)
+      slow = Sigmoid(times)  each = ReduceSum<keepdims = 0>(slow, last)  scaled = Div(each, speed)  whole = Ceil(scaled)
+      shape = Shape(text)  n = Gather(shape, zero)  places = Range(zero, n, one)  valid = Less(places, length)
+      mask = Cast<to = 1>(valid)  kept = Mul(whole, mask)  total = ReduceSum<keepdims = 0>(kept)
+      count = Cast<to = 7>(total)  frames = Range(zero, count, one)  which = Mod(frames, n)
+      rows = Gather(bent, which)  [decode] sound = MatMul(rows, decoder)
+    }""")
+    for name in "encoder", "predictor", "decoder":
+        model.graph.initializer.append(onnx.numpy_helper.from_array(rng.standard_normal((32, 32), "f") / 4, name))
+    engine = gpu.build(model, "--precision", "fp16", "--shape", "text=40x32")
+    products = {k["nodes"][0]: k["tactic"] for k in gpu.report("inspect", engine)["kernels"] if "gemm" in k["tactic"]}
+    assert products["predict"] == "simt_gemm" and products["decode"] == "hopper_gemm"
+    # Seeds give a speed near 1 and a length near the text's, so about 16 frames for each of 20 to 40 sounds.
+    assert 250 < int(re.findall(rb'"late_sizes":\[(\d+)', engine.read_bytes())[0]) < 1100
+
+
+def test_arithmetic_on_a_count_reads_nothing_more(ferrule: Ferrule, tmp_path) -> None:
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["" : 18]>
+    places (float[m, n] x) => (int64[?, 1] y) <int64 zero = {0}, int64 one = {1}, int64[2] column = {-1, 1}> {
+      found = NonZero(x)  shape = Shape(found)  count = Gather(shape, one)  all = Range(zero, count, one)
+      tall = Reshape(all, column)  target = Shape(tall)  y = Reshape(all, target)
+    }""")
+    ferrule.compare(model, {"x": np.eye(3, dtype="f")})
+    ferrule.build(model, "--dump", tmp_path / "graphs")
+    assert (tmp_path / "graphs" / "00-imported.txt").read_text().count("binds(") == 1

@@ -51,7 +51,10 @@ static Tensors gather_inputs(const Subject *subject, ferrule_context *context, T
     const ferrule_tensor *flagged = tensors_find(subject->shape_tensors, seeded[i].name);
     const ferrule_tensor *input = loaded ? loaded : flagged ? flagged : &seeded[i];
     print_line("Input %s: %s %s, %s", input->name, ferrule_dtype_name(input->dtype),
-               shape_text(arena, input->rank, input->dims), loaded ? "from a file" : flagged ? "from --shapes" : "seeded values");
+               shape_text(arena, input->rank, input->dims),
+               loaded    ? "from a file"
+               : flagged ? "from --shapes"
+                         : "seeded values");
     vec_push(arena, &inputs, *input);
   }
   return inputs;

@@ -8,7 +8,7 @@ static const Element unknown = {0};
 
 static bool is_open(const Symbol *symbol, const void *unused) {
   (void)unused;
-  return symbol->max == INT64_MAX || (symbol->max == OPEN_EXTENT && !symbol->late);
+  return symbol->late ? symbol->max >= OPEN_EXTENT : symbol->max == INT64_MAX || symbol->max == OPEN_EXTENT;
 }
 
 static bool has_no_limit(Size size) { return size_any_symbol(size, is_open, NULL); }

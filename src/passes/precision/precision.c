@@ -40,6 +40,7 @@ static Traits *traits_of(const Chooser *c, Value *value) { return &c->traits[ben
 
 static Precision precision_asked(const Pass *pass, const Node *node, const SourceFacts *facts) {
   if (facts->pin) return facts->pin->precision;
+  if (facts->sets_durations) return PRECISION_FP32;
   if (pass->options->precision != PRECISION_TF32) return pass->options->precision;
   const DType declared = facts->declared ? facts->declared : node->outputs[0]->storage;
   return declared == DTYPE_F16 ? PRECISION_FP16 : declared == DTYPE_BF16 ? PRECISION_BF16 : PRECISION_TF32;

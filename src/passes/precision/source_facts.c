@@ -63,10 +63,50 @@ static void survey_graph(const FactCollector *survey, const Graph *graph) {
   }
 }
 
+// How a value leads to a size: by being read, through a sum, or through a rounding and then a sum.
+enum { LEADS_TO_READ = 1, LEADS_TO_SUM = 2, LEADS_TO_ROUNDING = 4 };
+
+static unsigned lead_of_inputs(const Node *node, unsigned lead) {
+  if (node->op == OP_READ) return LEADS_TO_READ;
+  if (lead & LEADS_TO_ROUNDING) return LEADS_TO_ROUNDING;
+  if (!lead || !node->input_count) return 0;
+  const bool rounds = node_is_map(node, SCALAR_FLOOR) || node_is_map(node, SCALAR_CEIL) ||
+                      node_is_map(node, SCALAR_ROUND) ||
+                      (node_is_map(node, SCALAR_CAST) && dtype_is_integer(node->outputs[0]->type));
+  if (lead & LEADS_TO_SUM && rounds && dtype_is_float(node->inputs[0]->type)) return LEADS_TO_ROUNDING;
+  if (node->op == OP_SCAN || node->op == OP_REDUCE)
+    return (node->op == OP_SCAN ? node->as.scan.kind : node->as.reduce.kind) == REDUCE_SUM ? LEADS_TO_SUM : lead;
+  return node->op == OP_MAP || node->op == OP_VIEW || node->op == OP_GATHER || node->op == OP_CONCAT ||
+                 node->op == OP_PAD
+             ? lead
+             : 0;
+}
+
+static void mark_durations(const FactCollector *survey, const Node *node) {
+  for (int i = 0; i < node->origin.count; ++i) facts_of(survey, node->origin.sources[i])->sets_durations = true;
+  for (int b = 0; b < 2 && node->bodies[b]; ++b)
+    for_each_node (inner, node->bodies[b]) mark_durations(survey, inner);
+}
+
+// A voice rounds each sound's duration and adds them up. Among hundreds, FP16 or TF32 would round one the other way,
+// which moves all that follows and changes the output's shape. So what predicts them is computed exactly.
+static void find_durations(const FactCollector *survey, const Graph *graph, uint8_t *leads) {
+  for_each_node_backwards (node, graph) {
+    for (int b = 0; b < 2 && node->bodies[b]; ++b) find_durations(survey, node->bodies[b], leads);
+    unsigned lead = 0;
+    for (int i = 0; i < node->output_count; ++i) lead |= leads[node->outputs[i]->id];
+    if (lead & LEADS_TO_ROUNDING) mark_durations(survey, node);
+    lead = lead_of_inputs(node, lead);
+    for (int i = 0; i < node->input_count; ++i)
+      if (node->inputs[i]->type != DTYPE_BOOL || lead == LEADS_TO_ROUNDING) leads[node->inputs[i]->id] |= (uint8_t)lead;
+  }
+}
+
 const Table *source_facts_collect(Arena *arena, const Module *module, const PassOptions *options) {
   const FactCollector survey = {arena_new(arena, Table, 1), options, arena_new(arena, bool, options->pin_count)};
   survey.facts->arena = arena;
   survey_graph(&survey, module->graph);
+  find_durations(&survey, module->graph, arena_new(arena, uint8_t, module->value_count));
   for (int i = 0; i < options->pin_count; ++i)
     if (!survey.pin_matched[i] && !options->pins[i].optional)
       fail(FERRULE_INVALID_ARGUMENT, "cannot pin the precision of '%s': no node that computes anything has such a name",
@@ -79,6 +119,7 @@ SourceFacts source_facts_of_node(const Table *survey, const Node *node) {
   for (int i = 0; i < node->origin.count; ++i) {
     const SourceFacts *facts = table_get_pointer(survey, node->origin.sources[i]);
     if (!facts) continue;
+    all.sets_durations |= facts->sets_durations;
     if (!all.declared) all.declared = facts->declared;
     if (facts->pin && (!all.pin || facts->pin->precision < all.pin->precision)) all.pin = facts->pin;
     if (facts->unfit && !all.unfit) {

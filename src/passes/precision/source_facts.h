@@ -9,6 +9,7 @@ typedef struct SourceFacts {
   const char *unfit; // the name of a result that float16 cannot hold well, or NULL
   double magnitude;  // of that result
   const PrecisionPin *pin;
+  bool sets_durations; // it feeds rounded numbers whose sum is a size: see find_durations
 } SourceFacts;
 
 // From each Source to its SourceFacts. Fails if a pin matches no node.
