@@ -262,12 +262,14 @@ static HopperGemmWork work_of(Backend *backend, const Group *group, const GemmPa
 }
 
 static Candidate estimate(Backend *backend, const Group *group, const GemmParameters *p, Bindings *shapes) {
-  const double needless_us = 10, crowding_share = 0.25, crowding_free_us = 3.5, pair_wait_us = 0.4;
+  const double needless_us = 10, needless_factor = 1.5, crowding_share = 0.25, crowding_free_us = 3.5,
+               pair_wait_us = 0.4;
   const Tiling *t = &p->tiling;
   const HopperGemmWork w = work_of(backend, group, p, shapes);
   Candidate candidate = {.microseconds = hopper_gemm_microseconds(&hopper_gemm_costs, &w)};
   // Weights that are used once gain nothing by staying, and a last wave that is nearly full nothing by being split.
-  if ((t->resident && w.load <= t->occupancy) || (t->tail && w.pieces == 1)) candidate.microseconds += needless_us;
+  if ((t->resident && w.load <= t->occupancy) || (t->tail && w.pieces == 1))
+    candidate.microseconds = candidate.microseconds * needless_factor + needless_us;
   // Blocks that start early crowd onto the multiprocessors that the kernel before left idle.
   const double main_us = hopper_gemm_main_cycles(&hopper_gemm_costs, &w) / hopper_gemm_costs.cycles_per_us;
   if (t->occupancy > 1 && w.load <= 1) candidate.handicap = crowding_share * fmax(main_us - crowding_free_us, 0);
@@ -323,12 +325,15 @@ static Extras extras_of(Backend *backend, const Gemm *gemm) {
 
 static bool is_usual_split(const Tiling *t) { return t->columns <= 128 && (t->split & (t->split - 1)) == 0; }
 
+static bool is_large_tile(const Tiling *t) {
+  return t->groups > 1 && t->occupancy == 1 && t->columns >= 128 && t->split == 1 && !t->resident;
+}
+
 static bool is_worth_trying(const Tiling *t, const Extras *extras, int64_t columns) {
   if (t->columns > round_up(columns, t->columns == 64 ? 64 : t->columns % 32 ? 16 : 32)) return false;
   if (t->split > 1 && (t->turns || t->groups > 2 || !(is_usual_split(t) || extras->deep))) return false;
   if (t->paired && (t->groups == 1 || t->occupancy > 1)) return false;
-  const bool large_tile = t->groups > 1 && t->occupancy == 1 && t->columns >= 128 && t->split == 1 && !t->resident;
-  return (!t->banded || (extras->bands && large_tile)) && (!t->tail || (extras->tail && large_tile));
+  return (!t->banded || (extras->bands && is_large_tile(t))) && (!t->tail || (extras->tail && is_large_tile(t)));
 }
 
 static void offer_tiles(Backend *backend, const Group *group, Bindings *shapes, const Tile *tiles, int count,
@@ -348,7 +353,9 @@ static void offer_tiles(Backend *backend, const Group *group, Bindings *shapes, 
       GemmParameters p;
       if (!is_worth_trying(&t, &extras, columns) || !gemm_resources(backend, group, &t, &p)) continue;
       Candidate candidate = estimate(backend, group, &p, shapes);
-      candidate.unfitted = tiles != tiles_for_all || t.banded || t.tail || (t.split > 1 && !is_usual_split(&t));
+      // The model was fitted to weights that stay in L2. Larger ones do so only in bands.
+      const bool refetches = extras.bands && is_large_tile(&t) && !t.banded;
+      candidate.unfitted = tiles != tiles_for_all || refetches || t.tail || (t.split > 1 && !is_usual_split(&t));
       vec_push(backend->arena, &candidates->list, candidate);
     }
 }
