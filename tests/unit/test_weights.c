@@ -76,7 +76,7 @@ static void any_part_has_the_bits_of_the_whole(Arena *arena) {
   uint64_t state = 1;
   for (int kind = 0; kind < KINDS; ++kind) {
     Value *w = weight_of_kind(module_create(arena)->graph, kind);
-    HostTensor whole;
+    HostTensor whole = {0};
     assert_true(value_is_weight(w) && eval_constant(arena, w, INT64_MAX, &whole));
     const float *expected = whole.data;
     for (int trial = 0; trial < 40; ++trial) {

@@ -41,7 +41,8 @@ def upsampled_convolution(g: Builder) -> Value:
         large = activate(g, large)
     if changed == "window":
         return convolve(g, large)
-    attributes = window(g, large, dilate=False) | {"strides": None}
+    attributes = window(g, large, dilate=False)
+    del attributes["strides"]
     taps = attributes["kernel_shape"]
     w = g.weights(F32, g.choice([3, 8, 24]), x.least(1), *taps, fan_in=x.least(1) * math.prod(taps))
     return epilogue(g, g.rounds("Conv", large, w, **attributes), per_channel=True)

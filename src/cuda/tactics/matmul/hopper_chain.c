@@ -39,7 +39,7 @@ static bool can_follow(const Group *leading, const Group *following) {
 
 static void offer(Backend *backend, Fuser *fuser, const Group *follower) {
   const Group *leader = is_plain_gemm(follower) ? fuser_writer(fuser, &follower->inputs.items[0]) : NULL;
-  if (!is_plain_gemm(leader) || !can_follow(leader, follower)) return;
+  if (!leader || !is_plain_gemm(leader) || !can_follow(leader, follower)) return;
   Group *group = fuser_merge(fuser, &hopper_chain_tactic, (const Group *[]){leader, follower}, 2);
   if (!group) return;
   group->first_overwritable = leader->first_overwritable;

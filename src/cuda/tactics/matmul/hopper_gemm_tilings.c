@@ -202,9 +202,9 @@ static HopperGemmWork ending_work(const Group *group, const Tiling *t, double el
   HopperGemmWork w = {.groups = t->groups, .turns = t->turns, .split = t->split, .elements = elements};
   w.moved_bytes = 4.0 * epilogue_loaded_registers(group, &gemm->epilogue, width) / width;
   vec_each (output, &group->outputs) w.moved_bytes += dtype_bytes(output->at.type);
-  for (const Gemm *half = gemm; half; half = half->gate) w.map_work += epilogue_map_work(&half->epilogue);
-  w.map_work += gemm->additions.map_work;
+  w.map_work = gemm->additions.map_work;
   w.moved_bytes += gemm->additions.moved_bytes;
+  for (const Gemm *half = gemm; half; half = half->gate) w.map_work += epilogue_map_work(&half->epilogue);
   return w;
 }
 

@@ -39,7 +39,8 @@ static Link link_of(const Group *group, int width, int column_unit) {
 
 static void offer(Backend *backend, Fuser *fuser, const Group *following) {
   const PortableGemm *follower = short_product(backend, following);
-  const Group *leading = follower ? fuser_writer(fuser, &following->inputs.items[0]) : NULL;
+  if (!follower) return;
+  const Group *leading = fuser_writer(fuser, &following->inputs.items[0]);
   const PortableGemm *leader = short_product(backend, leading);
   // The saving is the reading of the middle tensor, which a narrow one does not repay.
   if (!leader || follower->shortcut || !feeds_first_input(leading, following) ||
