@@ -259,6 +259,10 @@ FERRULE_API ferrule_status ferrule_engine_describe(const ferrule_engine *engine,
 /* The kernels that the tuned shapes run, in the JSON of TensorRT's inspector: {Layers, Bindings}. */
 FERRULE_API ferrule_status ferrule_engine_describe_layers(const ferrule_engine *engine, char **json);
 
+/* Checks every tactic on the options' GPU, and times a few layers. `only` is NULL, or names parts with commas between.
+ * `*json` receives the report, also with FERRULE_CHECK_FAILED; docs/selftest.md gives its fields. */
+FERRULE_API ferrule_status ferrule_selftest(const ferrule_options *options, const char *only, char **json);
+
 /* Compares an engine with a model, on the options' samples or on seeded inputs. `*json` receives the verdict, also
  * with FERRULE_CHECK_FAILED. `model` may be NULL if the engine holds its own. */
 FERRULE_API ferrule_status ferrule_engine_verify(const ferrule_engine *engine, const ferrule_model *model,

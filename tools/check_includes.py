@@ -35,7 +35,8 @@ MAY_INCLUDE = {
     "guard": ["job"],
     "builder": ["guard"],
     "network": ["job"],
-    "api": ["builder", "network"],
+    "selftest": ["builder"],
+    "api": ["selftest", "network"],
     "cli": ["base"],
 }
 

@@ -103,12 +103,30 @@ def check_classifiers(bench: Bench) -> Iterator[Finding]:
             yield half >= 1.4 * ours, f"{model.name}: {ours:.3f} ms, {half / ours:.2f} times as fast as FP16"
 
 
+def check_ranged(bench: Bench) -> Iterator[Finding]:
+    """`best` for batches 32 to 400 builds quickly, keeps the top class, and gains on a mobile network too."""
+    given = bench.arguments
+    if not (given.classifier and given.calibration and given.evaluation):
+        raise RuntimeError("it needs --classifier, --calibration and --evaluation")
+    batches = {"min": bench.size(32, 1), "opt": bench.size(128, 2), "max": bench.size(400, 4)}
+    shapes = [f"--{end}-shape={batch}x3x224x224" for end, batch in batches.items()]
+    for model in given.classifier:
+        best = bench.build(model, "best", "--samples", given.calibration, *shapes)
+        yield best["build_s"] <= 40, f"{model.name}: calibrated, searched and built in {best['build_s']:.0f} s"
+        score = bench.ferrule("eval", best["engine"], "--samples", given.evaluation, "--model", model)[0]
+        agreeing, count = score["agreeing"], score["classified"]
+        yield agreeing >= 0.97 * count, f"{model.name}: FP32's top class on {agreeing} of {count}"
+        ours, half = bench.milliseconds(best), bench.milliseconds(bench.build(model, "fp16", *shapes))
+        yield half >= 1.15 * ours, f"{model.name}: {ours:.3f} ms, {half / ours:.2f} times as fast as FP16"
+
+
 def check_int8(bench: Bench, batch: int, limit_ms: float) -> Iterator[Finding]:
     side = bench.size(224, 32)
     model = bench.save(resnet([3, 4, 6, 3], bench.size(batch, 2), side=side))
     narrow = bench.build(model, "int8", "--samples", bench.save(noise(16, side, 1)))
     ours = bench.milliseconds(narrow)
-    yield ours <= limit_ms, f"ResNet-50 at batch {batch} in INT8: {ours:.3f} ms; {narrow['verdict']['summary']}"
+    text = f"{narrow['quantisation']['share_in_8_bits']:.1%} in 8 bits; {narrow['verdict']['summary']}"
+    yield ours <= limit_ms, f"ResNet-50 at batch {batch} in INT8: {ours:.3f} ms, {text}"
     half = bench.build(model, "fp16", "--level", 0, "--guard", "off")
     share = narrow["activation_bytes"] / max(half["activation_bytes"], 1)
     yield share <= 0.6, f"ResNet-50 at batch {batch} in INT8: {share:.0%} of FP16's activation memory"
@@ -196,9 +214,10 @@ def check_given(bench: Bench) -> Iterator[Finding]:
 
 CHECKS: dict[str, Callable[[Bench], Iterator[Finding]]] = {
     "classifiers": check_classifiers,
+    "ranged": check_ranged,
     "int8-32": lambda bench: check_int8(bench, 32, 0.65),
     "int8-256": lambda bench: check_int8(bench, 256, 3.6),
-    "int8-512": lambda bench: check_int8(bench, 512, 512 / 92),
+    "int8-512": lambda bench: check_int8(bench, 512, 512 / 102),
     "outliers": check_outliers,
     "given": check_given,
     "bert": check_bert,

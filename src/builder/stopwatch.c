@@ -1,8 +1,9 @@
-// Times trial engines for calibration's search: at the first profile's tuned shapes, on seeded inputs.
+// Times trial engines at the first profile's tuned shapes, on seeded inputs.
 #include "builder/stopwatch.h"
 
 #include <math.h>
 
+#include "eval/work.h"
 #include "guard/seed_roles.h"
 #include "runner/host_io.h"
 #include "runner/tensors.h"
@@ -14,11 +15,16 @@ typedef struct Stopwatch {
   Arena *arena;
   Job job;
   EngineTimes times;
+  Bindings *shapes; // of the plan that is running
 } Stopwatch;
 
 static void note_kernel(void *user, const Step *step, StepTimes times) {
   Stopwatch *watch = user;
   KernelTime kernel = {.microseconds = times.within};
+  if (step->label) {
+    kernel.operations = likely_extent(step->label->operations, watch->shapes);
+    kernel.bytes = likely_extent(step->label->bytes, watch->shapes);
+  }
   for (int i = 0; step->label && i < step->label->nodes.count; ++i)
     vec_push(watch->arena, &kernel.nodes, arena_string(watch->arena, step->label->nodes.items[i]));
   vec_push(watch->arena, &watch->times.kernels, kernel);
@@ -59,6 +65,7 @@ static void time_candidate(void *argument) {
   HostIo *io = host_io_create(scratch, &candidate.plan->signature, executor);
   host_io_upload(io, inputs);
   const double total = time_runs(scratch, io);
+  watch->shapes = executor_bindings(executor);
   executor_profile(executor, io->stream, note_kernel, watch);
   device_wait(io->stream);
   watch->times.total = total;
@@ -66,7 +73,7 @@ static void time_candidate(void *argument) {
 }
 
 EngineTimes stopwatch_time(void *job, Arena *arena, const Scheme *scheme) {
-  Stopwatch watch = {arena, *(const Job *)job, {.total = NAN}};
+  Stopwatch watch = {arena, *(const Job *)job, {.total = NAN}, NULL};
   watch.job.scheme = scheme;
   Error error;
   if (attempt(time_candidate, &watch, &error)) return watch.times;

@@ -1,4 +1,4 @@
-// Measured times for calibration's search.
+// Measured times for calibration's search and the self-test.
 #pragma once
 
 #include "job/job.h"

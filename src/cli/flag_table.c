@@ -6,7 +6,7 @@
 enum {
   with_data = for_all & ~for_test,
   with_inputs = for_run | for_bench,
-  with_json = for_all & ~for_trtexec,
+  with_json = (for_all & ~for_trtexec) | for_selftest,
 };
 
 static void set_resize(Settings *settings, const Flag *flag, const char *value) {
@@ -62,16 +62,18 @@ static const Flag rows[] = {
     {.help = "Comparing"},
     {"--rtol", "X", for_test, "relative tolerance (the case's data.json, else 1e-3)", FIELD(set_number, rtol)},
     {"--atol", "X", for_test, "absolute tolerance (the case's data.json, else 1e-4)", FIELD(set_number, atol)},
+    {"--only", "PART,...", for_selftest, "run just these parts", FIELD(set_text, only)},
     {"--jobs", "N", for_test, "run this many cases at once (1); also -j", FIELD(set_count, jobs)},
 
     {.help = "Building"},
-    {"--device", "cpu|cuda[:N]", for_all, "where to run (the GPU if there is one)", OPTION("device")},
+    {"--device", "cpu|cuda[:N]", for_all | for_selftest, "where to run (the GPU if there is one)", OPTION("device")},
     {"--arch", "sm_NN", for_all, "build for that architecture, without using a GPU", OPTION("arch")},
     {"--precision", "NAME", for_all, "fp32, tf32, fp16, bf16, int8, fp8 or best (tf32; fp32 for test)",
      OPTION("precision")},
     {"--pin", "PATTERN=PRECISION", for_all, "the precision of the nodes whose name matches", OPTION("pin")},
     {"--portable", NULL, for_all, "keep the model in the engine, to rebuild on other GPUs", OPTION("portable")},
-    {"--tier", "NAME", for_all, "the fastest kernels to consider: hopper, portable or generic", OPTION("tier")},
+    {"--tier", "NAME", for_all | for_selftest, "the fastest kernels to consider: hopper, portable or generic",
+     OPTION("tier")},
     {"--level", "0..5", for_all, "how many candidates the tuner times (3)", OPTION("level")},
     {"--cache", "DIR|off", for_all, "compiled kernels, timings and reference results", OPTION("cache")},
     {"--timing-cache", "FILE", for_all, "keep the timings in this file instead", OPTION("timing_cache")},
@@ -121,9 +123,9 @@ static const Flag rows[] = {
 
     {.help = "Reporting"},
     {"--json", NULL, with_json, "print the result as JSON", FIELD(set_switch, json)},
-    {"--verbose", NULL, for_all, "log each kernel; also -v", FIELD(set_switch, verbose)},
-    {"--quiet", NULL, for_all, "log only warnings and errors; also -q", FIELD(set_switch, quiet)},
-    {"--help", NULL, for_all, "show this; also -h", FIELD(set_switch, help)},
+    {"--verbose", NULL, for_all | for_selftest, "log each kernel; also -v", FIELD(set_switch, verbose)},
+    {"--quiet", NULL, for_all | for_selftest, "log only warnings and errors; also -q", FIELD(set_switch, quiet)},
+    {"--help", NULL, for_all | for_selftest, "show this; also -h", FIELD(set_switch, help)},
 };
 
 const FlagTable own_flags = {rows, COUNT_OF(rows)};

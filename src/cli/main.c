@@ -26,6 +26,7 @@ static const Command commands[] = {
     {"refit", "ENGINE -o ENGINE", "give an engine new weights, without tuning", for_refit, 1, command_refit},
     {"eval", "ENGINE --samples DIR", "score it on labelled pictures, and against its model", for_eval, 1, command_eval},
     {"test", "DIR...", "run cases in the ONNX backend-test layout", for_test, ANY_NUMBER, command_test},
+    {"selftest", "", "check every tactic on this GPU, and time a few layers", for_selftest, 0, command_selftest},
 };
 
 static const Command trtexec = {"--onnx=MODEL", "[--fp16 ...]", "build and time, in trtexec's spelling", for_trtexec, 0,
@@ -90,7 +91,7 @@ static bool answer_question(Arena *arena, int count, char **arguments) {
 static void check_operands(const Command *command, Texts operands) {
   if (command == &trtexec && operands.count)
     refuse_usage("unexpected \"%s\": a command word comes first, and trtexec's spelling has none", operands.items[0]);
-  if (command != &trtexec && !operands.count) refuse_usage("usage: ferrule %s %s", command->name, command->operands);
+  if (command->most_operands && !operands.count) refuse_usage("usage: ferrule %s %s", command->name, command->operands);
   if (operands.count > command->most_operands)
     refuse_usage("unexpected \"%s\"; usage: ferrule %s %s", operands.items[command->most_operands], command->name,
                  command->operands);

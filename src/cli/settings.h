@@ -17,7 +17,8 @@ typedef enum CommandBit {
   for_trtexec = 64,
   for_refit = 128,
   for_eval = 256,
-  for_all = 511,
+  for_all = 511, // that take a model
+  for_selftest = 512,
 } CommandBit;
 
 typedef enum ShapeRole { shape_min, shape_opt, shape_max, shape_in_use } ShapeRole;
@@ -47,6 +48,7 @@ typedef struct Settings {
   bool help, json, verbose, quiet;
 
   Vec(LibraryOption) options;
+  const char *only; // the parts of the self-test
   ShapeFlags shapes;
   int shape_profile; // the one that the next shape flags belong to
   int profile_in_use;

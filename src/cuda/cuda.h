@@ -24,6 +24,7 @@ typedef struct CudaOptions {
   // To refit: an earlier outcome's record, and its plan. Nothing is timed, and that plan's cubins are used again.
   Bytes record;
   const Plan *recorded_plan;
+  struct Audit *audit; // see cuda/audit.h; may be NULL
   Reporter *reporter;
 } CudaOptions;
 

@@ -132,6 +132,8 @@ Group *tactics_claim(Backend *backend, Node *anchor, Group *const *owners);
 // Lets each tactic that is allowed make its offers for the groups that end in this one.
 void tactics_offer(Backend *backend, Fuser *fuser, const Group *last);
 
+// The table's rows, and then NULL.
+const Tactic *tactics_at(int index);
 bool tactics_has(const char *name);
 bool tactic_is_allowed(const Backend *backend, const Tactic *tactic);
 

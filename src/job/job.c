@@ -23,8 +23,7 @@ static int pass_progress_on(void *user, const char *phase, int64_t done, int64_t
   return stop;
 }
 
-// The guard's own builds can be cancelled, but say nothing.
-static Reporter *quiet_reporter(Arena *arena, Reporter *reporter) {
+Reporter *job_quiet_reporter(Arena *arena, Reporter *reporter) {
   if (!reporter->progress) return NULL;
   const Reporter quiet = {.progress = pass_progress_on, .progress_user = reporter};
   return arena_copy(arena, &quiet, sizeof quiet);
@@ -116,7 +115,7 @@ static void add_probes(Module *module, const Probes *probes) {
 }
 
 static Reporter *reporter_for(Arena *arena, const Job *job, const Candidate *candidate) {
-  return candidate->is_final ? job->options->reporter : quiet_reporter(arena, job->options->reporter);
+  return candidate->is_final ? job->options->reporter : job_quiet_reporter(arena, job->options->reporter);
 }
 
 void candidate_build(Arena *arena, const Job *job, Candidate *candidate) {
@@ -151,6 +150,7 @@ void candidate_compile(const Job *job, Candidate *candidate) {
                             .use_gpu = job->place == ON_GPU,
                             .tier = options->tier,
                             .level = candidate->tuning == TUNING_NONE ? 0 : options->level,
+                            .audit = candidate->audit,
                             .one_point = candidate->tuning == TUNING_FOR_TIMING,
                             .strict = options->strict && candidate->is_final,
                             .unchecked = options->unchecked,

@@ -1,6 +1,7 @@
 // The state of one build or verification, and the making of candidates: the graphs and plans that it considers.
 #pragma once
 
+#include "cuda/audit.h"
 #include "engine/engine.h"
 #include "ir/late.h"
 #include "job/options.h"
@@ -70,6 +71,9 @@ unsigned job_abilities(const Job *job, const Choices *choices);
 // the machine, and cancellation, are raised again.
 bool job_try(void (*body)(void *), void *argument, Error *error);
 
+// For builds on the side, which can be cancelled but say nothing. NULL if the reporter takes no progress.
+Reporter *job_quiet_reporter(Arena *arena, Reporter *reporter);
+
 // Values of a subject's reference.
 typedef Vec(const Value *) Probes;
 
@@ -82,6 +86,7 @@ typedef struct Candidate {
   Place place;
   Probes probes; // extra outputs, after the model's
   Tuning tuning;
+  Audit *audit; // may be NULL
   bool checks_nans;
   bool keeps_ports; // its state is not made resident, nor is that of one with probes
   bool is_final;    // it may become the engine, so its passes and kernels are reported

@@ -33,6 +33,7 @@ typedef struct QuantOptions {
 typedef struct KernelTime {
   Vec(const char *) nodes; // the names of its source nodes
   double microseconds;
+  double operations, bytes; // the least that it needs
 } KernelTime;
 
 typedef struct EngineTimes {

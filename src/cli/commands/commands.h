@@ -11,4 +11,5 @@ bool command_verify(const Settings *settings);
 bool command_refit(const Settings *settings);
 bool command_eval(const Settings *settings);
 bool command_test(const Settings *settings);
+bool command_selftest(const Settings *settings);
 bool command_trtexec(const Settings *settings);

@@ -44,6 +44,8 @@ static const Tactic *const tactics[] = {
 };
 // clang-format on
 
+const Tactic *tactics_at(int index) { return index < COUNT_OF(tactics) ? tactics[index] : NULL; }
+
 bool tactics_has(const char *name) {
   for (int i = 0; i < COUNT_OF(tactics); ++i)
     if (!strcmp(tactics[i]->name, name)) return true;

@@ -3,6 +3,7 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "cuda/audit.h"
 #include "cuda/codegen/compiler.h"
 #include "cuda/tune/problem.h"
 #include "cuda/tune/trial.h"
@@ -45,7 +46,7 @@ static bool admits(Shortlist *list, const Candidate *candidate) {
 
 // True of an offer that is not worth compiling.
 static bool is_hopeless(const Tuner *tuner, const Problem *problem) {
-  return problem->parts.count && tuner->backend->options->level < EXHAUSTIVE_LEVEL &&
+  return problem->parts.count && !tuner->backend->options->audit && tuner->backend->options->level < EXHAUSTIVE_LEVEL &&
          estimate_of(problem) > 1.5 * estimate_of_parts(problem);
 }
 
@@ -136,12 +137,20 @@ static const char *first_node(const Label *label) { return label->nodes.count ? 
 
 static bool passes_check(const Contest *contest, int entry) {
   const CudaOptions *options = contest->tuner->backend->options;
-  if (contest->problem->group->tactic == &generic_tactic || trial_check(contest->trial, entry)) return true;
+  const Tactic *tactic = contest->problem->group->tactic;
+  const bool right = tactic == &generic_tactic || trial_check(contest->trial, entry);
+  Audit *audit = options->audit;
+  if (audit) audit_entry(audit, tactic->name)->checked += 1;
+  if (right) return true;
   const Label *label = first_label(trial_steps(contest->trial, entry));
   const char *message =
       arena_printf(contest->tuner->arena, "tactic %s (%s) disagrees with the generic kernels on node '%s'",
                    label->tactic, label->configuration, first_node(label));
   if (options->strict) fail(FERRULE_CHECK_FAILED, "%s", message);
+  if (audit) {
+    audit_entry(audit, tactic->name)->wrong += 1;
+    vec_push(audit->entries.arena, &audit->failures, arena_string(audit->entries.arena, message));
+  }
   report_log(options->reporter, FERRULE_LOG_WARNING, "%s, and is passed over", message);
   return false;
 }
