@@ -76,8 +76,9 @@ static void any_part_has_the_bits_of_the_whole(Arena *arena) {
   uint64_t state = 1;
   for (int kind = 0; kind < KINDS; ++kind) {
     Value *w = weight_of_kind(module_create(arena)->graph, kind);
-    HostTensor whole = {0};
-    assert_true(value_is_weight(w) && eval_constant(arena, w, INT64_MAX, &whole));
+    HostTensor whole;
+    assert_true(eval_constant(arena, w, INT64_MAX, &whole));
+    assert_true(value_is_weight(w));
     const float *expected = whole.data;
     for (int trial = 0; trial < 40; ++trial) {
       WeightPart part = {0};
