@@ -93,7 +93,7 @@ static void multiply(void *const records[32]) {
       if (type_is_integer(type))
         ((u32 *)d)[i] += (u32)(i32)sum;
       else
-        ((f32 *)d)[i] += sum;
+        ((f32 *)d)[i] = (type_bytes(type) == 1 ? kept_of_fp8_sum(((f32 *)d)[i]) : ((f32 *)d)[i]) + sum;
     }
 }
 

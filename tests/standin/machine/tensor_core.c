@@ -49,6 +49,8 @@ __attribute__((no_sanitize("address", "undefined"))) void multiply_lane(const St
   const f32 *sum = (const f32 *)sums;
   if (type_is_integer(product->a_type))
     for (int i = 0; i < count; ++i) ((u32 *)d)[i] += (u32)(i32)sum[i];
+  else if (type_bytes(product->a_type) == 1)
+    for (int i = 0; i < count; ++i) ((f32 *)d)[i] = kept_of_fp8_sum(((f32 *)d)[i]) + sum[i];
   else
     for (int i = 0; i < count; ++i) ((f32 *)d)[i] += sum[i];
 }

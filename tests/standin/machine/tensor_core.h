@@ -27,3 +27,6 @@ void multiply_lane(const StandinProduct *product, const f32 *upper, const f32 *l
 
 // The product of 16 rows and 8 columns, each of `depth` neighbouring values.
 void multiply_tile(const f32 *rows, const f32 *columns, int depth, f32 sums[16][8]);
+
+// An FP8 product cuts the sum that it adds to down to 14 significant bits.
+static inline f32 kept_of_fp8_sum(f32 sum) { return float_of_bits(bits_of_float(sum) & ~0x3FFu); }
