@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import onnxruntime
 from numpy.typing import NDArray
 
@@ -42,6 +43,28 @@ def reference(model: Path, feeds: list[Feed], optimised: bool = False) -> list[l
     options.log_severity_level = 3
     runner = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     return [runner.run(None, feed) for feed in feeds]
+
+
+def cut(model: onnx.ModelProto, feeds: list[Feed], compared: list[str], unseen: list[str], path: Path) -> list[Feed]:
+    """Saves the model with an input in place of each of these float tensors, and returns feeds that hold ONNX Runtime's.
+
+    What the model computes for those in `compared` becomes an output. An error then goes no further than the next cut.
+    """
+    graph, tensors = model.graph, [*compared, *unseen]
+    first = len(graph.output)
+    graph.output.extend(onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in tensors)
+    onnx.save(model, path)
+    given = [outputs[first:] for outputs in reference(path, feeds)]
+    del graph.output[first + len(compared) :]
+    renamed = {name: f"given {name}" for name in tensors}
+    for node in graph.node:
+        node.input[:] = [renamed.get(name, name) for name in node.input]
+    for name, *arrays in zip(renamed.values(), *given, strict=True):
+        extents = zip(*(array.shape for array in arrays), strict=True)
+        axes = [seen[0] if len({*seen}) == 1 else "_or_".join(map(str, seen)) for seen in extents]
+        graph.input.append(onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, axes))
+    onnx.save(model, path)
+    return [feed | dict(zip(renamed.values(), arrays, strict=True)) for feed, arrays in zip(feeds, given, strict=True)]
 
 
 def from_hub(repository: str, name: str) -> Path:

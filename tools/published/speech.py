@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from .case import Array, Case, Feed, from_hub, from_wheel, made_once, reference, relative_error
+from .case import Array, Case, Feed, cut, from_hub, from_wheel, made_once, reference
 
 SENTENCES = [
     "ðə fˈɛɹi lˈiːvz æt nˈuːn.",
@@ -41,61 +41,60 @@ def sounds(rate: int) -> list[Array]:
 # ---- Kokoro ----
 
 
-def kokoro_feeds() -> tuple[list[Feed], str]:
+def kokoro_feeds() -> tuple[list[Feed], list[str]]:
     from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 
     vocabulary = json.loads(from_hub(KOKORO, "tokenizer.json").read_text("utf-8"))["model"]["vocab"]
     try:
-        styles, note = np.fromfile(from_hub(KOKORO, "voices/af_heart.bin"), "f").reshape(-1, 1, 256), ""
+        styles, notes = np.fromfile(from_hub(KOKORO, "voices/af_heart.bin"), "f").reshape(-1, 1, 256), []
     except (HfHubHTTPError, LocalEntryNotFoundError):
-        styles, note = np.random.default_rng(0).normal(0, 0.1, (510, 1, 256)).astype("f"), "seeded voice"
+        styles, notes = np.random.default_rng(0).normal(0, 0.1, (510, 1, 256)).astype("f"), ["seeded voice"]
     texts = [[vocabulary[symbol] for symbol in sentence] for sentence in SENTENCES]
     feeds = [{"input_ids": np.array([[0, *t, 0]]), "style": styles[len(t)], "speed": np.ones(1, "f")} for t in texts]
-    return feeds, note
+    return feeds, notes
 
 
-def spectrogram_error(got: list[Array], wanted: list[Array]) -> float:
-    from scipy.signal import stft
-
-    if got[0].shape != wanted[0].shape:
-        return np.inf
-    return relative_error(*(np.abs(stft(sound[0], nperseg=1024)[2]) for sound in (got, wanted)))
+def length_error(got: list[Array], wanted: list[Array]) -> float:
+    return abs(got[0].size / wanted[0].size - 1) if np.isfinite(got[0]).all() else np.inf
 
 
-def kokoro_file(name: str) -> Case:
-    """Kokoro feeds its vocoder the phase of a spectrum that is nearly 0 in most bins, where any rounding turns it.
+# Kokoro's vocoder reads the phase of a spectrum that is nearly 0 in most bins, where any rounding turns it. In the
+# quantised file, one code that rounds the other way also grows, layer by layer, to the size of the quantisation's
+# noise. So each file is checked twice: whole, for the length of its sound, and cut at those places, for its values.
 
-    ONNX Runtime's own optimisations change the sound for that reason, so the limit is twice what they do to it.
-    """
-    model, (feeds, note) = from_hub(KOKORO, name), kokoro_feeds()
-    own = max(map(spectrogram_error, reference(model, feeds, optimised=True), reference(model, feeds)))
-    return Case(model, feeds, spectrogram_error, 2 * own, ", ".join(filter(None, ["spectrogram", note])))
+
+def kokoro_whole(name: str, limit: float) -> Case:
+    feeds, notes = kokoro_feeds()
+    return Case(from_hub(KOKORO, name), feeds, length_error, limit, ", ".join(["length alone", *notes]))
 
 
 def kokoro(_: Path) -> Case:
-    return kokoro_file("onnx/model.onnx")
+    return kokoro_whole("onnx/model.onnx", 0)
 
 
 def kokoro_quantised(_: Path) -> Case:
-    return kokoro_file("onnx/model_quantized.onnx")
+    return kokoro_whole("onnx/model_quantized.onnx", 0.1)
 
 
-def kokoro_given_phase(folder: Path) -> Case:
-    """The same model cut at the phase: the pitch curve before it is an output, and ONNX Runtime's spectrum an input."""
-    model, (feeds, note) = onnx.load(from_hub(KOKORO, "onnx/model.onnx")), kokoro_feeds()
+def kokoro_in_parts(name: str, path: Path, limit: float) -> Case:
+    """ONNX Runtime supplies the spectrum and whatever is quantised. All but the spectrum are compared too."""
+    model, (feeds, notes) = onnx.load(from_hub(KOKORO, name)), kokoro_feeds()
     nodes = {node.name.removeprefix("/decoder/decoder/generator/"): node for node in model.graph.node}
     pitch, spectrum = nodes["Transpose"].output[0], nodes["Concat_3"].output[0]
+    quantised = [node.input[0] for node in model.graph.node if node.op_type.startswith("DynamicQuantize")]
+    quantised += [node.output[0] for node in model.graph.node if node.op_type == "DynamicQuantizeLSTM"]
+    computed = {output for node in model.graph.node for output in node.output} - {spectrum}
+    compared = [tensor for tensor in dict.fromkeys([pitch, *quantised]) if tensor in computed]
+    return Case(path, cut(model, feeds, compared, [spectrum], path), limit=limit, note=", ".join(notes))
 
-    def tensor(name: str, shape: list[int | str]) -> onnx.ValueInfoProto:
-        return onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape)
 
-    model.graph.output.append(tensor(spectrum, [1, 22, "windows"]))
-    spectra = reference(made_once(folder / "kokoro_spectrum.onnx", lambda path: onnx.save(model, path)), feeds)
-    model.graph.output[-1].CopyFrom(tensor(pitch, [1, "samples", 1]))
-    model.graph.input.append(tensor(spectrum, [1, 22, "windows"]))
-    model.graph.node.remove(nodes["Concat_3"])
-    cut = made_once(folder / "kokoro_cut.onnx", lambda path: onnx.save(model, path))
-    return Case(cut, [feed | {spectrum: outputs[-1]} for feed, outputs in zip(feeds, spectra, strict=True)], note=note)
+def kokoro_cut(folder: Path) -> Case:
+    return kokoro_in_parts("onnx/model.onnx", folder / "kokoro_cut.onnx", 1e-4)
+
+
+def kokoro_quantised_cut(folder: Path) -> Case:
+    """An LSTM quantises its state at each step, where no cut can reach, so the limit is a code's worth: 1 in 255."""
+    return kokoro_in_parts("onnx/model_quantized.onnx", folder / "kokoro_quantised_cut.onnx", 1 / 255)
 
 
 # ---- Listening ----
