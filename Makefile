@@ -1,5 +1,5 @@
 # Each target first installs what it lacks: see tools/setup.sh. Set PYTHON to use an environment of your own, and ARGS
-# to pass options to the benchmark, the demonstration or pytest.
+# to pass options to the benchmark, the check of models, the demonstration or pytest.
 BUILD ?= build
 PREFIX ?= /usr/local
 JOBS ?= $(shell nproc)
@@ -20,7 +20,7 @@ COMPILED = $(filter-out $(if $(ONNXRUNTIME_ROOT)$(wildcard .venv/onnxruntime),,i
 # The C++ library is compiled, and linted, as one file.
 ALL_CXX = $(BUILD)/CMakeFiles/nvinfer_10.dir/Unity/unity_0_cxx.cxx
 
-.PHONY: all onnxruntime triton tensorrt everything test cluster-test sanitize race fuzz coverage gpu-test bench demo lint format install clean
+.PHONY: all onnxruntime triton tensorrt everything test cluster-test sanitize race fuzz coverage gpu-test bench models demo lint format install clean
 
 all:
 	@$(SETUP) build
@@ -115,6 +115,12 @@ bench: override PYTHON := $(if $(filter bench,$(MAKECMDGOALS)),$(call python_hav
 bench: all
 	@$(call python_packages,bench)
 	$(PYTHON) bench/compare.py --ferrule $(BUILD)/ferrule $(ARGS)
+
+# Published models, built with no flags and compared with ONNX Runtime: see docs/models.md.
+models: all
+	@$(SETUP) nvrtc $(BUILD)
+	@$(call python_packages,models)
+	$(PYTHON) tools/check_published.py --ferrule $(BUILD)/ferrule --keep $(BUILD)/models $(ARGS)
 
 demo: all
 	@$(call python_packages,demo)

@@ -108,6 +108,8 @@ static const Flag rows[] = {
     {"--input-type", "NAME=TYPE", for_all, "the type in which an input is given", OPTION("input_type")},
     {"--output-type", "NAME=TYPE", for_all, "the type in which an output is returned", OPTION("output_type")},
     {"--input-range", "NAME=LOW:HIGH", for_all, "the range of an input's seeded values", OPTION("input_range")},
+    {"--input-values", "NAME=A,B,...", for_all, "an input's seeded values, such as a shape tensor's",
+     OPTION("input_values")},
     {"--disable-passes", "A,B", for_all, "passes to skip", OPTION("disable_passes")},
     {"--run-checks", "true|false", for_all, "whether runs look for overflows, bad indices and the like (true)",
      OPTION("run_checks")},

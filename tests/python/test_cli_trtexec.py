@@ -387,3 +387,5 @@ def test_shape_flags_give_the_values_of_a_shape_tensor(ferrule: Ferrule) -> None
     assert "y: (7x2)" in trtexec(ferrule, "--loadEngine=e.engine", "--shapes=size:7x2", *dumped).stdout
     said = trtexec(ferrule, f"--onnx={model}", "--optShapes=size:9x5", ranges[2], status=1).stderr
     assert "--optShapes gives shape tensor 'size' the value 9, which is above the 8 of --maxShapes" in said
+    assert "fixed shape of 3 elements" in ferrule.refusal(model, "--input-values", "size=1,2,3")
+    assert "cannot hold 1.5" in ferrule.refusal(model, "--input-values", "size=1.5,2")

@@ -46,9 +46,10 @@ def reference(model: Path, feeds: list[Feed], optimised: bool = False) -> list[l
 
 
 def cut(model: onnx.ModelProto, feeds: list[Feed], compared: list[str], unseen: list[str], path: Path) -> list[Feed]:
-    """Saves the model with an input in place of each of these float tensors, and returns feeds that hold ONNX Runtime's.
+    """Saves the model with an input in place of each of these float tensors, and returns feeds that give them.
 
-    What the model computes for those in `compared` becomes an output. An error then goes no further than the next cut.
+    Their values are ONNX Runtime's. What the model computes for those in `compared` becomes an output. An error then
+    goes no further than the next cut.
     """
     graph, tensors = model.graph, [*compared, *unseen]
     first = len(graph.output)

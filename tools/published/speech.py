@@ -77,15 +77,15 @@ def kokoro_quantised(_: Path) -> Case:
 
 
 def kokoro_in_parts(name: str, path: Path, limit: float) -> Case:
-    """ONNX Runtime supplies the spectrum and whatever is quantised. All but the spectrum are compared too."""
+    """ONNX Runtime supplies the pitch's sine wave, its phases, and whatever is quantised."""
     model, (feeds, notes) = onnx.load(from_hub(KOKORO, name)), kokoro_feeds()
     nodes = {node.name.removeprefix("/decoder/decoder/generator/"): node for node in model.graph.node}
-    pitch, spectrum = nodes["Transpose"].output[0], nodes["Concat_3"].output[0]
+    pitch, wave, magnitudes, phases = (nodes[name].output[0] for name in ("Transpose", "Squeeze", "Sqrt", "Where_1"))
     quantised = [node.input[0] for node in model.graph.node if node.op_type.startswith("DynamicQuantize")]
     quantised += [node.output[0] for node in model.graph.node if node.op_type == "DynamicQuantizeLSTM"]
-    computed = {output for node in model.graph.node for output in node.output} - {spectrum}
-    compared = [tensor for tensor in dict.fromkeys([pitch, *quantised]) if tensor in computed]
-    return Case(path, cut(model, feeds, compared, [spectrum], path), limit=limit, note=", ".join(notes))
+    computed = {output for node in model.graph.node for output in node.output}
+    compared = [tensor for tensor in dict.fromkeys([pitch, magnitudes, *quantised]) if tensor in computed]
+    return Case(path, cut(model, feeds, compared, [wave, phases], path), limit=limit, note=", ".join(notes))
 
 
 def kokoro_cut(folder: Path) -> Case:
