@@ -12,7 +12,18 @@ import numpy as np
 
 from ._libraries import to_host
 from ._lifetime import Handle, call
-from ._native import DEFAULTED_INPUT, INPUT, OUTPUT, LogFunction, ProgressFunction, check, dims_of, encode, library
+from ._native import (
+    DEFAULTED_INPUT,
+    INPUT,
+    OPEN_EXTENT,
+    OUTPUT,
+    LogFunction,
+    ProgressFunction,
+    check,
+    dims_of,
+    encode,
+    library,
+)
 from ._tensors import DTYPE_CODES, HostTensors, TensorInfo, read_infos
 from .errors import CancelledError, InvalidArgumentError
 
@@ -134,11 +145,13 @@ class Options:
                 self._input_types[tensor] = DTYPE_CODES[dtype]
 
     def set_shape_range(
-        self, name: str, least: Sequence[int], tuned: Sequence[int], most: Sequence[int], profile: int = 0
+        self, name: str, least: Sequence[int], tuned: Sequence[int], most: Sequence[int | str], profile: int = 0
     ) -> None:
         if not len(least) == len(tuned) == len(most):
             raise InvalidArgumentError(f"the three shapes of input '{name}' differ in rank")
-        shapes = map(dims_of, (least, tuned, most))
+        if "*" in (*least, *tuned):
+            raise InvalidArgumentError(f"input '{name}' may have a * only in its largest shape")
+        shapes = map(dims_of, (least, tuned, [OPEN_EXTENT if extent == "*" else int(extent) for extent in most]))
         self._change(library.ferrule_options_set_shape_range, profile, encode(name), len(least), *shapes)
 
     def add_sample(self, inputs: Mapping[str, Any], infos: Sequence[TensorInfo] = ()) -> None:

@@ -20,16 +20,16 @@ typedef struct Parsing {
 
 static const char *skip_padding(const char *at) { return at + strspn(at, " \t\r\n()[]"); }
 
-// Extents stand between x, X, a multiplication sign or blanks.
+// Extents stand between x, X, a multiplication sign or blanks. A * is an end without a limit.
 static void append_extents(WrittenShape *shape, const char *extents, const char *whole) {
   const char *at = skip_padding(extents);
   if (!strncmp(at, "scalar", strlen("scalar")) && !*skip_padding(at + strlen("scalar"))) return;
   bool expecting = true;
-  while (isdigit((unsigned char)*at)) {
+  while (isdigit((unsigned char)*at) || *at == '*') {
     if (shape->rank == MAX_RANK) fail(FERRULE_INVALID_ARGUMENT, "\"%s\" has more than %d axes", whole, MAX_RANK);
-    char *end;
+    char *end = (char *)at + 1;
     errno = 0;
-    shape->dims[shape->rank++] = strtoll(at, &end, 10);
+    shape->dims[shape->rank++] = *at == '*' ? FERRULE_OPEN_EXTENT : strtoll(at, &end, 10);
     if (errno) fail(FERRULE_INVALID_ARGUMENT, "an extent of \"%s\" is too large", whole);
     at = skip_padding(end);
     const size_t sign = *at == 'x' || *at == 'X' ? 1 : !strncmp(at, "\xc3\x97", 2) ? 2 : 0;

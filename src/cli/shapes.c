@@ -134,6 +134,10 @@ static bool set_flagged_range(const Settings *settings, TensorInfos inputs, int 
     const ShapeFlag *shape = given[role] ? given[role] : opt;
     if (shape->rank != opt->rank) refuse("%s and %s give '%s' different ranks", shape->flag, opt->flag, range.name);
     raise_to(range.dims[role], shape->dims, range.rank);
+    // An open end says nothing of where the range starts.
+    for (int axis = 0; axis < range.rank && role != shape_max && shape == given[shape_max]; axis++)
+      if (shape->dims[axis] == FERRULE_OPEN_EXTENT)
+        range.dims[role][axis] = role == shape_opt && range.dims[shape_min][axis] ? range.dims[shape_min][axis] : 1;
   }
   if (span && span->rank == range.rank) {
     if (opt == given[shape_min]) raise_to(range.dims[shape_opt], span->dims[shape_opt], range.rank);

@@ -307,6 +307,9 @@ void options_set_range(Options *options, const char *input, int profile, const S
     if (range->min[axis] < 0 || range->min[axis] > range->opt[axis] || range->opt[axis] > range->max[axis])
       fail(FERRULE_INVALID_ARGUMENT, "axis %d of input '%s' needs 0 <= min <= opt <= max, but has %lld, %lld and %lld",
            axis, input, (long long)range->min[axis], (long long)range->opt[axis], (long long)range->max[axis]);
+  for (int axis = 0; axis < range->rank; ++axis)
+    if (range->opt[axis] == OPEN_EXTENT)
+      fail(FERRULE_INVALID_ARGUMENT, "axis %d of input '%s' may be * only in its largest shape", axis, input);
   vec_each (earlier, &options->ranges) {
     if (earlier->profile != profile || strcmp(earlier->input, input) != 0) continue;
     earlier->range = *range;

@@ -216,6 +216,8 @@ def test_shapes_may_name_patterns_and_inputs_with_defaults() -> None:
     assert engine(X, X[:1], X[0])[0].tolist() == (np.concatenate([X, X[:1]]) * X[0]).tolist()
     with pytest.raises(errors.InvalidArgumentError, match="no input matches"):
         ferrule.build(model, shapes={"future.*": (2, 3)})
+    ranged = ferrule.build(model, shapes={"past.*": [(1, 3), (2, 3), ("*", 3)], "k": (3,)}, device="cpu", cache="off")
+    assert ranged.profiles[0]["past.1"][2] == (2**31 - 1, 3)
 
 
 def test_a_build_does_not_overwrite_its_model(tmp_path: Path) -> None:

@@ -117,3 +117,12 @@ def test_the_tuned_shapes_pass_the_models_checks(ferrule: Ferrule) -> None:
     found = ranges(ferrule, model)
     assert found["x"][1][1] % 7 == 0
     assert found["state"][1] == [2, 1, 7]
+
+
+def test_the_flag_that_a_refusal_names_may_hold_an_open_end(ferrule: Ferrule) -> None:
+    feed = {"x": np.ones((70, 9), np.float32)}
+    model = make_model([helper.make_node("Neg", ["x"], ["y"])], feed, ["y"], shapes={"x": ["m", "n"]})
+    engine = ferrule.build(model, "--min-shape", "x=1x1", "--max-shape", "x=*x8")
+    assert "--max-shape x=*x9" in ferrule("run", engine, *ferrule.input_flags(feed), status=1).stderr
+    np.testing.assert_array_equal(ferrule.run(ferrule.build(model, "--max-shape", "x=*x9"), feed)[0], -feed["x"])
+    assert "only in its largest shape" in ferrule.refusal(model, "--opt-shape", "x=*x9")

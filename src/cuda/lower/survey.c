@@ -111,12 +111,16 @@ static bool is_resampled_again(const Value *value, const ValueState *slot, doubl
 }
 
 static bool is_worth_keeping(Lowering *l, const Value *value, const ValueState *slot) {
+  enum { TOLERATED_GROWTH = 64 }; // past the tuned shapes, since a range may have no end
   if (slot->cost > MOST_INLINED_COST || slot->loads > MOST_INLINED_LOADS) return true;
   const double times = survey_evaluations(l, value);
   if (times < 1.1 || is_resampled_again(value, slot, times)) return false;
   if (!slot->loads) return slot->cost > CHEAP_INDEX_COST;
   // What is read through a broadcast cannot join its reader's kernel, and would need one of its own.
-  const double work = times * slot->cost * (double)size_upper_bound(shape_count(&value->shape));
+  const Size count = shape_count(&value->shape);
+  const double elements =
+      fmin((double)size_upper_bound(count), TOLERATED_GROWTH * (double)backend_typical(l->backend, count));
+  const double work = times * slot->cost * elements;
   if (times >= 8 && work <= CHEAP_WORK && slot->cost <= CHEAP_INDEX_COST) return false;
   return isinf(times) || slot->loads > 1 || slot->cost > CHEAP_COST;
 }
