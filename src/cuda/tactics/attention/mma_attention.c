@@ -70,7 +70,7 @@ static Tiling tiling_of(const Backend *backend, const Group *group, Blocking b) 
   return t;
 }
 
-// The constants are clock cycles of one multiprocessor, fitted on an H100.
+// The constants are estimates, in clock cycles of one multiprocessor.
 static double estimate(const Backend *backend, const Group *group, const Tiling *t, const AttentionExtents *extents) {
   const double start = 2000, per_tile = 100, wait = t->p.stages > 1 ? 100 : 700, softmax_per_key = 4;
   const double product_bytes_per_cycle = t->p.exact ? 8 : 40, read_bytes_per_cycle = t->p.exact ? 10 : 40;
