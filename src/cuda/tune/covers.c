@@ -4,11 +4,13 @@
 
 static int first_part(const Series *offer) { return offer->group->parts.items[0].pending; }
 
-// The time that the offer saves at a point. Timings are compared only with timings, and estimates with estimates.
+// The time that the offer saves at a point. Timings are compared only with timings, and estimates with estimates. Those
+// of merged kernels are the less certain, so they must win by a margin.
 static double gain_of(const Tuner *tuner, const Series *offer, int point) {
+  const double margin = 1.1;
   const Problem *fused = offer->by_point[point];
   if (!fused->best || fused->microseconds >= REJECTED_MICROSECONDS) return 0;
-  double measured = -fused->microseconds, estimated = -fused->best->microseconds;
+  double measured = -fused->microseconds, estimated = -margin * fused->best->microseconds;
   bool timed = fused->microseconds > 0;
   vec_each (part, &offer->group->parts) {
     const Problem *own = tuner->scheduled[part->pending]->by_point[point];
