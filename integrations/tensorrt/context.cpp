@@ -52,7 +52,9 @@ public:
   Dims getTensorShape(char const *name) const noexcept override {
     return guarded(*this, kNoDims, [&] {
       Binding const &binding = find(name);
-      std::optional<ferrule_shape> const shape = binding.port->holdsShape ? std::nullopt : engineShape(binding);
+      std::optional<ferrule_shape> shape = binding.port->holdsShape ? std::nullopt : engineShape(binding);
+      for (int32_t axis = 0; shape && axis < shape->rank; ++axis)
+        if (binding.lateAxes >> axis & 1) shape->dims[axis] = -1; // as in TensorRT, only its allocator is told
       return toDims(shape ? mLoaded->converted(*binding.port, FERRULE_TO_NETWORK, *shape) : binding.port->shape);
     });
   }
@@ -207,7 +209,7 @@ private:
     void *address = nullptr; // in host memory, for a shape tensor
     IOutputAllocator *allocator = nullptr;
     std::optional<ferrule_shape> shape; // the engine's, once it has been set
-    bool isLate = false;                // data decides its size
+    uint32_t lateAxes = 0;              // those that data decides, if it has an allocator
   };
   static constexpr uint64_t kAlignment = 256;
 
@@ -365,10 +367,10 @@ private:
       if (!binding.allocator) continue;
       ferrule_shape const shape = requireShape(binding);
       int64_t const count = volume(shape.rank, shape.dims);
-      binding.isLate |= count < 0;
+      for (int32_t axis = 0; axis < shape.rank; ++axis) binding.lateAxes |= uint32_t{shape.dims[axis] < 0} << axis;
       void *address =
-          binding.isLate ? nullptr : allocateOutput(binding, count * ferrule_dtype_size(binding.port->type));
-      if (!binding.isLate && !address)
+          binding.lateAxes ? nullptr : allocateOutput(binding, count * ferrule_dtype_size(binding.port->type));
+      if (!binding.lateAxes && !address)
         throw Failure("the allocator of output " + quoted(binding.port->name) + " gave no memory",
                       FERRULE_OUT_OF_MEMORY);
       check(ferrule_context_set_address(handle(), binding.port->name.c_str(), address));
@@ -415,7 +417,8 @@ private:
     }
     for (size_t i = 0; mAllocators && i < mBindings.size(); ++i)
       if (Binding const &b = mBindings[i]; b.allocator)
-        b.allocator->notifyShape(b.port->name.c_str(), getTensorShape(b.port->name.c_str()));
+        b.allocator->notifyShape(b.port->name.c_str(),
+                                 toDims(mLoaded->converted(*b.port, FERRULE_TO_NETWORK, requireShape(b))));
     if (!consumed) return;
     DeviceScope const scope;
     check(ferrule_stream_record(stream, consumed));

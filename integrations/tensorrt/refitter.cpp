@@ -67,8 +67,13 @@ public:
         if (!entry.given.values) continue;
         ferrule_dtype const type = toFerrule(entry.given.type);
         void const *data = entry.given.values;
+        auto const count = static_cast<size_t>(entry.given.count);
+        bool const isPacked = type == FERRULE_INT4 || type == FERRULE_FLOAT4_E2M1;
         if (entry.location == TensorLocation::kDEVICE)
-          data = copies.emplace_back(download(data, entry.given.count * ferrule_dtype_size(type), stream)).data();
+          data =
+              copies.emplace_back(download(data, isPacked ? (count + 1) / 2 : count * ferrule_dtype_size(type), stream))
+                  .data();
+        if (isPacked) data = copies.emplace_back(unpacked(static_cast<uint8_t const *>(data), count)).data();
         tensors.push_back(
             {textIn(entry.json, "name"), type, static_cast<int32_t>(entry.dims.size()), entry.dims.data(), data});
       }
@@ -95,6 +100,12 @@ private:
     auto const found = mByName.find(required(name));
     if (found == mByName.end()) throw Failure("the engine has no weights named " + quoted(name));
     return *found->second;
+  }
+
+  static std::vector<char> unpacked(uint8_t const *pairs, size_t count) {
+    std::vector<char> elements(count);
+    for (size_t i = 0; i < count; ++i) elements[i] = static_cast<char>(pairs[i / 2] >> i % 2 * 4 & 15);
+    return elements;
   }
 
   static Weights prototype(Entry const &entry) {

@@ -53,7 +53,7 @@ function(add_tensorrt_folder folder major minor patch library_major)
     configure_file(${header} ${built}/include COPYONLY)
   endforeach()
   # TensorRT spreads the same declarations over more headers.
-  foreach(alias NvInferImpl NvInferPluginBase NvInferRuntimeCommon)
+  foreach(alias NvInferImpl NvInferPluginBase NvInferRuntimeCommon NvUtils)
     file(CONFIGURE OUTPUT ${built}/include/${alias}.h CONTENT "#include \"NvInferRuntime.h\"\n")
   endforeach()
   link_tensorrt_folder(${built} ${built} ${library} ${PROJECT_BINARY_DIR} ${PROJECT_BINARY_DIR})

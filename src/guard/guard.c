@@ -2,6 +2,7 @@
 
 #include <math.h>
 
+#include "base/plugin.h"
 #include "guard/judge.h"
 
 // How far the cases so far have put one output to the test.
@@ -64,6 +65,16 @@ static bool note_blind_spots(Job *job, const Proof *proofs) {
   return proven;
 }
 
+static void note_plugins(Verdict *verdict, const Graph *graph) {
+  for_each_node (node, graph) {
+    for (int b = 0; b < 2 && node->bodies[b]; ++b) note_plugins(verdict, node->bodies[b]);
+    if (!is_unchecked_plugin(node)) continue;
+    const char *spot = arena_printf(verdict->arena, "the plugin %s's own arithmetic", node->as.plugin.use->op_type);
+    verdict_note(verdict, "%s", spot);
+    if (!verdict->blind_spot) verdict->blind_spot = spot;
+  }
+}
+
 static bool shapes_vary(const Signature *signature) {
   vec_each (port, &signature->inputs) {
     if (!shape_is_constant(&port->shape)) return true;
@@ -90,6 +101,7 @@ Miss guard_check(Job *job, const Candidate *candidate) {
   report_progress(job->options->reporter, "checking", job->cases.count, job->cases.count);
   verdict->status = verdict->culprits.count ? VERDICT_REPAIRED : VERDICT_PASSED;
   if (!note_blind_spots(job, proofs)) verdict->status = VERDICT_UNCHECKED;
+  note_plugins(verdict, job->subject.reference->graph);
   if (shapes_vary(verdict->signature))
     verdict_note(verdict, "the whole model at shapes other than those that were run");
   if (job->place == ON_SIMULATION) verdict_note(verdict, "the kernels: the engine was built without its GPU");

@@ -5,6 +5,8 @@
 
 #include <math.h>
 
+#include "base/plugin.h"
+
 // How much further than the reference moves under noise an engine may be from it.
 enum { NOISE_MARGIN = 4 };
 
@@ -149,6 +151,40 @@ static void consider_conditioning(Hearing *h) {
   }
 }
 
+bool is_unchecked_plugin(const Node *node) {
+  const PluginUse *use = node->op == OP_PLUGIN ? node->as.plugin.use : NULL;
+  const ferrule_plugin *plugin = use ? plugin_find(use->domain, use->op_type) : NULL;
+  return plugin && plugin->flags & FERRULE_PLUGIN_UNCHECKED;
+}
+
+static bool is_unchecked_result(const Value *value) {
+  while (value_is(value, OP_VIEW) || node_is_map(value->node, SCALAR_CAST)) value = value->node->inputs[0];
+  return is_unchecked_plugin(value->node);
+}
+
+// Such a plugin has no reference but itself, and may order its results by chance or leave some unwritten. Where they
+// are outputs, it is enough that its operands are right.
+static void consider_plugins(Hearing *h) {
+  const Node *outputs = graph_output(h->c->subject->reference->graph);
+  bool is_concerned = false;
+  for (int i = 0; i < h->count; ++i)
+    is_concerned |= h->judgement.outputs[i].problem && is_unchecked_result(outputs->inputs[i]);
+  Probes probes = {0};
+  ProbeResult result;
+  const bool is_probed = is_concerned && !h->c->too_large && probe_jumps(h, &probes, &result);
+  if (is_probed && find_wrong_operand(h, probes, &result)) return;
+  for (int i = 0; i < h->count; ++i) {
+    if (!h->judgement.outputs[i].problem || !is_unchecked_result(outputs->inputs[i])) continue;
+    excuse(h, i,
+           is_probed ? "a plugin gives other results, but its inputs are within the limits"
+                     : "a plugin gives other results");
+    h->judgement.outputs[i] = (Difference){0};
+    for (int k = 0; is_probed && k < probes.count; ++k)
+      h->judgement.outputs[i].relative = fmax(h->judgement.outputs[i].relative, result.differences[k].relative);
+    h->judgement.chaotic[i] = !is_probed && (probes.count || h->c->too_large);
+  }
+}
+
 static void consider_excuses(Hearing *h) {
   Arena *held = arena_open();
   reference_hold(held, h->job);
@@ -176,8 +212,9 @@ Judgement judge(Arena *arena, Job *job, const Candidate *candidate, Case *c, Lim
   }
   if (!compare_outputs(&h) || (case_confirm(job, c) && !compare_outputs(&h))) {
     if (c->blank && !c->too_large) look_behind_blanks(&h);
-  } else if (!c->too_large) {
-    consider_excuses(&h);
+  } else {
+    consider_plugins(&h);
+    if (find_miss(&h) && !c->too_large) consider_excuses(&h);
   }
   for (int i = 0; i < count; ++i)
     if (c->expected[i].floors && !h.judgement.outputs[i].problem && !h.judgement.excuses[i])

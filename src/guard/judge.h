@@ -16,6 +16,9 @@ typedef struct Judgement {
 // A candidate with no subject cannot be built again, and so is not probed.
 Judgement judge(Arena *arena, Job *job, const Candidate *candidate, Case *c, Limits limits);
 
+// Whether it is a plugin with FERRULE_PLUGIN_UNCHECKED.
+bool is_unchecked_plugin(const Node *node);
+
 // ---- Probes (probe.c) ----
 
 typedef struct ProbeResult {

@@ -188,6 +188,8 @@ void value_set(ferrule_value *value, const ferrule_attribute *attribute) {
   const bool was_set = attribute->name && part_find(&value->part, attribute->name);
   const Property *row = part_set(&value->part, value_properties, NULL, attribute);
   if (!row->is_label && value->is_input) network_forget_sketch(network);
+  if (!strcmp(row->name, "range") && value->producer && !strcmp(value->producer->kind->name, "cast"))
+    layer_changed(value->producer);
   network->is_edited |= was_set || attribute->kind;
   cleanup_pop(&note);
 }
@@ -215,6 +217,13 @@ static ferrule_attribute parsed_weights(const ferrule_network *network, const ch
   HostTensor *tensor = arena_new(network->arena, HostTensor, 1);
   if (!network->source.onnx || !onnx_weight(network->arena, network->source.onnx, name, tensor))
     return (ferrule_attribute){"weights.", FERRULE_UNSET, 0, NULL};
+  const int64_t count = host_tensor_count(tensor);
+  if (weights_bytes(tensor->type, 2) == 1) {
+    const uint8_t *elements = tensor->data;
+    uint8_t *packed = arena_new(network->arena, uint8_t, (count + 1) / 2);
+    for (int64_t i = 0; i < count; ++i) packed[i / 2] |= (uint8_t)((elements[i] & 15) << i % 2 * 4);
+    tensor->data = packed;
+  }
   const ferrule_tensor weights = {"", (ferrule_dtype)tensor->type, tensor->rank, tensor->dims, tensor->data};
   return (ferrule_attribute){"weights.", FERRULE_WEIGHTS, 1, arena_copy(network->arena, &weights, sizeof weights)};
 }

@@ -112,8 +112,7 @@ ferrule_layer *network_add_layer(ferrule_network *network, const LayerKind *kind
       layer_create(network, kind, arena_printf(arena, "(Unnamed Layer* %d) [%s]", network->layers.count, kind->title));
   for (int i = 0; i < input_count; ++i) layer_connect(layer, i, inputs[i]);
   for (int i = 0; i < output_count; ++i)
-    add_output(layer, output_count == 1 ? arena_printf(arena, "%s_output", layer->usual_name)
-                                        : arena_printf(arena, "%s_output_%d", layer->usual_name, i + 1));
+    add_output(layer, arena_printf(arena, i ? "%s_output (%d)" : "%s_output", layer->usual_name, i));
   vec_push(arena, &network->layers, layer);
   network->needs_explicit_batch |= !kind->takes_implicit_batch;
   network->is_edited = true;

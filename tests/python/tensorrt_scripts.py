@@ -3,7 +3,9 @@
 test_tensorrt.py runs them in a process that has a driver. An argument is one script's name.
 """
 
+import copy
 import ctypes
+import gc
 import json
 import sys
 from types import SimpleNamespace
@@ -36,6 +38,10 @@ class Lines(trt.ILogger):
 
 
 logger = Lines()
+
+
+def start() -> None:
+    assert not cuda.cuInit(0) and not cuda.cuCtxCreate_v2(ctypes.byref(ctypes.c_void_p()), 0, 0)
 
 
 def allocate(size: int) -> int:
@@ -81,7 +87,9 @@ def add_profile(builder: Any, config: Any, least: int, most: int, name: str = "x
 
 
 def built(builder: Any, network: Any, config: Any) -> Any:
-    with builder.build_serialized_network(network, config) as plan, trt.Runtime(logger) as runtime:
+    plan = builder.build_serialized_network(network, config)
+    assert plan, logger.errors
+    with plan, trt.Runtime(logger) as runtime:
         return runtime.deserialize_cuda_engine(memoryview(plan))
 
 
@@ -106,6 +114,33 @@ def infer(engine: Any, x: Array, profile: int = 0, synchronous: bool = False) ->
         assert context.execute_async_v3(stream_handle=stream.value), logger.errors
         assert not cuda.cuStreamSynchronize(stream)
     return [download(*output) for output in outputs]
+
+
+class Allocator(trt.IOutputAllocator):
+    def __init__(self) -> None:
+        self.addresses: dict[str, int] = {}
+        self.shapes: dict[str, Any] = {}
+
+    def reallocate_output(self, tensor_name: str, memory: int, size: int, alignment: int) -> int:
+        self.addresses[tensor_name] = allocate(size)
+        return self.addresses[tensor_name]
+
+    def notify_shape(self, tensor_name: str, shape: Any) -> None:
+        self.shapes[tensor_name] = shape
+
+
+def infer_by_name(engine: Any, inputs: dict[str, Array]) -> dict[str, Array]:
+    context, allocator = engine.create_execution_context(), Allocator()
+    for name in engine:
+        if name not in inputs:
+            assert context.set_output_allocator(name, allocator)
+        elif engine.is_shape_inference_io(name):
+            assert context.set_tensor_address(name, inputs[name].ctypes.data)
+        else:
+            assert context.set_tensor_address(name, upload(inputs[name]))
+    assert context.execute_async_v3(0) and not cuda.cuCtxSynchronize(), logger.errors
+    shapes = allocator.shapes.items()
+    return {name: download(allocator.addresses[name], shape, engine.get_tensor_dtype(name)) for name, shape in shapes}
 
 
 def pictures(count: int) -> Array:
@@ -158,18 +193,6 @@ def edits_and_layer_precision() -> None:
 
 
 def output_allocators() -> None:
-    class Allocator(trt.IOutputAllocator):
-        def __init__(self) -> None:
-            self.addresses: dict[str, int] = {}
-            self.shapes: dict[str, Any] = {}
-
-        def reallocate_output(self, tensor_name: str, memory: int, size: int, alignment: int) -> int:
-            self.addresses[tensor_name] = allocate(size)
-            return self.addresses[tensor_name]
-
-        def notify_shape(self, tensor_name: str, shape: Any) -> None:
-            self.shapes[tensor_name] = shape
-
     model = model_of("net (float[5] x) => (float[5] y, int64[1, k] at) { y = Relu(x)  at = NonZero(y) }")
     engine, allocator = built(*parsed(model)), Allocator()
     context = engine.create_execution_context()
@@ -178,6 +201,7 @@ def output_allocators() -> None:
         assert context.set_tensor_address("x", upload(x)) and context.execute_async_v3(0), logger.errors
         got = [download(allocator.addresses[n], allocator.shapes[n], engine.get_tensor_dtype(n)) for n in ("y", "at")]
         assert_near(got, onnxruntime_outputs(model, {"x": x}), 0)
+        assert context.get_tensor_shape("at") == (1, -1) and context.get_max_output_size("at") == 40
 
 
 def calibrators_and_caches() -> None:
@@ -255,6 +279,186 @@ def nothing_is_dropped() -> None:
             owner.nonsense = True
 
 
+def layers_of_network(builder: Any, flags: int, shape: Any) -> Any:
+    """NETWORK's first output, layer by layer."""
+    network = builder.create_network(flags)
+    weights = numpy_helper.to_array(model_of().graph.initializer[0])
+    conv = network.add_convolution(network.add_input("x", trt.float32, shape), 8, (3, 3), weights, trt.Weights())
+    conv.name, conv.padding = "conv", (1, 1)
+    relu = network.add_activation(conv.get_output(0), trt.ActivationType.RELU)
+    relu.get_output(0).name = "y"
+    network.mark_output(relu.get_output(0))
+    return network
+
+
+def exact_config(builder: Any) -> Any:
+    config = builder.create_builder_config()
+    config.flags, config.builder_optimization_level, config.max_workspace_size = 0, 0, 1 << 20
+    return config
+
+
+def bindings_of_version_8() -> None:
+    builder, network, config = parsed(model := model_of())
+    config.flags = 1 << int(trt.BuilderFlag.STRICT_TYPES)
+    add_profile(builder, config, 1, 2)
+    add_profile(builder, config, 3, 4)
+    engine, x = builder.build_engine(network, config), pictures(3)
+    context, first = engine.create_execution_context(), engine.get_binding_index("x [profile 1]")
+    assert (engine.num_bindings, first, engine.get_profile_shape(1, first)[2]) == (6, 3, (4, 8, 6, 6))
+    assert engine.binding_is_input(first) and engine.get_binding_dtype("y") == trt.float32
+    context.active_optimization_profile = 1
+    assert not context.all_binding_shapes_specified and context.set_binding_shape(first, x.shape)
+    addresses = [0, 0, 0, upload(x), allocate(x.nbytes), allocate(4)]
+    assert context.execute_async_v2(bindings=addresses, stream_handle=0) and not cuda.cuCtxSynchronize()
+    y = download(addresses[4], context.get_binding_shape(4), trt.float32)
+    assert_near([y], onnxruntime_outputs(model, {"x": x})[:1], 1e-5)
+
+
+def implicit_batches() -> None:
+    builder, x = trt.Builder(logger), pictures(2)
+    network = layers_of_network(builder, 0, (8, 6, 6))
+    builder.max_batch_size = 3
+    engine = built(builder, network, exact_config(builder))
+    assert engine.has_implicit_batch_dimension and engine.max_batch_size == 3
+    assert engine.get_binding_shape(1) == (8, 6, 6)
+    context, addresses = engine.create_execution_context(), [upload(x), allocate(x.nbytes)]
+    assert context.execute(2, addresses), logger.errors
+    assert_near([download(addresses[1], x.shape, trt.float32)], onnxruntime_outputs(model_of(), {"x": x})[:1], 1e-5)
+    assert not context.execute(4, addresses) and "1 to 3" in logger.errors[-1]
+
+
+def formats() -> None:
+    builder, x = trt.Builder(logger), np.round(pictures(2) * 16) / 16
+    network = layers_of_network(builder, 1, x.shape)
+    first, last = network.get_input(0), network.get_output(0)
+    first.dtype, first.dynamic_range = trt.int8, (-127 / 16, 127 / 16)
+    first.allowed_formats, last.allowed_formats = 1 << int(trt.TensorFormat.CHW4), 1 << int(trt.TensorFormat.HWC)
+    engine = built(builder, network, exact_config(builder))
+    context = engine.create_execution_context()
+    assert engine.get_tensor_shape("x") == x.shape and engine.get_tensor_components_per_element("x") == 4
+    assert engine.get_tensor_format("y") == trt.TensorFormat.HWC and context.get_tensor_strides("y") == (288, 1, 48, 8)
+    codes = np.ascontiguousarray((x * 16).astype(np.int8).reshape(2, 2, 4, 6, 6).transpose(0, 1, 3, 4, 2))
+    addresses = [upload(codes), allocate(x.nbytes)]
+    assert context.execute_v2(addresses)
+    y = download(addresses[1], (2, 6, 6, 8), trt.float32).transpose(0, 3, 1, 2)
+    assert_near([y], onnxruntime_outputs(model_of(), {"x": x})[:1], 1e-5)
+
+
+def shape_tensors() -> None:
+    model = model_of("net (float[12] x, int64[2] s) => (float[a, b] y) { r = Reshape(x, s) y = Transpose(r) }")
+    builder, network, config = parsed(model)
+    profile = builder.create_optimization_profile()
+    profile.set_shape_input("s", (2, 2), (3, 4), (6, 6))
+    config.add_optimization_profile(profile)
+    engine = built(builder, network, config)
+    assert engine.get_tensor_location("s") == trt.TensorLocation.HOST and engine.get_tensor_shape("s") == (2,)
+    assert engine.get_tensor_profile_values(0, "s") == [[2, 2], [3, 4], [6, 6]]
+    feed = {"x": np.arange(12, dtype=np.float32), "s": np.array([2, 6])}
+    assert_near([infer_by_name(engine, feed)["y"]], onnxruntime_outputs(model, feed), 0)
+    context = engine.create_execution_context()
+    assert context.set_tensor_address("s", feed["s"].ctypes.data) and context.get_tensor_shape("y") == (6, 2)
+    assert context.set_tensor_address("s", 256) and not context.execute_async_v3(0)
+    assert "host memory" in logger.errors[-1]
+
+
+def layers_after_a_model() -> None:
+    """The usual way to add NMS to a detector."""
+    builder, network, config = parsed(model_of("net (float[1, 3, 6] x) => (float[1, 3, 6] y) { y = Relu(x) }"))
+    network.unmark_output(y := network.get_output(0))
+    parts = [network.add_slice(y, (0, 0, at), (1, 3, size), (1, 1, 1)).get_output(0) for at, size in ((0, 4), (4, 2))]
+    creator = trt.get_plugin_registry().get_plugin_creator("EfficientNMS_TRT", "1", "")
+    fields = [
+        trt.PluginField("max_output_boxes", np.array([3], np.int32), trt.PluginFieldType.INT32),
+        trt.PluginField("score_threshold", np.array([0.3], np.float32), trt.PluginFieldType.FLOAT32),
+    ]
+    layer = network.add_plugin_v2(parts, creator.create_plugin("nms", trt.PluginFieldCollection(fields)))
+    for index, name in enumerate(("count", "boxes", "scores", "classes")):
+        layer.get_output(index).name = name
+        network.mark_output(layer.get_output(index))
+    x = np.array([[[0, 0, 2, 2, 0.75, 0], [0, 0, 2, 2.1, 0.5, 0], [5, 5, 6, 6, 0.1, 0.5]]], np.float32)
+    found = infer_by_name(built(builder, network, config), {"x": x})
+    assert found["count"].tolist() == [[2]] and found["scores"].tolist() == [[0.75, 0.5, 0]]
+    assert found["classes"][0, :2].tolist() == [0, 1]
+
+
+def device_weights_profilers_and_allocators() -> None:
+    class Times(trt.IProfiler, dict[str, float]):
+        report_layer_time = dict.__setitem__
+
+    class Memory(trt.IGpuAllocator, list[int]):
+        def allocate(self, size: int, alignment: int, flags: int) -> int:
+            self.append(allocate(size))
+            return self[-1]
+
+        def deallocate(self, memory: int) -> bool:
+            self.remove(memory)
+            return True
+
+    builder, x, model = trt.Builder(logger), pictures(2), model_of(scale=0.3)
+    network, config = layers_of_network(builder, 1, x.shape), exact_config(builder)
+    network.mark_output(network.add_softmax(network.add_shuffle(network.get_output(0)).get_output(0)).get_output(0))
+    config.set_flag(trt.BuilderFlag.REFIT)
+    builder.gpu_allocator = memory = Memory()
+    engine = builder.build_engine_with_config(network, config)
+    refitter, weights = trt.Refitter(engine, logger), numpy_helper.to_array(model.graph.initializer[0])
+    assert refitter.get_all() == (["conv"], [trt.WeightsRole.KERNEL])
+    prototype = refitter.get_weights_prototype("conv.kernel")
+    on_device = trt.Weights(prototype.dtype, upload(weights), prototype.size)
+    assert refitter.set_named_weights("conv.kernel", on_device, trt.TensorLocation.DEVICE)
+    assert refitter.refit_cuda_engine(), logger.errors
+    context = engine.create_execution_context()
+    context.profiler = times = Times()
+    addresses = [upload(x), allocate(x.nbytes), allocate(x.nbytes)]
+    assert context.execute_v2(addresses), logger.errors
+    assert_near([download(addresses[1], x.shape, trt.float32)], onnxruntime_outputs(model, {"x": x})[:1], 1e-5)
+    assert any("conv" in name for name in times) and len(memory) == bool(engine.device_memory_size)
+    del context
+    assert not memory
+
+
+def faults_of_a_run() -> None:
+    model = model_of("net (float[4] x, int64[1] i) => (float[1] y) { [lookup] y = Gather(x, i) }")
+    context = built(*parsed(model)).create_execution_context()
+    addresses = [upload(np.ones(4, np.float32)), upload(np.array([9])), allocate(4)]
+    assert not context.execute_async_v2(addresses, 0) and "int64" in logger.errors[-1]
+    assert not context.execute_v2(addresses) and "lookup" in logger.errors.pop()
+    assert context.execute_async_v3(0) and not cuda.cuCtxSynchronize()
+    assert not context.execute_async_v3(0) and "lookup" in logger.errors.pop()
+    assert context.execute_v2([addresses[0], upload(np.array([3])), addresses[2]])
+
+
+def misuse_is_an_error() -> None:
+    builder, other = trt.Builder(logger), trt.Builder(logger).create_network()
+    network, config = layers_of_network(builder, 1, (2, 8, 6, 6)), exact_config(builder)
+    x, layer = network.get_input(0), layers_of_network(builder, 1, (2, 8, 6, 6)).get_layer(0)
+    gc.collect()
+    assert layer.get_output(0).shape == (2, 8, 6, 6) and layer.get_output(2**32) is None  # it keeps its network
+    for error, misuse in (
+        (TypeError, lambda: network.add_softmax(None)),
+        (TypeError, lambda: network.add_activation(x, trt.PoolingType.MAX)),
+        (TypeError, lambda: network.add_constant((1,), np.ones(1))),
+        (TypeError, lambda: copy.copy(network)),
+        (ValueError, lambda: other.add_softmax(x)),
+    ):
+        with pytest.raises(error):
+            misuse()
+    assert other.add_constant((4,), trt.Weights(trt.float32, 256, 4)) is None and "host memory" in logger.errors[-1]
+    assert builder.build_serialized_network(other, config) is None and "earlier call" in logger.errors[-1]
+
+    class Meddler(trt.IProgressMonitor):
+        def phase_start(self, *_: Any) -> None:
+            assert network.add_softmax(x) is None
+
+    engine = builder.build_engine(network, config)
+    context, config.progress_monitor = engine.create_execution_context(), Meddler()
+    builder.build_engine(network, config)
+    assert "being built" in logger.errors[-1]
+    engine.native.close()
+    engine.__del__()
+    assert engine.create_execution_context() is None and not context.set_input_shape("x", [2**70] * 20)
+    assert not context.execute_v2([0, 0]) and not context.set_optimization_profile_async(2**32, 0)
+
+
 def ultralytics_export() -> None:
     """Its exporter, as it is. The rest of ultralytics needs PyTorch on a real GPU."""
     from ultralytics.utils.export.engine import onnx2engine
@@ -291,10 +495,18 @@ SCRIPTS = (
     failures_reach_the_logger,
     nothing_is_dropped,
     refitting,
+    bindings_of_version_8,
+    implicit_batches,
+    formats,
+    shape_tensors,
+    layers_after_a_model,
+    device_weights_profilers_and_allocators,
+    faults_of_a_run,
+    misuse_is_an_error,
 )
 
 if __name__ == "__main__":
-    assert not cuda.cuInit(0) and not cuda.cuCtxCreate_v2(ctypes.byref(ctypes.c_void_p()), 0, 0)
+    start()
     for argument in sys.argv[1:] or [script.__name__ for script in SCRIPTS]:
         globals()[argument]()
         print("passed", argument, flush=True)

@@ -38,7 +38,13 @@ def small_model(gpu: Ferrule) -> Path:
 
 
 def test_ordinary_scripts(gpu: Ferrule) -> None:
-    assert python(gpu, Path(__file__).with_name("tensorrt_scripts.py")).count("passed") == 7
+    assert python(gpu, Path(__file__).with_name("tensorrt_scripts.py")).count("passed") == 15
+
+
+def test_each_kind_of_layer(gpu: Ferrule) -> None:
+    """Plugins have tests of their own, an attention is one layer, and collectives are refused."""
+    printed = python(gpu, Path(__file__).with_name("tensorrt_layers.py"))
+    assert printed == "not covered: PLUGIN PLUGIN_V2 PLUGIN_V3 ATTENTION_INPUT DIST_COLLECTIVE\n"
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("polygraphy"), reason="needs polygraphy")

@@ -1,7 +1,6 @@
 """The C API's networks, and their attributes in Python's types."""
 
 import ctypes
-import numbers
 import operator
 import threading
 from collections.abc import Callable, Iterator
@@ -109,7 +108,8 @@ def reals(values: Any) -> list[float]:
 
 
 def number(value: Any) -> int | float:
-    return int(value) if isinstance(value, numbers.Integral) else float(value)
+    item = np.asarray(value).item()
+    return item if isinstance(item, int) else float(item)
 
 
 def layer_weights(value: Any) -> Weights:
@@ -137,19 +137,20 @@ def from_attribute(sort: Any, value: Any) -> Any:
     return sort(value if value is not None else {text: "", reals: (), Dims: ()}.get(sort, 0))
 
 
-class Field:
+class Field(property):
     """One of the C API's attributes, which has the field's name unless it is given another."""
 
     def __init__(self, sort: Callable[..., Any], key: str = "") -> None:
+        super().__init__(self.read, self.write)
         self.sort, self.key = sort, key
 
     def __set_name__(self, _: type, name: str) -> None:
         self.key = self.key or name
 
-    def __get__(self, part: "Part | None", _: type | None = None) -> Any:
-        return self if part is None else from_attribute(self.sort, part._get(self.key))
+    def read(self, part: "Part") -> Any:
+        return from_attribute(self.sort, part._get(self.key))
 
-    def __set__(self, part: "Part", value: Any) -> None:
+    def write(self, part: "Part", value: Any) -> None:
         part._set(self.key, to_attribute(self.sort, value))
 
 

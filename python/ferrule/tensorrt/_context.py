@@ -59,7 +59,7 @@ class IExecutionContext(Reporting):
         self._shape_inputs = [port for port in engine._ports.values() if port.holds_shape]
         self._places = Allocations()
         self._shapes: dict[str, Shape] = {}  # the engine's own, once they have been set
-        self._decided_by_data: set[str] = set()
+        self._late_shapes: dict[str, Shape] = {}  # of outputs with allocators, as they were before data decided them
         self._times: list[tuple[str, float]] = []
         self._memory: tuple[int | None, int] = (None, 0)
         is_managed = (
@@ -139,16 +139,18 @@ class IExecutionContext(Reporting):
     def set_input_shape(self, name: str, shape: Sequence[int]) -> bool:
         return self._succeeds(self._set_input_shape, name, Dims(shape))
 
-    def _current(self, name: str, conversion: int) -> Shape:
+    def _current(self, name: str, conversion: int, late: Shape = ()) -> Shape:
         self._read_shape_inputs()
-        return self.engine._converted(self.engine._port(name), conversion, self._native.get_shape(name))
+        shape = tuple(-1 if late[axis:][:1] == (-1,) else n for axis, n in enumerate(self._native.get_shape(name)))
+        return self.engine._converted(self.engine._port(name), conversion, shape)
 
     def get_tensor_shape(self, name: str) -> Dims:
-        """Extents are -1 while an input that they may depend on has no shape."""
+        """Extents are -1 while an input that they may depend on has no shape. Those that data decides stay -1 if the
+        output has an allocator, which is told them."""
         port = self.engine._port(name)
         try:
             is_declared = port.holds_shape or (port.is_input and name in self._unshaped())
-            return Dims(port.shape if is_declared else self._current(name, TO_NETWORK))
+            return Dims(port.shape if is_declared else self._current(name, TO_NETWORK, self._late_shapes.get(name, ())))
         except Error:
             return Dims(port.shape)
 
@@ -246,9 +248,9 @@ class IExecutionContext(Reporting):
         for name in self._places.allocators:
             shape = self._native.get_shape(name)
             if -1 in shape:
-                self._decided_by_data.add(name)
+                self._late_shapes[name] = shape
             size = volume(shape) * self.engine._port(name).info.dtype.itemsize
-            self._native.set_address(name, 0 if name in self._decided_by_data else self._places.allocate(name, size))
+            self._native.set_address(name, 0 if name in self._late_shapes else self._places.allocate(name, size))
 
     # ---- Running ----
 
@@ -272,7 +274,7 @@ class IExecutionContext(Reporting):
         else:
             self._time_kernels(stream)
         for name, allocator in self._places.allocators.items():
-            allocator.notify_shape(name, self.get_tensor_shape(name))
+            allocator.notify_shape(name, Dims(self._current(name, TO_NETWORK)))
         if consumed:
             with primary_context(-1):
                 check(library.ferrule_stream_record(stream, consumed))

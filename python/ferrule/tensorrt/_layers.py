@@ -309,9 +309,7 @@ class ICumulativeLayer(ILayer, kind="cumulative"):
 
 class INormalizationLayer(ILayer, kind="normalization"):
     epsilon, axes, num_groups, compute_precision = Field(float), Field(int), Field(int), Field(DataType)
-
-    def is_v2(self) -> bool:
-        return bool(self._get("is_v2"))
+    is_v2 = property(lambda self: bool(self._get("is_v2")))
 
 
 class ITopKLayer(ILayer, kind="topk"):

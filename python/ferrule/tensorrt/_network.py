@@ -10,7 +10,7 @@ from ..errors import Error, InvalidArgumentError, UnsupportedError
 from . import _enums as e
 from . import _layers as layers
 from ._attributes import NativeNetwork, to_attribute
-from ._basics import IS_BEFORE_10, Dims, Reporting, Weights, index_of
+from ._basics import IS_BEFORE_10, Dims, IHostMemory, Reporting, Weights, index_of
 from ._enums import DataType
 from ._layers import ILayer, ITensor
 from ._plugins import Plugin
@@ -139,6 +139,15 @@ class INetworkDefinition(Reporting):
 
     def __iter__(self) -> Iterator[ILayer]:
         return map(self.__getitem__, range(len(self)))
+
+    def serialize(self) -> IHostMemory:
+        """As an ONNX model that holds all its weights."""
+        data, size = ctypes.c_void_p(), ctypes.c_size_t()
+        self._native.call(library.ferrule_network_serialize, self._native.handle, data, size)
+        try:
+            return IHostMemory((ctypes.c_char * size.value).from_address(data.value or 0))
+        finally:
+            library.ferrule_free(data)
 
     # ---- Inputs, outputs and weights ----
 

@@ -83,15 +83,6 @@ class IPluginResource: ...
 class IPluginResourceContext: ...
 
 
-class IPluginCreatorInterface: ...
-
-
-class IPluginCreator(IPluginCreatorInterface): ...
-
-
-class IPluginCreatorV3One(IPluginCreatorInterface): ...
-
-
 class IExprBuilder: ...
 
 
@@ -125,42 +116,46 @@ class Plugin(Sealed, IPluginV2DynamicExt, IPluginV3):
         return HostTensors({**self._fields, **own, "ferrule.exact": np.zeros(0, np.uint8)})
 
 
-class Creator(Sealed):
-    def __init__(self, entry: dict[str, Any]) -> None:
-        self._entry = entry
-        self._types = {f["name"]: FIELD_TYPES.get(f["type"], PluginFieldType.UNKNOWN) for f in entry["fields"]}
-        fields = PluginFieldCollection(PluginField(name, None, kind) for name, kind in self._types.items())
-        self._fix(
-            name=entry["name"], plugin_version=entry["version"], plugin_namespace=entry["namespace"], field_names=fields
-        )
+class IPluginCreatorInterface(Sealed):
+    _entry: dict[str, Any]  # in the library's list
 
     def create_plugin(
         self, name: str, field_collection: Sequence[PluginField], phase: TensorRTPhase = TensorRTPhase.BUILD
     ) -> Plugin:
+        declared = {field.name: field.type for field in self.field_names}
         given = [field for field in field_collection if field.data is not None]
-        return Plugin(self._entry, {f.name: f._array(self._types.get(f.name, f.type)).copy() for f in given})
+        return Plugin(self._entry, {f.name: f._array(declared.get(f.name, f.type)).copy() for f in given})
 
 
-class CreatorV2(Creator, IPluginCreator):
+class IPluginCreator(IPluginCreatorInterface):
     def deserialize_plugin(self, name: str, serialized_plugin: Buffer) -> Plugin:
         return Plugin(self._entry, {"ferrule.serialized": np.frombuffer(bytes(serialized_plugin), np.uint8)})
 
 
-class CreatorV3(Creator, IPluginCreatorV3One): ...
+class IPluginCreatorV3One(IPluginCreatorInterface): ...
+
+
+def creator_of(entry: dict[str, Any]) -> IPluginCreatorInterface:
+    creator = IPluginCreatorV3One() if entry.get("interface") == 3 else IPluginCreator()
+    fields = [
+        PluginField(f["name"], None, FIELD_TYPES.get(f["type"], PluginFieldType.UNKNOWN)) for f in entry["fields"]
+    ]
+    creator._fix(_entry=entry, name=entry["name"], field_names=PluginFieldCollection(fields))
+    creator._fix(plugin_version=entry["version"], plugin_namespace=entry["namespace"])
+    return creator
 
 
 class IPluginRegistry(Reporting):
     _settings: ClassVar = {"logger": Logger(), "parent_search_enabled": True}
 
     @property
-    def all_creators(self) -> list[Creator]:
-        entries = take_json(create(library.ferrule_plugin_list))
-        return [(CreatorV3 if entry.get("interface") == 3 else CreatorV2)(entry) for entry in entries]
+    def all_creators(self) -> list[IPluginCreatorInterface]:
+        return list(map(creator_of, take_json(create(library.ferrule_plugin_list))))
 
     all_creators_recursive = all_creators
     plugin_creator_list = property(lambda self: [x for x in self.all_creators if isinstance(x, IPluginCreator)])
 
-    def get_creator(self, type: str, version: str, plugin_namespace: str = "") -> Creator | None:
+    def get_creator(self, type: str, version: str, plugin_namespace: str = "") -> IPluginCreatorInterface | None:
         """The built-in plugins are in every namespace."""
         for creator in self.all_creators:
             is_there = creator.plugin_namespace == plugin_namespace or creator._entry["built_in"]

@@ -234,6 +234,7 @@ static OnnxAttribute loop_body(Emitter *e, const Loop *loop, LayerList exits) {
   open_body(e, &body, loop->label);
   const Name iteration = body_input(e, &body, fresh_name(e, "iteration"));
   Name goes_on = body_input(e, &body, fresh_name(e, "goes on")), *carried = recurrence_inputs(e, loop, 1);
+  const Name *first = recurrence_inputs(e, loop, 0);
   Values needed = {0};
   LayerList assertions = {0};
   for (int i = 0; i < loop->recurrences.count; ++i) {
@@ -248,7 +249,10 @@ static OnnxAttribute loop_body(Emitter *e, const Loop *loop, LayerList exits) {
   emit_values(e, needed, assertions, loop->block, loop->label);
   Vec(Name) results = {0};
   carried = recurrence_inputs(e, loop, 1);
-  for (int i = 0; i < loop->recurrences.count; ++i) vec_push(e->arena, &results, carried[i]);
+  for (int i = 0; i < loop->recurrences.count; ++i) { // a recurrence keeps its shape
+    carried[i] = reshaped(e, carried[i], NODE(e, "Shape", first[i]));
+    vec_push(e->arena, &results, carried[i]);
+  }
   vec_each (exit, &exits) {
     if (variety(*exit) != LAST_VALUE) vec_push(e->arena, &results, (*exit)->inputs.items[0]->symbol);
   }

@@ -136,8 +136,19 @@ static void emit_identity(Emitter *e) {
   set_result(e, 0, type == DTYPE_I8 && dtype_is_float(x.type) ? x.name : converted(e, x, type));
 }
 
+// Floats saturate at the ends of an 8-bit integer. With a range, int8 only stands for the same real numbers.
 static void emit_cast(Emitter *e) {
-  set_result(e, 0, cast_to(e, operand_at(e, 0).name, (DType)integer_of(e, "to_type")));
+  const Operand x = operand_at(e, 0);
+  const DType type = (DType)integer_of(e, "to_type");
+  if (!dtype_is_float(x.type) || (type != DTYPE_I8 && type != DTYPE_U8)) {
+    set_result(e, 0, cast_to(e, x.name, type));
+  } else if (type == DTYPE_I8 && part_find(&e->layer->outputs.items[0]->part, "range")) {
+    set_result(e, 0, x.name);
+  } else {
+    const Name low = constant_number(e, DTYPE_F32, type == DTYPE_I8 ? INT8_MIN : 0);
+    const Name high = constant_number(e, DTYPE_F32, type == DTYPE_I8 ? INT8_MAX : UINT8_MAX);
+    set_result(e, 0, cast_to(e, NODE(e, "Clip", converted(e, x, DTYPE_F32), low, high), type));
+  }
 }
 
 static void emit_assertion(Emitter *e) {

@@ -13,12 +13,22 @@ typedef struct BuiltIn {
   "shareLocation:i backgroundLabelId:i numClasses:i topK:i keepTopK:i scoreThreshold:f iouThreshold:f "                \
   "isNormalized:i clipBoxes:i scoreBits:i caffeSemantics:i "
 
+#define EFFICIENT_NMS_FIELDS                                                                                           \
+  "score_threshold:f iou_threshold:f max_output_boxes:i background_class:i score_activation:i class_agnostic:i "       \
+  "box_coding:i "
+
 static const BuiltIn built_ins[] = {
-    {"EfficientNMS_TRT", "1", 4,
-     "score_threshold:f iou_threshold:f max_output_boxes:i background_class:i score_activation:i class_agnostic:i "
-     "box_coding:i "},
+    {"EfficientNMS_TRT", "1", 4, EFFICIENT_NMS_FIELDS},
+    {"EfficientIdxNMS_TRT", "1", 5, EFFICIENT_NMS_FIELDS},
+    {"EfficientRotatedNMS_TRT", "1", 4, EFFICIENT_NMS_FIELDS},
     {"BatchedNMS_TRT", "1", 4, BATCHED_NMS_FIELDS},
     {"BatchedNMSDynamic_TRT", "1", 4, BATCHED_NMS_FIELDS},
+    {"GroupNormalizationPlugin", "1", 1, "eps:f num_groups:i "},
+    {"InstanceNormalization_TRT", "1", 1, "epsilon:f scales:F bias:F relu:i alpha:f "},
+    {"ModulatedDeformConv2d", "1", 1, "stride:I padding:I dilation:I group:i deformable_group:i "},
+    {"MultiscaleDeformableAttnPlugin_TRT", "1", 1, ""},
+    {"ROIAlign_TRT", "1", 1,
+     "coordinate_transformation_mode:i mode:i output_height:i output_width:i sampling_ratio:i spatial_scale:f "},
 };
 
 static const char *next_field(const char *field) { return strchr(field, ' ') + 1; }

@@ -186,11 +186,12 @@ static void emit_padding(Emitter *e) {
 // TensorRT takes coordinates from the ratio of the extents, which only a whole scale is sure to equal.
 static Name resized_by_scales(Emitter *e, Operand x) {
   const ferrule_attribute given = layer_get(e->layer, "scales");
-  if (given.count != x.rank - e->lead) REFUSE("it needs a shape, or a scale for each of %d axes", x.rank - e->lead);
+  if (given.kind && given.count != x.rank - e->lead)
+    REFUSE("it needs a shape, or a scale for each of %d axes", x.rank - e->lead);
   Name scales[MAX_RANK], sizes[MAX_RANK];
   bool are_whole = true;
   for (int axis = 0; axis < x.rank; ++axis) {
-    const float scale = axis < e->lead ? 1 : (float)((const double *)given.values)[axis - e->lead];
+    const float scale = axis < e->lead || !given.kind ? 1 : (float)((const double *)given.values)[axis - e->lead];
     if (!(scale > 0 && scale < 0x1p30f)) REFUSE("it has the scale %g", scale);
     are_whole &= scale == floorf(scale);
     scales[axis] = NODE(e, "Unsqueeze", constant_number(e, DTYPE_F32, scale), INTS(e, 0));
