@@ -42,7 +42,7 @@ MAY_INCLUDE = {
 
 # A plan names no operator, so these two know the IR's sizes and types, and not its graph.
 WITHOUT_GRAPH = {"plan", "runtime"}
-SIZES_AND_TYPES = {"ir/dtype.h", "ir/shape.h", "ir/signature.h", "ir/size.h"}
+SIZES_AND_TYPES = {"ir/dtype.h", "ir/sizes/shape.h", "ir/signature.h", "ir/sizes/size.h"}
 
 # The headers through which a folder reaches one above it, as a driver calls its stages.
 INTERFACES = {"onnx/format": {"onnx/onnx.h"}, "cuda": {"cuda/codegen/compiler.h", "cuda/tune/record.h"}}

@@ -1,7 +1,7 @@
 #include "cuda/codegen/compiler.h"
 #include "cuda/tactic.h"
 #include "cuda/tune/record.h"
-#include "ir/late.h"
+#include "ir/sizes/late.h"
 #include "runtime/device.h"
 
 Backend *backend_fork(const Backend *parent, Arena *arena) {

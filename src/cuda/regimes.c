@@ -1,6 +1,6 @@
 #include "cuda/regimes.h"
 
-#include "ir/attention.h"
+#include "ir/composites/attention.h"
 #include "ir/weight.h"
 
 // Smaller weights outside a decoder stay in L2 from run to run, where the tuned kernels do as well.

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "eval/memory.h"
-#include "ir/shape.h"
+#include "ir/sizes/shape.h"
 
 // Kernels may split an axis or two of a graph's tensor.
 enum { TENSOR_RANK = MAX_RANK + 2 };

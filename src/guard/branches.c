@@ -5,7 +5,7 @@
 #include "guard/cases.h"
 #include "guard/seed_roles.h"
 #include "ir/body.h"
-#include "ir/mentions.h"
+#include "ir/sizes/mentions.h"
 #include "runner/tensors.h"
 
 enum { MOST_CONSTANTS = 4, MOST_TRIALS = 96, FEW_ELEMENTS = 16 };

@@ -1,7 +1,7 @@
 #include "ir/dead.h"
 
 #include "base/table.h"
-#include "ir/mentions.h"
+#include "ir/sizes/mentions.h"
 
 static void note_symbol(void *mentioned, const Symbol *symbol) { table_put_pointer(mentioned, symbol, symbol); }
 

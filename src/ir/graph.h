@@ -37,9 +37,9 @@ typedef enum Op {
   OP_LOOP,     // (carried..., the other inputs of bodies[0]) -> (carried..., stacked...): see `loop`
   OP_PLUGIN,   // (x...) -> (y...): whatever `plugin.use` computes
 
-  // Composites: each means what its decomposition in ir/composite.c computes.
+  // Composites: each means what its decomposition in ir/composites/composite.c computes.
   OP_SOFTMAX,    // (x) -> along `axis`
-  OP_ATTENTION,  // (q [B, H, L, D], k [B, G, S, D], v [B, G, S, E], those of ir/attention.h) -> [B, H, L, E]
+  OP_ATTENTION,  // (q [B, H, L, D], k [B, G, S, D], v [B, G, S, E], those of ir/composites/attention.h) -> [B, H, L, E]
   OP_QUANTIZE,   // (x, scale, zero point) -> x / scale + zero point, rounded and clamped; all of one shape
   OP_DEQUANTIZE, // (q, scale, zero point) -> (q - zero point) * scale; all of one shape
   OP_APPEND,     // (cache, rows, int64 starts [B]) -> the cache with the rows written into it: see `append`

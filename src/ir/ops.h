@@ -87,7 +87,7 @@ Value *op_compact(Graph *g, Value *mask);
 Value *op_suppress(Graph *g, Value *boxes, Value *eligible, Value *threshold, SuppressAttributes suppress);
 
 Value *op_softmax(Graph *g, Value *x, int axis);
-// The mask broadcasts, and may be NULL. ir/attention.h has the form that takes further operands.
+// The mask broadcasts, and may be NULL. ir/composites/attention.h has the form that takes further operands.
 Value *op_attention(Graph *g, Value *q, Value *k, Value *v, Value *mask, AttentionAttributes attention);
 // The scale is float32 and the zero point has the quantised type. Both broadcast to the first operand.
 Value *op_quantize(Graph *g, Value *x, Value *scale, Value *zero_point, bool saturate);

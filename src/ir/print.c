@@ -2,7 +2,7 @@
 
 #include <inttypes.h>
 
-#include "ir/attention.h"
+#include "ir/composites/attention.h"
 
 static const char *reduction_name(Reduction kind) {
   static const char *const names[] = {"sum", "product", "min", "max", "argmin", "argmax", "replace"};

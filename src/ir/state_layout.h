@@ -1,7 +1,7 @@
 // State: inputs whose next values are outputs, so that they can stay where they lie from one run to the next.
 #pragma once
 
-#include "ir/shape.h"
+#include "ir/sizes/shape.h"
 
 typedef enum StateKind {
   STATE_REPLACED, // each run computes it anew, as for a recurrent network

@@ -1,9 +1,9 @@
 #include "ir/verify.h"
 
-#include "ir/attention.h"
-#include "ir/decoding.h"
-#include "ir/mentions.h"
+#include "ir/composites/attention.h"
+#include "ir/composites/decoding.h"
 #include "ir/print.h"
+#include "ir/sizes/mentions.h"
 
 typedef struct Verifier {
   Arena *arena;

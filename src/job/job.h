@@ -3,7 +3,7 @@
 
 #include "cuda/audit.h"
 #include "engine/engine.h"
-#include "ir/late.h"
+#include "ir/sizes/late.h"
 #include "job/options.h"
 #include "job/verdict.h"
 

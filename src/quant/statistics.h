@@ -4,7 +4,7 @@
 #include <pthread.h>
 
 #include "base/arena.h"
-#include "ir/shape.h"
+#include "ir/sizes/shape.h"
 
 // Magnitudes are counted in bins of an eighth of an octave, from 2^-24 to 2^24. The end bins take what lies beyond.
 enum { MAGNITUDE_BINS = 48 * 8 };

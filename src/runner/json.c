@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "ir/shape.h"
+#include "ir/sizes/shape.h"
 
 static const char hex_digits[] = "0123456789abcdef";
 

@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "base/integer.h"
-#include "ir/shape.h"
+#include "ir/sizes/shape.h"
 
 void give_up(const char *why) {
   fflush(stdout);

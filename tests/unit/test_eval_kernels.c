@@ -1,8 +1,8 @@
 // The evaluator's maps, reductions, indexing and composites.
 #include <math.h>
 
-#include "ir/attention.h"
-#include "ir/composite.h"
+#include "ir/composites/attention.h"
+#include "ir/composites/composite.h"
 #include "trial.h"
 
 static void casts_agree_with_single_elements(Arena *arena) {

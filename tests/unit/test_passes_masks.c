@@ -2,7 +2,7 @@
 #include <float.h>
 
 #include "eval/eval.h"
-#include "ir/attention.h"
+#include "ir/composites/attention.h"
 #include "rewriting.h"
 
 static const PassOptions plain = {0};

@@ -1,5 +1,5 @@
 // The recognition of norms, and the passes for GroupNorm, pools and concatenations.
-#include "ir/norm.h"
+#include "ir/composites/norm.h"
 #include "rewriting.h"
 
 static Value *mean_of(Graph *g, Value *x, unsigned axes, double count) {

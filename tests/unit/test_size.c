@@ -1,4 +1,4 @@
-#include "ir/shape.h"
+#include "ir/sizes/shape.h"
 #include "unit.h"
 
 static Size variable(SizePool *pool, int64_t min, int64_t max) {

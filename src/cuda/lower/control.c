@@ -2,7 +2,7 @@
 // that its owner chose.
 #include "cuda/lower/lowering.h"
 #include "cuda/tactics/recurrent/recurrence.h"
-#include "ir/branch.h"
+#include "ir/sizes/branch.h"
 
 static Size bytes_of(const Value *value) { return size_times(shape_count(&value->shape), dtype_bytes(value->type)); }
 

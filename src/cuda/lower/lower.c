@@ -2,7 +2,7 @@
 #include "cuda/fuser.h"
 #include "cuda/lower/lowering.h"
 #include "cuda/regimes.h"
-#include "ir/composite.h"
+#include "ir/composites/composite.h"
 #include "ir/dead.h"
 #include "ir/ops.h"
 #include "plan/walk.h"

@@ -2,7 +2,7 @@
 
 #include <math.h>
 
-#include "ir/late.h"
+#include "ir/sizes/late.h"
 
 static double ratio(int64_t to, int64_t from) { return (double)max_i64(to, 1) / (double)max_i64(from, 1); }
 

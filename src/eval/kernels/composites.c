@@ -1,8 +1,8 @@
-// The composites, computed step for step as ir/composite.c decomposes them.
+// The composites, computed step for step as ir/composites/composite.c decomposes them.
 #include <math.h>
 
 #include "eval/kernels/kernels.h"
-#include "ir/attention.h"
+#include "ir/composites/attention.h"
 
 static void run_into(Chain *chain, const Tensor *y) {
   chain_end(chain, y);

@@ -1,5 +1,5 @@
 // OP_APPEND and OP_ROUTED.
-#include "ir/decoding.h"
+#include "ir/composites/decoding.h"
 
 #include <string.h>
 

@@ -1,6 +1,6 @@
 // Marks the nodes that check the model's own values while it runs, and words their faults. The gathers and divisions
 // that lowerings make for their own ends stay unmarked, since some rely on reading 0 past an edge.
-#include "ir/ramp.h"
+#include "ir/sizes/ramp.h"
 #include "onnx/import/importer.h"
 
 static const char *input_name(const Lowering *l, int index) { return l->state->node->inputs[index]; }

@@ -4,7 +4,7 @@
 #include "ir/graph.h"
 
 // All zeros is an unknown element. An integer is `top`. A float is the fraction `top / bottom` where it can be, since
-// that keeps sizes polynomial, and otherwise has a `bottom` of 0 and is `code`: see ir/size_float.h.
+// that keeps sizes polynomial, and otherwise has a `bottom` of 0 and is `code`: see ir/sizes/size_float.h.
 //
 // Sizes from open ranges may be too large for a float to hold exactly, or for an int32 to hold at all. They are
 // presumed not to be, and each run checks that the presumption changed nothing.

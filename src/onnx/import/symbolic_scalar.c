@@ -1,7 +1,7 @@
 // The scalar functions, on symbolic elements.
 #include <math.h>
 
-#include "ir/size_float.h"
+#include "ir/sizes/size_float.h"
 #include "onnx/import/symbolic.h"
 
 static const Element unknown = {0};

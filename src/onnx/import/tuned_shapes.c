@@ -1,5 +1,5 @@
 // Moves the tuned extents that nobody gave to where the model runs, and does real work.
-#include "ir/branch.h"
+#include "ir/sizes/branch.h"
 #include "onnx/import/dimensions.h"
 
 // Sound is lengthened until the convolutions that shorten it leave this many frames.

@@ -2,7 +2,7 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "ir/decoding.h"
+#include "ir/composites/decoding.h"
 #include "onnx/operators/common/assignment.h"
 
 // The row-major place in `extents` of the coordinates, which count from the end if negative. If one is out of range, so

@@ -1,7 +1,7 @@
 // What the passes on quantised graphs share with each other, and with calibration.
 #pragma once
 
-#include "ir/composite.h"
+#include "ir/composites/composite.h"
 #include "passes/pass.h"
 
 // With more terms, a sum of products of a uint8 and an int8 may not fit 32 bits.

@@ -2,7 +2,7 @@
 // relative positions then has queries + keys - 1 entries, and the mask is a view of it that steps back by one each row.
 #include <string.h>
 
-#include "ir/ramp.h"
+#include "ir/sizes/ramp.h"
 #include "passes/recover/mask_terms.h"
 
 enum { FEWEST_ROWS = 16 };

@@ -1,7 +1,7 @@
 // Exporters spell GroupNorm as a reshape into groups, a normalisation with a scale and a shift for each group, and a
 // reshape back. This moves that scale and shift past the second reshape, as constants for each channel. All that
 // follows the statistics is then in the shape of the images, where one kernel can do it with the channels innermost.
-#include "ir/norm.h"
+#include "ir/composites/norm.h"
 #include "passes/pass.h"
 
 enum { MOST_MAPS = 4 };

@@ -1,7 +1,7 @@
 // Reading the expression of an attention's mask, for the passes that work on it.
 #pragma once
 
-#include "ir/attention.h"
+#include "ir/composites/attention.h"
 #include "passes/pass.h"
 
 // A number this low hides a key from any query that sees another, whatever their scores.

@@ -3,7 +3,7 @@
 #include <math.h>
 
 #include "eval/eval.h"
-#include "ir/ramp.h"
+#include "ir/sizes/ramp.h"
 #include "passes/recover/mask_terms.h"
 
 enum { MOST_ELEMENTS = 1 << 24, MOST_DEPTH = 6 };

@@ -4,9 +4,9 @@
 
 #include <math.h>
 
-#include "ir/attention.h"
-#include "ir/mentions.h"
+#include "ir/composites/attention.h"
 #include "ir/ops.h"
+#include "ir/sizes/mentions.h"
 
 // Where a varying value's elements are. With `has_rows`, there is a further first axis for the batch.
 typedef struct Padded {

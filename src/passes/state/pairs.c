@@ -6,8 +6,8 @@
 
 #include "base/table.h"
 #include "ir/body.h"
-#include "ir/mentions.h"
 #include "ir/ops.h"
+#include "ir/sizes/mentions.h"
 #include "passes/state/state.h"
 
 // ---- Patterns ----

@@ -3,9 +3,9 @@
 #include "passes/state/resident.h"
 
 #include "ir/body.h"
-#include "ir/composite.h"
+#include "ir/composites/composite.h"
+#include "ir/composites/decoding.h"
 #include "ir/dead.h"
-#include "ir/decoding.h"
 #include "passes/state/padding.h"
 #include "passes/state/pairs.h"
 

@@ -1,5 +1,5 @@
 // Keeps the first of the nodes that have the same op, attributes and inputs.
-#include "ir/mentions.h"
+#include "ir/sizes/mentions.h"
 #include "passes/pass.h"
 
 static void add(Text *key, int64_t number) { text_append(key, &number, sizeof number); }

@@ -1,7 +1,7 @@
 // Computes only the rows of a matmul or an attention that are read, and likewise what follows them. A classifier that
 // reads one token, or a decoder that reads the last, needs little of its last layer.
-#include "ir/attention.h"
-#include "ir/ramp.h"
+#include "ir/composites/attention.h"
+#include "ir/sizes/ramp.h"
 #include "passes/pass.h"
 
 // The part of a value that is read: these positions along one axis.

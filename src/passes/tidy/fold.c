@@ -3,7 +3,7 @@
 // expression too (see ir/weight.h), if all that read it can take it so.
 #include "eval/eval.h"
 #include "eval/streaming.h"
-#include "ir/mentions.h"
+#include "ir/sizes/mentions.h"
 #include "ir/weight.h"
 #include "passes/pass.h"
 

@@ -1,7 +1,7 @@
 // Index arithmetic that only restates positions: a gather by a ramp is a view, a comparison that the ramps' bounds
 // decide is a constant, a view of one part of a concatenation is a view of that part, and a scatter that replaces every
 // element in order is its updates.
-#include "ir/ramp.h"
+#include "ir/sizes/ramp.h"
 #include "passes/pass.h"
 
 static Value *gather_as_view(Graph *g, const Node *gather) {

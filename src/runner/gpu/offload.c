@@ -3,7 +3,7 @@
 
 #include "eval/kernels/kernels.h"
 #include "eval/work.h"
-#include "ir/attention.h"
+#include "ir/composites/attention.h"
 #include "runner/compare.h"
 #include "runner/gpu/gpu.h"
 

@@ -1,7 +1,7 @@
 // The graph's operations as launches of the runner's kernels.
 #include <math.h>
 
-#include "ir/attention.h"
+#include "ir/composites/attention.h"
 #include "runner/gpu/gpu.h"
 
 // A block of a map takes at least this many elements, and so many blocks keep any card busy.

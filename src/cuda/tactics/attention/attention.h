@@ -4,7 +4,7 @@
 #include "cuda/codegen/epilogue.h"
 #include "cuda/codegen/wgmma.h"
 #include "cuda/tactics/attention/attention_parameters.cuh"
-#include "ir/attention.h"
+#include "ir/composites/attention.h"
 
 // A group's detail. Its inputs are the queries, the keys and the values, and then these.
 typedef struct Attention {

@@ -20,5 +20,5 @@ typedef struct AttentionParameters {
   int columns;       // of the result that a thread block computes, a multiple of 8. A wider head takes several blocks
 } AttentionParameters;
 
-// The table of blocks, as ir/attention.h defines it.
+// The table of blocks, as ir/composites/attention.h defines it.
 enum { SUMMARY_QUERIES = 64, SUMMARY_KEYS = 16, SUMMARY_HIDDEN = 1, SUMMARY_CLEAR = 2 };

@@ -3,7 +3,7 @@
 #include "cuda/tactics/decode/append.h"
 
 #include "cuda/tactics/decode/inlined.h"
-#include "ir/decoding.h"
+#include "ir/composites/decoding.h"
 
 enum { THREADS = 128, MOST_LANES = 8 };
 

@@ -8,8 +8,8 @@
 #include "cuda/tactics/decode/append.h"
 #include "cuda/tactics/decode/decode_attention_parameters.cuh"
 #include "cuda/tactics/decode/inlined.h"
-#include "ir/attention.h"
-#include "ir/decoding.h"
+#include "ir/composites/attention.h"
+#include "ir/composites/decoding.h"
 
 enum { KEYS, VALUES, VECTOR = 8, WARPS = 8, WIDEST_HEAD_BYTES = 512, LONGEST = 1 << 24, MOST_GRID = 65535 };
 _Static_assert((int)FEW <= MOST_NEW_KEYS, "the kernel takes what the regime promises");

@@ -4,7 +4,7 @@
 #include "cuda/tactics/decode/few_rows_parameters.cuh"
 #include "cuda/tactics/decode/inlined.h"
 #include "cuda/tactics/decode/weight_units.h"
-#include "ir/decoding.h"
+#include "ir/composites/decoding.h"
 
 enum { VECTOR = 8, MOST_NORM_NODES = 48, MOST_GATE_NODES = 16, MOST_CHOICES = 64 };
 _Static_assert((int)FEW <= FEW_ROWS, "the kernel takes what the regime promises");

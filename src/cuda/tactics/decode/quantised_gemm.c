@@ -5,7 +5,7 @@
 #include "cuda/codegen/wgmma.h"
 #include "cuda/tactics/decode/quantised_gemm_parameters.cuh"
 #include "cuda/tactics/decode/weight_units.h"
-#include "ir/decoding.h"
+#include "ir/composites/decoding.h"
 
 enum { ROWS, EXPERTS, MOST_EXPERTS = 65535 }; // the group's first inputs
 

@@ -6,7 +6,7 @@
 #include "cuda/layout.h"
 #include "cuda/tactics/depthwise/depthwise.h"
 #include "cuda/tactics/fused/pointwise.h"
-#include "ir/norm.h"
+#include "ir/composites/norm.h"
 
 #include "cuda/tactics/depthwise/excite_parameters.cuh"
 

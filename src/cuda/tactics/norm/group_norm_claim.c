@@ -1,7 +1,7 @@
 // Finds the GroupNorms and InstanceNorms whose neighbours keep the channels innermost. Any other is left to the generic
 // row kernel, which suits groups that are contiguous in memory.
 #include "cuda/tactics/norm/group_norm.h"
-#include "ir/norm.h"
+#include "ir/composites/norm.h"
 
 // A block has a thread for each vector of a group, and the smallest vector has 4 channels.
 enum { SEARCH_STEPS = 64, WIDEST_SLAB = 4096, MOST_PIXELS = 1 << 30 };

@@ -2,7 +2,7 @@
 #include "cuda/fuser.h"
 #include "cuda/layout.h"
 #include "cuda/tactics/matmul/hopper_gemm.h"
-#include "ir/norm.h"
+#include "ir/composites/norm.h"
 
 extern const Tactic hopper_row_norm_tactic;
 

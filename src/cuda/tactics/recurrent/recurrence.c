@@ -1,6 +1,6 @@
 #include "cuda/tactics/recurrent/recurrence.h"
 
-#include "ir/mentions.h"
+#include "ir/sizes/mentions.h"
 
 static bool has_gates(const Recurrence *r, const Value *value) {
   const Shape *shape = &value->shape;

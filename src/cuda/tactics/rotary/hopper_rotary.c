@@ -3,7 +3,7 @@
 #include "cuda/layout.h"
 #include "cuda/tactics/matmul/hopper_gemm.h"
 #include "cuda/tactics/rotary/rotary.h"
-#include "ir/ramp.h"
+#include "ir/sizes/ramp.h"
 
 extern const Tactic hopper_rotary_tactic;
 

@@ -2,7 +2,7 @@
 // through views, concatenations and sums to its terms, which must be itself and its partner, each times a table's
 // entry.
 #include "cuda/tactics/rotary/rotary.h"
-#include "ir/norm.h"
+#include "ir/composites/norm.h"
 
 enum { WIDEST_HEAD = 256, MOST_STEPS = 32 };
 

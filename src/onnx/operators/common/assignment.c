@@ -1,6 +1,6 @@
 #include "onnx/operators/common/assignment.h"
 
-#include "ir/ramp.h"
+#include "ir/sizes/ramp.h"
 #include "onnx/import/importer.h"
 
 // ---- Masks ----

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ir/dtype.h"
-#include "ir/size.h"
+#include "ir/sizes/size.h"
 
 enum { MAX_RANK = 12 };
 

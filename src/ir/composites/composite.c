@@ -1,7 +1,7 @@
-#include "ir/composite.h"
+#include "ir/composites/composite.h"
 
-#include "ir/attention.h"
-#include "ir/decoding.h"
+#include "ir/composites/attention.h"
+#include "ir/composites/decoding.h"
 #include "ir/ops.h"
 
 static Value *softmax(Graph *g, Value *x, int axis) {

@@ -1,4 +1,4 @@
-#include "ir/late.h"
+#include "ir/sizes/late.h"
 
 static void collect(Arena *arena, const Graph *graph, LateSymbols *list) {
   for_each_node (node, graph) {

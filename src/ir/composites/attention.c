@@ -1,4 +1,4 @@
-#include "ir/attention.h"
+#include "ir/composites/attention.h"
 
 #include <math.h>
 

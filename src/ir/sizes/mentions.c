@@ -1,4 +1,4 @@
-#include "ir/mentions.h"
+#include "ir/sizes/mentions.h"
 
 typedef void (*PlaceVisitor)(void *argument, Size *place);
 

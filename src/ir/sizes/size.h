@@ -22,7 +22,7 @@ typedef enum AtomKind {
   ATOM_MIN,
   ATOM_MAX,
   ATOM_PRODUCT,
-  // These take and give the codes of floats, as ir/size_float.h defines them, except where they name an integer.
+  // These take and give the codes of floats, as ir/sizes/size_float.h defines them, except where they name an integer.
   ATOM_FLOAT_OF_INTEGER = 6,
   ATOM_FLOAT_ADD,
   ATOM_FLOAT_MUL,

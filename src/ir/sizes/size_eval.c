@@ -2,7 +2,7 @@
 #include <inttypes.h>
 
 #include "base/table.h"
-#include "ir/size_float.h"
+#include "ir/sizes/size_float.h"
 
 // A symbol's slot holds a value if its epoch is not 0. Any other atom's holds one if its epoch is the current one.
 typedef struct CachedAtom {

@@ -1,10 +1,10 @@
-#include "ir/size.h"
+#include "ir/sizes/size.h"
 
 #include <math.h>
 #include <stdlib.h>
 
 #include "base/table.h"
-#include "ir/size_float.h"
+#include "ir/sizes/size_float.h"
 
 // Products of more terms than MOST_EXPANDED stay factored. MOST_TERMS bounds the time that one operation can take.
 enum { MOST_EXPANDED = 64, MOST_TERMS = 4096, PROOF_DEPTH = 3 };

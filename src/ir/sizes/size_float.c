@@ -1,4 +1,4 @@
-#include "ir/size_float.h"
+#include "ir/sizes/size_float.h"
 
 #include <math.h>
 #include <string.h>

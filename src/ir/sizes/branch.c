@@ -1,4 +1,4 @@
-#include "ir/branch.h"
+#include "ir/sizes/branch.h"
 
 bool if_condition_size(const Node *node, Size *condition) {
   Value *value = beneath_views(node->inputs[0]);

@@ -1,4 +1,4 @@
-#include "ir/decoding.h"
+#include "ir/composites/decoding.h"
 
 #include "ir/ops.h"
 

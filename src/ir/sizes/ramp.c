@@ -1,4 +1,4 @@
-#include "ir/ramp.h"
+#include "ir/sizes/ramp.h"
 
 // Ramps whose terms stay within these limits cannot overflow, in the tensor or in the arithmetic on sizes here.
 enum { MOST_DEPTH = 8, LARGEST_NUMBER = 1 << 24, MOST_TERMS = 4, MOST_FACTORS = 2 };

@@ -5,7 +5,7 @@
 // size_min, size_max and multiplying by -1 work on them, as bounds do. No other integer arithmetic is meaningful.
 #pragma once
 
-#include "ir/size.h"
+#include "ir/sizes/size.h"
 
 Size float_size_of(double number);
 double float_of_code(int64_t code);

@@ -1,4 +1,4 @@
-#include "ir/shape.h"
+#include "ir/sizes/shape.h"
 
 void shape_append(Shape *shape, Size dim) {
   if (shape->rank == MAX_RANK) fail(FERRULE_LIMIT_EXCEEDED, "a tensor has more than %d axes", MAX_RANK);

@@ -1,4 +1,4 @@
-#include "ir/norm.h"
+#include "ir/composites/norm.h"
 
 bool value_is_reshape(const Value *value) {
   if (!value_is(value, OP_VIEW)) return false;

@@ -1,6 +1,6 @@
 // Rebuilding a size with other sizes in place of its symbols.
 #include "base/table.h"
-#include "ir/size.h"
+#include "ir/sizes/size.h"
 
 typedef struct Substitution {
   Size (*replace)(const Symbol *symbol, void *argument);
