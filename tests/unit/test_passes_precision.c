@@ -113,8 +113,8 @@ static void pins_override(Arena *arena) {
 }
 
 static Value *positions(Graph *g, int as_angles) {
-  Value *steps = op_cast(g, input_of(g, DTYPE_I64, DIMS(4, 1)), DTYPE_F32);
-  Value *product = op_matmul(g, named(steps, "steps"), weights_of(g, DIMS(1, 8)));
+  Value *steps = op_cast(g, input_of(g, DTYPE_I64, DIMS(4, 2)), DTYPE_F32);
+  Value *product = op_matmul(g, named(steps, "steps"), weights_of(g, DIMS(2, 8)));
   return linear(g, named(op_unary(g, as_angles ? SCALAR_SIN : SCALAR_TANH, product), "waves"), "next");
 }
 

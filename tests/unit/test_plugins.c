@@ -108,7 +108,9 @@ static void a_plugin_runs_at_every_shape_on_both_devices(Arena *arena) {
 
 static void a_plugin_with_no_reference_is_unchecked_and_one_that_cannot_be_captured_is_not(Arena *arena) {
   const ferrule_model *model = model_of(arena, "DirectHalves", "4,2", FERRULE_FLOAT32);
-  ferrule_engine *engine = make_engine(arena, model, make_options(arena, "strict=true"));
+  ferrule_engine *engine = NULL;
+  assert_refused(ferrule_build(model, make_options(arena, "strict=true"), &engine), FERRULE_CHECK_FAILED, "unchecked");
+  engine = make_engine(arena, model, make_options(arena, "strict=false"));
   json_t *description = describe_engine(arena, engine);
   assert_contains(text_at(description, "verdict.summary"), "unchecked: ");
   assert_contains(text_at(description, "verdict.summary"), "it has no reference");
