@@ -42,7 +42,7 @@ static void *anonymous_memory(size_t size) {
 
 static void replace_with_copy(Lease *lease) {
   void *copy = anonymous_memory(lease->size);
-  if (copy == MAP_FAILED) return; // the writer then waits until the file is closed, or the kernel's patience ends
+  if (copy == MAP_FAILED) return; // the writer then waits until the file is closed, or the lease times out
   memcpy(copy, lease->address, lease->size);
   if (mremap(copy, lease->size, lease->size, MREMAP_MAYMOVE | MREMAP_FIXED, lease->address) == MAP_FAILED)
     munmap(copy, lease->size);

@@ -120,7 +120,7 @@ static Engine *finish_for_cpu(Arena *arena, const Job *job, const Candidate *can
 }
 
 static Engine *finish_for_gpu(Arena *arena, Job *job, Candidate *candidate, Arena *candidate_arena) {
-  // The checks go in only now, since the guard's inputs may well make a model give NaNs.
+  // The checks for NaNs are added only after the guard has run, since its inputs may well make a model give NaNs.
   candidate->checks_nans = job->options->check_nans;
   if (candidate->checks_nans && candidate->plan) candidate_build(candidate_arena, job, candidate);
   if (!candidate->plan) candidate_compile(job, candidate);
@@ -130,7 +130,7 @@ static Engine *finish_for_gpu(Arena *arena, Job *job, Candidate *candidate, Aren
   Engine draft = {.plan = candidate->plan, .record = candidate->outcome.record};
   if (job->options->portable) draft.bundle = onnx_bundle(job->arena, job->model.onnx);
   write_about(job->arena, job, candidate, &draft);
-  onnx_release_pages(job->model.onnx); // the copy would be the third of the weights in memory
+  onnx_release_pages(job->model.onnx); // or the weights would be in memory three times
   Engine *engine = engine_copy(arena, &draft);
   arena_close(candidate_arena);
   return engine;

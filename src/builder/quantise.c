@@ -6,7 +6,7 @@
 #include "guard/seed_roles.h"
 #include "runner/shapes.h"
 
-// Whose rates a CPU engine's layers are weighed by.
+// The architecture whose rates are used to estimate the layers' gains when the engine is for the CPU.
 enum { TYPICAL_ARCH = 90 };
 
 #define HOW_TO_CALIBRATE "give samples of real inputs (--samples DIR), a calibration cache or a model with Q/DQ nodes"
@@ -157,7 +157,7 @@ static void log_account(const Job *job, const Candidate *candidate, const json_t
     const LayerNote *note = note_for(job, product, NULL);
     over += note && note->over_budget;
   }
-  // Whoever asks for one format expects it throughout.
+  // A caller who asks for int8 or fp8 expects it in every layer, so this is a warning for them.
   if (over && (job->options->quant.goal != GOAL_BEST || !narrow))
     report_log(job->options->reporter, job->options->quant.goal == GOAL_BEST ? FERRULE_LOG_INFO : FERRULE_LOG_WARNING,
                "%d of the layers stay in FP16 to keep the error within %g; --max-error loosens that", over,

@@ -45,7 +45,8 @@ static Precision rounding_of(const Engine *engine) {
   fail(FERRULE_UNSUPPORTED, "this release cannot verify an engine in %s", name);
 }
 
-// The engine cannot be taken apart, so a new build stands in for it, provided that it misses too.
+// A finished engine cannot be rebuilt with extra outputs or without a pass. So the search for the cause uses a new
+// build, provided that it shows the same miss.
 static void investigate(Job *job, const Candidate *engine, Miss miss) {
   Verdict *verdict = &job->verdict;
   const Verdict found = *verdict;

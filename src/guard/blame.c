@@ -6,7 +6,8 @@
 #include "guard/judge.h"
 #include "passes/precision/source_facts.h"
 
-// A repaired precision should not pass by a hair, since the GPU rounds a little differently from its simulation.
+// A repaired precision must pass within this share of the limits, since the GPU rounds a little differently from its
+// simulation.
 #define PRECISION_HEADROOM 0.7
 
 // Where runs are costly, the nodes to widen are found only to within this share of them all.
@@ -260,7 +261,8 @@ bool guard_blame(Job *job, const Candidate *candidate, Miss miss, Choices *choic
   const Inquiry real = {job, miss.c, candidate->place, job->verdict.limits, candidate->choices, NULL};
   if (candidate->place == ON_CPU) return blame_pass(&real, choices);
 
-  // The host tells the three kinds apart: it runs the same graph with none of the kernels, with or without rounding.
+  // Simulations tell a wrong pass, too low a precision and a wrong tactic apart. They run the same graph without the
+  // engine's kernels, once with its rounding and once without.
   Inquiry exact = real, rounded;
   exact.c = miss.c->rows ? miss.c->rows : miss.c;
   exact.place = ON_EXACT_SIMULATION;

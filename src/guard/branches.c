@@ -217,7 +217,8 @@ static void cover_graph(Search *search, const Graph *graph, const Case *base) {
       if (key && !table_get_string(&job->bodies_run, key) && computes(node->bodies[b]) && may_try(search)) {
         Arena *scratch = arena_open();
         Causes causes = find_causes(scratch, node);
-        // Behind a network, guesses seldom help, and each costs a run.
+        // If the condition depends on the results of convolutions or matmuls, guessing inputs seldom changes it, so
+        // that is tried only where runs are very cheap.
         if (!causes.by_products || (base->rows ? base->rows : base)->trace.operations < CHEAP_OPERATIONS / 40) {
           if (causes.by_shapes && base->subject == &job->subject) try_shapes(search, base->profile, key);
           try_numbers(search, base, &causes, key);

@@ -1,5 +1,5 @@
-// Runs the reference on inputs that are likely to come though no case has them, for their magnitudes alone. A model
-// that refuses them has told nothing, and is not held to them.
+// Runs the reference on extreme inputs that real use is likely to bring but that no case has, only to learn the
+// tensors' magnitudes. If the model refuses such an input, it is ignored.
 #include <math.h>
 
 #include "guard/cases.h"
@@ -7,7 +7,8 @@
 #include "passes/precision/source_facts.h"
 #include "runner/tensors.h"
 
-// Patches of 0 to 255 are as bright as pictures get, so they need little of the room that is left for unseen data.
+// Magnitudes from pictures of 0 to 255 are multiplied by this. No picture is brighter, so they need little of the usual
+// headroom for unseen data.
 #define PICTURE_WEIGHT 0.3
 // For the run towards the far end of a range.
 #define FAR_OPERATIONS (2 * CHEAP_OPERATIONS)
@@ -162,7 +163,7 @@ static double choose_factor(const Stretch *s, double base_operations, double bud
   return 1.0 / LEAST_STRETCH;
 }
 
-// What grew as a power of the sums' length between two runs goes on so to the far end.
+// A magnitude that grew as a power of the sums' length between two runs is extrapolated to the far end of the range.
 static void extrapolate(Arena *scratch, Job *job, const Case *base, const Case *stretched, double growth,
                         double farthest) {
   Magnitudes before = {.by_name.arena = scratch}, after = {.by_name.arena = scratch};

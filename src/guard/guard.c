@@ -45,7 +45,8 @@ static Miss check_case(Job *job, const Candidate *candidate, Case *c, Proof *pro
   return judgement.miss < 0 ? (Miss){0} : (Miss){c, judgement.miss, judgement.faulted};
 }
 
-// Notes the outputs that agreeing says little about. Returns false if it says nothing about any.
+// Notes the outputs whose agreement proves little, such as those that are all NaN. Returns false if it proves nothing
+// about any output.
 static bool note_blind_spots(Job *job, const Proof *proofs) {
   static const char *const reasons[] = {[PROOF_NAN] = "the model makes it all NaN on this data",
                                         [PROOF_CHAOTIC] =
@@ -115,7 +116,8 @@ bool guard_investigate(Job *job, const Candidate *candidate, Miss miss, Choices 
   const Verdict *verdict = &job->verdict;
   miss = guard_shrink(job, candidate, miss);
   const bool found = guard_blame(job, candidate, miss, choices);
-  // The nodes that are widened say as much, and a build that goes on should not wait for more.
+  // Finding the first wrong tensor takes many runs. A costly build that is repaired by widening skips it, since the
+  // list of widened nodes already says where the error arose.
   const bool widened = found && !strcmp(verdict->culprits.items[verdict->culprits.count - 1].kind, "precision");
   if (!widened || job->options->strict || job->verifying || !case_is_costly(miss.c))
     guard_find_departure(job, candidate, miss);

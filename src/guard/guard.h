@@ -1,4 +1,9 @@
-// Compares engines with their model, and finds what is at fault when they differ. docs/guard.md tells the whole story.
+// Compares engines with their model, and finds what is at fault when they differ. docs/guard.md describes the method.
+//
+// A candidate is one build of the model, which may become the engine. A case is one set of inputs, with the reference's
+// results. A miss is a case on which a candidate's error is over the limits. A jump is a discontinuous operation, such
+// as ArgMax, and its result is a decision. A probe is an inner value that a candidate is built again to give as an
+// output.
 #pragma once
 
 #include "guard/cases.h"

@@ -82,7 +82,8 @@ static const char *find_wrong_operand(const Hearing *h, Probes probes, const Pro
   return NULL;
 }
 
-// Finding nothing, as the model does, proves little. The scores behind that must agree too.
+// It proves little that the engine's outputs are empty where the model's are, as when a detector finds nothing. The
+// scores that led to that must agree too.
 static void look_behind_blanks(Hearing *h) {
   Probes probes;
   ProbeResult result;
@@ -117,7 +118,8 @@ static void consider_jumps(Hearing *h) {
     const Difference probed = compare(h->arena, &result.expected[i], &result.outputs[i], h->limits);
     if (probed.problem) continue;
     Difference movement = compare(h->arena, &h->c->expected[i], &result.expected[i].tensor, h->limits);
-    // A code that flips makes others flip, so quantised outputs drift by degrees where other jumps are all or nothing.
+    // One quantised value that rounds the other way changes others, so quantised outputs drift gradually, where other
+    // jumps change all or nothing.
     if (!(movement.problem || quantises) || !noise_explains(movement, miss, h->limits)) {
       if (!response) response = noise_response(h->arena, h->job, h->c, noise_at_probes(h, probes, &result), h->limits);
       movement = response[i];
@@ -127,7 +129,7 @@ static void consider_jumps(Hearing *h) {
   }
 }
 
-// Such an output has no scale of its own: two equal attentions that are subtracted leave only rounding.
+// An output whose terms cancel has no scale of its own: subtracting two equal attentions leaves only rounding errors.
 static void consider_cancellation(Hearing *h) {
   if (!h->c->has_floors) noise_find_floors(h->job, h->c);
   h->c->has_floors = true;
@@ -162,8 +164,8 @@ static bool is_unchecked_result(const Value *value) {
   return is_unchecked_plugin(value->node);
 }
 
-// Such a plugin has no reference but itself, and may order its results by chance or leave some unwritten. Where they
-// are outputs, it is enough that its operands are right.
+// An unchecked plugin has no reference but itself, and may order its results by chance or leave some unwritten. Where
+// those results are outputs, it is enough that the plugin's operands are right.
 static void consider_plugins(Hearing *h) {
   const Node *outputs = graph_output(h->c->subject->reference->graph);
   bool is_concerned = false;

@@ -2,7 +2,7 @@
 
 #include <math.h>
 
-// Outwards, to four bits.
+// Rounds a range's bound outwards to four significant bits, so that the engine reveals no sample's exact value.
 static double coarse(double bound, double (*outwards)(double)) {
   int exponent;
   const double fraction = frexp(bound, &exponent);
@@ -48,7 +48,7 @@ void knowledge_recall_late_sizes(Job *job) {
   if (json_array_size(list) != (size_t)job->late_sizes.count) return;
   for (int i = 0; i < job->late_sizes.count; ++i) {
     const json_t *entry = json_array_get(list, (size_t)i);
-    // A refit must pose the problems that its engine's record answers.
+    // A refit must tune at the same sizes as the first build, or the engine's recorded choices would not match.
     if (json_is_integer(entry) || job->options->record.data)
       job->late_sizes.items[i] = json_is_integer(entry) ? json_integer_value(entry) : UNSEEN;
   }

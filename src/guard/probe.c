@@ -4,8 +4,8 @@
 #include "guard/judge.h"
 #include "runner/tensors.h"
 
-// A probability's relative error is its logit's absolute one. One this small decides nothing, so it is not held to
-// that.
+// A small probability's relative error equals its logit's absolute error, and so can be large. Probabilities below this
+// decide nothing, so their error is measured against this floor.
 #define PROBABILITY_FLOOR 1e-3
 enum { MOST_STEPS = 8 };
 
@@ -239,7 +239,7 @@ Probes probes_before_jumps(Arena *arena, const Module *module) {
     // Probabilities turn their logits' absolute error into a relative one, so the logits are judged instead.
     const bool magnifies = final[node->id] && (node->op == OP_SOFTMAX || node_is_map(node, SCALAR_SIGMOID));
     if (!magnifies && !node_jumps(node)) continue;
-    // Codes are in memory anyway, so showing them changes no arithmetic.
+    // Quantised values are stored anyway, so making them outputs changes no arithmetic.
     if (node->op == OP_QUANTIZE) {
       if (open[node->outputs[0]->id]) vec_push(arena, &probes, node->outputs[0]);
       continue;

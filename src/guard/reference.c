@@ -10,7 +10,7 @@ void reference_hold(Arena *arena, const Job *job) {
   arena_defer(arena, let_go, job->held);
 }
 
-// Other subjects than the job's own may not outlast the hold.
+// Only the job's own subject shares the held runner. Any other may be freed before reference_hold ends.
 static Runner *runner_for(Arena *scratch, const Job *job, const Subject *subject) {
   HeldRunner *held = job->held;
   if (!held->arena || subject != &job->subject) return runner_create(scratch, subject->reference, job->gpu);

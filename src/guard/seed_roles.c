@@ -45,7 +45,7 @@ static void meet_table(Roles *roles, Trail trail, Size extent) {
   int64_t rows;
   if (!roles->bindings || !size_try_eval(extent, roles->bindings, &rows)) rows = max_i64(size_lower_bound(extent), 1);
   if (!trail.linear || trail.scale <= 0) return;
-  // A trail that leaves no room is the branch that wraps negative indices round.
+  // A limit below 1 comes from the branch that adds the table's size to negative indices, and is ignored.
   const double limit = ceil(((double)rows - trail.offset) / trail.scale);
   if (limit >= 1) roles->index_limit = fmin(roles->index_limit, limit);
 }

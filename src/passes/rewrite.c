@@ -33,7 +33,7 @@ Value *first_along(Graph *g, Value *x, unsigned axes) {
   Shape shape = x->shape;
   for (int axis = 0; axis < shape.rank; ++axis)
     if (axes >> axis & 1) shape.dims[axis] = size_of(1);
-  // Going by the view's own walk needs no proof that two walks compose.
+  // Reusing the view's own strides avoids having to prove that two views can be merged.
   if (value_is(x, OP_VIEW)) return op_view(g, operand(x, 0), &shape, &x->node->as.view);
   const Strided dense = strided_dense(&x->shape);
   return op_view(g, x, &shape, &dense);

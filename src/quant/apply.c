@@ -25,7 +25,7 @@ static void redirect_residuals(Graph *g, const SchemeTensor *tensor, const Layer
   }
 }
 
-// The pool and the gate then read a byte for each element.
+// Quantises the tensor before its gate too, so that the pool and the gating multiplication read 8-bit values.
 static void quantise_ungated(const SchemeTensor *tensor, Value *x) {
   Graph *g = rewrite_at(x->node->next);
   Arena *arena = g->module->arena;

@@ -1,12 +1,12 @@
-// Puts the sites' proposals together. Two convolutions whose results are added run as one if a code of either stands
-// for the same amount, so their weight scales are matched where that adds little error.
+// Assembles the sites' proposals into a scheme. Two convolutions whose results are added can share one integer
+// accumulator only if their sums have the same scale, so their weight scales are matched where that adds little error.
 #include <math.h>
 
 #include "eval/eval.h"
 #include "passes/precision/quantised.h"
 #include "quant/calibrator.h"
 
-// How many times the power of the two layers' weight error may grow.
+// Matching may raise the squared error of the two layers' weights by at most this factor.
 #define MOST_NOISE_GROWTH 8
 enum { MOST_MAPS = 4 };
 

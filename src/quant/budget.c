@@ -1,12 +1,13 @@
-// Finds the fastest mix of formats whose error is within a budget. The errors of separate layers are nearly
-// independent, so their squares add: the sites that do most harm for their gain are widened first, as far as that sum
-// says, and a run of the whole mix then confirms it.
+// Finds the fastest mix of formats whose error is within a budget. A site's harm is the error that it causes alone, and
+// its gain is the time that 8 bits save there. The errors of separate layers are nearly independent, so their squares
+// add. The sites with the most harm for their gain go back to FP16 first, until that sum predicts an error within the
+// budget. A run of the whole mix then confirms it.
 #include <math.h>
 #include <stdlib.h>
 
 #include "quant/calibrator.h"
 
-// Spent on measuring the harm of all sites together: some seconds on a many-core host, or on a GPU.
+// The operations that measuring the harm of all sites may take: some seconds on a many-core host, or on a GPU.
 #define HARM_OPERATIONS 2e12
 enum { MOST_HARM_UNITS = 8 };
 
@@ -32,7 +33,8 @@ static int most_blamed_first(const void *left, const void *right) {
   return (a->blame < b->blame) - (a->blame > b->blame);
 }
 
-// There is time for a few units only, so it takes those that went furthest wrong.
+// There is time to measure harm on only a few units, so this picks those on which the quantised model's error was
+// largest.
 static void measure_harm(Calibrator *c) {
   qsort(c->held_out.items, (size_t)c->held_out.count, sizeof(HeldOut), most_blamed_first);
   const Units *units = c->units;
@@ -97,7 +99,7 @@ static double error_now(const Calibrator *c) {
 double meet_budget(Calibrator *c, double budget) {
   double error = error_now(c);
   if (error > budget) measure_harm(c);
-  // Each miss aims a little lower, which bounds the number of runs.
+  // Each round that stays over the budget makes the next aim a little lower, which bounds the number of runs.
   for (int misses = 1; error > budget && count_narrow(c); ++misses) {
     const double allowed = narrow_power(c) * fmax(pow(budget / error, 2), 0.25) * pow(0.98, misses * misses);
     for (Site *site; (site = worst_bargain(c)) && narrow_power(c) > allowed;) {

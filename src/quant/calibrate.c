@@ -7,9 +7,10 @@
 #include "passes/precision/source_facts.h"
 #include "quant/calibrator.h"
 
-// Stands for every tensor's range in an engine that is only for timing.
+// The range that every tensor is given in an engine that is built only for timing.
 #define MADE_UP_LIMIT 16
-// A given range that makes this error in its own tensor was not measured on this model. No calibration comes near it.
+// A given range that causes this much error in its own tensor cannot have been measured on this model, since no
+// calibration method comes near it.
 #define MISFIT 0.4
 
 const char *method_name(Method method) {
@@ -36,7 +37,8 @@ static Site *site_for(Calibrator *c, const Layer *layer) {
   return &c->sites.items[c->sites.count - 1];
 }
 
-// Between convolutions, a residual's bytes are much of the time. A transformer's stream is too delicate for 8 bits.
+// True if residual additions should read the site's quantised values too. Between convolutions, reading the residual
+// takes much of the time, so that pays. A transformer's residual stream loses too much accuracy in 8 bits.
 static bool shares_with_residuals(const Site *site) {
   int residuals = 0;
   for_each_use (use, site->value) residuals += is_residual_use(use);
@@ -134,7 +136,8 @@ static double given_limit(const Calibrator *c, const Value *value) {
   return scale && scale->limit > 0 && isfinite(scale->limit) ? scale->limit : 0;
 }
 
-// `lack` says why a site without one stays wide, or is NULL if samples will give it one.
+// Gives the sites their scales from the cache and the dynamic ranges. `lack` is the reason to record for a site that
+// gets none, or NULL if samples will supply its scale.
 static void apply_given_scales(Calibrator *c, const char *lack) {
   vec_each (site, &c->sites) {
     if (site_is_attention(site)) {
@@ -251,7 +254,8 @@ static void propose_site(void *argument, int64_t index) {
   if (options->goal != GOAL_BEST || site->format == FORMAT_FP8 || site->limit ||
       !(p->c->request->abilities & ABILITY_FP8))
     return;
-  // FP8 is as fast, except that it leaves a residual wide.
+  // FP8 is as fast as INT8, so the format with less error wins. FP8 leaves a residual in FP16, which is slower, so at
+  // such a site it must halve the error.
   propose(p->arenas[index], site, FORMAT_FP8, options->method);
   if ((site->residual ? 2 : 1) * site->proposals[FORMAT_FP8].noise < site->proposals[FORMAT_INT8].noise)
     site->format = FORMAT_FP8;
@@ -278,7 +282,8 @@ static void write_result(Arena *arena, const Calibrator *c, Calibration *result)
     vec_each (layer, &site->layers)
       add_note(arena, result, *layer, (LayerNote){site->reason, site->harm, site->gain_us, site->over_budget});
   }
-  // By way of the engine's own form, so that what is built now is what a later build from the engine gets.
+  // The scheme goes through the JSON that an engine stores, so that a later build from the engine gets exactly this
+  // one.
   json_t *list = json_own(arena, json_array());
   scheme_write(list, assemble(c->arena, c, NULL));
   result->scheme = scheme_read(arena, list);

@@ -1,4 +1,12 @@
 // What the steps of calibration share.
+//
+// Calibration finds the sites, which are the tensors that convolutions and matmuls read. It runs the model on the
+// samples to gather each site's statistics, proposes scales for each, and assembles those into a scheme. It then
+// measures the scheme's error on held-out samples, and returns sites to FP16 ("widens" them) until that is within the
+// budget.
+//
+// A code is a quantised value. A unit is the piece of the samples that is run at once, usually one row of a batch. A
+// channel's spread is the equalising factor by which it is divided, and by which its weights are multiplied.
 #pragma once
 
 #include "quant/rows.h"
@@ -11,7 +19,7 @@ typedef struct Proposal {
   double noise; // the predicted power of the error in the layers' results, as a share of theirs
 } Proposal;
 
-// A tensor that layers multiply. They are quantised together or not at all.
+// A tensor that convolutions or matmuls read. Those layers are quantised together or not at all.
 typedef struct Site {
   Value *value;
   Vec(const Layer *) layers;

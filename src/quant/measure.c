@@ -4,8 +4,8 @@
 #include "quant/calibrator.h"
 #include "runner/tensors.h"
 
-// An offset that all of an output's elements share says nothing, and would hide errors, so the error is set against the
-// spread round the mean. Too few elements, or equal ones, have no spread to speak of.
+// An output's error is divided by its standard deviation, since a large offset that all its elements share would hide
+// errors. That does not work for an output of very few elements, or of equal ones.
 enum { LEAST_FOR_SPREAD = 8 };
 
 typedef struct Power {

@@ -113,7 +113,7 @@ static void run_lane(void *argument, int64_t lane) {
 
 void observe_units(Calibrator *c, Magnitudes *magnitudes) {
   const int64_t count = c->units->count;
-  // Seeds shape no scale, so all of them can judge.
+  // No scale is fitted to seeded inputs, so all of them can be used to measure the error.
   c->in_sample = c->seeded || count < 2 || c->units->all_alike;
   const int64_t held_out = c->seeded      ? min_i64(count, MOST_HELD_OUT)
                            : c->in_sample ? 1

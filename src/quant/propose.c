@@ -1,15 +1,16 @@
 // Chooses the scales of one tensor and of the layers that read it.
 //
-// One scale for all channels wastes most codes where a few channels are far larger than the rest. Dividing a channel by
-// some spread and multiplying its weights by the same changes nothing in exact arithmetic, and costs nothing in an
-// epilogue, but moves error between the tensor and the weights. Several spreads are tried against a model of both.
+// One scale for all channels wastes most of the 8-bit range where a few channels are far larger than the rest. Dividing
+// a channel by a factor, its spread, and multiplying its weights by the same changes nothing in exact arithmetic, and
+// costs nothing in an epilogue. It does move quantisation error between the tensor and the weights. Several sets of
+// spreads are tried, and the one with the least predicted error in both is kept.
 #include <math.h>
 #include <stdlib.h>
 
 #include "passes/pass.h"
 #include "quant/calibrator.h"
 
-// A channel's spread is its range to the first power, over its largest weight to the second.
+// A channel's spread is pow(its range, `range`) / pow(its largest weight, `weight`).
 static const struct {
   double range, weight;
 } exponents[] = {{0, 0}, {0.35, 0.35}, {0.5, 0.5}, {0.65, 0.35}, {0.8, 0.2}, {0.5, 0}, {0.75, 0}, {1, 0}};
@@ -19,9 +20,9 @@ enum { SPREADS = COUNT_OF(exponents), BY_RANGE = SPREADS - 1 };
 // The tensor's one scale is fitted to the samples too.
 #define LEAST_SURPRISE 0.25
 
-// What rounding to three bits of mantissa does to both operands.
+// The relative squared error that rounding both operands to FP8's three bits of mantissa adds.
 #define FP8_NOISE 1.4e-3
-// FP8 loses nothing by leaving an octave for what the samples did not show.
+// FP8's relative precision does not depend on its range, so a factor of 2 of headroom for unseen inputs costs nothing.
 #define FP8_HEADROOM 2
 
 // ---- What the channels are worth ----
@@ -80,9 +81,11 @@ static double median(Arena *arena, const double *numbers, int64_t count) {
   return first < count ? sorted[(first + count) / 2] : 1;
 }
 
-// A channel that the samples left quiet may yet speak, so none counts as far smaller than the usual one. Had
-// its largest sample been left out, its spread would have been smaller and that sample further out: a new one may do
-// the same.
+// Computes each candidate set of spreads. A channel that was small on the samples may be large on other inputs, so no
+// range counts as less than QUIETEST times the median.
+//
+// A channel's surprise estimates how far an unseen sample may exceed its range. It is what the largest sample would
+// have exceeded the range by, had calibration seen only the others.
 static void make_spreads(Arena *arena, const Statistics *statistics, const Worth *worth, float **spreads,
                          float **surprises) {
   const int64_t channels = statistics->channel_count;
@@ -150,7 +153,8 @@ static void propose_measured(Arena *arena, const Site *site, Method method, Prop
   make_spreads(scratch, site->statistics, &worth, spreads, surprises);
   for (int i = 0; i < site->layers.count; ++i)
     add_weight_noise(site->layers.items[i], &worth, worth.signals[i], spreads, noise);
-  // Through a view, a spread would keep the quantising out of the epilogue that makes the tensor.
+  // If the tensor is read through a view, a spread would keep the quantisation from fusing into the epilogue that
+  // writes it.
   const bool may_spread = !value_is(site->value, OP_VIEW) || site->value->shape.rank == 2;
   int best = 0;
   for (int i = 0; i < (may_spread ? SPREADS : 1); ++i) {

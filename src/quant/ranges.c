@@ -5,8 +5,8 @@
 
 enum { BINS = 2048, CANDIDATE_SPACING = 8 };
 #define PERCENTILE 0.9999
-// Errors of rounding are independent, and largely cancel in later sums. Those of clipping all point one way, and fall
-// on the values that matter most.
+// Clipping errors weigh this much more than rounding errors. Rounding errors are independent, and largely cancel in
+// later sums. Clipping errors all point one way, and fall on the values that matter most.
 #define CLIPPING_COST 64
 
 typedef struct Histogram {
@@ -26,7 +26,8 @@ static void deposit(double *differences, double from, double to, double amount) 
 
 static double or_one(const float *numbers, int64_t index) { return numbers ? numbers[index] : 1; }
 
-// What only a channel's largest sample reached is moved out by its surprise.
+// Merges the channels' histograms, each divided by its spread. Values that only a channel's largest sample reached are
+// multiplied by its surprise (see Weighting), to leave room for unseen inputs.
 static void merge(Histogram *h, const Statistics *statistics, Weighting weighting) {
   for (int64_t c = 0; c < statistics->channel_count; ++c) {
     const ChannelStatistics *channel = &statistics->channels[c];

@@ -17,8 +17,8 @@ typedef struct Rounding {
   RoundedWeights result;
 } Rounding;
 
-// A filter's taps see nearly the same input, so the sum of their errors matters more than each one. Moves the codes
-// that were closest to going the other way until that sum is within half a step.
+// A filter's taps see nearly the same input, so the sum of their rounding errors matters more than each one. This
+// rounds the weights that were nearest to halfway the other way, until that sum is within half a quantisation step.
 static void balance(int8_t *codes, float *errors, int64_t taps) {
   float sum = 0;
   for (int64_t tap = 0; tap < taps; ++tap) sum += errors[tap];
@@ -34,7 +34,7 @@ static void balance(int8_t *codes, float *errors, int64_t taps) {
   }
 }
 
-// Returns the sum of what the codes lack, in steps.
+// Returns the sum of the rounding errors, in quantisation steps.
 static float round_taps(const Rounding *r, int64_t column, int64_t channel, float factor, uint8_t *codes) {
   const Layer *layer = r->layer;
   const bool integers = !dtype_is_float(r->tensor->type);

@@ -9,7 +9,8 @@
 #define TRAFFIC_REACHED 0.75
 // Two engines' times must differ by this factor to count as different.
 #define MEASURABLE 1.02
-// A layer's own time does not show what its 8-bit input saves the kernel that writes it.
+// A layer's measured gain counts as at least this share of its estimate, because its own time does not show what an
+// 8-bit input saves the kernel that writes that input.
 #define LEAST_OF_ESTIMATE 0.2
 
 Layers real_layers(const Calibrator *c) {

@@ -8,7 +8,8 @@
 #include "runner/tensors.h"
 
 enum { CHUNK = 1 << 20, LEAST_FOR_A_SHARE = 256 };
-// Rounding the wrong way moves half of the codes. Rounding the operands to FP16 moves a few in a hundred.
+// The share of quantised values that may differ. A wrong rounding mode changes half of them, while rounding the
+// operands to FP16 changes a few in a hundred.
 #define MOST_MOVED 0.35
 
 typedef struct Tally {

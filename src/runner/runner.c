@@ -5,8 +5,8 @@
 #include "runner/gpu/gpu.h"
 #include "runner/shapes.h"
 
-// In operations of a matrix product: what the host does in the time that the GPU's kernels take to compile, and in the
-// time that one run's launches and copies take.
+// The least work, in operations of a matrix product, that is worth the GPU. The first is what the host could do while
+// the GPU's kernels compile, and the second what it could do during one run's launches and copies.
 #define LEAST_TO_COMPILE 5e10
 #define LEAST_TO_LAUNCH 2e9
 

@@ -4,7 +4,7 @@
 
 #include "eval/eval.h"
 
-// How many times a many-core host's work a GPU can be given for the same time.
+// A GPU is given this many times the work that a many-core host would get.
 enum { GPU_SPEEDUP = 8 };
 
 // The kernels, and the record of their cross-checks, that the runners of one build share.

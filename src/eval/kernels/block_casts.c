@@ -1,4 +1,5 @@
-// Casts. Each type widens without loss to one of four hubs, and each hub converts to every type.
+// Casts. To avoid a kernel for every pair of types, each type widens without loss to one of four hub types, and each
+// hub converts to every type.
 #include "base/error.h"
 #include "eval/kernels/block_loops.h"
 #include "ir/scalar_math.h"

@@ -64,7 +64,8 @@ static int compare_ranked(const void *left, const void *right) {
                           : (a->position > b->position) - (a->position < b->position);
 }
 
-// Once the candidates fill their room, only the best are kept, and the last of those turns most later elements away.
+// When the buffer of candidates is full, only the best are kept. The worst of those is then a threshold that rejects
+// most later elements.
 static void sort_lines(void *argument, int64_t first, int64_t end) {
   enum { LEAST_SPARE = 64 };
   const Ranking *r = argument;

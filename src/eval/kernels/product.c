@@ -150,7 +150,8 @@ static const char *end_of_right(const Work *work) {
   return tensor_at(right, furthest + 1);
 }
 
-// Tall tasks pack least, but every thread needs a few. The order of each sum is the same however the rows are cut.
+// A task with many rows packs the right factor least often, but every thread needs a few tasks. The order of each sum
+// is the same however the rows are divided.
 static int64_t choose_task_rows(const Work *work) {
   const int64_t tasks = parallel_width() > 1 ? 3 * (int64_t)parallel_width() : 1;
   const int64_t wanted = min_i64(ceil_div(tasks, work->batches * work->across), ceil_div(work->rows, LEAST_ROWS));

@@ -12,7 +12,7 @@ TARGET static void NAMED(pack)(const Rows *rows, char *panel) {
   const int count = rows->move_count;
   for (int64_t k = 0; k < rows->depth; ++k, panel += PANEL_BYTES) {
     const char *from = rows->data + rows->offsets[k] * (int64_t)sizeof(ELEMENT);
-    // Rows are far apart, so the processor does not foresee them.
+    // Rows are far apart, so the hardware prefetcher does not find them.
     const char *later = rows->data + rows->offsets[min_i64(k + PACK_AHEAD, rows->depth - 1)] * (int64_t)sizeof(ELEMENT);
     for (int m = 0; m < count; ++m) {
       const Move move = moves[m];
@@ -36,7 +36,7 @@ TARGET __attribute__((always_inline)) static inline void NAMED(tile)(int height,
     UNROLLED for (int j = 0; j < width; ++j) totals[i][j] = (VECTOR){0};
   }
   for (int64_t k = 0, at = 0; k < depth;) {
-    // The next tile's rows are too short and too far apart for the processor to foresee.
+    // The next tile's rows are too short and too far apart for the hardware prefetcher.
     UNROLLED for (int i = 0; i < height; ++i) __builtin_prefetch((const void *)((uintptr_t)(factors[i] + at) + ahead));
     for (const int64_t end = min_i64(k + 64 / sizeof(ELEMENT), depth); k < end; ++k, at += step) {
       const VECTOR *right = (const VECTOR *)(panel + k * PANEL_BYTES);

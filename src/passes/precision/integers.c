@@ -1,5 +1,5 @@
-// Turns the products of dequantised operands into products of their codes, followed by scales. Quantised constants that
-// are left over become casts, shifts and scales.
+// Turns a convolution or matmul of dequantised operands into one of their quantised values, or codes, followed by the
+// scales. Quantised constants that are left over become casts, shifts and scales.
 #include <math.h>
 
 #include "base/parallel.h"
@@ -225,7 +225,7 @@ static const char *match(Arena *arena, Match *m) {
       !match_parameter(m, dequantize->inputs[2], &m->coding.zero_point, &m->zero_point))
     return "its input has several scales or zero points";
   if (m->codes->type == DTYPE_F8_E4M3FN && m->coding.zero_point != 0) return "its FP8 input has a zero point";
-  // Its results meet different taps, so no one shift takes the zero point out.
+  // Each result of a transposed convolution sums a different set of taps, so no single bias can remove the zero point.
   if (is_transposed(m->product) && m->coding.zero_point != 0) return "it is transposed, and its input has a zero point";
   return match_weights(arena, m);
 }

@@ -13,7 +13,8 @@ const char *product_unfit_for_8_bits(const Node *product, bool given) {
   const ConvAttributes *conv = &product->as.conv;
   if (conv->transposed && conv->groups > 1) return "transposed convolutions in groups are not run in 8 bits";
   if (conv->window.rank > 3) return "convolutions over four or more axes are not run in 8 bits";
-  // The codes of a network's first layer are no faster, but one that is off by a rounding changes many in the others.
+  // A network's first layer is no faster in 8 bits. If the model has quantised it, it still multiplies the quantised
+  // values exactly, because one result that rounds differently there changes many in later layers.
   const bool overlaps =
       conv->window.rank == 2 && conv->groups == 1 && !conv->transposed && conv->window.taps[1] > conv->window.stride[1];
   if (reads_few_channels(product) && !(given && overlaps)) return "with so few input channels, floats are faster";

@@ -1,6 +1,6 @@
-// Shapes what follows 8-bit products into the maps that their epilogues run best: one multiplication and one addition
-// by constants, the residual, and a saturating conversion. The scale of each OP_QUANTIZE is folded into the constants
-// before it, which may move a result that is halfway between two codes by one.
+// Rewrites the elementwise nodes after 8-bit products into the form that their epilogues run best: one multiplication
+// and one addition by constants, the residual, and a saturating conversion. The scale of each OP_QUANTIZE is folded
+// into the constants before it, so a result that is halfway between two quantised values may round the other way.
 #include <math.h>
 
 #include "eval/eval.h"
@@ -114,7 +114,7 @@ static bool collect_map(Linear *sum, Value *value, Channels factor, int depth) {
   return true;
 }
 
-// Scaled codes cost less to compute again than to store.
+// It is cheaper to dequantise again in each reader than to store the dequantised values.
 static bool is_scaled_codes(const Value *value) {
   return is_map(value, SCALAR_MUL) && value_is(operand(value, 0), OP_DEQUANTIZE) &&
          value_is(beneath_views(operand(value, 1)), OP_CONSTANT);
@@ -201,7 +201,7 @@ static Value *write_sum(Graph *g, Linear *sum) {
   for (Summand *term = terms; term < terms + sum->count; ++term) {
     if (term == lead || !term->value) continue;
     Value *addend = scaled(g, term->value, term->factor);
-    // Its own kernel stores it.
+    // A second 8-bit product runs in its own kernel, which must store this term.
     if (is_8_bit_product(term->value) && addend != term->value) addend->storage = sum->storage;
     result = op_add(g, result, addend);
   }

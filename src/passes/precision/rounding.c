@@ -1,8 +1,8 @@
 // Rounds the filters of a convolution over a picture so that each keeps its sum.
 //
-// Pictures are smooth, and many first filters answer a flat patch with weights that nearly cancel. Rounded one by one,
-// their errors add up over the patch, and in a pretrained detector that was more error than all later layers made.
-// Carrying each weight's error to the next tap makes it ten times smaller, at no cost when the engine runs.
+// Pictures are smooth, and the weights of many first-layer filters nearly cancel on a flat patch. If the weights are
+// rounded one by one, their errors add up over the patch, which can exceed the error of all later layers. Carrying each
+// weight's rounding error to the next tap avoids that, at no cost when the engine runs.
 #include <math.h>
 
 #include "ir/arithmetic.h"

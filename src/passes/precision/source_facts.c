@@ -88,8 +88,9 @@ static void mark_durations(const FactCollector *survey, const Node *node) {
     for_each_node (inner, node->bodies[b]) mark_durations(survey, inner);
 }
 
-// A voice rounds each sound's duration and adds them up. Among hundreds, FP16 or TF32 would round one the other way,
-// which moves all that follows and changes the output's shape. So what predicts them is computed exactly.
+// A text-to-speech model rounds each phoneme's duration and adds the results up. Among hundreds, FP16 or TF32 would
+// round one the other way, which shifts all the later sound and changes the output's shape. So the nodes that predict
+// the durations run in FP32.
 static void find_durations(const FactCollector *survey, const Graph *graph, uint8_t *leads) {
   for_each_node_backwards (node, graph) {
     for (int b = 0; b < 2 && node->bodies[b]; ++b) find_durations(survey, node->bodies[b], leads);

@@ -42,8 +42,8 @@ static Value *inverse_view(Value *side, const int *order, const Shape *shape, St
   return strided_compose(&dense, shape, &permuted, &permuted_shape, result) ? source : NULL;
 }
 
-// A square, or an operand that is repeated and made after the product, is part of a normalisation: the kernel that
-// reduces is a better home for it.
+// A square, or a map with a broadcast operand that is computed after the product, is part of a normalisation. It fuses
+// better into the reduction's kernel than into the epilogue.
 static bool suits_an_epilogue(const Node *map, const Node *product) {
   if (node_is_map(map, SCALAR_MUL) && map->inputs[0] == map->inputs[1] && map->outputs[0]->uses &&
       map->outputs[0]->uses->node->op == OP_REDUCE)

@@ -37,7 +37,7 @@ static bool match_affine(Value *value, Affine *affine) {
   if (!affine->scale || (scaled != value && scaled->use_count != 1) || !is_normalised(affine->normal)) return false;
   // The weights must stay as far within float16's range as they were.
   const double largest = weight_magnitude(affine->scale);
-  // A large shift rounds what it is added to, which it would not do as a bias.
+  // A large shift rounds the value that it is added to. Folded into a bias it would not, which would change the result.
   return largest >= 0x1p-4 && largest <= 0x1p6 && (!affine->shift || weight_magnitude(affine->shift) <= 0x1p10);
 }
 

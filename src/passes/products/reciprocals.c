@@ -14,7 +14,8 @@ static bool is_discontinuous(const Node *node) {
          !dtype_is_float(node->outputs[0]->type);
 }
 
-// By position: whether the node's last place could decide something, before any product blurs it.
+// By position: whether the last bit of the node's result could change a rounding or a comparison, with no product on
+// the way.
 static bool *find_decisive(Pass *pass, Graph *graph) {
   graph_number_nodes(graph);
   bool *decisive = arena_new(pass->scratch, bool, graph->last->position + 1);

@@ -30,8 +30,8 @@ static void apply(ScalarOp op, bool reversed, double number, double *scale, doub
   }
 }
 
-// A shift that is added and taken away again rounds what lies between, and models round to whole numbers that way.
-// Shifts also cancel by chance, as a norm's mean and bias do, but only in a channel here and there, and they are small.
+// Some models round to whole numbers by adding a large constant and subtracting it again, so such shifts must not be
+// merged. Shifts also cancel by chance, as a norm's mean and bias do, but those are small and cancel in few channels.
 static bool cancels(const Affine *affine, ScalarOp op, bool reversed, const float *numbers, int64_t step) {
   int64_t cancelled = 0;
   for (int64_t c = 0; c < affine->channels; ++c) {

@@ -6,7 +6,7 @@
 #include "passes/pass.h"
 
 enum { LARGEST_FACTOR = 8, FEW_CHANNELS = 4, MOST_AXES = 3 };
-// The weights grow, which only enough results repay.
+// Folding makes the weights larger, which pays only if the picture has at least this many positions.
 enum { FEWEST_POSITIONS = 256 };
 
 static bool counts_in_runs(Value *indices, int64_t factor) {

@@ -44,7 +44,7 @@ static bool may_lead_to_products(Value *value, int way) {
   if (regroups_heads(value) || is_map(value, SCALAR_TANH)) return true;
   if (match_scaling(value, &factor) == operand(value, way)) return is_usable_factor(factor);
   if (is_map(value, SCALAR_SELECT)) return way > 0;
-  // A floor this low absorbs the score, and so is a floor of the mask.
+  // A Max with a number this low affects only scores that are masked already, so it can be applied to the mask alone.
   if (is_map(value, SCALAR_MAX)) return is_outweighing(operand(value, !way));
   return is_map(value, SCALAR_ADD) || (is_map(value, SCALAR_SUB) && way == 0);
 }

@@ -7,7 +7,7 @@
 
 enum { FEWEST_ROWS = 16 };
 
-// Two axes, such that a step along both changes nothing.
+// A query axis and a key axis, such that the value is unchanged by a step along both at once.
 typedef struct Diagonal {
   int rows, columns;
 } Diagonal;
@@ -36,7 +36,7 @@ static void along_distances(const Shape *shape, const Strided *walk, Diagonal d,
   shape_append(line_shape, size_add(last_row, shape->dims[d.columns]));
 }
 
-// The reverse.
+// The inverse of the function above.
 static Value *spread(Graph *g, Value *line, const Shape *shape, Diagonal d) {
   const Strided dense = strided_dense(&line->shape);
   Strided walk = {.offset = size_plus(shape->dims[d.rows], -1)};

@@ -4,7 +4,7 @@
 #include "ir/composites/attention.h"
 #include "passes/pass.h"
 
-// A number this low hides a key from any query that sees another, whatever their scores.
+// A mask entry this low gives its key no weight, whatever the scores, provided that the query has an unmasked key.
 static const double OUTWEIGHING = -1e12;
 
 // The map that the value is, or is one view of; or NULL.

@@ -22,7 +22,7 @@ static Band intersect(Band a, Band b) {
   return (Band){a.has_first || b.has_first, a.has_last || b.has_last, a.first, a.last};
 }
 
-// Drops an edge that no query reaches.
+// Drops a limit of the band if it is too far out to hide any key.
 static Band trim(Band band, const Shape *scores) {
   if (band.has_first && size_proves_le(band.first, size_sub(size_of(1), scores->dims[2])))
     band.has_first = false, band.first = size_of(0);

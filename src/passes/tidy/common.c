@@ -108,7 +108,8 @@ void share_common_nodes(Pass *pass, Graph *graph) {
       value_replace(node->outputs[0], kept);
     }
     if (!first->fault) first->fault = node->fault;
-    // A number that many layers use belongs to none of them.
+    // A shared constant does not merge origins, or every kernel that uses it would list the source nodes of all the
+    // others.
     const bool number = node->output_count && value_is(beneath_views(node->outputs[0]), OP_CONSTANT);
     if (!number)
       first->origin = origin_merge(pass->module, first->origin, node->origin);

@@ -1,6 +1,7 @@
-// Index arithmetic that only restates positions: a gather by a ramp is a view, a comparison that the ramps' bounds
-// decide is a constant, a view of one part of a concatenation is a view of that part, and a scatter that replaces every
-// element in order is its updates.
+// Simplifies index arithmetic that only restates positions. A ramp is a tensor whose elements are a linear function of
+// their position. A gather by a ramp becomes a view, and a comparison that the ramps' bounds decide becomes a constant.
+// A view of one part of a concatenation becomes a view of that part, and a scatter that replaces every element in order
+// becomes its updates.
 #include "ir/sizes/ramp.h"
 #include "passes/pass.h"
 

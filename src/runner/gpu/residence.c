@@ -1,5 +1,6 @@
-// Which side holds a tensor's bytes. Each block of the evaluator's storage may have a twin on the device, and is copied
-// whole when the other side needs it. Constants stay on the device from one run to the next, while there is room.
+// Tracks whether a tensor's bytes are on the host or on the GPU. Each block of the evaluator's storage may have a twin
+// on the device, and is copied whole when the other side needs it. Constants stay on the device from one run to the
+// next, while there is room.
 #include "base/parallel.h"
 #include "runner/gpu/gpu.h"
 
