@@ -12,7 +12,7 @@ static Shape with_last_axis(Shape shape, Size extent) {
   return shape;
 }
 
-// x, said to have a shape that is checked to be its own.
+// Returns x with that shape, and adds a run-time check that its own shape is equal.
 static Value *conformed(Graph *g, Value *x, const Shape *shape, const char *what) {
   if (x->shape.rank != shape->rank) fail(FERRULE_INVALID_MODEL, "%s differ in rank", what);
   for (int axis = 0; axis < shape->rank; ++axis) op_check_equal(g, x->shape.dims[axis], shape->dims[axis], what);

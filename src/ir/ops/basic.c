@@ -1,4 +1,4 @@
-// Sources, checks, and what the other ops_*.c files share.
+// Inputs, constants, checks, and what the other files of this folder share.
 #include "ir/ops.h"
 #include "ir/weight.h"
 
@@ -36,7 +36,8 @@ Value *op_capture(Graph *g, Value *value) {
   const Node *node = value->node;
   if (node->graph == g) return value;
   ensure(g->parent);
-  // What costs nothing to make again is made again, so that the body can see what it is.
+  // A value that costs nothing to make is made again inside the body, and not captured, so that passes there can see
+  // what it is.
   if (node->op == OP_CONSTANT || node->op == OP_SIZES || node->op == OP_IOTA)
     return node_clone(g, node, NULL)->outputs[0];
   if (node->op == OP_VIEW) return node_clone(g, node, (Value *[]){op_capture(g, node->inputs[0])})->outputs[0];

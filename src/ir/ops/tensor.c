@@ -19,7 +19,7 @@ static void require_not_negative(Graph *g, Size extent) {
     op_check(g, size_less(size_of(-1), extent), "the result would have a negative extent");
 }
 
-// x, said to have a shape that is checked to be its own.
+// Returns x with that shape, and adds a run-time check that its own shape is equal.
 static Value *conform(Graph *g, Value *x, const Shape *shape, const char *what) {
   require_rank(x, shape->rank, "an operand");
   for (int axis = 0; axis < shape->rank; ++axis) op_check_equal(g, x->shape.dims[axis], shape->dims[axis], what);

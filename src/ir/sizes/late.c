@@ -45,7 +45,8 @@ void late_values_apply(LateValues values, const Module *module) {
   const LateSymbols list = late_symbols(scratch, module);
   for (int i = 0; i < list.count && list.count == values.count; ++i) {
     const int64_t value = values.items[i];
-    // A detector may find nothing in seeded noise, and what it finds in pictures must still be tuned for.
+    // A size that came out empty does not count as seen. A detector may find nothing in seeded noise, but its later
+    // layers must still be tuned for what it finds in real pictures.
     const bool empty = !value && list.items[i].binder->op == OP_COMPACT;
     if (value != UNSEEN) symbol_set_likely(list.items[i].symbol, empty ? GUESSED_EXTENT : value);
   }

@@ -1,4 +1,4 @@
-// Shapes, and strided ways of walking through memory.
+// Shapes and strides. A walk is an offset and a stride for each axis, which together say where a tensor's elements are.
 #pragma once
 
 #include "ir/dtype.h"

@@ -16,7 +16,8 @@ typedef struct Parser {
 
 static void parse_graph(Parser *p, Bytes message, OnnxGraph *graph);
 
-// Two bytes of a file can ask for a whole record, so the records are counted against a limit before they are made.
+// Two bytes of a file can make the parser allocate a whole record, so records are counted against a limit before they
+// are allocated.
 static void *records(Parser *p, int64_t count, size_t size) {
   enum { OVERHEAD = 16 };
   p->structure_bytes += count * (int64_t)size + OVERHEAD;

@@ -89,7 +89,8 @@ static Bytes external_bytes(Arena *arena, const OnnxTensor *tensor, ExternalFile
   return (Bytes){file.data + offset, (size_t)length};
 }
 
-// A protobuf aligns nothing. A model is imported more than once, so a large tensor that must be copied is copied here.
+// Data within a protobuf may be misaligned. A model is imported more than once, so a large tensor that needs an aligned
+// copy gets it here, once.
 static Bytes aligned_bytes(Arena *arena, const OnnxTensor *tensor) {
   enum { LARGE_BYTES = 1 << 16 };
   const Bytes raw = tensor->raw;

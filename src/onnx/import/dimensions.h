@@ -1,5 +1,6 @@
 // The extents of a model's inputs: which axes are one dimension, and the range of each. They outlast one import, since
-// what an import learns of the model narrows them for the next.
+// what an import learns of the model narrows them for the next. A span is a dimension's least, tuned and greatest
+// extent within one profile.
 #pragma once
 
 #include "onnx/format/model.h"

@@ -169,7 +169,7 @@ static bool is_forced(const Fit *fit, const Constraint *constraint, const Dimens
   return true;
 }
 
-// Of two that are equal, the one that is less sure of its span gives way.
+// When two dimensions must be equal, the one whose span is less certain is replaced by the other.
 static bool gives_way(const Dimension *dimension, const Dimension *other) {
   if (dimension->extents[0].given != other->extents[0].given) return other->extents[0].given;
   return dimension->role <= other->role;

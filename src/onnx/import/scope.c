@@ -91,7 +91,7 @@ void lower_subgraph(Lowering *l, const OnnxGraph *graph, const Datum *inputs, in
   scope.function = around->function;
   scope.call = around->call;
   if (l->g == around->g) scope.inlined_by = l->state;
-  // Inputs past those given can only be initializers, which older files list too.
+  // Any further inputs of the graph must be initializers, which older files also list as inputs.
   int needed = graph->input_count;
   while (needed > input_count && table_get_string(&scope.names, graph->inputs[needed - 1].name)) --needed;
   if (needed != input_count || graph->output_count != output_count) {

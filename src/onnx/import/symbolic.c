@@ -125,7 +125,7 @@ static Element reduce_element(const Node *node, const Fact *x, int64_t index) {
   const Value *source = node->inputs[0];
   Element result = {0};
   const Reduction kind = node->as.reduce.kind;
-  // The order in which more than two floats are added or multiplied is open.
+  // ONNX does not fix the order in which more than two floats are added or multiplied, so the rounding is unknown.
   const bool ordered = kind == REDUCE_MIN || kind == REDUCE_MAX || x->count <= 2 || !dtype_is_float(source->type);
   if (!x->elements || kind > REDUCE_MAX || !ordered) return result;
   for (int i = 0, taken = 0; i < x->count; ++i) {
