@@ -119,7 +119,8 @@ def test_a_mixture_reads_only_the_experts_that_it_chose(gpu, rng, bits):
     )
     feeds = [{"x": normal(rng, rows, width), "router": normal(rng, rows, experts)} for rows in (1, 7, 150)]
     model = make_model([node], feeds[0], ["y"], constants, shapes={"x": ["t", width], "router": ["t", experts]})
-    report = check_engine(gpu, model, feeds, "fp16", "--guard", "off")
+    tuned = [] if bits else ["--level", "1"]  # The tuner's seeded inputs must name experts that exist.
+    report = check_engine(gpu, model, feeds, "fp16", "--guard", "off", *tuned)
     assert ["gated" in text for text in kernels_of(report, "few_rows")] == [True, False]
     assert len(kernels_of(report, "quantised_gemm")) >= 3
     assert not tactics_of(report) & {"generic_matmul", "hopper_gemm", "mma_gemm"}

@@ -85,6 +85,15 @@ def test_an_inverted_residual_is_one_kernel(gpu: Ferrule, rng: Rng, case: str) -
     assert_fused(gpu, kernels, "separable: expanding and projecting")
 
 
+@pytest.mark.slow
+def test_the_tuner_accepts_a_block_whose_residual_is_its_input(gpu: Ferrule, rng: Rng) -> None:
+    """The fused kernel reads that value in two layouts, which the tuner must fill alike."""
+    n = Network(rng)
+    y = n.conv(n.relu6(n.conv(n.relu6(n.conv("x", 8, 32)), 32, 32, (3, 3), group=32)), 32, 8)
+    kernels = n.check(gpu, [{"x": normal(rng, 1, 8, 6, 6)}], [n.add("Add", y, "x")], "fp16", "--level", "1")
+    assert_fused(gpu, kernels, "separable: expanding and projecting")
+
+
 def test_a_tensor_that_others_read_is_not_fused_away(gpu: Ferrule, rng: Rng) -> None:
     """A residual reads the first block's expansion and the second's convolution. Shapes vary, on the portable tier."""
     n = Network(rng)

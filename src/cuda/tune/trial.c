@@ -2,6 +2,7 @@
 
 #include "cuda/codegen/kernel.h"
 #include "cuda/codegen/wgmma.h"
+#include "ir/composites/decoding.h"
 #include "ir/ops.h"
 #include "ir/weight.h"
 #include "runtime/device.h"
@@ -57,13 +58,20 @@ static KernelWriter *begin_sweep(Trial *trial, const char *name, int buffer, DTy
   return k;
 }
 
+// Seeded integers stay below this, so that they are valid as the numbers of experts.
+static int64_t integer_limit(const Group *group) {
+  enum { USUAL_LIMIT = 24 };
+  const Node *anchor = group->anchor;
+  return anchor->op == OP_ROUTED ? anchor->inputs[ROUTED_WEIGHTS]->shape.dims[0].constant : USUAL_LIMIT;
+}
+
 static void emit_fill(Trial *trial, Block *block, const Operand *input) {
   const int buffer = input->at.buffer;
   const DType type = input->at.type;
   KernelWriter *k = begin_sweep(trial, "trial_fill", buffer, type);
   kernel_address(k, "to", type, (Address){.buffer = buffer}, ACCESS_WRITE);
   kernel_int(k, "seed", size_of(buffer));
-  kernel_define(k, "INTEGERS", dtype_is_float(type) ? 0 : type == DTYPE_BOOL ? 2 : 24);
+  kernel_define(k, "INTEGERS", dtype_is_float(type) ? 0 : type == DTYPE_BOOL ? 2 : integer_limit(&trial->group));
   text_printf(&k->code, "#define ENCODE(x) %s\n#include \"trial_fill.cuh\"\n",
               input->steers ? kernel_text(k, "%d", input->in_trials) : kernel_cast(k, DTYPE_F32, type, "(x)"));
   kernel_finish(k, block, NULL);
@@ -101,6 +109,22 @@ static void place_inputs(Trial *trial, const Group *group, Block *reference) {
       emit_fill(trial, reference, &moved);
     }
     vec_push(trial->backend->arena, &trial->group.inputs, moved);
+  }
+}
+
+// A group may read one value in two layouts or types, as a block does whose residual is its own input. The later
+// operand becomes a copy of the earlier.
+static void equate_repeated_inputs(Trial *trial, Block *reference) {
+  Arena *arena = trial->backend->arena;
+  vec_each (input, &trial->group.inputs) {
+    const Operand *first = trial->group.inputs.items;
+    while (first->value != input->value) ++first;
+    if (first->at.buffer == input->at.buffer) continue;
+    if (trial->backend->plan->buffers.items[input->at.buffer].kind == BUFFER_WEIGHT) continue;
+    Group copy = {0};
+    vec_push(arena, &copy.inputs, *first);
+    vec_push(arena, &copy.outputs, *input);
+    lower_group_generically(trial->backend, reference, &copy);
   }
 }
 
@@ -185,6 +209,7 @@ Trial *trial_create(Backend *backend, Arena *arena, const Group *group) {
 
   Block *reference = add_phase(trial, PHASE_REFERENCE), *compare = add_phase(trial, PHASE_COMPARE);
   place_inputs(trial, group, reference);
+  equate_repeated_inputs(trial, reference);
   vec_each (operand, &group->outputs) {
     const Size bytes = backend->plan->buffers.items[operand->at.buffer].bytes;
     Output output;
