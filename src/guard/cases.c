@@ -3,10 +3,14 @@
 #include <math.h>
 #include <unistd.h>
 
+#include "base/parallel.h"
 #include "runner/tensors.h"
 
 // For the shapes that only the full guard adds.
 #define MOST_EXTRA_OPERATIONS 2e12
+// A file of a few bytes can ask for days of work. These limits are a quarter of an hour or more of each processor.
+#define MOST_OPERATIONS_PER_THREAD 5e13
+#define MOST_GPU_OPERATIONS 1e16
 
 double reference_memory(const Job *job) {
   const double host = 0.75 * (double)sysconf(_SC_PHYS_PAGES) * (double)sysconf(_SC_PAGESIZE);
@@ -61,8 +65,11 @@ static void compute(void *argument) {
   if (cost.bytes > ROOMY_BYTES && cost.bytes > reference_memory(job))
     fail(FERRULE_LIMIT_EXCEEDED, "the model's tensors take %.1f GB, which is more memory than there is",
          cost.bytes * 1e-9);
-  if (p->kind == CASE_EXTRA && cost.operations > MOST_EXTRA_OPERATIONS)
-    fail(FERRULE_LIMIT_EXCEEDED, "the reference would take too long");
+  const double most_operations = p->kind == CASE_EXTRA ? MOST_EXTRA_OPERATIONS
+                                 : job->gpu            ? MOST_GPU_OPERATIONS
+                                                       : MOST_OPERATIONS_PER_THREAD * parallel_width();
+  if (cost.operations > most_operations)
+    fail(FERRULE_LIMIT_EXCEEDED, "the reference would take too long: one run is %.1e operations", cost.operations);
   reference_compute(job->arena, job, c->rows ? c->rows : c, true);
   if (!c->rows) return;
   // On the host, the whole batch would cost the candidate as much as it would have cost the reference.
