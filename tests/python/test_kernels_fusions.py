@@ -81,16 +81,8 @@ def test_an_inverted_residual_is_one_kernel(gpu: Ferrule, rng: Rng, case: str) -
     expanded = n.add("PRelu", n.conv("x", shape[1], wide), normal(rng, wide, 1, 1))
     y = n.conv(n.relu6(n.conv(expanded, wide, wide, taps, group=wide, **attributes)), wide, outputs)
     y = n.add("Add", y, "x") if case == "residual" else y
-    kernels = n.check(gpu, [{"x": normal(rng, *shape)}], [y], precision)
-    assert_fused(gpu, kernels, "separable: expanding and projecting")
-
-
-@pytest.mark.slow
-def test_the_tuner_accepts_a_block_whose_residual_is_its_input(gpu: Ferrule, rng: Rng) -> None:
-    """The fused kernel reads that value in two layouts, which the tuner must fill alike."""
-    n = Network(rng)
-    y = n.conv(n.relu6(n.conv(n.relu6(n.conv("x", 8, 32)), 32, 32, (3, 3), group=32)), 32, 8)
-    kernels = n.check(gpu, [{"x": normal(rng, 1, 8, 6, 6)}], [n.add("Add", y, "x")], "fp16", "--level", "1")
+    # The tuner compares the fused kernel with the generic ones, and on the stand-in it prefers the fewest kernels.
+    kernels = n.check(gpu, [{"x": normal(rng, *shape)}], [y], precision, "--level", "1")
     assert_fused(gpu, kernels, "separable: expanding and projecting")
 
 
