@@ -180,9 +180,6 @@ static void consider_plugins(Hearing *h) {
     excuse(h, i,
            is_probed ? "a plugin gives other results, but its inputs are within the limits"
                      : "a plugin gives other results");
-    h->judgement.outputs[i] = (Difference){0};
-    for (int k = 0; is_probed && k < probes.count; ++k)
-      h->judgement.outputs[i].relative = fmax(h->judgement.outputs[i].relative, result.differences[k].relative);
     h->judgement.chaotic[i] = !is_probed && (probes.count || h->c->too_large);
   }
 }
