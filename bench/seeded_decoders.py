@@ -158,8 +158,8 @@ class Writer:
         keys, values = remember(0, rotate(split(k, d.key_heads))), remember(1, split(v, d.key_heads))
         scores = self.op("MatMul", rotate(split(q, d.heads)), self.op("Transpose", keys, perm=[0, 1, 3, 2]))
         weights = self.op("Softmax", self.op("Add", self.op("Mul", scores, d.depth**-0.5), mask), axis=-1)
-        heads = self.op("Transpose", self.op("MatMul", weights, values), perm=[0, 2, 1, 3])
-        return self.op("Reshape", heads, [0, 0, d.width])
+        mixed = self.op("Transpose", self.op("MatMul", weights, values), perm=[0, 2, 1, 3])
+        return self.op("Reshape", mixed, [0, 0, d.width])
 
     def model(self) -> onnx.ModelProto:
         d = self.d

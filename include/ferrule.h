@@ -108,6 +108,12 @@ typedef enum ferrule_value_kind {
   FERRULE_OPTIONAL_SEQUENCE = 3
 } ferrule_value_kind;
 
+typedef enum ferrule_role {
+  FERRULE_ROLE_DATA = 0,
+  FERRULE_ROLE_STATE = 1, /* a ferrule_state supplies it */
+  FERRULE_ROLE_STEERS = 2 /* it decides a shape or a branch on a GPU: see ferrule_context_set_value */
+} ferrule_role;
+
 /* An input or output of a model or an engine. The pointers live as long as that model or engine. */
 typedef struct ferrule_tensor_info {
   size_t struct_size;
@@ -116,6 +122,7 @@ typedef struct ferrule_tensor_info {
   int32_t rank;            /* -1 where a model does not say */
   const int64_t *dims;     /* -1 for an extent that varies */
   ferrule_value_kind kind; /* of the ONNX value that this tensor is, or is part of */
+  ferrule_role role;
 } ferrule_tensor_info;
 
 /* Only models have the third: the inputs that an initializer gives a default value. A build takes that value as a
@@ -294,6 +301,10 @@ FERRULE_API ferrule_status ferrule_context_output_bound(ferrule_context *context
  * depends on data uses the allocator unless it has an address, which must then have room for any result. */
 FERRULE_API ferrule_status ferrule_context_set_address(ferrule_context *context, const char *tensor, void *address);
 
+/* Gives an input of at most 256 bytes, at its present shape, from host memory, in place of an address. The value is
+ * copied at once. A shape or a branch that it decides then needs no wait for the stream. */
+FERRULE_API ferrule_status ferrule_context_set_value(ferrule_context *context, const char *input, const void *value);
+
 /* Supplies the memory of outputs whose size depends on data, during ferrule_context_enqueue. Returning NULL fails
  * the run. The memory stays the caller's. */
 typedef void *(*ferrule_allocate_fn)(void *user, const char *output, size_t bytes);
@@ -350,6 +361,34 @@ typedef struct ferrule_timing_options {
  * else at the profile's tuned one. docs/c-api.md gives the fields of `*json`, which goes to ferrule_free. */
 FERRULE_API ferrule_status ferrule_context_time(ferrule_context *context, const ferrule_tensor *inputs, int32_t count,
                                                 const ferrule_timing_options *options, char **json);
+
+/* ---- State ---- */
+
+/* The memory in which an engine that was built with the option "state" keeps its caches from run to run. It has `rows`
+ * rows, one for each sequence of a batch, and its caches have room for `capacity` positions. It starts empty, and
+ * belongs to a CUDA context as a ferrule_context does. Only one thread and one stream may use it at a time. */
+typedef struct ferrule_state ferrule_state;
+
+FERRULE_API ferrule_status ferrule_state_create(ferrule_engine *engine, int32_t rows, int64_t capacity,
+                                                ferrule_state **state);
+/* The memory goes once no context has the state. */
+FERRULE_API void ferrule_state_destroy(ferrule_state *state);
+
+/* The context's runs then take the tensors of FERRULE_ROLE_STATE from the state, and leave their next values there: as
+ * many rows as the other inputs have, from `first_row` on. A run that fails or meets a fault leaves the state as it
+ * was. ferrule_context_run gives those outputs without data. NULL takes the state away. */
+FERRULE_API ferrule_status ferrule_context_set_state(ferrule_context *context, ferrule_state *state, int32_t first_row);
+
+/* These four wait for `stream`, which is where the state's runs were queued. Each array has an element for each row. A
+ * row can be truncated to any length up to its own. Reordering gives row i what row sources[i] held. */
+FERRULE_API ferrule_status ferrule_state_get_lengths(ferrule_state *state, int64_t *lengths, void *stream);
+FERRULE_API ferrule_status ferrule_state_reset(ferrule_state *state, void *stream);
+FERRULE_API ferrule_status ferrule_state_truncate(ferrule_state *state, const int64_t *lengths, void *stream);
+FERRULE_API ferrule_status ferrule_state_reorder(ferrule_state *state, const int32_t *sources, void *stream);
+
+/* The memory, on the engine's device, that the state keeps for one of the engine's inputs. A run of an empty state may
+ * move it. */
+FERRULE_API ferrule_status ferrule_state_get_tensor(ferrule_state *state, const char *input, ferrule_tensor *tensor);
 
 #ifdef __cplusplus
 }

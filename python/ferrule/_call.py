@@ -3,18 +3,23 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ._context import Context
+import numpy as np
+
 from ._dlpack import Borrowed
 from ._libraries import NUMPY, Library, library_of, to_host
 from ._lifetime import call
-from ._native import check, encode, library
+from ._native import check, dims_of, encode, library
 from ._tensors import Shape, TensorInfo
 from .errors import InvalidArgumentError
 
 if TYPE_CHECKING:
     from ._engine import Engine
+    from ._state import State
+
+    Callee = Engine | State
 
 MOST_LANES = 16  # for each thread; each holds a context's activations
+MOST_VALUE_BYTES = 256  # of ferrule_context_set_value
 
 
 class Outputs(tuple[Any, ...]):
@@ -52,14 +57,17 @@ def name_inputs(infos: Sequence[TensorInfo], given: Sequence[Any], named: Mappin
 class Lane:
     """A context for the calls that one thread makes with one library, device and stream."""
 
-    def __init__(self, engine: "Engine", arrays: Library, stream: int) -> None:
+    def __init__(self, engine: "Callee", arrays: Library, stream: int) -> None:
         self.arrays, self.stream, self.profiles = arrays, stream, engine.profiles
         self.in_place = engine.uses_gpu == (arrays.gpu is not None)
         with arrays.on_device():
-            self.context = Context(engine)
+            self.context = engine.create_context()
         assert self.context.handle
         self.pointer = self.context.handle.pointer  # only this lane's thread has the context, and never closes it
-        self.may_wait = engine.may_wait
+        self.may_wait, self.infos = engine.may_wait, engine.inputs
+        self.steering = [i for i, info in enumerate(engine.inputs) if info.role == "steers" and arrays.gpu is not None]
+        self.dims = dims_of([0] * max((len(info.shape or ()) for info in engine.outputs), default=0))
+        self.ranks = [len(info.shape or ()) for info in engine.outputs]
         self.inputs = [(info.name, encode(info.name), arrays.dtype(info)) for info in engine.inputs]
         self.outputs = [(info.name, encode(info.name), arrays.dtype(info)) for info in engine.outputs]
         self.shapes: list[Shape] | None = None
@@ -85,9 +93,13 @@ class Lane:
 
         if len(self.profiles) > 1:
             self.context.set_profile(next((i for i, profile in enumerate(self.profiles) if allows(profile)), 0))
-        for (name, _, _), shape in zip(self.inputs, shapes, strict=True):
-            self.context.set_shape(name, tuple(shape))
-        found = [self.context.get_shape(name) for name, _, _ in self.outputs]
+        given = {shape: dims_of(shape) for shape in set(shapes)}  # a decoder's caches have one shape
+        for (_, key, _), shape in zip(self.inputs, shapes, strict=True):
+            check(library.ferrule_context_set_shape(self.pointer, key, len(shape), given[shape]))
+        found = []
+        for (_, key, _), rank in zip(self.outputs, self.ranks, strict=True):
+            check(library.ferrule_context_get_shape(self.pointer, key, self.dims))
+            found.append(tuple(self.dims[:rank]))
         # After a run the context reports what the data decided, so only its first answer shows which shapes those are.
         earlier = self.output_shapes or found
         self.output_shapes = [
@@ -106,14 +118,27 @@ class Lane:
             )
         return array
 
+    def values_on_host(self, inputs: Sequence[Any]) -> dict[str, Any]:
+        """The small inputs that decide a shape or a branch, where they are not on the GPU."""
+        given = [(self.infos[i], inputs[i]) for i in self.steering if library_of(inputs[i]).gpu is None]
+        arrays = {info.name: NUMPY.accept(info.name, value, info.dtype) for info, value in given}
+        return {name: array for name, array in arrays.items() if array.nbytes <= MOST_VALUE_BYTES}
+
     def run_in_place(self, inputs: Sequence[Any], out: Sequence[Any] | None) -> list[Any]:
         arrays, handle, set_address = self.arrays, self.pointer, library.ferrule_context_set_address
-        accepted = [arrays.accept(name, x, dtype) for (name, _, dtype), x in zip(self.inputs, inputs, strict=False)]
+        on_host = self.values_on_host(inputs) if self.steering else {}
+        accepted = [
+            on_host[name] if name in on_host else arrays.accept(name, x, dtype)
+            for (name, _, dtype), x in zip(self.inputs, inputs, strict=False)
+        ]
         shapes = [x.shape for x in accepted]
         if shapes != self.shapes:
             self.reshape(shapes)
-        for (_, key, _), x in zip(self.inputs, accepted, strict=False):
-            check(set_address(handle, key, arrays.address(x)))
+        for (name, key, _), x in zip(self.inputs, accepted, strict=False):
+            if name in on_host:
+                check(library.ferrule_context_set_value(handle, key, x.ctypes.data))
+            else:
+                check(set_address(handle, key, arrays.address(x)))
         results = []
         for index, shape in enumerate(self.output_shapes):
             _, key, dtype = self.outputs[index]
@@ -124,7 +149,7 @@ class Lane:
             check(set_address(handle, key, None if y is None else arrays.address(y)))
             results.append(y)
         if out:
-            self.refuse_overlaps(accepted, results)
+            self.refuse_overlaps([None if isinstance(x, np.ndarray) and on_host else x for x in accepted], results)
         if self.may_wait:
             self.context.enqueue(self.stream)
         else:
@@ -160,9 +185,9 @@ class Lane:
         return self.arrays.empty(shape, dtype) if 0 in shape else self.arrays.settle(reserved, shape, dtype)
 
     def run_through_host(self, inputs: Sequence[Any], out: Sequence[Any] | None) -> list[Any]:
-        infos = self.context.inputs
         accepted = {
-            info.name: NUMPY.accept(info.name, to_host(x), info.dtype) for info, x in zip(infos, inputs, strict=True)
+            info.name: NUMPY.accept(info.name, to_host(x), info.dtype)
+            for info, x in zip(self.infos, inputs, strict=True)
         }
         self.reshape([x.shape for x in accepted.values()])
         results = []
@@ -176,9 +201,10 @@ class Lane:
 class Caller:
     """One thread's lanes into one engine."""
 
-    def __init__(self, engine: "Engine") -> None:
+    def __init__(self, engine: "Callee") -> None:
         self.names = tuple(info.name for info in engine.outputs)
         self.is_busy = False  # a signal handler may run in the middle of a call
+        self.latest_stream = 0
         self.libraries: dict[object, Library] = {}
         self.lanes: dict[tuple[Library, int], Lane] = {}
 
@@ -208,7 +234,7 @@ class Caller:
             raise InvalidArgumentError(f"`out` has {len(ordered)} arrays, but the engine has {len(self.names)} outputs")
         return ordered
 
-    def call(self, engine: "Engine", inputs: Sequence[Any], stream: Any, out: Any) -> Outputs:
+    def call(self, engine: "Callee", inputs: Sequence[Any], stream: Any, out: Any) -> Outputs:
         targets = None if out is None else self.order_out(out)
         arrays = self.library_for([*inputs, *targets] if targets else inputs)
         if stream is None or arrays.gpu is None:
@@ -222,7 +248,7 @@ class Caller:
             if used == (arrays.stream() if stream is None else stream_handle(stream)):
                 lane.synchronize()
 
-    def run(self, engine: "Engine", arrays: Library, inputs: Sequence[Any], out: Sequence[Any] | None) -> Outputs:
+    def run(self, engine: "Callee", arrays: Library, inputs: Sequence[Any], out: Sequence[Any] | None) -> Outputs:
         key = arrays, arrays.stream()
         lane = self.lanes.get(key)
         if not lane:
@@ -232,7 +258,7 @@ class Caller:
         if self.is_busy:
             raise InvalidArgumentError("the engine is called from within one of its own calls")
         try:
-            self.is_busy = True
+            self.is_busy, self.latest_stream = True, key[1]
             outputs = Outputs(lane.run_in_place(inputs, out) if lane.in_place else lane.run_through_host(inputs, out))
         finally:
             self.is_busy = False

@@ -16,6 +16,7 @@ from .errors import InvalidArgumentError
 
 if TYPE_CHECKING:
     from ._engine import Engine
+    from ._state import State
 
 _on_gpus: "weakref.WeakSet[Context]" = weakref.WeakSet()
 
@@ -42,6 +43,7 @@ class Context:
         self._ranks = {info.name: len(info.shape or ()) for info in (*self.inputs, *self.outputs)}
         self._lock, self._is_running = threading.RLock(), False
         self._raised: list[BaseException] = []
+        self._in_state: set[str] = set()
         if engine.uses_gpu:
             _on_gpus.add(self)
 
@@ -91,6 +93,19 @@ class Context:
     def set_address(self, name: str, address: int) -> None:
         """Dense memory, on the device for a GPU engine. The caller keeps it alive."""
         self._change(library.ferrule_context_set_address, encode(name), address)
+
+    def set_value(self, name: str, value: Any) -> None:
+        """Gives a small input from host memory, with its shape. A branch or shape that it decides needs no wait."""
+        array = HostTensors({name: value}, self.inputs).arrays[name]
+        self.set_shape(name, array.shape)
+        self._change(library.ferrule_context_set_value, encode(name), array.ctypes.data)
+
+    def set_state(self, state: "State | None", first_row: int = 0) -> None:
+        """Runs then take the tensors whose role is "state" from there, and leave them there."""
+        if state and not state.handle:
+            raise InvalidArgumentError("the state has been closed")
+        self._change(library.ferrule_context_set_state, state and state.handle, first_row)
+        self._in_state = {info.name for info in self.outputs if state and info.role == "state"}
 
     def set_allocator(self, allocate: Callable[[str, int], int] | None) -> None:
         """`allocate(name, bytes)` returns the address for an output whose size depends on data."""
@@ -142,7 +157,7 @@ class Context:
         with self._running() as handle:
             arguments = handle, tensors.items, tensors.count, ctypes.byref(outputs)
             check(call(library.ferrule_context_run, *arguments, is_brief=not self._may_wait))
-            return copy_tensors(outputs, len(self.outputs))
+            return copy_tensors(outputs, len(self.outputs), self._in_state)
 
     def seed_inputs(self) -> dict[str, Array]:
         """Seeded inputs that are valid for the model, at the current shapes or else the tuned ones."""

@@ -13,6 +13,7 @@ from ._context import Context
 from ._lifetime import Handle
 from ._model import Buffer, Model, Options, Path, Serializable
 from ._native import INPUT, OUTPUT, check, create, dims_of, encode, library, take_json
+from ._state import State
 from ._tensors import HostTensors, Shape, read_infos
 from .errors import InvalidArgumentError
 
@@ -67,6 +68,10 @@ class Engine:
 
     def create_context(self) -> Context:
         return Context(self)
+
+    def create_state(self, rows: int = 1, capacity: int = 0) -> State:
+        """Memory for `rows` sequences of up to `capacity` positions, for an engine that was built with `state`."""
+        return State(self, rows, capacity)
 
     def save(self, path: Path) -> None:
         """Replaces the file in one step, or leaves it as it was."""

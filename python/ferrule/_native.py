@@ -28,6 +28,7 @@ class TensorInfo(ctypes.Structure):
         ("rank", c_int32),
         ("dims", Dims),
         ("kind", c_int),
+        ("role", c_int),
     )
 
 
@@ -92,6 +93,8 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "context_set_shape": (_STATUS, _P, _TEXT, c_int32, Dims),
     "context_get_shape": (_STATUS, _P, _TEXT, Dims),
     "context_set_address": (_STATUS, _P, _TEXT, _P),
+    "context_set_value": (_STATUS, _P, _TEXT, _P),
+    "context_set_state": (_STATUS, _P, _P, c_int32),
     "context_set_allocator": (None, _P, AllocateFunction, _P),
     "context_memory_size": (_STATUS, _P, POINTER(c_size_t)),
     "context_set_memory": (_STATUS, _P, _P, c_size_t),
@@ -102,6 +105,12 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "context_run": (_STATUS, _P, _TENSORS, c_int32, POINTER(_TENSORS)),
     "context_seed_inputs": (_STATUS, _P, POINTER(_TENSORS)),
     "context_time": (_STATUS, _P, _TENSORS, c_int32, POINTER(TimingOptions), _OUT),
+    "state_create": (_STATUS, _P, c_int32, c_int64, _OUT),
+    "state_destroy": (None, _P),
+    "state_get_lengths": (_STATUS, _P, Dims, _P),
+    "state_reset": (_STATUS, _P, _P),
+    "state_truncate": (_STATUS, _P, Dims, _P),
+    "state_reorder": (_STATUS, _P, POINTER(c_int32), _P),
     "device_count": (c_int32,),
     "device_current": (c_int32,),
     "device_enter": (_STATUS, c_int32),

@@ -2,7 +2,7 @@
 
 import ctypes
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -17,6 +17,7 @@ from .errors import InvalidArgumentError
 Array = NDArray[Any]
 Shape = tuple[int, ...]
 KINDS = ("tensor", "sequence", "optional tensor", "optional sequence")
+ROLES = ("data", "state", "steers")
 # From Ferrule's name for each type to ONNX's number.
 DTYPE_CODES = {name.decode(): code for code in range(64) if (name := library.ferrule_dtype_name(code))}
 DTYPE_NAMES = {code: name for name, code in DTYPE_CODES.items()}
@@ -42,6 +43,7 @@ class TensorInfo:
     onnx_type: int
     shape: Shape | None  # -1 for an extent that varies; None where a model does not give the rank
     kind: str  # of the ONNX value that it is, or is part of
+    role: str = "data"  # "state" if a State holds it, or "steers" if it decides a shape or a branch on a GPU
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -54,7 +56,7 @@ def read_infos(count: Any, describe: Any, handle: object, side: int) -> tuple[Te
         info = _native.TensorInfo(struct_size=ctypes.sizeof(_native.TensorInfo))
         check(describe(handle, side, index, ctypes.byref(info)))
         shape = None if info.rank < 0 else tuple(info.dims[: info.rank])
-        infos.append(TensorInfo(decode(info.name), info.dtype, shape, KINDS[info.kind]))
+        infos.append(TensorInfo(decode(info.name), info.dtype, shape, KINDS[info.kind], ROLES[info.role]))
     return tuple(infos)
 
 
@@ -106,10 +108,12 @@ class HostTensors:
         )
 
 
-def copy_tensors(tensors: Any, count: int) -> dict[str, Array]:
+def copy_tensors(tensors: Any, count: int, left_out: Container[str] = ()) -> dict[str, Array]:
     arrays = {}
     for tensor in tensors[:count]:
         shape = tensor.dims[: tensor.rank]
+        if decode(tensor.name) in left_out:
+            continue
         arrays[decode(tensor.name)] = array = np.empty(shape, numpy_dtype(tensor.dtype))
         if math.prod(shape):
             ctypes.memmove(array.ctypes.data, tensor.data, array.nbytes)

@@ -1,5 +1,5 @@
 // Making a context, and setting its shapes, addresses and memory.
-#include "api/context.h"
+#include "api/state.h"
 
 void context_enter(const ferrule_context *context, DeviceScope *scope) {
   if (context->cuda) device_enter(scope, context->cuda);
@@ -53,6 +53,7 @@ static void create(void *argument) {
   ferrule_context *context = arena_new(arena, ferrule_context, 1);
   *context = (ferrule_context){.arena = arena, .owner = call->engine, .engine = engine, .signature = signature};
   context->inputs = arena_new(arena, HostTensor, signature->inputs.count);
+  context->values = arena_new(arena, HeldValue, signature->inputs.count);
   context->output_addresses = arena_new(arena, void *, signature->outputs.count);
   context->results = arena_new(arena, HostTensor, signature->outputs.count);
   context->public_results = arena_new(arena, ferrule_tensor, signature->outputs.count);
@@ -78,14 +79,18 @@ void ferrule_context_destroy(ferrule_context *context) {
   if (!context) return;
   context_take_fault(context);
   ferrule_engine *owner = context->owner;
+  ferrule_state *state = context->state;
+  if (state) state->may_be_ahead = true;
   arena_free(context->seeded);
   arena_free(context->arena);
+  ferrule_state_destroy(state);
   ferrule_engine_destroy(owner);
 }
 
 void context_bind(ferrule_context *context) {
   const Signature *signature = context->signature;
   context->bound = false;
+  context_shape_state(context, context->inputs);
   for (int i = 0; i < signature->inputs.count; ++i)
     if (context->inputs[i].rank < 0)
       fail(FERRULE_INVALID_ARGUMENT, "the shape of input '%s' varies, and has not been set",
@@ -127,7 +132,9 @@ static void set_shape(void *argument) {
   input.rank = call->number;
   api_read_extents(input.rank, call->dims, input.dims, call->tensor);
   signature_check_shape(context->signature, context->profile, index, input.rank, input.dims);
-  context->bound &= tensor_same_shape(&input, &context->inputs[index]);
+  const bool is_same = tensor_same_shape(&input, &context->inputs[index]);
+  if (!is_same && context->values[index].is_set) input.data = NULL;
+  context->bound &= is_same;
   context->inputs[index] = input;
 }
 
@@ -201,11 +208,38 @@ static void set_address(void *argument) {
     fail(FERRULE_INVALID_ARGUMENT, "the address of '%s' is not a multiple of its element's %d bytes", call->tensor,
          alignment);
   if (input >= 0) call->context->inputs[input].data = call->address;
+  if (input >= 0) call->context->values[input].is_set = false;
   if (output >= 0) call->context->output_addresses[output] = call->address;
 }
 
 ferrule_status ferrule_context_set_address(ferrule_context *context, const char *tensor, void *address) {
   return api_call(set_address, &(Call){.context = context, .tensor = tensor, .address = address});
+}
+
+void context_hold_value(ferrule_context *context, int input, const void *value) {
+  HeldValue *held = &context->values[input];
+  HostTensor *tensor = &context->inputs[input];
+  const char *name = context->signature->inputs.items[input].name;
+  if (tensor->rank < 0) fail(FERRULE_INVALID_ARGUMENT, "the shape of input '%s' must be set before its value", name);
+  const size_t bytes = host_tensor_bytes(tensor);
+  if (bytes > MOST_VALUE_BYTES)
+    fail(FERRULE_INVALID_ARGUMENT, "input '%s' has %zu bytes, and only %d can be given by value", name, bytes,
+         MOST_VALUE_BYTES);
+  if (!held->bytes) held->bytes = arena_alloc(context->arena, MOST_VALUE_BYTES, 1);
+  tensor->data = memcpy(held->bytes, value, bytes);
+  held->is_set = true;
+}
+
+static void set_value(void *argument) {
+  const Call *call = argument;
+  api_require(call->context, "context");
+  api_require(call->tensor, "input");
+  api_require(call->address, "value");
+  context_hold_value(call->context, input_index(call->context->signature, call->tensor), call->address);
+}
+
+ferrule_status ferrule_context_set_value(ferrule_context *context, const char *input, const void *value) {
+  return api_call(set_value, &(Call){.context = context, .tensor = input, .address = (void *)value});
 }
 
 void ferrule_context_set_allocator(ferrule_context *context, ferrule_allocate_fn allocate, void *user) {

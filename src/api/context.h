@@ -3,6 +3,14 @@
 
 #include "api/api.h"
 
+enum { MOST_VALUE_BYTES = 256 };
+
+// An input that was given by ferrule_context_set_value.
+typedef struct HeldValue {
+  int64_t *bytes; // room for MOST_VALUE_BYTES, once it has been needed
+  bool is_set;
+} HeldValue;
+
 struct ferrule_context {
   Arena *arena;
   ferrule_engine *owner;
@@ -16,7 +24,10 @@ struct ferrule_context {
 
   int profile;
   HostTensor *inputs; // their shapes, with a rank of -1 until one is set, and the caller's addresses
+  HeldValue *values;  // by input
   void **output_addresses;
+  ferrule_state *state; // may be NULL
+  int first_row;
   Bindings *bindings;
   bool bound; // to the present shapes
   int64_t run_counter;
@@ -35,6 +46,9 @@ void context_leave(const ferrule_context *context, DeviceScope *scope);
 
 // Binds the present shapes and the run counter. Fails if a shape is not set.
 void context_bind(ferrule_context *context);
+
+// Copies the value of an input whose shape is set.
+void context_hold_value(ferrule_context *context, int input, const void *value);
 
 // Checks the caller's tensors, and puts them in the signature's order. Those left out have no type.
 HostTensor *context_gather(Arena *arena, const ferrule_context *context, const ferrule_tensor *tensors, int32_t count);

@@ -1,8 +1,9 @@
 // Reporting the faults of runs that nothing waited for.
-#include "api/context.h"
+#include "api/state.h"
 
 const char *context_take_fault(ferrule_context *context) {
   const char *fault = context->executor ? executor_take_fault(context->executor) : NULL;
+  if (fault && context->state) context->state->may_be_ahead = true;
   if (fault) report_log(&context->reporter, FERRULE_LOG_WARNING, "a run's results are void: %s", fault);
   return fault;
 }

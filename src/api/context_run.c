@@ -1,8 +1,9 @@
 // Inference, from the caller's addresses or from tensors in host memory.
-#include "api/context.h"
 #include "api/nan_watch.h"
+#include "api/state.h"
 
 static void count_run(ferrule_context *context) {
+  context_advance_state(context);
   context->run_counter = (int64_t)((uint64_t)context->run_counter + 1) & INT64_MAX;
 }
 
@@ -10,6 +11,9 @@ static void count_run(ferrule_context *context) {
 
 static void require_addresses(ferrule_context *context) {
   const Signature *signature = context->signature;
+  for (int i = 0; i < signature->inputs.count; ++i)
+    if (context->values[i].is_set && host_tensor_bytes(&context->inputs[i]) > MOST_VALUE_BYTES)
+      context->inputs[i].data = NULL;
   for (int i = 0; i < signature->inputs.count; ++i)
     if (!context->inputs[i].data && host_tensor_count(&context->inputs[i]))
       fail(FERRULE_INVALID_ARGUMENT, "input '%s' has no address", signature->inputs.items[i].name);
@@ -58,10 +62,11 @@ static void report_step(void *argument, const Step *step, StepTimes times) {
 static void enqueue_on_gpu(const Enqueueing *call) {
   ferrule_context *context = call->context;
   Executor *executor = context->executor;
-  DeviceScope scope;
-  device_enter(&scope, context->cuda);
-  for (int i = 0; i < context->signature->inputs.count; ++i)
-    executor_set_input(executor, i, (uintptr_t)context->inputs[i].data);
+  for (int i = 0; i < context->signature->inputs.count; ++i) {
+    const HostTensor *input = &context->inputs[i];
+    executor_set_input(executor, i, context->values[i].is_set ? 0 : (uintptr_t)input->data);
+    if (context->values[i].is_set) executor_set_value(executor, i, input->data, host_tensor_bytes(input));
+  }
   for (int i = 0; i < context->signature->outputs.count; ++i)
     executor_set_output(executor, i, (uintptr_t)context->output_addresses[i]);
   executor_set_allocator(executor, context->allocate ? allocate_on_device : NULL, context);
@@ -70,22 +75,22 @@ static void enqueue_on_gpu(const Enqueueing *call) {
     executor_take_fault(executor); // repeated steps may see values that no real run does
   }
   executor_enqueue(executor, call->stream, LAUNCH_AUTOMATIC);
-  device_leave(&scope);
 }
 
-static void evaluate(ferrule_context *context, const HostTensor *inputs) {
+static void evaluate(ferrule_context *context, const HostTensor *inputs, void *const *destinations) {
   EvalOptions options = context->engine->checks_nans ? nan_watch : (EvalOptions){0};
   options.unchecked = context->engine->unchecked;
+  options.destinations = destinations;
   evaluator_run(context->evaluator, context->bindings, inputs, context->results, &options);
 }
 
-static void run_on_cpu(ferrule_context *context) {
-  evaluate(context, context->inputs);
+static void deliver_on_cpu(const ferrule_context *context, bool only_state) {
   for (int i = 0; i < context->signature->outputs.count; ++i) {
+    if (only_state && !state_part_of_output(context->signature->state, i)) continue;
     const size_t bytes = host_tensor_bytes(&context->results[i]);
     void *address = context->output_addresses[i];
     if (!address && shape_is_late(&context->signature->outputs.items[i].shape)) address = allocate(context, i, bytes);
-    if (address && bytes) memmove(address, context->results[i].data, bytes);
+    if (address && bytes && address != context->results[i].data) memmove(address, context->results[i].data, bytes);
   }
 }
 
@@ -93,13 +98,21 @@ static void enqueue(void *argument) {
   const Enqueueing *call = argument;
   ferrule_context *context = call->context;
   api_require(context, "context");
+  if (call->report && context->state)
+    fail(FERRULE_INVALID_ARGUMENT, "timing repeats steps, which would spoil the context's state");
   context_require_no_earlier_fault(context);
   context_bind(context);
+  DeviceScope scope;
+  context_enter(context, &scope);
+  context_lend_state(context, call->stream);
   require_addresses(context);
-  if (context->cuda)
+  if (context->cuda) {
     enqueue_on_gpu(call);
-  else
-    run_on_cpu(context);
+  } else {
+    evaluate(context, context->inputs, context->output_addresses);
+    deliver_on_cpu(context, false);
+  }
+  context_leave(context, &scope);
   count_run(context);
 }
 
@@ -124,6 +137,17 @@ HostTensor *context_gather(Arena *arena, const ferrule_context *context, const f
     inputs_place(context->signature, tensors[i].name, &tensor, inputs);
   }
   return inputs;
+}
+
+// A state's caches are just full after the run.
+static Seed seed_of(const ferrule_context *context, int input, Bindings *bindings) {
+  const StateLayout *state = context->signature->state;
+  const StatePart *part = state_part_of_input(state, input), *growing = state_part_of_kind(state, STATE_GROWING);
+  if (!part || part->kind != STATE_LENGTHS || !growing) return context->engine->seeds[input];
+  const int64_t capacity =
+      size_eval(context->signature->inputs.items[growing->input].shape.dims[growing->axis], bindings);
+  const double length = (double)max_i64(capacity - size_eval(state->appended, bindings), 0);
+  return (Seed){.kind = SEED_WHOLE, .low = length, .high = length};
 }
 
 // A dimension that any input has been given holds for the others too.
@@ -151,7 +175,8 @@ void context_seed(Arena *arena, const ferrule_context *context, HostTensor *inpu
       fail(FERRULE_INVALID_ARGUMENT,
            "the shape that is set for input '%s' contradicts another input's: the model gives their axes one name",
            signature->inputs.items[i].name);
-    seed_fill(arena, &context->engine->seeds[i], (uint64_t)i, &inputs[i]);
+    const Seed seed = seed_of(context, i, bindings);
+    seed_fill(arena, &seed, (uint64_t)i, &inputs[i]);
   }
 }
 
@@ -168,7 +193,22 @@ void context_adopt_shapes(ferrule_context *context, const HostTensor *inputs) {
 
 HostIo *context_staging(ferrule_context *context) {
   if (!context->io) context->io = host_io_create(context->arena, context->signature, context->executor);
+  context->io->is_lent_state = false;
   return context->io;
+}
+
+static const HostTensor *run_from_host(ferrule_context *context, HostTensor *inputs, const StateLayout *lent) {
+  HostIo *io = context->cuda ? context_staging(context) : NULL;
+  context_lend_state(context, io ? io->stream : NULL);
+  for (int i = 0; i < context->signature->inputs.count; ++i)
+    if (state_gives_input(lent, i)) inputs[i].data = context->inputs[i].data;
+  if (io) {
+    io->is_lent_state = lent;
+    return host_io_run(io, inputs);
+  }
+  evaluate(context, inputs, lent ? context->output_addresses : NULL);
+  if (lent) deliver_on_cpu(context, true);
+  return context->results;
 }
 
 typedef struct Running {
@@ -185,19 +225,26 @@ static void run(void *argument) {
   api_require((void *)call->result, "outputs");
   context_require_no_earlier_fault(context);
   Arena *scratch = arena_open();
-  const HostTensor *inputs = context_gather(scratch, context, call->inputs, call->count), *outputs = context->results;
-  inputs_require_all(context->signature, inputs);
+  const Signature *signature = context->signature;
+  const StateLayout *lent = context->state ? signature->state : NULL;
+  HostTensor *inputs = context_gather(scratch, context, call->inputs, call->count);
+  for (int i = 0; i < signature->inputs.count; ++i)
+    if (inputs[i].type && state_gives_input(lent, i))
+      fail(FERRULE_INVALID_ARGUMENT, "input '%s' is given, but the context's state supplies it",
+           signature->inputs.items[i].name);
+  context->bound = false;
+  context_shape_state(context, inputs);
+  inputs_require_all(signature, inputs);
   context_adopt_shapes(context, inputs);
   DeviceScope scope;
   context_enter(context, &scope);
-  if (context->cuda)
-    outputs = host_io_run(context_staging(context), inputs);
-  else
-    evaluate(context, inputs);
+  const HostTensor *outputs = run_from_host(context, inputs, lent);
   context_leave(context, &scope);
   count_run(context);
-  for (int i = 0; i < context->signature->outputs.count; ++i)
-    context->public_results[i] = tensor_to_public(context->signature->outputs.items[i].name, &outputs[i]);
+  for (int i = 0; i < signature->outputs.count; ++i) {
+    context->public_results[i] = tensor_to_public(signature->outputs.items[i].name, &outputs[i]);
+    if (state_part_of_output(lent, i)) context->public_results[i].data = NULL;
+  }
   arena_close(scratch);
   *call->result = context->public_results;
 }

@@ -33,6 +33,25 @@ typedef struct TensorQuery {
   ferrule_tensor_info *info;
 } TensorQuery;
 
+typedef struct Steering {
+  const Plan *plan;
+  int input;
+  bool steers;
+} Steering;
+
+static void note_read(void *argument, Step *step) {
+  Steering *s = argument;
+  s->steers |= step_read_input(s->plan, step) == s->input;
+}
+
+static ferrule_role role_of(const Engine *engine, bool input, int index) {
+  const StateLayout *state = engine->signature->state;
+  if (input ? state_gives_input(state, index) : state_part_of_output(state, index) != NULL) return FERRULE_ROLE_STATE;
+  Steering s = {engine->plan, index, false};
+  if (input && engine->plan) plan_each_step(&engine->plan->main, note_read, &s);
+  return s.steers ? FERRULE_ROLE_STEERS : FERRULE_ROLE_DATA;
+}
+
 static void tensor_info(void *argument) {
   const TensorQuery *call = argument;
   api_require(call->engine, "engine");
@@ -44,7 +63,8 @@ static void tensor_info(void *argument) {
                                                    .dtype = (ferrule_dtype)port->type,
                                                    .rank = port->shape.rank,
                                                    .dims = call->engine->extents[call->side][call->index],
-                                                   .kind = port->kind});
+                                                   .kind = port->kind,
+                                                   .role = role_of(call->engine->engine, input, call->index)});
 }
 
 ferrule_status ferrule_engine_tensor_info(const ferrule_engine *engine, ferrule_side side, int32_t index,

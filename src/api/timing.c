@@ -161,6 +161,8 @@ static void time_context(void *argument) {
   Arena *arena = arena_open();
   Timing timing = {.arena = arena, .context = context, .kernel_index.arena = arena};
   timing.options = read_options(call->options, context->cuda);
+  if (context->state)
+    fail(FERRULE_INVALID_ARGUMENT, "timing would fill the context's state: time a context that has none");
   HostTensor *inputs = context_gather(arena, context, call->inputs, call->count);
   timing.seeded = call->count < context->signature->inputs.count;
   context_seed(arena, context, inputs);
