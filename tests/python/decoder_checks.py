@@ -1,13 +1,27 @@
 """What the tests of decoders share."""
 
+import os
+import subprocess
+import sys
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
+import pytest
 from harness import Feed, make_model
 from onnx import helper
 from seeded_decoders import Decoder, write_decoder
+
+
+def check_on_the_gpu(gpu, script, check, on_the_stand_in):
+    """Runs one of a module's checks in a process of its own, since one process has one driver."""
+    if gpu.device == "standin" and not on_the_stand_in:
+        pytest.skip("the stand-in takes too long over these kernels: run with --device cuda")
+    environment = gpu.environment | {"PYTHONPATH": os.pathsep.join(sys.path), "STANDIN_STRICT": "0"}
+    command = [sys.executable, script.__file__, check]
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
+    assert (done.returncode, done.stdout) == (0, "ok\n"), done.stderr
 
 
 def decoder_model(decoder: Decoder, folder: Path) -> onnx.ModelProto:

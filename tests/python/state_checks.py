@@ -52,9 +52,9 @@ class Conversation:
         assert self.state.lengths == [len(row) for row in self.history]
 
 
-def check_rows(options, decoder):
+def check_rows(options, decoder, prompt=(19,)):
     talk = Conversation(decoder, options, rows=4, capacity=27)
-    for row, count in enumerate([19, 2, 1]):
+    for row, count in (*((0, piece) for piece in prompt), (1, 2), (2, 1)):
         talk.say(1, count, row)
     talk.say(4, 1)
     talk.say(4, 1)
@@ -83,6 +83,11 @@ def check_rows(options, decoder):
 
 def check_plain(options):
     check_rows(options, Decoder(layers=1))
+
+
+def check_steps(options):
+    """No call has over 16 tokens, so only the kernels for decoding run."""
+    check_rows(options | {"guard": "off"}, Decoder(layers=1), prompt=(10, 9))
 
 
 def check_fused(options):

@@ -1,14 +1,9 @@
 """State that stays in place, and merged decoders."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import numpy as np
 import pytest
 import state_checks
-from decoder_checks import decoder_model, merged_decoder
+from decoder_checks import check_on_the_gpu, decoder_model, merged_decoder
 from harness import make_model, onnxruntime_outputs
 from onnx import helper
 from seeded_decoders import Decoder
@@ -16,25 +11,29 @@ from seeded_decoders import Decoder
 import ferrule
 from ferrule.errors import InvalidArgumentError
 
+pytestmark = pytest.mark.slow  # a library built with sanitizers cannot be loaded into Python
+
 
 @pytest.mark.parametrize("check", ["plain", "fused", "merged", "recurrent"])
 def test_on_the_cpu(check):
     getattr(state_checks, f"check_{check}")({"device": "cpu", "strict": True})
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("checks", ["plain", "merged capture", "recurrent"])
-def test_on_the_gpu(gpu, checks):
-    environment = gpu.environment | {"PYTHONPATH": os.pathsep.join(sys.path), "STANDIN_STRICT": "0"}
-    command = [sys.executable, Path(state_checks.__file__), *checks.split()]
-    done = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
-    assert (done.returncode, done.stdout) == (0, "ok\n"), done.stderr
+@pytest.mark.parametrize("check", ["steps", "capture", "plain", "fused", "merged", "recurrent"])
+def test_on_the_gpu(gpu, check):
+    check_on_the_gpu(gpu, state_checks, check, on_the_stand_in=check == "steps")
 
 
-@pytest.mark.slow
 def test_a_merged_decoder_writes_its_outputs_once_and_takes_its_flag_from_the_host(gpu, rng):
+    flags = "--arch", "sm_90", "--precision", "fp16", "--guard", "off", "--level", "0"
+    kernels = gpu.report("inspect", gpu.save(merged_decoder(rng)), *flags)["kernels"]
+    operands = [text for kernel in kernels for text in kernel["inputs"]]
+    assert operands and not [text for text in operands if "extent" in text or "bool" in text]
+
+
+def test_a_merged_decoder_without_state(ferrule, rng):
     model = merged_decoder(rng)
-    engine = gpu.build(model, "--precision", "fp16", "--guard", "off")
+    engine = ferrule.build(model, "--precision", "fp16")
     for flag in False, True:
         feed = {
             "x": rng.standard_normal((1, 1, 32), np.float32),
@@ -42,10 +41,8 @@ def test_a_merged_decoder_writes_its_outputs_once_and_takes_its_flag_from_the_ho
         }
         feed |= {value.name: rng.standard_normal((1, 2, 3, 16), np.float32) for value in model.graph.input[2:-1]}
         feed["has_past"] = np.array([flag])
-        for actual, expected in zip(gpu.run(engine, feed), onnxruntime_outputs(model, feed), strict=True):
+        for actual, expected in zip(ferrule.run(engine, feed), onnxruntime_outputs(model, feed), strict=True):
             np.testing.assert_allclose(actual, expected, atol=1e-2, strict=True)
-    operands = [text for kernel in gpu.report("inspect", engine)["kernels"] for text in kernel["inputs"]]
-    assert not [text for text in operands if "extent" in text or "bool" in text]
 
 
 def test_an_engine_with_state_is_verified_and_timed(tmp_path):

@@ -1,4 +1,4 @@
-"""Compares, checks, cleans, cuts and reduces ONNX models."""
+"""Compares, checks, cleans, cuts and reduces ONNX models, and generates text with them."""
 
 import argparse
 import ctypes
@@ -18,6 +18,7 @@ from onnx import ModelProto
 from .._native import Tensor, decode, encode, library
 from .._tensors import Array
 from ..errors import Error, InvalidArgumentError
+from . import _generate as generate
 from . import _graphs as graphs
 from . import check, compare, extract, reduce, sanitize
 
@@ -70,6 +71,10 @@ def parse_arguments() -> argparse.Namespace:
             add("--option", type=pair, action="append", default=[], metavar="NAME=VALUE", help="a build option")
         if name == "reduce":
             add("--check", metavar="COMMAND", help="exits non-zero for a failing {model}, whose {inputs} are an .npz")
+    text = "stream a language model's answer"
+    add = commands.add_parser("generate", help=text, description=text).add_argument
+    generate.add_arguments(add)
+    add("--option", type=pair, action="append", default=[], metavar="NAME=VALUE", help="a build option")
     arguments = parser.parse_args()
     for name, extents in getattr(arguments, "shape", ()):
         if extents != dict(arguments.shape)[name]:
@@ -109,13 +114,16 @@ def command_fails(command: str, model: ModelProto, inputs: dict[str, Array]) -> 
         return subprocess.run(words, capture_output=True, check=False).returncode != 0
 
 
-def comparing_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    options: dict[str, Any] = {
-        name: getattr(arguments, name) for name in ("device", "precision", "rtol", "atol", "layers")
-    }
+def build_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    options: dict[str, Any] = {"device": arguments.device, "precision": arguments.precision}
     for name, value in arguments.option:
         options[name] = value if name in ("precision", "device") else [*options.get(name, []), value]
-    return {**options, "shapes": dict(arguments.shape)}
+    return options
+
+
+def comparing_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    limits = {name: getattr(arguments, name) for name in ("rtol", "atol", "layers")}
+    return {**build_options(arguments), **limits, "shapes": dict(arguments.shape)}
 
 
 def one_line(text: str) -> str:
@@ -152,6 +160,8 @@ def print_comparison(arguments: argparse.Namespace) -> int:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.command == "generate":
+        return generate.print_answer(arguments, build_options(arguments))
     if arguments.command == "compare":
         return print_comparison(arguments)
     if arguments.command == "check":
@@ -181,6 +191,8 @@ def main() -> int:
     except (Error, OSError, ImportError) as error:
         print(*(f"ferrule-tools: {one_line(line)}" for line in str(error).split("\n")), sep="\n", file=sys.stderr)
         return 1
+    except KeyboardInterrupt:
+        return 130
 
 
 if __name__ == "__main__":
