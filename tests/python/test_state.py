@@ -25,7 +25,7 @@ def test_on_the_gpu(gpu, check):
 
 
 def test_a_merged_decoder_writes_its_outputs_once_and_takes_its_flag_from_the_host(gpu, rng):
-    flags = "--arch", "sm_90", "--precision", "fp16", "--guard", "off", "--level", "0"
+    flags = "--arch", "sm_90", "--precision", "fp16", "--guard", "off", "--level", "0", "--max-shape", "x=1x1x32"
     kernels = gpu.report("inspect", gpu.save(merged_decoder(rng)), *flags)["kernels"]
     operands = [text for kernel in kernels for text in kernel["inputs"]]
     assert operands and not [text for text in operands if "extent" in text or "bool" in text]
