@@ -120,3 +120,15 @@ def test_a_calibrated_engine_is_refused(gpu: Ferrule) -> None:
     engine = gpu.build(layer(weights_of(1)), "--precision", "int8", "--samples", "samples")
     done = gpu("refit", engine, "-o", gpu.new_path(), "--model", gpu.save(layer(weights_of(2))), status=1)
     assert "scales suit the old weights" in done.stderr
+
+
+def test_large_weights_wherever_the_file_has_them(ferrule: Ferrule, rng: np.random.Generator) -> None:
+    """A protobuf aligns nothing, and names of these lengths put the weights at each kind of offset."""
+    names, x = ["a", "bb", "ccc", "dddd"], rng.standard_normal((1, 128), np.float32)
+    old, new = ({name: rng.standard_normal((128, 128), np.float32) for name in names} for _ in range(2))
+    nodes = [node("MatMul", ["x", name], [f"y_{name}"]) for name in names]
+    cpu = ferrule.on("cpu")
+    engine = cpu.build(make_model(nodes, {"x": x}, [f"y_{name}" for name in names], old))
+    outputs = cpu.run(refit(cpu, engine, "--weights", archive(cpu, new)), {"x": x})
+    for name, y in zip(names, outputs, strict=True):
+        np.testing.assert_allclose(y, x @ new[name], atol=1e-4)

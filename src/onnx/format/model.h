@@ -21,6 +21,7 @@ typedef struct OnnxTensor {
   Bytes message;
   Bytes raw;                                 // its data is NULL if the elements are in the message's typed fields
   const struct OnnxTensor *values, *indices; // of a sparse one
+  Bytes stored;                              // where the file has `raw`, which may be an aligned copy
 } OnnxTensor;
 
 typedef struct OnnxType {

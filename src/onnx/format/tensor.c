@@ -119,6 +119,7 @@ OnnxTensor tensor_parse(Arena *arena, Bytes message, ExternalFiles *files) {
   if (tensor.raw.data && dtype_is_valid(tensor.type) && (int64_t)tensor.raw.size != stored_bytes(&tensor))
     fail(FERRULE_INVALID_MODEL, "it has %zu bytes of data, but its shape needs %" PRId64, tensor.raw.size,
          stored_bytes(&tensor));
+  tensor.stored = tensor.raw;
   tensor.raw = aligned_bytes(arena, &tensor);
   cleanup_pop(&note);
   return tensor;

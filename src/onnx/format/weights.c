@@ -38,7 +38,7 @@ static const char *spell(Arena *arena, int64_t type, int rank, const int64_t *di
 
 // Where the elements lie, if they lie as a HostTensor's do.
 static Bytes plain_data(const OnnxTensor *tensor) {
-  if (tensor->raw.data || tensor->values) return tensor->raw;
+  if (tensor->stored.data || tensor->values) return tensor->stored;
   for_each_field (field, tensor->message) {
     if ((field.number == FIELD_FLOATS || field.number == FIELD_DOUBLES) && field.type == WIRE_BYTES) return field.bytes;
   }
@@ -62,9 +62,9 @@ static void overwrite(Arena *arena, const OnnxTensor *old, const NamedTensor *gi
 
 // Tied weights may be one stretch of an external file.
 static void require_unshared(const Weights *weights, const Weight *replaced, TensorSet given) {
-  const Bytes a = replaced->tensor->raw;
+  const Bytes a = replaced->tensor->stored;
   vec_each (other, weights) {
-    const Bytes b = other->tensor->raw;
+    const Bytes b = other->tensor->stored;
     if (other == replaced || !a.data || !b.data || a.data >= b.data + b.size || b.data >= a.data + a.size) continue;
     bool agrees = false;
     for (int i = 0; i < given.count; ++i)
