@@ -13,7 +13,7 @@ def main() -> None:
     if not program:
         sys.exit(f"ferrule: {places[0]} is missing: install the package again, or run make")
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and the program would inherit that
-    os.execv(program, ["ferrule", *sys.argv[1:]])
+    os.execv(program, ["trtexec" if Path(sys.argv[0]).name == "trtexec" else "ferrule", *sys.argv[1:]])
 
 
 def tools() -> int:

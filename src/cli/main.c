@@ -35,6 +35,7 @@ static const Command trtexec = {"--onnx=MODEL", "[--fp16 ...]", "build and time,
 typedef struct Invocation {
   int count;
   char **arguments;
+  bool is_trtexec; // the program was run by that name
   const Command *command;
   Settings settings;
   bool passed;
@@ -73,6 +74,8 @@ static const Command *find_command(const char *name) {
   refuse_usage("unknown command %s; did you mean %s?", name, nearest->name);
 }
 
+static bool is_help_flag(const char *word) { return !strcmp(word, "--help") || !strcmp(word, "-h"); }
+
 // Answers a first argument that asks for help or the version.
 static bool answer_question(Arena *arena, int count, char **arguments) {
   const char *first = arguments[0];
@@ -80,7 +83,7 @@ static bool answer_question(Arena *arena, int count, char **arguments) {
     print_line("ferrule %s", ferrule_version());
     return true;
   }
-  if (strcmp(first, "help") != 0 && strcmp(first, "--help") != 0 && strcmp(first, "-h") != 0) return false;
+  if (strcmp(first, "help") != 0 && !is_help_flag(first)) return false;
   if (count > 1)
     print_help(arena, find_command(arguments[1]));
   else
@@ -102,6 +105,11 @@ static void perform(void *argument) {
   Settings *settings = &invocation->settings;
   char **arguments = invocation->arguments;
   arena_keep(settings->arena = arena_open());
+  if (invocation->is_trtexec && (!invocation->count || is_help_flag(arguments[0]))) {
+    print_help(settings->arena, &trtexec);
+    invocation->passed = true;
+    return;
+  }
   if (invocation->count < 1) refuse_usage("no command; ferrule --help lists them");
   if ((invocation->passed = answer_question(settings->arena, invocation->count, arguments))) return;
   int words = arguments[0][0] != '-';
@@ -140,6 +148,7 @@ int main(int count, char **arguments) {
   Invocation invocation = {
       .count = count - 1,
       .arguments = arguments + 1,
+      .is_trtexec = !strcmp(program_invocation_short_name, "trtexec"),
       .settings = {.profile_in_use = -1,
                    .top = -1,
                    .iterations = -1,

@@ -71,15 +71,17 @@ typedef struct Settings {
   int jobs;
 
   struct {
-    const char *load_engine, *export_output, *export_times, *export_profile, *export_layers;
+    const char *load_engine, *refit_model, *export_output, *export_times, *export_profile, *export_layers;
     Texts raw_inputs, raw_references;
-    Texts formats[2]; // by side
-    Vec(LibraryOption) pins;
+    Texts formats[2];        // by side
+    Vec(LibraryOption) pins; // each is a flag, a layer's name and a precision or NULL
+    const char *accuracy_algorithm;
+    double accuracy_threshold; // 0 if none is given
     const char *lowering_flag; // one that allows a narrower type than the model's
     bool strongly_typed, unconstrained;
     Numbers percentiles;
     int precision_rank, streams, averaged_runs;
-    bool skip_inference, dump_output, dump_layers;
+    bool skip_inference, dump_output, dump_layers, dump_profiles, dump_weights, dump_raw, dump_version;
   } trtexec;
 } Settings;
 

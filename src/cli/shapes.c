@@ -37,14 +37,18 @@ const char *infos_names(Arena *arena, TensorInfos infos) {
   return names;
 }
 
+bool wildcard_matches(const char *pattern, const char *name) {
+  const char *star = strchr(pattern, '*');
+  if (!star) return !strcmp(pattern, name);
+  size_t before = (size_t)(star - pattern), after = strlen(star + 1), length = strlen(name);
+  return length >= before + after && !strncmp(name, pattern, before) && !strcmp(name + length - after, star + 1);
+}
+
 // 0 for no match, 1 for one through a wildcard, 2 for an exact one.
 static int match_strength(const ShapeFlag *shape, TensorInfos inputs, int input) {
   const char *name = inputs.items[input].name, *pattern = shape->pattern;
   if (pattern ? !strcmp(pattern, name) : input == 0) return 2;
-  const char *star = pattern ? strchr(pattern, '*') : NULL;
-  if (!star) return 0;
-  size_t before = (size_t)(star - pattern), after = strlen(star + 1), length = strlen(name);
-  return length >= before + after && !strncmp(name, pattern, before) && !strcmp(name + length - after, star + 1);
+  return pattern && wildcard_matches(pattern, name);
 }
 
 const ShapeFlag *shapes_find(const Settings *settings, TensorInfos inputs, int input, ShapeRole role, int profile) {

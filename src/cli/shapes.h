@@ -10,6 +10,9 @@ void shapes_parse(Arena *arena, const char *text, ShapeFlag common, ShapeFlags *
 
 bool shape_equals(const ShapeFlag *shape, int rank, const int64_t *dims);
 
+// The pattern may hold one *.
+bool wildcard_matches(const char *pattern, const char *name);
+
 // Refuses a shape that names no input, has the wrong rank, or contradicts another.
 void shapes_check(const Settings *settings, TensorInfos inputs);
 

@@ -4,6 +4,7 @@
 
 #include "cli/files/ledger.h"
 #include "cli/terminal.h"
+#include "cli/trtexec/formats.h"
 #include "cli/trtexec/shape_tensors.h"
 
 static void destroy_options(void *options) { ferrule_options_destroy(options); }
@@ -133,9 +134,12 @@ Subject *subject_open(Arena *arena, const Settings *settings, const char *path, 
   vec_each (shape, &settings->shapes) {
     if (shape->pattern) subject_find_input(subject, shape->pattern);
   }
+  const bool is_laid_out = settings->command == for_trtexec && subject->engine;
+  if (is_laid_out) trtexec_declare_inputs(subject);
   if (settings->command == for_trtexec) trtexec_take_shape_tensors(subject);
   shapes_check(subject->settings, subject->inputs);
   subject->shapes = shapes_in_use(subject);
+  if (is_laid_out) trtexec_lay_out_shapes(subject);
   return subject;
 }
 
@@ -221,7 +225,8 @@ void subject_build(Subject *subject) {
   shapes_set_ranges(subject->settings, subject->inputs, subject->spans, subject->options);
   double start = seconds_now();
   if (shows_progress(subject->settings)) terminal_begin_work();
-  ferrule_status status = ferrule_build(subject->model, subject->options, &subject->engine);
+  ferrule_status status = subject->network ? ferrule_network_build(subject->network, subject->options, &subject->engine)
+                                           : ferrule_build(subject->model, subject->options, &subject->engine);
   if (status == FERRULE_OK) arena_defer(subject->arena, destroy_engine, subject->engine);
   subject_check_samples(subject);
   if (!shows_progress(subject->settings)) {
@@ -231,7 +236,18 @@ void subject_build(Subject *subject) {
   terminal_end_work();
   check_file(status, subject->path);
   subject->build_s = seconds_now() - start;
+  if (subject->network) trtexec_lay_out_shapes(subject);
   check_shapes_in_use(subject);
+}
+
+void subject_refit(Subject *subject, const ferrule_model *model, Tensors weights) {
+  terminal_begin_work();
+  ferrule_status status =
+      ferrule_engine_refit(subject->engine, model, weights.items, weights.count, subject->options, &subject->engine);
+  if (status == FERRULE_OK) arena_defer(subject->arena, destroy_engine, subject->engine);
+  terminal_end_work();
+  subject_check_samples(subject);
+  check_file(status, subject->path);
 }
 
 void subject_save(const Subject *subject, const char *path) {

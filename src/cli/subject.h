@@ -3,6 +3,7 @@
 
 #include "cli/json.h"
 #include "cli/shapes.h"
+#include "ferrule_network.h"
 
 typedef struct Subject {
   Arena *arena;
@@ -18,7 +19,8 @@ typedef struct Subject {
   Spans spans;            // shapes that the engine must take
   Error *sample_problem;  // why a sample could not be read during the build; NULL if none are read then
   double build_s, load_s;
-  Tensors shape_tensors; // the values that trtexec's --shapes gives
+  Tensors shape_tensors;    // the values that trtexec's --shapes gives
+  ferrule_network *network; // the model with the changes that trtexec's formats need; usually NULL
 } Subject;
 
 typedef enum FileKind { model_file, engine_file, either_file } FileKind;
@@ -38,6 +40,8 @@ void subject_check_samples(const Subject *subject);
 
 // Builds the engine, unless the file is one.
 void subject_build(Subject *subject);
+// Replaces the engine by one with these weights, and the rest from `model`, which may be NULL.
+void subject_refit(Subject *subject, const ferrule_model *model, Tensors weights);
 void subject_save(const Subject *subject, const char *path);
 
 // What ferrule_engine_describe says.

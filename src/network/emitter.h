@@ -28,6 +28,7 @@ struct Emitter {
   ferrule_layer *layer;
   const char *label; // for the names of nodes and of the values between them
   int first_node, parts;
+  const QuantOptions *quant; // of the build; NULL if there is none
 };
 
 // An input of the layer. An extent is -1 unless it is a constant.

@@ -182,6 +182,13 @@ static void set_range(Arena *arena, const ferrule_value *value, Options *options
     options_set(options, "dynamic_range", arena_printf(arena, "%s=%.9g", value->symbol, fmax(-ends[0], ends[1])));
 }
 
+// The layers read an input that is converted under another name, which a calibration cache does not have.
+static void pass_range_inside(Arena *arena, const NetworkPort *port, Options *options) {
+  const double limit =
+      options->quant.goal && !port_is_direct(port) ? quant_given_range(&options->quant, port->name) : 0;
+  if (limit) options_set(options, "dynamic_range", arena_printf(arena, "%s=%.9g", port->value->symbol, limit));
+}
+
 static void set_type(Arena *arena, const NetworkPort *port, const char *option, Options *options) {
   if (port->is_exchanged)
     options_set(options, option, arena_printf(arena, "%s=%s", port->name, dtype_name(port->outer)));
@@ -194,6 +201,7 @@ static void set_options(Draft *d, Options *options) {
            port->view.format ? "is not in the linear format" : "holds a shape");
     set_type(d->e.arena, port, "input_type", options);
     port_set_ranges(&d->e, port, options);
+    pass_range_inside(d->e.arena, port, options);
     set_range(d->e.arena, port->value, options);
   }
   vec_each (port, &d->outputs) set_type(d->e.arena, port, "output_type", options);
@@ -206,6 +214,7 @@ Model network_model(Arena *arena, ferrule_network *network, Options *options) {
   Draft d = {0};
   network->is_edited |= part_integer(&network->part, "narrow_integers", 0) != 0;
   begin_draft(&d, arena, network, true);
+  d.e.quant = &options->quant;
   set_pins(arena, network, options);
   Model model = network->source;
   if (network->is_edited) {

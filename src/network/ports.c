@@ -127,7 +127,7 @@ static bool is_operator(const ferrule_layer *layer, const char *kind) {
   return layer && !strcmp(layer->kind == &node_kind ? node_resembles(layer) : layer->kind->name, kind);
 }
 
-// What one step of an int8 port is worth: its range says, or else the quantising layer next to it.
+// What one step of an int8 port is worth: its range says, or the quantising layer next to it, or the build's options.
 static Name step_of(Emitter *e, const NetworkPort *port) {
   const Setting *range = part_find(&port->value->part, "range");
   const double *ends = range ? range->attribute.values : NULL;
@@ -137,9 +137,15 @@ static Name step_of(Emitter *e, const NetworkPort *port) {
     if (port->value->is_input && is_operator(*layer, "quantize") && (*layer)->inputs.items[0] == port->value)
       beside = *layer;
   }
-  if (!beside || beside->inputs.count < 2)
-    fail(FERRULE_INVALID_ARGUMENT, "'%s' is to be int8, but has no scale: give it a dynamic range", port->name);
-  return reshaped(e, cast_to(e, beside->inputs.items[1]->symbol, DTYPE_F32), constant_list(e, (List){0}));
+  if (beside && beside->inputs.count >= 2)
+    return reshaped(e, cast_to(e, beside->inputs.items[1]->symbol, DTYPE_F32), constant_list(e, (List){0}));
+  double limit = e->quant ? quant_given_range(e->quant, port->name) : 0;
+  if (!limit && e->quant && e->quant->timing_only) limit = 1;
+  if (!limit)
+    fail(FERRULE_INVALID_ARGUMENT,
+         "'%s' is to be int8, but has no scale: give it a dynamic range, or a calibration cache that has one",
+         port->name);
+  return constant_number(e, DTYPE_F32, limit / INT8_MAX);
 }
 
 static bool is_scaled(const NetworkPort *port) { return port->outer == DTYPE_I8 && dtype_is_float(port->inner); }

@@ -83,6 +83,9 @@ typedef struct Calibration {
 // (calibrate.c)
 Calibration *calibrate(Arena *arena, const QuantRequest *request);
 
+// The largest magnitude that the dynamic ranges or the cache give a tensor, or 0. (tensorrt_cache.c)
+double quant_given_range(const QuantOptions *options, const char *tensor);
+
 const char *method_name(Method method);
 const char *goal_name(QuantGoal goal);
 

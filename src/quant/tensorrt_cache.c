@@ -3,6 +3,7 @@
 #include <float.h>
 #include <math.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "ir/scalar_math.h"
 #include "quant/calibrator.h"
@@ -76,6 +77,21 @@ void cache_read(Calibrator *c, const char *path) {
     const GivenScale scale = {(double)entry->scale * INT8_MAX, entry->line};
     table_put_string(&c->given, entry->name, arena_copy(c->arena, &scale, sizeof scale));
   }
+}
+
+double quant_given_range(const QuantOptions *options, const char *tensor) {
+  double limit = 0;
+  vec_each (range, &options->ranges) {
+    if (!strcmp(range->tensor, tensor)) limit = range->limit;
+  }
+  if (limit > 0 || !options->cache || access(options->cache, F_OK)) return limit;
+  Arena *scratch = arena_open();
+  const Entries entries = parse(scratch, options->cache);
+  vec_each (entry, &entries) {
+    if (!strcmp(entry->name, tensor)) limit = (double)entry->scale * INT8_MAX;
+  }
+  arena_close(scratch);
+  return limit > 0 && limit <= FLT_MAX ? limit : 0;
 }
 
 void cache_check(const Calibrator *c, const char *path) {

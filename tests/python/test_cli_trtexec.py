@@ -2,6 +2,7 @@
 
 import json
 import re
+import subprocess
 from pathlib import Path
 from typing import Any
 
@@ -136,6 +137,10 @@ def test_flags_that_are_misspelt_or_idle(ferrule: Ferrule, onnx_flag: str) -> No
         "--exposeDMA",
         "--allowGPUFallback",
         "--useDLACore=-1",
+        "--memPoolSize=workspace:2g",
+        "--layerDeviceTypes=*:GPU",
+        "--layerPrecisions=*:int32",
+        "--allocationStrategy=runtime",
     ],
 )
 def test_idle_flags_say_so_and_change_nothing(ferrule: Ferrule, tmp_path: Path, onnx_flag: str, flag: str) -> None:
@@ -172,10 +177,37 @@ def test_bad_values_name_their_flag(ferrule: Ferrule, onnx_flag: str, flags: str
 
 def test_flags_that_cannot_be_ignored(ferrule: Ferrule, onnx_flag: str) -> None:
     flags = "--useDLACore=0 --safe --stripWeights --allowWeightStreaming --setPluginsToSerialize=p.so --sparsity=force"
-    for flag in *flags.split(), "--batch=8", "--maxBatch=8":
+    for flag in *flags.split(), "--batch=8", "--maxBatch=8", "--layerDeviceTypes=a:DLA", "--uff=m", "--markDebug=y":
         assert re.search(
             f"{flag.split('=')[0]}.* is not supported: ", trtexec(ferrule, onnx_flag, flag, status=1).stderr
         )
+
+
+IDLE_FLAGS = """
+--vc --excludeLeanRuntime --leanDLLPath=l.so --useRuntime=lean --tempdir=. --tempfileControls=in_memory:deny
+--ignoreParsedPluginLibs --pluginInstanceNorm --pi --asyncFileReader --nvtxMode=verbose --int4 --explicitPrecision
+--minShapesCalib=a:1x3 --optShapesCalib=a:1x3 --maxShapesCalib=a:1x3 --calibProfile=0 --heuristic --maxTactics=4
+--tilingOptimizationLevel=2 --l2LimitForTiling=-1 --decomposableAttentions=* --weightStreamingBudget=50%
+--useManagedMemory --persistentCacheRatio=0.5 --monitorMemory --noSpinWait --idleTime=1 --sleepTime=1 --timeRefit
+--adjustForDLA --reportCapabilityDLA --uint8AsymmetricQuantizationDLA --runtimePlatform=SameAsBuild
+"""
+REFUSED_FLAGS = """
+--runtimePlatform=WindowsAMD64 --buildDLAStandalone --consistency --restricted --safetyPlugins=p.so --serialized=n
+--dumpKernelText --remoteAutoTuningConfig=u --cpuOnly --stripAllWeights --weightless --deploy=d --model=m --output=y
+--uffInput=x,1,2,3 --uffNHWC --markUnfusedTensorsAsDebugTensors --saveDebugTensors=y:f --saveAllDebugTensors=raw
+--errorOnTimingCacheMiss --distributiveIndependence --enablePluginOverride --refPair=0 --tuneBuildRoutes=r
+--tuneBuildRouteFile=f --setBuildRoute=r --helpBuildRoute --tuningSearch=fast --tuningTimeOut=1 --tuningCacheFile=f
+--tuningResultFile=f --saveAllEngines --dryRun --continue
+"""
+
+
+def test_flags_of_what_ferrule_lacks(ferrule: Ferrule, onnx_flag: str) -> None:
+    idle = IDLE_FLAGS.split()
+    done = trtexec(ferrule.on("cpu"), onnx_flag, *idle, "--noCompilationCache", "--timeDeserialize")
+    assert re.findall(r"(--\w+) has no effect", done.stderr) == [flag.split("=")[0] for flag in idle]
+    assert "Throughput" not in done.stdout
+    for flag in REFUSED_FLAGS.split():
+        assert f"{flag.split('=')[0]} is not supported: " in trtexec(ferrule, onnx_flag, flag, status=1).stderr
 
 
 def test_formats_that_are_kept_or_refused(ferrule: Ferrule, onnx_flag: str) -> None:
@@ -183,9 +215,9 @@ def test_formats_that_are_kept_or_refused(ferrule: Ferrule, onnx_flag: str) -> N
     trtexec(ferrule, onnx_flag, *own, "--saveEngine=e")
     trtexec(ferrule, "--loadEngine=e", *own)
     for subject, flag, words in (
-        ("--loadEngine=e", "--outputIOFormats=fp16:chw", "'y' is float32 in e, which is already built"),
-        (onnx_flag, "--inputIOFormats=fp32:chw,fp32:chw4", "'b:0' cannot be made fp32:chw4"),
-        (onnx_flag, "--inputIOFormats=int8:chw", "input 'a' is float32, and cannot be made int8"),
+        ("--loadEngine=e", "--outputIOFormats=fp16:chw", "'y' is fp32:chw in e, which is already built"),
+        (onnx_flag, "--inputIOFormats=fp32:chw,fp32:chw4", "'b:0': the format chw4 needs a tensor of at least 3 axes"),
+        (onnx_flag, "--inputIOFormats=int8:chw", "'a' is to be int8, but has no scale"),
         (onnx_flag, "--outputIOFormats=bool:chw", "'y' cannot be made bool:chw"),
         (onnx_flag, "--outputIOFormats=fp16:chw,fp16:chw", "gives 2 formats"),
     ):
@@ -215,6 +247,35 @@ def test_changed_formats(gpu: Ferrule, tmp_path: Path, on_gpu: bool, own: Any, a
     y, ids = ferrule.run(tmp_path / "f.engine", feed)
     assert (y.dtype, y.tolist()) == (asked, (2 * table[::-1] + feed["x"]).tolist())
     assert (ids.dtype, ids.tolist()) == (np.int64, [1, 0])
+
+
+def test_layouts_and_scaled_formats(ferrule: Ferrule, tmp_path: Path, rng: np.random.Generator) -> None:
+    """Shapes are given in the model's order, and files hold the bytes that callers exchange."""
+    cpu, steps = ferrule.on("cpu"), rng.integers(-127, 128, (2, 3, 4, 5), np.int8)
+    x, gains = steps * np.float32(2 / 127), np.float32([1, -1, 0]).reshape(3, 1, 1)
+    nodes = [helper.make_node("Mul", ["x", "gains"], ["y"])]
+    model = cpu.save(make_model(nodes, {"x": x}, ["y"], {"gains": gains}, shapes={"x": ["n", 3, 4, 5]}))
+    (tmp_path / "cache").write_text(f"TRT-8601-EntropyCalibration2\nx: {np.float32(2 / 127).view(np.uint32):x}\n")
+    last = (0, 2, 3, 1)
+    for formats, options, given, expected in (
+        (["hwc", "chw"], [], x.transpose(last), x * gains),
+        (["fp32:chw", "fp16:hwc"], [], x, (x * gains).transpose(last).astype(np.float16)),
+        (
+            ["int8:hwc", "int8:chw"],
+            ["--calib=cache", "--dynamic-range=y=2"],
+            steps.transpose(last),
+            steps * np.int8(gains),
+        ),
+    ):
+        given.tofile(tmp_path / "x")
+        expected.tofile(tmp_path / "y")
+        flags = [f"--inputIOFormats={formats[0]}", f"--outputIOFormats={formats[1]}", "--shapes=x:2x3x4x5", *BRIEF]
+        flags += ["--loadInputs=x:x", "--loadRefOutputs=y:y"]
+        trtexec(
+            cpu, f"--onnx={model}", *flags, *options, "--maxShapes=x:3x3x4x5", "--minShapes=x:1x3x4x5", "--saveEngine=e"
+        )
+        trtexec(cpu, "--loadEngine=e", *flags)
+    assert "is int8:hwc in e" in trtexec(cpu, "--loadEngine=e", "--inputIOFormats=chw", status=1).stderr
 
 
 def test_half_formats_round_an_int8_engine(gpu: Ferrule, tmp_path: Path) -> None:
@@ -262,6 +323,41 @@ def test_reference_tolerances(ferrule: Ferrule, tmp_path: Path) -> None:
         trtexec(ferrule, *flags, tolerance, status=status)
 
 
+def test_accuracy_losses(ferrule: Ferrule, tmp_path: Path) -> None:
+    np.float32([3, 0]).tofile(tmp_path / "in")
+    np.float32([3, 4]).tofile(tmp_path / "out")
+    cpu = ferrule.on("cpu")
+    flags = [f"--onnx={cpu.save(identity([2]))}", "--loadInputs=x:in", "--loadRefOutputs=y:out", *BRIEF]
+    for algorithm, loss in ("l0", 0.5), ("l1", 2), ("l2", 8), ("lInf", 4), ("cos", 0.4):
+        done = trtexec(cpu, *flags, f"--accuracyAlgorithm={algorithm}", "--accuracyThreshold=3", status=int(loss >= 3))
+        assert f"Accuracy loss for tensor y: {loss} " in done.stdout
+
+
+def test_refits_and_dumps(ferrule: Ferrule, tmp_path: Path) -> None:
+    cpu, x = ferrule.on("cpu"), np.float32([[1, 2]])
+    nodes = [helper.make_node("Mul", ["x", "w"], ["a/y"])]
+    old, new = (cpu.save(make_model(nodes, {"x": x}, ["a/y"], {"w": x * gain})) for gain in (1, 5))
+    x.tofile(tmp_path / "in")
+    text = trtexec(
+        cpu, f"--onnx={old}", "--refit", "--dumpRefit", "--dumpOptimizationProfile", "--saveEngine=e", *BRIEF
+    ).stdout
+    assert "weight w: float32 1x2" in text and "x (profile 0): min=1x2, opt=1x2, max=1x2" in text
+    trtexec(cpu, "--loadEngine=e", f"--refitFromOnnx={new}", "--loadInputs=x:in", "--dumpRawBindingsToFile", *BRIEF)
+    assert np.fromfile(tmp_path / "a_y.output.1.2.fp32.raw", np.float32).tolist() == [5, 20]
+    again = ["--loadInputs=x:x.input.1.2.fp32.raw", "--dumpRawBindingsToFile"]
+    assert "would overwrite" in trtexec(cpu, "--loadEngine=e", *again, status=2).stderr
+    text = trtexec(cpu, "--loadEngine=e", "--getPlanVersionOnly").stdout
+    assert "created with Ferrule" in text and "Throughput" not in text
+
+
+def test_help_under_the_name_trtexec(ferrule: Ferrule) -> None:
+    for flags in [], ["--help"]:
+        done = subprocess.run(
+            ["trtexec", *flags], executable=ferrule.binary, capture_output=True, text=True, check=True
+        )
+        assert "--minShapes=" in done.stdout
+
+
 @pytest.mark.parametrize("start", [b"ftrt", b"ptrt"])
 def test_a_tensorrt_plan_is_recognised(ferrule: Ferrule, tmp_path: Path, start: bytes) -> None:
     (tmp_path / "model.bin").write_bytes(start + bytes(200))
@@ -288,6 +384,9 @@ def test_layer_precisions(gpu: Ferrule, tmp_path: Path) -> None:
     assert outputs("--fp16", pins, "--precisionConstraints=none") == half
     assert outputs("--fp16", pins, "--layerOutputTypes=*:fp16,/net/product:fp16") == exact
     assert outputs("--fp16", "--layerOutputTypes=/net/product:fp16+fp32") == exact
+    assert outputs("--fp16", "--layerPrecisions=/net/product:fp32,/net/product:fp16") == half
+    done = trtexec(gpu, product_flag(gpu), "--fp16", "--layerPrecisions=gone:fp32,/net/*:fp16", "--buildOnly")
+    assert re.findall("no layer named '(.*)'", done.stderr) == ["gone"]
 
 
 def test_timing_caches_and_compatibility(gpu: Ferrule, tmp_path: Path) -> None:

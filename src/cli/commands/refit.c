@@ -29,8 +29,6 @@ static Tensors read_weights(Arena *arena, Texts arguments) {
   return weights;
 }
 
-static void destroy_engine(void *engine) { ferrule_engine_destroy(engine); }
-
 bool command_refit(const Settings *settings) {
   Arena *arena = settings->arena;
   if (!settings->output) refuse_usage("refit needs -o ENGINE, the file to write");
@@ -41,13 +39,7 @@ bool command_refit(const Settings *settings) {
   feed_prepare(feed_open(subject, settings->inputs), true);
 
   double start = seconds_now();
-  terminal_begin_work();
-  ferrule_status status =
-      ferrule_engine_refit(subject->engine, model, weights.items, weights.count, subject->options, &subject->engine);
-  if (status == FERRULE_OK) arena_defer(arena, destroy_engine, subject->engine);
-  terminal_end_work();
-  subject_check_samples(subject);
-  check_file(status, subject->path);
+  subject_refit(subject, model, weights);
   double seconds = seconds_now() - start;
   subject_save(subject, settings->output);
   if (settings->json) {

@@ -48,8 +48,8 @@ static void enter(const Settings *settings, Entry entry) {
     const Entry *output = entry.flag ? &entry : known, *input = entry.flag ? known : &entry;
     refuse_usage("%s %s would overwrite what is being read: %s", output->flag, output->path, input->path);
   }
-  // Only `run` enters outputs after inputs. The threads of `test` thus change nothing here.
-  if (identity && !known && (entry.flag || settings->command == for_run)) {
+  // Only these two enter outputs after inputs. The threads of `test` thus change nothing here.
+  if (identity && !known && (entry.flag || settings->command & (for_run | for_trtexec))) {
     entry.path = arena_string(settings->arena, entry.path);
     table_put_string(&ledger->entries, identity, arena_copy(settings->arena, &entry, sizeof entry));
   }

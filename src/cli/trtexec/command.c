@@ -4,20 +4,20 @@
 #include <string.h>
 
 #include "cli/commands/commands.h"
-#include "cli/commands/compare.h"
 #include "cli/commands/description.h"
 #include "cli/commands/timing.h"
 #include "cli/files/feed.h"
 #include "cli/files/ledger.h"
 #include "cli/flag.h"
 #include "cli/terminal.h"
+#include "cli/trtexec/accuracy.h"
 #include "cli/trtexec/formats.h"
+#include "cli/trtexec/pins.h"
 #include "cli/trtexec/reports.h"
 
 enum { MAX_STREAMS = 256 };
 
 static const ferrule_timing_options default_timing = {.iterations = 10, .duration_ms = 3000, .warm_up_ms = 200};
-static const double default_tolerance = 1e-5;
 
 // Reads "NAME:FILE", the raw bytes of one of `tensors`. Names and paths may both hold colons.
 static ferrule_tensor read_raw(Arena *arena, const char *flag, const char *argument, Tensors tensors) {
@@ -64,21 +64,20 @@ static bool report_outputs(const Subject *subject, ferrule_context *context, Ten
   Arena *arena = subject->arena;
   const Settings *settings = subject->settings;
   Texts references = settings->trtexec.raw_references;
-  if (!settings->trtexec.dump_output && !settings->trtexec.export_output && !references.count) return true;
+  if (!settings->trtexec.dump_output && !settings->trtexec.export_output && !settings->trtexec.dump_raw &&
+      !references.count)
+    return true;
   Tensors outputs = subject_run(subject, context, inputs);
   if (settings->trtexec.dump_output) trtexec_print_outputs(arena, outputs);
   if (settings->trtexec.export_output) trtexec_export_outputs(arena, settings->trtexec.export_output, outputs);
-  Tolerance tolerance = {settings->rtol >= 0 ? settings->rtol : default_tolerance,
-                         settings->atol >= 0 ? settings->atol : default_tolerance};
+  if (settings->trtexec.dump_raw) {
+    trtexec_export_raw(settings, "input", inputs);
+    trtexec_export_raw(settings, "output", outputs);
+  }
   bool passed = true;
   for (int i = 0; i < references.count; i++) {
     ferrule_tensor expected = read_raw(arena, "--loadRefOutputs", references.items[i], outputs);
-    const char *difference = compare_tensors(arena, tensors_find(outputs, expected.name), &expected, tolerance);
-    if (difference)
-      print_error(difference);
-    else
-      print_line("Output %s matches its reference.", expected.name);
-    passed &= !difference;
+    passed &= trtexec_is_accurate(settings, tensors_find(outputs, expected.name), &expected);
   }
   return passed;
 }
@@ -151,14 +150,7 @@ static const Settings *settle_types(const Settings *given) {
   *settings = *given;
   const char *lowering = given->trtexec.pins.count ? given->trtexec.pins.items[0].flag : given->trtexec.lowering_flag;
   if (given->trtexec.strongly_typed && lowering) refuse_usage("%s cannot go with --stronglyTyped", lowering);
-  if (given->trtexec.unconstrained && given->trtexec.pins.count)
-    warn("%s has no effect under --precisionConstraints=none", lowering);
-  // A named layer outranks a wildcard wherever it stands, and the library lets the last match win.
-  for (int named = 0; named < 2 && !given->trtexec.unconstrained; named++)
-    for (int i = 0; i < given->trtexec.pins.count; i++) {
-      const LibraryOption pin = given->trtexec.pins.items[i];
-      if (named == !strchr(pin.value, '*')) vec_push(given->arena, &settings->options, pin);
-    }
+  trtexec_settle_pins(settings);
   return settings;
 }
 
@@ -175,6 +167,20 @@ static void relax_precision(const Settings *settings) {
   }
 }
 
+static void report_engine(const Subject *subject) {
+  Arena *arena = subject->arena;
+  const Settings *settings = subject->settings;
+  const json_t *description = subject_describe(subject);
+  if (settings->trtexec.dump_version) print_line("Plan was created with Ferrule %s", text_of(description, "version"));
+  if (settings->trtexec.dump_profiles) trtexec_print_profiles(arena, description);
+  if (settings->trtexec.dump_weights) trtexec_print_weights(arena, description);
+  if (settings->trtexec.dump_layers) {
+    print_line("Layer Information:");
+    print_kernels(arena, description);
+  }
+  if (settings->trtexec.export_layers) trtexec_export_layers(arena, settings->trtexec.export_layers, description);
+}
+
 bool command_trtexec(const Settings *settings) {
   settings = settle_types(settings);
   Arena *arena = settings->arena;
@@ -182,9 +188,12 @@ bool command_trtexec(const Settings *settings) {
   if (!source) refuse_usage("give --onnx=MODEL or --loadEngine=ENGINE");
   if (settings->trtexec.streams > MAX_STREAMS) refuse_usage("at most %d streams can be timed", MAX_STREAMS);
   if (engine && settings->model) warn("--onnx has no effect beside --loadEngine");
+  if (settings->trtexec.accuracy_algorithm && settings->trtexec.accuracy_threshold <= 0)
+    refuse_usage("--accuracyAlgorithm needs an --accuracyThreshold above 0");
   ledger_read(settings, settings->model);
   relax_precision(settings);
   Subject *subject = subject_open(arena, settings, source, engine ? engine_file : model_file);
+  trtexec_warn_of_idle_pins(subject);
   trtexec_apply_formats(subject, FERRULE_INPUT);
   trtexec_apply_formats(subject, FERRULE_OUTPUT);
   Feed *feed = feed_open(subject, settings->inputs);
@@ -192,14 +201,11 @@ bool command_trtexec(const Settings *settings) {
   feed_prepare(feed, true);
   subject_build(subject);
   print_line("Engine %s in %f sec.", engine ? "loaded" : "built", subject->build_s + subject->load_s);
+  if (settings->trtexec.refit_model)
+    subject_refit(subject, model_open(arena, settings, settings->trtexec.refit_model), (Tensors){0});
   if (settings->output) subject_save(subject, settings->output);
-  if (settings->trtexec.dump_layers) {
-    print_line("Layer Information:");
-    print_kernels(arena, subject_describe(subject));
-  }
-  if (settings->trtexec.export_layers)
-    trtexec_export_layers(arena, settings->trtexec.export_layers, subject_describe(subject));
-  if (settings->trtexec.skip_inference) return true;
+  report_engine(subject);
+  if (settings->trtexec.skip_inference || settings->trtexec.dump_version) return true;
 
   ferrule_context *context = subject_context(subject);
   Tensors inputs = gather_inputs(subject, context, given);

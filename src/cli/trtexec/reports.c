@@ -1,12 +1,15 @@
 #include "cli/trtexec/reports.h"
 
+#include <ctype.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "cli/commands/timing.h"
+#include "cli/files/ledger.h"
 #include "cli/flag.h"
 #include "cli/terminal.h"
+#include "cli/trtexec/formats.h"
 
 typedef struct Interval {
   const char *title, *start, *end, *exported_start, *exported_end, *exported_length;
@@ -181,4 +184,34 @@ void trtexec_export_outputs(Arena *arena, const char *path, Tensors outputs) {
     json_put(entry, "values", json_incref(values_of(arena, output, false)));
   }
   json_save(arena, path, entries);
+}
+
+void trtexec_export_raw(const Settings *settings, const char *side, Tensors tensors) {
+  Arena *arena = settings->arena;
+  vec_each (tensor, &tensors) {
+    const char *extents = json_joined(arena, json_owned(arena, json_shape(tensor->rank, tensor->dims)), ".");
+    char *path = arena_printf(arena, "%s.%s.%s.%s.raw", tensor->name, side, extents, trtexec_type_name(tensor->dtype));
+    for (char *at = path; *at; at++)
+      if (!isalnum((unsigned char)*at) && !strchr("._-,", *at)) *at = '_';
+    ledger_write(settings, "--dumpRawBindingsToFile", path);
+    file_replace(path, &(Bytes){tensor->data, tensor_bytes(tensor)}, 1, false);
+    print_line("Wrote %s", path);
+  }
+}
+
+void trtexec_print_profiles(Arena *arena, const json_t *description) {
+  for_each_json (profile, json_object_get(description, "profiles"))
+    for_each_json (range, profile)
+      print_line("Model input %s (profile %zu): min=%s, opt=%s, max=%s", text_of(range, "name"), profile_index,
+                 json_shape_text(arena, json_object_get(range, "min")),
+                 json_shape_text(arena, json_object_get(range, "opt")),
+                 json_shape_text(arena, json_object_get(range, "max")));
+}
+
+void trtexec_print_weights(Arena *arena, const json_t *description) {
+  const json_t *weights = json_object_get(description, "weights");
+  if (!json_is_array(weights)) warn("--dumpRefit: the engine was not built with --refit");
+  for_each_json (weight, weights)
+    print_line("Refittable weight %s: %s %s", text_of(weight, "name"), text_of(weight, "dtype"),
+               json_shape_text(arena, json_object_get(weight, "shape")));
 }
