@@ -31,3 +31,6 @@ endforeach()
 target_include_directories(test_driver_abi SYSTEM PRIVATE /usr/local/cuda/include)
 
 include(${CMAKE_CURRENT_LIST_DIR}/fuzz/fuzz.cmake)
+if(TARGET nvinfer_10 AND NOT FERRULE_SANITIZE)
+  include(${CMAKE_CURRENT_LIST_DIR}/tensorrt/tensorrt.cmake)
+endif()

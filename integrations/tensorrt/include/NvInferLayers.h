@@ -530,7 +530,7 @@ public:
   bool setNormalizationQuantizeScale(ITensor &scale) noexcept { return setInput(4, scale); }
   ITensor *getMask() const noexcept { return getInput(3); }
   ITensor *getNormalizationQuantizeScale() const noexcept { return getInput(4); }
-  IAttention *getAttention() noexcept { return this; }
+  IAttention *getAttention() const noexcept { return const_cast<IAttention *>(this); }
 
   bool setQueryForm(AttentionIOForm form) noexcept { return form == getQueryForm() || refuse("setQueryForm"); }
   bool setKeyValueForm(AttentionIOForm form) noexcept { return form == getQueryForm() || refuse("setKeyValueForm"); }

@@ -1,0 +1,11 @@
+# Programs and plugins in TensorRT's styles. They need no more than the C++11 that its headers promise.
+add_executable(tensorrt_programs_10 ${CMAKE_CURRENT_LIST_DIR}/programs.cpp)
+add_executable(tensorrt_programs_8 ${CMAKE_CURRENT_LIST_DIR}/programs.cpp)
+add_library(tensorrt_plugins MODULE ${CMAKE_CURRENT_LIST_DIR}/plugins.cpp)
+target_link_libraries(tensorrt_programs_10 PRIVATE nvinfer_10 ferrule)
+target_link_libraries(tensorrt_programs_8 PRIVATE nvinfer_8 ferrule)
+target_link_libraries(tensorrt_plugins PRIVATE nvinfer_10 ferrule)
+foreach(target tensorrt_programs_10 tensorrt_programs_8 tensorrt_plugins)
+  target_compile_options(${target} PRIVATE -O0)
+  set_target_properties(${target} PROPERTIES CXX_STANDARD 11 RUNTIME_OUTPUT_DIRECTORY tests LIBRARY_OUTPUT_DIRECTORY tests)
+endforeach()
