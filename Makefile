@@ -20,7 +20,7 @@ COMPILED = $(filter-out $(if $(ONNXRUNTIME_ROOT)$(wildcard .venv/onnxruntime),,i
 # The C++ library is compiled, and linted, as one file.
 ALL_CXX = $(BUILD)/CMakeFiles/nvinfer_10.dir/Unity/unity_0_cxx.cxx
 
-.PHONY: all onnxruntime triton tensorrt everything test cluster-test sanitize race fuzz coverage gpu-test bench models demo lint format install clean
+.PHONY: all onnxruntime triton tensorrt wheel everything test cluster-test sanitize race fuzz coverage gpu-test bench models demo lint format install clean
 
 all:
 	@$(SETUP) build
@@ -40,6 +40,13 @@ tensorrt: all
 	@$(SETUP) c++
 	@$(call configure,$(BUILD))
 	cmake --build $(BUILD) -j $(JOBS) --target tensorrt_folders
+
+# A manylinux wheel in dist, with the ONNX Runtime provider.
+wheel:
+	@$(SETUP) build
+	@$(SETUP) onnxruntime
+	@$(call python_packages,wheel)
+	tools/build_wheel.sh $(PYTHON) dist
 
 # The product, its examples, its tests and the stand-in driver.
 everything:

@@ -83,7 +83,7 @@ class Build:
 
     def screen(self) -> None:
         config, warn = self.config, self.builder._warn
-        refused: list[object] = list(filter(config.get_flag, REFUSED))
+        refused: list[object] = [flag for flag in REFUSED if config.get_flag(flag)]
         refused += {config.engine_capability, config.runtime_platform} - {
             EngineCapability.STANDARD,
             RuntimePlatform.SAME_AS_BUILD,

@@ -98,7 +98,9 @@ class IExecutionContext(Reporting):
     def set_optimization_profile_async(self, profile_index: int, stream_handle: Any = 0) -> bool:
         return self._succeeds(self._select, profile_index)
 
-    active_optimization_profile = property(lambda self: self._profile, set_optimization_profile_async)
+    active_optimization_profile = property(
+        lambda self: self._profile, lambda self, profile: self.set_optimization_profile_async(profile)
+    )
 
     # ---- Shapes ----
 
@@ -391,7 +393,7 @@ class IExecutionContext(Reporting):
     def get_debug_state(self, name: str) -> bool:
         return False
 
-    unfused_tensors_debug_state = property(lambda _: False, set_all_tensors_debug_state)
+    unfused_tensors_debug_state = property(lambda _: False, lambda self, on: self.set_all_tensors_debug_state(on))
 
     def set_communicator(self, communicator: Any) -> bool:
         return self._refuse("set_communicator")

@@ -46,4 +46,4 @@ def host_bytes(address: int, size: int, what: str) -> Array:
     finally:
         os.close(reader)
         os.close(writer)
-    return np.frombuffer((ctypes.c_char * size).from_address(address), np.uint8)
+    return np.frombuffer(memoryview((ctypes.c_char * size).from_address(address)), np.uint8)

@@ -269,7 +269,7 @@ class EngineInspector(Reporting):
 
     def __init__(self, engine: ICudaEngine) -> None:
         self._inherit(engine)
-        self._report_of_layers = take_json(create(library.ferrule_engine_describe_layers, engine.native.handle))
+        self._report_of_layers: Any = take_json(create(library.ferrule_engine_describe_layers, engine.native.handle))
 
     def get_layer_information(self, layer_index: int, format: e.LayerInformationFormat) -> str:
         layer = self._report_of_layers["Layers"][layer_index]
