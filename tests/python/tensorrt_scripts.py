@@ -131,6 +131,7 @@ class Allocator(trt.IOutputAllocator):
 
 def infer_by_name(engine: Any, inputs: dict[str, Array]) -> dict[str, Array]:
     context, allocator = engine.create_execution_context(), Allocator()
+    assert context.set_all_tensors_debug_state(True) and context.set_debug_listener(object())  # as Polygraphy does
     for name in engine:
         if name not in inputs:
             assert context.set_output_allocator(name, allocator)

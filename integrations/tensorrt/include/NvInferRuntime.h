@@ -299,13 +299,14 @@ public:
   void setAuxStreams(cudaStream_t *, int32_t) noexcept {}
   IRuntimeConfig *getRuntimeConfig() const noexcept { return nullptr; }
 
+  // No engine has debug tensors, so a listener is never called.
+  FERRULE_REMEMBER(bool, IDebugListener *, DebugListener, nullptr)
+  bool setAllTensorsDebugState(bool) noexcept { return true; }
+  bool setUnfusedTensorsDebugState(bool) noexcept { return true; }
+
   // These are not supported.
-  bool setDebugListener(IDebugListener *listener) noexcept { return !listener || refuse("setDebugListener"); }
   bool setTensorDebugState(char const *, bool on) noexcept { return !on || refuse("setTensorDebugState"); }
-  bool setAllTensorsDebugState(bool on) noexcept { return !on || refuse("setAllTensorsDebugState"); }
-  bool setUnfusedTensorsDebugState(bool on) noexcept { return !on || refuse("setUnfusedTensorsDebugState"); }
   bool setCommunicator(void *) noexcept { return refuse("setCommunicator"); }
-  IDebugListener *getDebugListener() noexcept { return nullptr; }
   bool getDebugState(char const *) const noexcept { return false; }
   bool getUnfusedTensorsDebugState() const noexcept { return false; }
 };

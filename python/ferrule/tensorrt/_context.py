@@ -373,22 +373,25 @@ class IExecutionContext(Reporting):
     def get_shape(self, binding: int) -> list[int]:
         return list(self._guarded((), lambda: self._current(self._shape_port(binding).name, TO_NETWORK)))
 
-    # ---- An engine here uses one stream, and has no debug tensors. ----
+    # ---- An engine here takes no streams, and has no debug tensors, so a listener is never called. ----
+
+    _debug_listener: Any = None
 
     def set_aux_streams(self, aux_streams: Sequence[Any]) -> None:
         pass
 
     def set_debug_listener(self, listener: Any) -> bool:
-        return listener is None or self._refuse("set_debug_listener")
+        self._debug_listener = listener
+        return True
 
-    def get_debug_listener(self) -> None:
-        return None
+    def get_debug_listener(self) -> Any:
+        return self._debug_listener
 
     def set_tensor_debug_state(self, name: str, flag: bool) -> bool:
         return not flag or self._refuse("set_tensor_debug_state")
 
     def set_all_tensors_debug_state(self, flag: bool) -> bool:
-        return not flag or self._refuse("set_all_tensors_debug_state")
+        return True
 
     def get_debug_state(self, name: str) -> bool:
         return False
