@@ -442,8 +442,8 @@ int main(void) {
       UNIT_TEST(other_seeds_are_tried_until_the_model_takes_them),
       UNIT_TEST(samples_are_used_where_they_fit),
       UNIT_TEST(the_full_guard_runs_the_ends_of_the_range),
-      UNIT_TEST(a_large_batch_is_checked_on_a_few_rows),
-      UNIT_TEST(repeated_rows_check_a_whole_batch_even_if_the_model_mixes_them),
+      SLOW_TEST(a_large_batch_is_checked_on_a_few_rows),
+      SLOW_TEST(repeated_rows_check_a_whole_batch_even_if_the_model_mixes_them),
       UNIT_TEST(a_damaged_or_stale_reference_only_costs_time),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);

@@ -13,6 +13,11 @@ void unit_run(void **state) {
   if (!attempt(run_with_arena, *state, &error)) assert_string_equal(error.message, "(no failure)");
 }
 
+void unit_skip(void **state) {
+  (void)state;
+  skip();
+}
+
 void assert_fails(void (*body)(void *), void *argument, ferrule_status status, const char *text) {
   Error error = {0};
   assert_false(attempt(body, argument, &error));

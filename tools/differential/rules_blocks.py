@@ -1,6 +1,7 @@
 """Rules for the blocks whose kernels the tuner may merge: each as networks have it, or with one detail changed."""
 
 import math
+from typing import Any
 
 from .builder import F32, Builder, fixed, rule
 from .case import Value
@@ -91,7 +92,8 @@ def pooled_layer(g: Builder) -> Value:
     y = g.rounds("Conv", activate(g, x), w, pads=[tap // 2 for tap in taps] * 2)
     y = epilogue(g, y, per_channel=True) if g.chance(0.4) else activate(g, y)
     kernel = [g.choice([2, 2, 2, 1]) for _ in range(rank)]
-    changed = g.choice([{}, {}, {}, {}, {"strides": [1] * rank}, {"ceil_mode": 1}])
+    changes: list[dict[str, Any]] = [{}, {}, {}, {}, {"strides": [1] * rank}, {"ceil_mode": 1}]
+    changed = g.choice(changes)
     pooled = g.rounds(g.choice(["MaxPool", "AveragePool"]), y, kernel_shape=kernel, **{"strides": kernel} | changed)
     pooled = epilogue(g, pooled, per_channel=True) if g.chance(0.4) else pooled
     return g.rounds("Add", pooled, g.reduce("ReduceMean", y, list(range(2, y.rank)))) if g.chance(0.3) else pooled
