@@ -209,8 +209,9 @@ private:
       shapes[i] = batchShape(input, calibrator);
       tensors[i] = {names[i] = input.getName(), toFerrule(input.getType()), shapes[i].rank, shapes[i].dims, nullptr};
     }
+    int batches = 0;
     for (std::vector<void *> addresses(count);
-         calibrator.getBatch(addresses.data(), names.data(), static_cast<int32_t>(count));) {
+         calibrator.getBatch(addresses.data(), names.data(), static_cast<int32_t>(count)); ++batches) {
       std::vector<std::vector<char>> copies(count);
       for (size_t i = 0; i < count; ++i) {
         if (!addresses[i]) throw Failure("the calibrator gave no address for input " + quoted(names[i]));
@@ -220,6 +221,7 @@ private:
       }
       check(ferrule_options_add_sample(mOptions.get(), tensors.data(), static_cast<int32_t>(count)));
     }
+    if (!batches) throw Failure("the calibrator gave neither a cache nor a batch");
   }
 
   // Returns the calibrator, if it is owed the cache that the build will write.

@@ -245,6 +245,12 @@ static int64_t usual_channel_axis(const ferrule_layer *layer) {
   return max_i64(layer->inputs.items[0]->shape.rank - network_lead(layer->part.network) - 3, 0);
 }
 
+// The row of the attribute that says which operation an ONNX node is, if `name` is that attribute; else NULL.
+static const Property *operation_row(const ferrule_layer *layer, const char *name) {
+  if (strcmp(name, "op") != 0 && strcmp(name, "activation_type") != 0 && strcmp(name, "pooling_type") != 0) return NULL;
+  return node_choice(layer) ? property_find(layer_kind_find(node_resembles(layer))->properties, NULL, name) : NULL;
+}
+
 ferrule_attribute layer_get(ferrule_layer *layer, const char *name) {
   enum { MOST_ORDERED_AXES = 8 };
   Arena *arena = layer->part.network->arena;
@@ -252,6 +258,11 @@ ferrule_attribute layer_get(ferrule_layer *layer, const char *name) {
   if (!strcmp(name, "name")) return text_attribute("name", layer_name(layer));
   if (!strcmp(name, "kind")) return text_attribute("kind", is_node ? node_resembles(layer) : layer->kind->name);
   if (!strcmp(name, "op_type")) return text_attribute("op_type", is_node ? layer->node.op_type : "");
+  const Property *operation = is_node ? operation_row(layer, name) : NULL;
+  if (operation) {
+    const ferrule_attribute choice = text_attribute(operation->name, node_choice(layer));
+    return integer_attribute(arena, operation->name, choice_number(operation, &choice));
+  }
   if (!strcmp(name, "padding_nd")) name = "pre_padding";
   Cleanup note;
   note_push(&note,
@@ -275,6 +286,8 @@ ferrule_attribute value_get(ferrule_value *value, const char *name) {
   if (!strcmp(name, "name")) return text_attribute("name", value_name(value));
   if (!strcmp(name, "is_input")) return integer_attribute(arena, "is_input", value->is_input);
   if (!strcmp(name, "is_output")) return integer_attribute(arena, "is_output", value_is_output(value));
+  if (!strcmp(name, "is_shape_tensor"))
+    return integer_attribute(arena, "is_shape_tensor", value_is_shape_tensor(value));
   if (!strcmp(name, "type")) return integer_attribute(arena, "type", port_outer_type(value));
   if (strcmp(name, "shape") != 0) return plain_get(&value->part, property_find(value_properties, NULL, name), name);
   const OnnxType type = port_declared(arena, value);

@@ -177,6 +177,8 @@ const LayerKind *layer_kind_find(const char *name); // or fails
 extern const LayerKind node_kind;
 // What TensorRT's parser would make of an ONNX node.
 const char *node_resembles(const ferrule_layer *layer);
+// The operation of that layer, such as "prod" for Mul; or NULL.
+const char *node_choice(const ferrule_layer *layer);
 ferrule_layer *network_add_node(ferrule_network *network, const char *domain, const char *op_type, int opset,
                                 ferrule_value *const *inputs, int input_count, int output_count);
 ferrule_layer *network_add_plugin(ferrule_network *network, const char *name, const ferrule_tensor *fields,
@@ -196,6 +198,11 @@ void value_resolve(ferrule_value *value);
 void value_require(ferrule_value *value);
 void layer_changed(ferrule_layer *layer);
 void network_forget_sketch(ferrule_network *network);
+
+// ---- shape_tensors.c ----
+
+// Whether it is a few integers that a shape depends on.
+bool value_is_shape_tensor(ferrule_value *value);
 
 // ---- model.c ----
 

@@ -219,7 +219,7 @@ def calibrators_and_caches() -> None:
             return self.cache or None
 
         def write_calibration_cache(self, cache: Any) -> None:
-            self.cache = bytes(cache)
+            self.cache = cache.tobytes()
 
     builder, network, config = parsed(model := model_of())
     add_profile(builder, config, 2, 2)
@@ -365,6 +365,9 @@ def shape_tensors() -> None:
 def layers_after_a_model() -> None:
     """The usual way to add NMS to a detector."""
     builder, network, config = parsed(model_of("net (float[1, 3, 6] x) => (float[1, 3, 6] y) { y = Relu(x) }"))
+    relu = network.get_layer(0)
+    relu.__class__ = trt.IActivationLayer
+    assert relu.type == trt.ActivationType.RELU and "type" in dir(relu) and "alpha" not in dir(relu)
     network.unmark_output(y := network.get_output(0))
     parts = [network.add_slice(y, (0, 0, at), (1, 3, size), (1, 1, 1)).get_output(0) for at, size in ((0, 4), (4, 2))]
     creator = trt.get_plugin_registry().get_plugin_creator("EfficientNMS_TRT", "1", "")

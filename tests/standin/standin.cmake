@@ -24,6 +24,7 @@ add_dependencies(standin_nvrtc standin_cuda)
 
 add_library(standin_cudart SHARED ${here}/cudart.c)
 target_link_libraries(standin_cudart PRIVATE standin_cuda)
+target_link_options(standin_cudart PRIVATE LINKER:-Bsymbolic-functions) # PyTorch loads the real one beside it
 set_target_properties(standin_cudart PROPERTIES OUTPUT_NAME cudart LIBRARY_OUTPUT_DIRECTORY standin)
 
 foreach(library standin_cuda standin_nvrtc)

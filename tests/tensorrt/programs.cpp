@@ -144,6 +144,7 @@ void bindings(char const *model) {
   Build build;
   build.parse(model);
   build.config->setMaxWorkspaceSize(1 << 20);
+  EXPECT(static_cast<IElementWiseLayer *>(build.network->getLayer(1))->getOperation() == ElementWiseOperation::kPROD);
   ITensor &product = *build.network->getOutput(0);
   build.network->unmarkOutput(product);
   product.setName("product");
@@ -214,6 +215,12 @@ void calibration(char const *model) {
     EXPECT(inferRows(*own(build.engine()->createExecutionContext()), {1, 2}, 2) == Floats({2, 6}));
     EXPECT(calibrator.batches == 3 && calibrator.cache.find("\nx: 3f800000\n") != std::string::npos);
   }
+  calibrator.cache.clear();
+  Build spent;
+  spent.parse(model);
+  spent.config->setFlag(BuilderFlag::kINT8);
+  spent.config->setInt8Calibrator(&calibrator);
+  EXPECT(!spent.builder->buildSerializedNetwork(*spent.network, *spent.config) && logger.said("neither a cache nor"));
 }
 
 // The results of the layers are tested through Python. This shows that each call reaches its layer.
@@ -280,6 +287,13 @@ void layers(char const *) {
   GIVES(n.addRotaryEmbedding(x, floats(Dims3(1, 6, 3), 18), floats(Dims3(1, 6, 3), 18), false, 0), 1, 4, 6, 6);
   GIVES(n.addKVCacheUpdate(x, floats(Dims4(1, 4, 1, 6), 24), integers(Dims{1, {1}}, {2}), KVCacheMode::kLINEAR), 1, 4,
         6, 6);
+
+  ITensor &size = *n.addInput("size", DataType::kINT32, Dims{1, {2}}),
+          &other = *n.addInput("other", DataType::kINT32, Dims{1, {2}});
+  ITensor &shifted = *n.addElementWise(size, pair, ElementWiseOperation::kSUM)->getOutput(0);
+  n.addShuffle(x)->setInput(1, shifted);
+  n.addShuffle(other)->setInput(1, *n.addShape(other)->getOutput(0));
+  EXPECT(size.isShapeTensor() && !other.isShapeTensor() && !x.isShapeTensor());
 
   ILoop *loop = n.addLoop();
   loop->addTripLimit(integers(Dims{}, {4}), TripLimit::kCOUNT);

@@ -176,8 +176,8 @@ public:
   float getDynamicRangeMin() const noexcept { return static_cast<float>(real("range", 0)); }
   float getDynamicRangeMax() const noexcept { return static_cast<float>(real("range", 1)); }
 
-  // An input is a shape tensor only in an engine whose profiles give its values. Ask the engine where a tensor lies.
-  bool isShapeTensor() const noexcept { return false; }
+  // An engine takes such an input from host memory only if its profiles give the values. Ask the engine where it lies.
+  bool isShapeTensor() const noexcept { return integer("is_shape_tensor"); }
   bool isExecutionTensor() const noexcept { return true; }
   TensorLocation getLocation() const noexcept { return TensorLocation::kDEVICE; }
   void setLocation(TensorLocation location) noexcept;

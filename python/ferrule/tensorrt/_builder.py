@@ -129,7 +129,9 @@ class Build:
 
     def add_batches(self, calibrator: IInt8Calibrator) -> None:
         shapes = {tensor.name: self.batch_shape(tensor, calibrator) for tensor in self.inputs}
-        while addresses := calibrator.get_batch(list(shapes)):
+        if not (addresses := calibrator.get_batch(list(shapes))):
+            raise InvalidArgumentError("the calibrator gave neither a cache nor a batch")
+        while addresses:
             if len(addresses) != len(shapes):
                 raise InvalidArgumentError(f"the calibrator gave {len(addresses)} addresses for {len(shapes)} inputs")
             sample = {}
@@ -137,6 +139,7 @@ class Build:
                 data = download(address_of(address), volume(shapes[x.name]) * x.dtype.itemsize)
                 sample[x.name] = data.view(nptype(x.dtype)).reshape(shapes[x.name])
             self.options.add_sample(sample)
+            addresses = calibrator.get_batch(list(shapes))
 
     def calibrate(self, cache: Path) -> IInt8Calibrator | None:
         """Returns the calibrator, if it is owed the cache that the build will write."""
@@ -176,7 +179,7 @@ class Build:
             if timings is not None and timings_file.exists():
                 timings.data = timings_file.read_bytes()
             if calibrator is not None and scales_file.exists():
-                calibrator.write_calibration_cache(scales_file.read_bytes())
+                calibrator.write_calibration_cache(memoryview(scales_file.read_bytes()))
         return ICudaEngine(engine, self.builder, self.builder.gpu_allocator)
 
 

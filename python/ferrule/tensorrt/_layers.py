@@ -20,8 +20,8 @@ class ITensor(Part):
     is_network_input = property(lambda self: bool(self._get("is_input")))
     is_network_output = property(lambda self: bool(self._get("is_output")))
     broadcast_across_batch = only(False, "broadcast_across_batch")
-    # An input is a shape tensor only in an engine whose profiles give its values. Ask the engine where a tensor lies.
-    is_shape_tensor, is_execution_tensor = False, True
+    is_shape_tensor = property(lambda self: bool(self._get("is_shape_tensor")))
+    is_execution_tensor = True
 
     @property
     def shape(self) -> Dims:
@@ -68,7 +68,7 @@ class ITensor(Part):
 
 
 class ILayer(Part):
-    """One that came from ONNX has the nearest type, but only the attributes of this class."""
+    """One that came from ONNX has the nearest type, and that type's operation, but no other attribute of it."""
 
     _getter, _setter = library.ferrule_layer_get, library.ferrule_layer_set
     _kind: ClassVar[str]  # the C API's
@@ -87,6 +87,10 @@ class ILayer(Part):
             return self._network._native.get(self._getter, self._pointer, name)
         except Error as error:
             raise AttributeError(str(error)) from None
+
+    def __dir__(self) -> list[str]:
+        """Tools print whatever this lists."""
+        return [name for name in super().__dir__() if name[0] != "_" and hasattr(self, name)]
 
     @property
     def type(self) -> Any:

@@ -172,6 +172,24 @@ const char *node_resembles(const ferrule_layer *layer) {
   return "plugin_v3";
 }
 
+const char *node_choice(const ferrule_layer *layer) {
+  // Where no layer computes an operator, it has the choice that does the most of it.
+  static const char choices[] =
+      " Relu:relu LeakyRelu:leaky_relu Sigmoid:sigmoid HardSigmoid:hard_sigmoid HardSwish:hard_sigmoid Tanh:tanh"
+      " Elu:elu Selu:selu Celu:elu Softplus:softplus Softsign:softsign Clip:clip Gelu:gelu_erf Mish:softplus"
+      " ThresholdedRelu:thresholded_relu Add:sum Sub:sub Mul:prod Div:div Pow:pow Mod:floor_div Min:min Max:max Sum:sum"
+      " Mean:sum And:and Or:or Xor:xor Equal:equal Less:less Greater:greater LessOrEqual:less GreaterOrEqual:greater"
+      " MaxPool:max AveragePool:average ReduceSum:sum ReduceMean:avg ReduceMax:max ReduceMin:min ReduceProd:prod"
+      " ReduceL1:sum ReduceL2:sum GlobalAveragePool:avg GlobalMaxPool:max Exp:exp Log:log Sqrt:sqrt Reciprocal:recip"
+      " Abs:abs Neg:neg Sin:sin Cos:cos Tan:tan Erf:erf Floor:floor Ceil:ceil Round:round Sign:sign Not:not"
+      " IsNaN:isnan IsInf:isinf ";
+  Arena *arena = layer->part.network->arena;
+  const char *key = arena_printf(arena, " %s:", layer->node.op_type), *at = strstr(choices, key);
+  if (!at || *layer->node.domain) return NULL;
+  at += strlen(key);
+  return arena_printf(arena, "%.*s", (int)strcspn(at, " "), at);
+}
+
 const LayerKind *layer_kind_find(const char *name) {
   static const LayerKind *const families[] = {window_kinds,    map_kinds,          move_kinds,
                                               slice_kinds,     reduction_kinds,    product_kinds,
