@@ -300,9 +300,7 @@ private:
 } // namespace ferrule_impl
 
 IBuilder *createInferBuilder(ILogger &logger) noexcept {
-  auto *builder = new ferrule_impl::Builder;
-  adoptLogger(*builder, logger);
-  return builder;
+  return ferrule_impl::createWithLogger<ferrule_impl::Builder>(logger);
 }
 
 } // namespace nvinfer1

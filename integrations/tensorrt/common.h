@@ -57,6 +57,18 @@ template <typename T> T *madeBy(Object const &maker, T *object) {
 // The same for one that a program makes, whose logger becomes the process's.
 void adoptLogger(Object &object, ILogger &logger);
 
+// Makes such an object, or logs the failure and returns null.
+template <typename T, typename... Arguments> T *createWithLogger(ILogger &logger, Arguments &...arguments) noexcept {
+  try {
+    auto object = std::make_unique<T>(arguments...);
+    adoptLogger(*object, logger);
+    return object.release();
+  } catch (std::exception const &failure) {
+    logger.log(ILogger::Severity::kERROR, failure.what());
+    return nullptr;
+  }
+}
+
 template <typename Result, typename Work> Result guarded(Object const &object, Result failed, Work work) noexcept {
   try {
     return work();

@@ -308,9 +308,15 @@ private:
 } // namespace ferrule_impl
 
 IRuntime *createInferRuntime(ILogger &logger) noexcept {
-  auto *runtime = new ferrule_impl::Runtime;
-  adoptLogger(*runtime, logger);
-  return runtime;
+  return ferrule_impl::createWithLogger<ferrule_impl::Runtime>(logger);
+}
+
+ISerializationConfig *ICudaEngine::createSerializationConfig() noexcept {
+  return ferrule_impl::guarded<ISerializationConfig *>(*this, nullptr, [] { return new ISerializationConfig; });
+}
+
+IRuntimeConfig *ICudaEngine::createRuntimeConfig() noexcept {
+  return ferrule_impl::guarded<IRuntimeConfig *>(*this, nullptr, [] { return new IRuntimeConfig; });
 }
 
 } // namespace nvinfer1

@@ -163,15 +163,11 @@ private:
 namespace nvonnxparser {
 
 IParser *createParser(nvinfer1::INetworkDefinition &network, nvinfer1::ILogger &logger) noexcept {
-  auto *parser = new nvinfer1::ferrule_impl::Parser(network);
-  parser->ferruleReporter().logger = &logger;
-  return parser;
+  return nvinfer1::ferrule_impl::createWithLogger<nvinfer1::ferrule_impl::Parser>(logger, network);
 }
 
 IParserRefitter *createParserRefitter(nvinfer1::IRefitter &refitter, nvinfer1::ILogger &logger) noexcept {
-  auto *reader = new nvinfer1::ferrule_impl::ParserRefitter(refitter);
-  reader->ferruleReporter().logger = &logger;
-  return reader;
+  return nvinfer1::ferrule_impl::createWithLogger<nvinfer1::ferrule_impl::ParserRefitter>(logger, refitter);
 }
 
 } // namespace nvonnxparser

@@ -147,9 +147,7 @@ IRefitter *createInferRefitter(ICudaEngine &engine, ILogger &logger) noexcept {
     logger.log(ILogger::Severity::kERROR, "the engine cannot be refitted: build it with BuilderFlag::kREFIT");
     return nullptr;
   }
-  auto *refitter = new ferrule_impl::Refitter(engine);
-  adoptLogger(*refitter, logger);
-  return refitter;
+  return ferrule_impl::createWithLogger<ferrule_impl::Refitter>(logger, engine);
 }
 
 } // namespace nvinfer1

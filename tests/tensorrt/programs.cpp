@@ -89,7 +89,7 @@ struct Build {
 Floats inferRows(IExecutionContext &context, Floats const &rows, int32_t width) {
   EXPECT(context.setInputShape("x", Dims2(static_cast<int32_t>(rows.size()) / width, width)));
   Dims const shape = context.getTensorShape("y");
-  auto const count = static_cast<size_t>(shape.d[0] * shape.d[1]);
+  size_t const count = static_cast<size_t>(shape.d[0]) * static_cast<size_t>(shape.d[1]);
   Buffer const x(rows), y{Floats(count)};
   EXPECT(context.setTensorAddress("x", x.address) && context.setTensorAddress("y", y.address));
   EXPECT(context.enqueueV3(nullptr));

@@ -147,7 +147,7 @@ public:
   virtual int64_t getEngineStat(EngineStat stat) const noexcept = 0;
   virtual IHostMemory *serialize() const noexcept = 0;
   virtual IEngineInspector *createEngineInspector() const noexcept = 0;
-  ISerializationConfig *createSerializationConfig() noexcept { return new ISerializationConfig; }
+  ISerializationConfig *createSerializationConfig() noexcept;
   IHostMemory *serializeWithConfig(ISerializationConfig &) const noexcept { return serialize(); }
 
   // Under any strategy, a context allocates what its shapes need unless it is given memory.
@@ -155,7 +155,7 @@ public:
       ExecutionContextAllocationStrategy strategy = ExecutionContextAllocationStrategy::kSTATIC) noexcept = 0;
   IExecutionContext *createExecutionContext(IRuntimeConfig *) noexcept { return createExecutionContext(); }
   IExecutionContext *createExecutionContextWithoutDeviceMemory() noexcept { return createExecutionContext(); }
-  IRuntimeConfig *createRuntimeConfig() noexcept { return new IRuntimeConfig; }
+  IRuntimeConfig *createRuntimeConfig() noexcept;
   virtual int64_t getDeviceMemorySizeV2() const noexcept = 0;
   int64_t getDeviceMemorySizeForProfileV2(int32_t) const noexcept { return getDeviceMemorySizeV2(); }
   size_t getDeviceMemorySize() const noexcept { return static_cast<size_t>(getDeviceMemorySizeV2()); }

@@ -324,8 +324,9 @@ private:
 } // namespace nvinfer1
 #pragma GCC visibility pop
 
-extern "C" TENSORRTAPI nvinfer1::IPluginRegistry *getPluginRegistry() noexcept;
-extern "C" TENSORRTAPI nvinfer1::ILogger *getLogger() noexcept;
+// Programs call these with and without the namespace.
+using nvinfer1::getLogger;
+using nvinfer1::getPluginRegistry;
 
 #define REGISTER_TENSORRT_PLUGIN(Creator)                                                                              \
   static nvinfer1::PluginRegistrar<Creator> pluginRegistrar##Creator {}
