@@ -11,8 +11,10 @@ template <class Bits> DEVICE void fill_with(Bits *to, i64 count, Bits nan) {
 DEVICE void spoil_outputs(const Arguments &args);
 
 KERNEL(THREADS, 1) {
+  // Nothing else touches the status in a good run, so this early load spares the real one a miss in the TLB and in L2.
+  u32 fault = *(volatile u32 *)args.status;
   await_predecessors();
-  const u32 fault = *(volatile u32 *)args.status;
+  fault = *(volatile u32 *)args.status;
   if (!fault) return;
   spoil_outputs(args);
   __syncthreads();

@@ -1,5 +1,6 @@
 #include "machine/tensor_core.h"
 
+#include <math.h>
 #include <string.h>
 
 static const f32 *f16_table(void) {
@@ -27,6 +28,21 @@ void decode_elements(StandinType type, const void *bytes, int count, f32 *values
   // clang-format on
 }
 
+// Hopper aligns the sum so far and each term to the largest of them, and truncates them all to 14 bits. For positive
+// terms, this gives a card's results bit for bit.
+__attribute__((no_sanitize("address", "undefined"))) static f32 add_fp8_terms(f32 sum, const f32 *terms, int count) {
+  f32 largest = fabsf(sum), exact = sum;
+  for (int k = 0; k < count; ++k) {
+    if (fabsf(terms[k]) > largest) largest = fabsf(terms[k]);
+    exact += terms[k];
+  }
+  if (!isfinite(exact) || largest == 0) return exact;
+  const f32 unit = float_of_bits(bits_of_float(largest) & 0x7F800000) * 0x1p-13f, scale = 1 / unit;
+  i32 units = (i32)(sum * scale);
+  for (int k = 0; k < count; ++k) units += (i32)(terms[k] * scale);
+  return kept_of_fp8_sum((f32)units * unit);
+}
+
 typedef f32 Floats __attribute__((vector_size(32), may_alias));
 
 __attribute__((no_sanitize("address", "undefined"))) void multiply_lane(const StandinProduct *product, const f32 *upper,
@@ -36,6 +52,15 @@ __attribute__((no_sanitize("address", "undefined"))) void multiply_lane(const St
   Floats a[MAX_DEPTH], sums[MAX_COLUMNS / 16];
   for (int k = 0; k < depth; ++k)
     a[k] = (Floats){upper[k], upper[k], lower[k], lower[k], upper[k], upper[k], lower[k], lower[k]};
+  if (!accumulate) memset(d, 0, (size_t)count * 4);
+  if (type_bytes(product->a_type) == 1 && !type_is_integer(product->a_type)) {
+    for (int i = 0; i < count; ++i) {
+      f32 terms[MAX_DEPTH];
+      for (int k = 0; k < depth; ++k) terms[k] = a[k][i % 8] * b->at[lane % 4][k][i];
+      ((f32 *)d)[i] = add_fp8_terms(((f32 *)d)[i], terms, depth);
+    }
+    return;
+  }
   for (int first = 0; first < count; first += 32) {
     Floats s0 = {0}, s1 = {0}, s2 = {0}, s3 = {0};
     for (int k = 0; k < depth; ++k) {
@@ -45,12 +70,9 @@ __attribute__((no_sanitize("address", "undefined"))) void multiply_lane(const St
     Floats *to = sums + first / 8;
     to[0] = s0, to[1] = s1, to[2] = s2, to[3] = s3;
   }
-  if (!accumulate) memset(d, 0, (size_t)count * 4);
   const f32 *sum = (const f32 *)sums;
   if (type_is_integer(product->a_type))
     for (int i = 0; i < count; ++i) ((u32 *)d)[i] += (u32)(i32)sum[i];
-  else if (type_bytes(product->a_type) == 1)
-    for (int i = 0; i < count; ++i) ((f32 *)d)[i] = kept_of_fp8_sum(((f32 *)d)[i]) + sum[i];
   else
     for (int i = 0; i < count; ++i) ((f32 *)d)[i] += sum[i];
 }

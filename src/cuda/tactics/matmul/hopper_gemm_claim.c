@@ -171,8 +171,8 @@ static void choose_steps(Gemm *gemm) {
 }
 
 int gemm_promotion(const Gemm *gemm) {
-  const int steps = FP8_PROMOTION_DEPTH / gemm->step_bytes;
-  return gemm->format.storage == DTYPE_F8_E4M3FN && gemm->steps[0] + gemm->steps[1] > steps ? steps : 0;
+  const bool is_long = gemm->steps[0] + gemm->steps[1] > FP8_LONGEST_PLAIN_SUM / gemm->step_bytes;
+  return gemm->format.storage == DTYPE_F8_E4M3FN && is_long ? FP8_PROMOTION_DEPTH / gemm->step_bytes : 0;
 }
 
 // A window of few filters is bound by its products, so there a narrower tile is worth narrower stores.

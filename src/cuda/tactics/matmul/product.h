@@ -50,8 +50,9 @@ Size spatial_stride(const Shape *shape, const Placement *at, int axis);
 // True if a matmul's operand is a view that walks down its rows more closely than along them.
 bool matrix_has_rows_innermost(const Backend *backend, Value *matrix);
 
-// Tensor cores keep FP8 sums to about 14 bits. After this much of K, kernels add them to float32 ones.
-enum { FP8_PROMOTION_DEPTH = 512 };
+// Tensor cores truncate FP8 sums to 14 bits, which loses 0.7% of a sum of 512 positive terms and 0.07% of one of 128.
+// A sum that is longer than the first is taken in pieces of the second, which are added in float32.
+enum { FP8_LONGEST_PLAIN_SUM = 512, FP8_PROMOTION_DEPTH = 128 };
 
 // ---- Reading weights ----
 

@@ -49,7 +49,7 @@ static inline int64_t tiled_packed_chunks(const PortableGemm *gemm) {
 }
 
 static inline bool tiled_promotes(const PortableGemm *gemm) {
-  return gemm->format.storage == DTYPE_F8_E4M3FN && tiled_chunks(gemm).constant * CHUNK_BYTES > FP8_PROMOTION_DEPTH;
+  return gemm->format.storage == DTYPE_F8_E4M3FN && tiled_chunks(gemm).constant * CHUNK_BYTES > FP8_LONGEST_PLAIN_SUM;
 }
 
 // ---- portable_gemm_claim.c ----
