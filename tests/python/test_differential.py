@@ -49,6 +49,7 @@ def test_random_graphs_agree_on_the_gpu(gpu: Ferrule) -> None:
 @pytest.mark.parametrize(
     ("fault", "status"), [('LC_ALL=C sed -i s/Tanh/Atan/g "$model"', "wrong"), ("kill -KILL $$", "crashed")]
 )
+@pytest.mark.slow
 def test_a_fault_shrinks_to_its_node(ferrule: Ferrule, fault: str, status: str) -> None:
     faulty = ferrule.folder / "faulty"
     faulty.write_text(FAULTY.format(fault=fault, binary=ferrule.binary))

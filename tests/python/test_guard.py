@@ -247,6 +247,7 @@ def test_a_decision_does_not_excuse_what_flows_past_it(ferrule: Ferrule, rng: Ra
     assert "At fault: precision" in log
 
 
+@pytest.mark.slow
 def test_a_costly_repair_takes_few_runs(ferrule: Ferrule, rng: Random) -> None:
     """The long input makes a run costly. A short piece of it shows the miss, and the search goes on there."""
     nodes = [
