@@ -18,6 +18,7 @@ static void restore_graph(Arena *arena, Engine *engine, const Options *recipe) {
   Module *module = onnx_import(arena, port_types_apply(arena, engine_model(arena, engine).onnx, recipe),
                                &(ImportOptions){.ranges = recipe->ranges.items,
                                                 .range_count = recipe->ranges.count,
+                                                .hides_caches = recipe->state.automatic,
                                                 .sample = recipe->import_sample});
   scheme_apply(recipe->scheme, module);
   state_prepare(module, &recipe->state);

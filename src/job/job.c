@@ -7,7 +7,9 @@
 #include "runner/tensors.h"
 
 Module *job_import(Arena *arena, const Job *job, const ImportOptions *import) {
-  Module *module = onnx_import(arena, job->model.onnx, import);
+  ImportOptions own = *import;
+  own.hides_caches = job->options->state.automatic;
+  Module *module = onnx_import(arena, job->model.onnx, &own);
   late_values_apply(job->late_sizes, module);
   scheme_apply(job->scheme, module);
   state_prepare(module, &job->options->state);

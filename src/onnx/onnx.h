@@ -68,6 +68,7 @@ typedef struct ImportOptions {
   const NamedRange *ranges;
   int range_count;
   bool override_extents; // a range may contradict the extents that the model declares for its input
+  bool hides_caches;     // they will all stay in a state, so no caller depends on their layout
   // May be empty. Gives undeclared ranks, and the values of inputs that decide a rank or an axis.
   TensorSet sample;
   // Set to the sample's tensors whose values were built in. The graph checks them when it runs. May be NULL.

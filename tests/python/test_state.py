@@ -8,7 +8,7 @@ from harness import make_model, onnxruntime_outputs
 from onnx import helper
 from seeded_decoders import Decoder
 
-import ferrule
+from ferrule import build, load
 from ferrule.errors import InvalidArgumentError
 
 pytestmark = pytest.mark.slow  # a library built with sanitizers cannot be loaded into Python
@@ -45,15 +45,39 @@ def test_a_merged_decoder_without_state(ferrule, rng):
             np.testing.assert_allclose(actual, expected, atol=1e-2, strict=True)
 
 
+def test_a_sliding_window_cache_keeps_every_row(ferrule, tmp_path, rng):
+    decoder = Decoder(fused=True)
+    model = decoder_model(decoder, tmp_path)
+    first = next(node for node in model.graph.node if node.op_type == "GroupQueryAttention")
+    first.attribute.extend(
+        helper.make_attribute(*pair) for pair in [("local_window_size", 4), ("sliding_window_cache", 1)]
+    )
+    for value in model.graph.input[2:4]:
+        value.type.tensor_type.shape.dim[2].dim_param = "past_sliding_length"
+    assert "sliding_window_cache needs the option state=auto" in ferrule.refusal(model)
+
+    state = load(build(model, state="auto", device="cpu", strict=True).serialize()).create_state(1, 16)
+    past = {
+        f"past_key_values.{name}": np.zeros((1, 2, 4 * (name[0] == "0"), 32), np.float32) for name in decoder.caches
+    }
+    for total in range(3, 10):
+        ids = rng.integers(0, decoder.vocabulary, (1, 3 if total == 3 else 1))
+        feed = {"input_ids": ids, "attention_mask": np.ones((1, total), np.int64), **past}
+        logits, *present = onnxruntime_outputs(model, feed)
+        past = dict(zip(past, present, strict=True))
+        state_checks.assert_close(state(ids, np.ones_like(ids))[0], logits, {})
+    assert past["past_key_values.0.key"].shape[2] == 4
+
+
 def test_an_engine_with_state_is_verified_and_timed(tmp_path):
     model = decoder_model(Decoder(layers=1, fused=True), tmp_path)
-    engine = ferrule.build(model, state="auto", device="cpu")
+    engine = build(model, state="auto", device="cpu")
     assert engine.verify(model)["status"] == "passed"
     assert engine.create_context().time(iterations=2, warm_up_ms=0)["median_ms"] > 0
     with pytest.raises(InvalidArgumentError, match="a capacity of 0 was asked for"):
         engine.create_state()
     with pytest.raises(InvalidArgumentError, match="the engine has no state"):
-        ferrule.build(model, device="cpu", guard="off").create_state(1, 8)
+        build(model, device="cpu", guard="off").create_state(1, 8)
 
 
 @pytest.mark.parametrize(

@@ -95,6 +95,9 @@ Value *input_of_rank(Lowering *l, int index, int rank);
 Value *scalar_input(Lowering *l, int index, DType type, double absent);
 DType declared_type(Lowering *l, int index);
 
+// True if the caches that operators append to will stay in a state, where they may have any layout.
+bool caches_are_hidden(Lowering *l);
+
 bool wants_output(Lowering *l, int index);
 // A float32 result is declared as the node's first float input is, if that is float16 or bfloat16. An output that is
 // not wanted is ignored.

@@ -115,4 +115,6 @@ Size run_counter(Lowering *l) {
   return size_of_atom(module->signature.run_counter);
 }
 
+bool caches_are_hidden(Lowering *l) { return importer_of(l)->options->hides_caches; }
+
 int64_t node_number(Lowering *l) { return importer_of(l)->nodes_lowered; }
