@@ -5,6 +5,7 @@
 
 #include "eval/work.h"
 #include "guard/seed_roles.h"
+#include "job/resident_run.h"
 #include "runner/host_io.h"
 #include "runner/tensors.h"
 
@@ -60,6 +61,7 @@ static void time_candidate(void *argument) {
     inputs[i] = tensor_of_port(&signature->inputs.items[i], shapes);
     seed_fill(scratch, &seeds[i], (uint64_t)i, &inputs[i]);
   }
+  if (signature->state) inputs = resident_inputs(scratch, &candidate.plan->signature, signature, 0, inputs);
   Executor *executor = executor_create(scratch, program_load(scratch, candidate.plan));
   signature_bind(&candidate.plan->signature, 0, inputs, executor_bindings(executor));
   HostIo *io = host_io_create(scratch, &candidate.plan->signature, executor);

@@ -32,7 +32,10 @@ static void run_trial(void *argument) {
   Trial *trial = argument;
   const Inquiry *inquiry = trial->inquiry;
   Arena *scratch = arena_open();
-  Candidate candidate = {.subject = inquiry->c->subject, .choices = *trial->choices, .place = inquiry->place};
+  Candidate candidate = {.subject = inquiry->c->subject,
+                         .choices = *trial->choices,
+                         .place = inquiry->place,
+                         .keeps_ports = inquiry->decisions != NULL};
   candidate_build(scratch, inquiry->job, &candidate);
   trial->agrees = inquiry->decisions ? decisions_agree(inquiry->decisions, &candidate, inquiry->limits)
                                      : judge(scratch, inquiry->job, &candidate, inquiry->c, inquiry->limits).miss < 0;
