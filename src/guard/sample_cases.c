@@ -4,6 +4,7 @@
 #include <math.h>
 
 #include "guard/cases.h"
+#include "job/resident_run.h"
 #include "runner/tensors.h"
 
 enum { QUICK_SAMPLES = 8, MOST_UNUSUAL = 4, UNUSUAL_RATIO = 16 };
@@ -38,6 +39,7 @@ static Case *sample_case(Arena *arena, const Intake *intake, TensorSet sample) {
   note_push(&note, arena_printf(arena, "sample %" PRId64, intake->number));
   for (int i = 0; i < sample.count; ++i)
     inputs_place(signature, sample.items[i].name, &sample.items[i].tensor, c->inputs);
+  add_empty_state(arena, signature, c->inputs);
   inputs_require_all(signature, c->inputs);
   cleanup_pop(&note);
   return c;

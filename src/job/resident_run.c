@@ -45,9 +45,11 @@ static HostTensor resized(Arena *arena, const HostTensor *x, HostTensor shape, d
   return shape;
 }
 
-static void bind_extents(const Port *port, const HostTensor *x, Bindings *bindings) {
+// All but the length of a past, which is not the capacity.
+static void bind_extents(const Port *port, const StatePart *part, const HostTensor *x, Bindings *bindings) {
+  const int past_axis = part && part->kind == STATE_GROWING ? part->axis : -1;
   for (int axis = 0; axis < port->shape.rank; ++axis)
-    if (size_as_symbol(port->shape.dims[axis]))
+    if (axis != past_axis && size_as_symbol(port->shape.dims[axis]))
       bindings_set(bindings, size_as_symbol(port->shape.dims[axis]), x->dims[axis]);
 }
 
@@ -61,13 +63,33 @@ static HostTensor with_room(Arena *arena, const HostTensor *past, HostTensor sha
   return resized(arena, &used, shape, rubbish);
 }
 
+void add_empty_state(Arena *arena, const Signature *model, HostTensor *inputs) {
+  const StateLayout *layout = model->state;
+  if (!layout) return;
+  Bindings *bindings = bindings_create(arena);
+  signature_bind_point(model, 0, POINT_OPT, bindings);
+  const StatePart *growing = state_part_of_kind(layout, STATE_GROWING);
+  if (growing) bindings_set(bindings, size_as_symbol(model->inputs.items[growing->input].shape.dims[growing->axis]), 0);
+  for (int i = 0; i < model->inputs.count; ++i) {
+    const Shape *shape = &model->inputs.items[i].shape;
+    for (int axis = 0; inputs[i].type && inputs[i].rank == shape->rank && axis < shape->rank; ++axis) {
+      const Symbol *symbol = size_as_symbol(shape->dims[axis]);
+      const int64_t extent = inputs[i].dims[axis];
+      if (symbol && extent >= symbol->min && extent <= symbol->max) bindings_set(bindings, symbol, extent);
+    }
+  }
+  for (int i = 0; i < model->inputs.count; ++i)
+    if (!inputs[i].type && state_gives_input(layout, i))
+      inputs[i] = filled(arena, tensor_of_port(&model->inputs.items[i], bindings), 0);
+}
+
 HostTensor *resident_inputs(Arena *arena, const Signature *engine, const Signature *model, int profile,
                             const HostTensor *inputs) {
   const StateLayout *layout = engine->state;
   const Growth growth = growth_of_run(model->state, inputs, bind_model(arena, model, profile, inputs));
   Bindings *bindings = bindings_create(arena);
   for (int i = 0; i < model->inputs.count; ++i)
-    if (i != layout->mask) bind_extents(&engine->inputs.items[i], &inputs[i], bindings);
+    if (i != layout->mask) bind_extents(&engine->inputs.items[i], state_part_of_input(layout, i), &inputs[i], bindings);
   const StatePart *growing = state_part_of_kind(layout, STATE_GROWING);
   if (growing) {
     const ShapeRange *range = &engine->profiles.items[profile][growing->input];

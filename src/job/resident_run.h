@@ -3,6 +3,9 @@
 
 #include "ir/signature.h"
 
+// Where the model's inputs lack those that a state supplies, adds what an empty state would: no past, and zeros.
+void add_empty_state(Arena *arena, const Signature *model, HostTensor *inputs);
+
 // The engine's inputs for those of the model. Each cache is followed by room for the new rows, and then by rubbish that
 // no result may depend on.
 HostTensor *resident_inputs(Arena *arena, const Signature *engine, const Signature *model, int profile,

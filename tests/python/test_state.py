@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import state_checks
-from decoder_checks import check_on_the_gpu, decoder_model, merged_decoder
+from decoder_checks import check_on_the_gpu, decoder_model, merged_decoder, step_feed
 from harness import make_model, onnxruntime_outputs
 from onnx import helper
 from seeded_decoders import Decoder
@@ -67,6 +67,19 @@ def test_a_sliding_window_cache_keeps_every_row(ferrule, tmp_path, rng):
         past = dict(zip(past, present, strict=True))
         state_checks.assert_close(state(ids, np.ones_like(ids))[0], logits, {})
     assert past["past_key_values.0.key"].shape[2] == 4
+
+
+@pytest.mark.parametrize("kind", ["plain", "fused", "merged"])
+def test_a_sample_may_have_an_empty_past_or_leave_the_state_out(kind, tmp_path, rng):
+    if kind == "merged":
+        model = merged_decoder(rng)
+        samples = [{name: rng.standard_normal((1, n, 32), np.float32) for name, n in [("x", 2), ("encoded", 5)]}]
+    else:
+        decoder = Decoder(layers=1, fused=kind == "fused")
+        model, whole = decoder_model(decoder, tmp_path), step_feed(rng, decoder, 2, 5, 0)
+        samples = [{name: array for name, array in whole.items() if "past" not in name}, whole]
+    verdict = build(model, state="auto", device="cpu", strict=True, samples=samples).describe()["verdict"]
+    assert (verdict["status"], verdict["data"]) == ("passed", "samples") and len(verdict["runs"]) >= len(samples)
 
 
 def test_an_engine_with_state_is_verified_and_timed(tmp_path):
