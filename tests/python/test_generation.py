@@ -6,11 +6,12 @@ import sys
 
 import generation_checks
 import numpy as np
+import onnx
 import pytest
 from decoder_checks import check_on_the_gpu
 from generation_checks import END, TURN, VOCABULARY, DecoderOnly, write_json
 
-from ferrule.errors import InvalidArgumentError, LimitExceededError
+from ferrule.errors import InvalidArgumentError, LimitExceededError, UnsupportedError
 from ferrule.generation import Generator, generate
 from ferrule.generation._text import Text
 from ferrule.tools.__main__ import main
@@ -147,6 +148,19 @@ def test_a_bad_folder_is_refused_by_name(folder, name, content, message):
     (folder / name).unlink() if content is None else (folder / name).write_text(content)
     with pytest.raises(InvalidArgumentError, match=message):
         generate(folder, "a", chat=True)
+
+
+def test_the_guard_sees_text(generator):
+    verdict = generator.decoder.describe()["verdict"]
+    assert verdict["data"] == "samples" and [run["input_ids"] for run in verdict["runs"]] == [[1, 8], [1, 24]]
+
+
+def test_an_input_that_cannot_be_supplied_is_named(folder):
+    model = onnx.load(folder / "model.onnx", load_external_data=False)
+    model.graph.input.append(onnx.helper.make_tensor_value_info("token_type_ids", onnx.TensorProto.INT64, [1, 1]))
+    onnx.save(model, folder / "model.onnx")
+    with pytest.raises(UnsupportedError, match="has an input 'token_type_ids', which generation cannot supply"):
+        Generator(folder)
 
 
 def test_the_command(generator, folder, monkeypatch, capsys):

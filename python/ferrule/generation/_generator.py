@@ -40,7 +40,7 @@ class Generator:
     ) -> None:
         self._folder, self._text = read_folder(Path(folder), decoder), Text(Path(folder))
         self.tokenizer, self.capacity = self._text.tokenizer, self._folder.capacity(capacity)
-        self._loop = Loop(self._folder, self.capacity, options)
+        self._loop = Loop(self._folder, self.capacity, self._text.sample(), options)
         self.decoder, self.encoder, self.vocabulary = self._loop.decoder, self._loop.encoder, self._loop.vocabulary
         self._lock, self._turn = threading.Lock(), 0
 

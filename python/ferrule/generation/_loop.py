@@ -6,24 +6,20 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from .._context import Context
-from .._engine import Engine, build
-from .._model import Model
+from .._engine import build
 from .._tensors import Array
-from ..errors import InvalidArgumentError, UnsupportedError, ValueFaultError
+from ..errors import InvalidArgumentError, ValueFaultError
+from ._engines import HIDDEN, HIDDEN_MASK, PER_TOKEN, build_engines
 from ._folder import Folder
 from ._memory import Buffer, Device
 from ._sampler import CARRIED, RECENT, Sampling, sampler_model
 
 CHUNK = 512  # of a prompt; a model may give logits for each token
-# The inputs that have an element for each new token, and the buffer that holds it.
-PER_TOKEN = {"input_ids": "token", "attention_mask": "ones", "position_ids": "position", "cache_position": "position"}
-HIDDEN, HIDDEN_MASK = "encoder_hidden_states", "encoder_attention_mask"
 SHARED_OPTIONS = ("device", "cache", "log", "level")  # that the samplers' builds take too
 
 
@@ -35,15 +31,6 @@ class Request:
     sampling: Sampling
 
 
-def build_decoder(path: Path, chunk: int, options: Mapping[str, Any]) -> Engine:
-    model = Model(path)
-    if "input_ids" not in (info.name for info in model.inputs):
-        raise UnsupportedError(f"{path} has no input 'input_ids', which generation needs")
-    narrow = {info.name: "int64" for info in model.inputs if info.name in PER_TOKEN and info.dtype == np.int32}
-    shapes = {"input_ids": [(1, 1), (1, 1), (1, chunk)]}
-    return build(model, **{"state": "auto", "shapes": shapes, "input_type": narrow, **options})
-
-
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
     differing = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differing, min(len(first), len(second)))
@@ -52,17 +39,13 @@ def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
 class Loop:
     """One sequence's cache. `begin` and `advance` are for one thread at a time, within `device.entered()`."""
 
-    def __init__(self, folder: Folder, capacity: int, options: Mapping[str, Any]) -> None:
+    def __init__(self, folder: Folder, capacity: int, sample: list[int], options: Mapping[str, Any]) -> None:
         self.folder, self.capacity = folder, capacity
         self.chunk = capacity if folder.encoder else min(CHUNK, capacity)
-        self.decoder = build_decoder(folder.decoder, self.chunk, options)
+        self.encoder, self.decoder = build_engines(folder, self.chunk, sample, options)
         self.inputs = [info for info in self.decoder.inputs if info.role != "state"]
-        known = (*PER_TOKEN, *((HIDDEN, HIDDEN_MASK) if folder.encoder else ()))
-        for name in (info.name for info in self.inputs if info.name not in known):
-            raise UnsupportedError(f"{folder.decoder} has an input '{name}', which generation cannot supply")
         self.logits = next((info for info in self.decoder.outputs if info.name == "logits"), self.decoder.outputs[0])
         self.vocabulary = (self.logits.shape or (-1,))[-1]
-        self.encoder = build(folder.encoder, **options) if folder.encoder else None
 
         gpu = int(str(options.get("device")).partition(":")[2] or -1)
         self.device = Device(gpu if self.decoder.uses_gpu else None)

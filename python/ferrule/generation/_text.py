@@ -19,6 +19,7 @@ from ._folder import read_json
 
 Messages = Sequence[Mapping[str, Any]]
 Token = tuple[int, tuple[int, int]]  # its number, and its place in the text
+SAMPLE = "What happened in 1969? Two people, Armstrong and Aldrin, walked on the Moon.\nThey came home four days later."
 MARK = "\ud800"  # no valid text has it
 
 
@@ -90,6 +91,13 @@ class Text:
             return self.encode_messages([{"role": "user", "content": prompt}])
         return list(self.tokenizer.encode(valid(prompt)).ids)
 
+    def sample(self) -> list[int]:
+        """The tokens of an ordinary prompt."""
+        try:
+            return self.encode(SAMPLE, None)
+        except InvalidArgumentError:  # the template wants other messages
+            return self.encode(SAMPLE, False)
+
     def encode_messages(self, messages: Messages) -> list[int]:
         """Only the template makes control tokens: a message that spells one, such as the end of a turn, stays text."""
         spelt = re.compile("|".join(f"(?={re.escape(content)})" for content in self.controls.values()) or "(?!)")
@@ -104,8 +112,9 @@ class Text:
         for is_control, group in itertools.groupby(zip(whole.ids, whole.offsets, strict=True), is_templates):
             numbers, spans = zip(*group, strict=True)
             if not is_control and not self.controls.keys().isdisjoint(numbers):
-                numbers = self.literal.encode(text[spans[0][0] : spans[-1][1]], add_special_tokens=False).ids
-            ids += numbers
+                ids += self.literal.encode(text[spans[0][0] : spans[-1][1]], add_special_tokens=False).ids
+            else:
+                ids += numbers
         return ids
 
     @cached_property
