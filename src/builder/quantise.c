@@ -158,7 +158,7 @@ static void log_account(const Job *job, const Candidate *candidate, const json_t
     over += note && note->over_budget;
   }
   // A caller who asks for int8 or fp8 expects it in every layer, so this is a warning for them.
-  if (over && (job->options->quant.goal != GOAL_BEST || !narrow))
+  if (c && over && (job->options->quant.goal != GOAL_BEST || !narrow))
     report_log(job->options->reporter, job->options->quant.goal == GOAL_BEST ? FERRULE_LOG_INFO : FERRULE_LOG_WARNING,
                "%d of the layers stay in FP16 to keep the error within %g; --max-error loosens that", over,
                c->max_error);

@@ -208,8 +208,9 @@ static bool computes(const Graph *body) {
   return false;
 }
 
-// `base` is a case in which the graph ran.
+// `base` is a case in which the graph ran, or NULL if there is none.
 static void cover_graph(Search *search, const Graph *graph, const Case *base) {
+  if (!base) return;
   Job *job = search->job;
   for_each_node (node, graph) {
     for (int b = 0; b < 2 && node->bodies[b]; ++b) {
@@ -225,8 +226,7 @@ static void cover_graph(Search *search, const Graph *graph, const Case *base) {
         }
         arena_close(scratch);
       }
-      const Case *inner = key ? table_get_string(&job->bodies_run, key) : base;
-      if (inner) cover_graph(search, node->bodies[b], inner);
+      cover_graph(search, node->bodies[b], key ? table_get_string(&job->bodies_run, key) : base);
     }
   }
 }

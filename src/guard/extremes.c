@@ -72,7 +72,7 @@ static bool is_weighted_mean(const Node *matmul) {
 // The numbers of terms in the model's sums, where they vary. The sum within a mean has no name, and does not count.
 static void find_lengths(Arena *arena, const Graph *graph, Lengths *lengths) {
   for_each_node (node, graph) {
-    const Shape *shape = node->input_count ? &node->inputs[0]->shape : NULL;
+    const Shape *shape = node->input_count ? &node->inputs[0]->shape : &(Shape){0};
     Size length = size_of(1);
     if (node->op == OP_MATMUL && !is_weighted_mean(node)) length = shape->dims[shape->rank - 1];
     if (node->op == OP_SCAN && dtype_is_float(node->outputs[0]->type)) length = shape->dims[node->as.scan.axis];

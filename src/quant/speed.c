@@ -131,7 +131,7 @@ static double drop_losers(Calibrator *c, const Clocked *wide, const Clocked *nar
 double choose_fastest(Calibrator *c, double budget, Calibration *result) {
   const Clocked wide = count_narrow(c) ? clock_mix(c, false) : (Clocked){NAN, NULL};
   const Clocked narrow = isnan(wide.total) ? wide : clock_mix(c, true);
-  if (isnan(narrow.total)) return meet_budget(c, budget);
+  if (isnan(narrow.total) || !wide.sites || !narrow.sites) return meet_budget(c, budget);
   for (int i = 0; i < c->sites.count; ++i) {
     Site *site = &c->sites.items[i];
     site->gain_us = fmax(wide.sites[i] - narrow.sites[i], LEAST_OF_ESTIMATE * site->gain_us);

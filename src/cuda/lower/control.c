@@ -226,6 +226,7 @@ static void emit_loop_node(Lowering *l, Block *block, Node *node, const Placemen
   const Destination *next = destinations.list.items;
   for (int i = 0; i < loop->carried; ++i) {
     if (end->inputs[i] == body->inputs.items[i]) continue;
+    ensure(next);
     if (is_swapped(l->backend, next, outputs[i].buffer)) {
       swap_over(l, inside, next, outputs[i].buffer);
       swap_back(l, block, node, next, outputs[i].buffer);
