@@ -3,7 +3,7 @@
     optimum-cli export onnx --model openai/whisper-tiny whisper
     python3 examples/transcribe.py whisper speech.wav
 
-It needs the packages tokenizers, jinja2, onnx, scipy and soundfile. A long sound is taken in windows of up to 30 s,
+It needs Ferrule's generate extra, scipy and soundfile. A long sound is taken in windows of up to 30 s,
 each cut at its quietest moment near the end.
 """
 

@@ -104,6 +104,8 @@ class Context:
         """Runs then take the tensors whose role is "state" from there, and leave them there."""
         if state and not state.handle:
             raise InvalidArgumentError("the state has been closed")
+        if state and not 0 <= first_row < state.rows:
+            raise InvalidArgumentError(f"the state has {state.rows} rows, so there is no row {first_row}")
         self._change(library.ferrule_context_set_state, state and state.handle, first_row)
         self._in_state = {info.name for info in self.outputs if state and info.role == "state"}
 

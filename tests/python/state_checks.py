@@ -72,6 +72,8 @@ def check_rows(options, decoder, prompt=(19,)):
         talk.state(talk.feed(np.ones((4, 5), int), 0))
     with pytest.raises(InvalidArgumentError, match="the inputs have 2 rows, but the state has 1 from row 3 on"):
         talk.state(talk.feed([[1], [2]], 2), first_row=3)
+    with pytest.raises(InvalidArgumentError, match="there is no row 4294967296"):
+        talk.state(talk.feed([[1]], 0), first_row=2**32)
     with pytest.raises(InvalidArgumentError, match="row 1 has length 2, so it cannot be truncated to 3"):
         talk.state.truncate(3)
     talk.say(4, 4)

@@ -9,10 +9,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
 
+import tokenizers
 from jinja2 import TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
-from tokenizers.decoders import DecodeStream
 
 from ..errors import InvalidArgumentError
 from ._folder import read_json
@@ -45,6 +45,8 @@ def valid(text: str) -> str:
 
 class Text:
     def __init__(self, folder: Path) -> None:
+        if not tokenizers.__version__.startswith("0."):
+            raise ImportError(f"tokenizers {tokenizers.__version__} has another API: pip install 'tokenizers<1'")
         self.folder, path = folder, folder / "tokenizer.json"
         if not path.exists():
             raise InvalidArgumentError(f"{folder} has no tokenizer.json: copy the model's own into it")
@@ -126,7 +128,7 @@ class Text:
 
     def decode(self, tokens: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
         """Gives each piece once its characters are whole. What comes before decides whether it starts with a space."""
-        stream = DecodeStream(skip_special_tokens=True)
+        stream = tokenizers.decoders.DecodeStream(skip_special_tokens=True)
         for token in after:
             stream.step(self.tokenizer, token)
         for token in tokens:

@@ -37,7 +37,7 @@ def print_answer(arguments: argparse.Namespace, options: Mapping[str, Any]) -> i
     try:
         from ..generation import generate
     except ModuleNotFoundError as error:
-        raise ImportError(f"{error}: pip install tokenizers jinja2") from error
+        raise ImportError(f"{error}: pip install 'tokenizers<1' jinja2") from error
 
     prompt: Any = arguments.prompt
     if prompt == "-":
