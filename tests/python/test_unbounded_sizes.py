@@ -6,6 +6,7 @@ import numpy as np
 import onnx.parser
 import pytest
 from harness import Ferrule, make_model, onnxruntime_outputs
+from kernel_checks import check_engine, normal
 from onnx import helper
 
 node = helper.make_node
@@ -38,6 +39,25 @@ def test_a_length_that_data_decides(gpu: Ferrule, rng: np.random.Generator, tier
         feed["n"] = np.array([n])
         wanted = onnxruntime_outputs(model, feed)[0]
         np.testing.assert_allclose(gpu.run(engine, feed)[0], wanted, atol=5e-3 * np.abs(wanted).max())
+
+
+@pytest.mark.kernels
+@pytest.mark.slow
+def test_scratch_memory_grows_with_a_size_that_data_decides(gpu: Ferrule, rng: np.random.Generator) -> None:
+    """Several kernels share an instance norm's long rows, and pass partial moments to one another."""
+    constants = {"w": normal(rng, 32, 32, 1, 3) / 10, "scale": normal(rng, 32), "shift": normal(rng, 32)}
+    nodes = [
+        node("Concat", ["n", "one"], ["shape"], axis=0),
+        node("Expand", ["x", "shape"], ["long"]),
+        node("Conv", ["long", "w"], ["a"], pads=[0, 1, 0, 1]),
+        node("InstanceNormalization", ["a", "scale", "shift"], ["b"]),
+        node("Conv", ["b", "w"], ["y"]),
+    ]
+    gpu.environment |= {"STANDIN_ARCH": "86", "STANDIN_PROCESSORS": "64"}  # many blocks, and no clusters
+    feeds = [{"x": normal(rng, 1, 32, 1, 4000), "n": np.array([n])} for n in (1, 2)]
+    model = make_model(nodes, feeds[0], ["y"], constants | {"one": np.array([1])})
+    report = check_engine(gpu, model, feeds, "fp16", "--guard", "off")
+    assert gpu.device == "cuda" or any(kernel["configuration"].startswith("moments") for kernel in report["kernels"])
 
 
 @pytest.mark.kernels

@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "cuda/fuser.h"
+#include "cuda/generic/fusion.h"
 #include "cuda/layout.h"
 #include "cuda/tactics/depthwise/depthwise.h"
 #include "cuda/tactics/fused/pointwise.h"
@@ -247,7 +248,7 @@ static void emit(Backend *backend, Block *block, const Group *group, const Confi
   const Group convolution = group_part(backend, group, 0);
   const Size tiles = depthwise_tiles(&convolution, configuration), channels = size_of(e->layers[0].product->channels);
   const Size image_step = size_mul(tiles, channels);
-  const int sums = plan_add_buffer(backend->plan, BUFFER_ACTIVATION, 0, size_times(size_mul(e->images, image_step), 4));
+  const int sums = scratch_buffer(backend, block, size_times(size_mul(e->images, image_step), 4));
   depthwise_emit_with_sums(backend, block, &convolution, configuration, sums);
   emit_gate(backend, block, group, crew_after_convolution(backend, group),
             &(Placement){sums, DTYPE_F32, {.strides = {image_step, channels}}}, tiles);

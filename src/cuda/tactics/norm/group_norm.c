@@ -4,6 +4,7 @@
 #include <math.h>
 
 #include "cuda/fuser.h"
+#include "cuda/generic/fusion.h"
 #include "cuda/tactics/norm/group_norm_parameters.cuh"
 
 // A block that applies merges at most this many of an image's slots.
@@ -148,11 +149,11 @@ static void configure(Backend *backend, const Group *group, Bindings *shapes, Ca
 
 // ---- Emitting ----
 
-PartialMoments group_norm_slots(Backend *backend, const Group *group, Size slots) {
+PartialMoments group_norm_slots(Backend *backend, Block *block, const Group *group, Size slots) {
   const int width = group_norm_width(group);
   const int64_t atoms = round_up(((const GroupNorm *)group->detail)->channels, width) / group_norm_atom(group);
-  return (PartialMoments){.moments = plan_add_buffer(backend->plan, BUFFER_ACTIVATION, 0, size_times(slots, 8 * atoms)),
-                          .counts = plan_add_buffer(backend->plan, BUFFER_ACTIVATION, 0, size_times(slots, 4))};
+  const int moments = scratch_buffer(backend, block, size_times(slots, 8 * atoms));
+  return (PartialMoments){.moments = moments, .counts = scratch_buffer(backend, block, size_times(slots, 4))};
 }
 
 static Size pixel_step(const Operand *input, int channel_axis) {
@@ -206,7 +207,8 @@ static Label *describe(KernelWriter *k, const Group *group, const NormParameters
 // Takes the moments of the pixels, or merges those of `from` into fewer.
 static PartialMoments emit_moments(Backend *backend, Block *block, const Group *group, const NormParameters *p,
                                    Size parts, const PartialMoments *from) {
-  PartialMoments to = group_norm_slots(backend, group, size_mul(((const GroupNorm *)group->detail)->images, parts));
+  PartialMoments to =
+      group_norm_slots(backend, block, group, size_mul(((const GroupNorm *)group->detail)->images, parts));
   to.image_slots = parts;
   KernelWriter *k = begin_kernel(backend, group, *p, parts, from);
   kernel_address(k, "new_moments", DTYPE_F32, (Address){.buffer = to.moments}, ACCESS_WRITE);

@@ -29,7 +29,7 @@ int group_norm_width(const Group *group);
 int group_norm_atom(const Group *group);
 
 // Makes the buffers for this many slots.
-PartialMoments group_norm_slots(Backend *backend, const Group *group, Size slots);
+PartialMoments group_norm_slots(Backend *backend, Block *block, const Group *group, Size slots);
 
 // Adds the steps that follow a product's partial moments, of which all images together have `slots`, and estimates
 // their time.

@@ -91,7 +91,7 @@ static void emit(Backend *backend, Block *block, const Group *group, const Confi
   const Tiling t = tiling_of(configuration);
   GemmParameters p;
   ensure(gemm_resources(backend, &product, &t, &p));
-  PartialMoments partial = group_norm_slots(backend, &norm, slots_of(both, &t));
+  PartialMoments partial = group_norm_slots(backend, block, &norm, slots_of(both, &t));
   const Size one = size_of(1), places = gemm_places(&both->gemm, t.strips);
   if (!size_divides(places, both->norm.images, &partial.image_slots))
     partial.image_slots = size_div(places, size_max(both->norm.images, one));
