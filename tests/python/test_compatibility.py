@@ -21,17 +21,25 @@ def error_of(ferrule: Ferrule, engine: Path) -> float:
     return float(np.linalg.norm(ferrule.run(engine, feed)[0] - expected) / np.linalg.norm(expected))
 
 
-@pytest.mark.parametrize(("name", "limit"), [("cpu-v1", 1e-6), ("cpu-int8-v1", 2e-2), ("portable-sm90-v1", 1e-6)])
+@pytest.mark.parametrize(
+    ("name", "limit"), [("cpu-v1", 1e-6), ("cpu-int8-v1", 2e-2), ("portable-sm90-v1", 1e-6), ("portable-sm90-v2", 1e-6)]
+)
 def test_stored_engines_run_on_the_cpu(ferrule: Ferrule, name: str, limit: float) -> None:
     assert error_of(ferrule.on("cpu"), STORED / f"{name}.engine") < limit
 
 
-def test_a_stored_gpu_engine_loads(ferrule: Ferrule) -> None:
-    engine = STORED / "portable-sm90-v1.engine"
+@pytest.mark.parametrize(("plan_version", "limit"), [(1, 1e-5), (2, 2e-3)])
+def test_a_stored_gpu_engine_loads(ferrule: Ferrule, plan_version: int, limit: float) -> None:
+    engine = STORED / f"portable-sm90-v{plan_version}.engine"
     described = ferrule("inspect", engine).stdout
     assert "sm_90" in described and "linear" in described
     if ferrule.device == "cuda":
-        assert error_of(ferrule, engine) < 1e-5
+        assert error_of(ferrule, engine) < limit
+
+
+def test_a_stored_gpu_engine_can_be_refitted(ferrule: Ferrule, tmp_path: Path) -> None:
+    ferrule("refit", STORED / "tuning-v1.engine", "--model", STORED / "model.onnx", "-o", "new.engine")
+    assert error_of(ferrule.on("cpu"), tmp_path / "new.engine") < 1e-6
 
 
 def test_a_stored_calibration_cache_gives_its_scales(ferrule: Ferrule, tmp_path: Path) -> None:
@@ -57,4 +65,4 @@ def test_exported_symbols(ferrule: Ferrule) -> None:
     headers = "".join(path.read_text() for path in (ROOT / "include").glob("*.h"))
     declared = set(re.findall(r"^FERRULE_API[^(;]*\b(ferrule_\w+)\(", headers, re.MULTILINE))
     assert {name for name in exported if not name.startswith("__")} == declared  # sanitizers add their own
-    assert set((STORED / "symbols-v0.txt").read_text().split()) <= exported
+    assert {name for path in STORED.glob("symbols-*.txt") for name in path.read_text().split()} <= exported
