@@ -185,7 +185,7 @@ void quantise_write_account(json_t *about, const Job *job, const Candidate *cand
   json_put(account, "share_in_8_bits", json_rounded(all > 0 ? (work[0] + work[1]) / all : 0));
   if (narrow && (job->place != ON_CPU || job->scheme))
     json_put(about, "precision", json_text(work[1] > work[0] ? "fp8" : "int8"));
-  log_account(job, candidate, account, narrow);
+  if (narrow || job_is_calibrated(job)) log_account(job, candidate, account, narrow);
   quantise_warn(about, job->options->reporter);
 }
 
