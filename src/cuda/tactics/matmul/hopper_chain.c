@@ -1,4 +1,5 @@
 // The tactic that fuses a pointwise product into the one before it on Hopper: see cuda/tactics/matmul/hopper_chain.cuh.
+// A chain has two layers, since taking in a bottleneck's 3x3 convolution as a third is no faster on an H100.
 #include <math.h>
 
 #include "cuda/fuser.h"

@@ -1,4 +1,6 @@
 // The tactic for hopper_gemm.cuh: packs its weights, and writes the kernel and its launch.
+// Results are stored straight from registers. On an H100, TMA stores, stores of whole lines and L2 eviction hints are
+// no faster.
 #include "cuda/tactics/matmul/hopper_gemm.h"
 
 // ---- Weights ----

@@ -273,7 +273,7 @@ static Candidate estimate(Backend *backend, const Group *group, const GemmParame
   // Blocks that start early crowd onto the multiprocessors that the kernel before left idle.
   const double main_us = hopper_gemm_main_cycles(&hopper_gemm_costs, &w) / hopper_gemm_costs.cycles_per_us;
   if (t->occupancy > 1 && w.load <= 1) candidate.handicap = crowding_share * fmax(main_us - crowding_free_us, 0);
-  // A pair starts only when both its multiprocessors are free.
+  // A pair starts only when both its multiprocessors are free, so pairing does not pay in every matmul.
   if (t->paired) candidate.handicap = pair_wait_us;
   candidate.microseconds += candidate.handicap;
   memcpy(candidate.configuration.knobs, t, sizeof *t);
