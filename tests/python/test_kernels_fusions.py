@@ -75,6 +75,7 @@ INVERTED_RESIDUALS: dict[str, Any] = {
 
 
 @pytest.mark.parametrize("case", INVERTED_RESIDUALS)
+@pytest.mark.slow
 def test_an_inverted_residual_is_one_kernel(gpu: Ferrule, rng: Rng, case: str) -> None:
     precision, shape, wide, outputs, taps, attributes = INVERTED_RESIDUALS[case]
     n = Network(rng)
@@ -224,6 +225,7 @@ def test_normalised_rows_take_the_place_of_the_residual(gpu: Ferrule, rng: Rng) 
 
 
 @pytest.mark.parametrize(("channels", "groups"), [(24, 24), (40, 4)])
+@pytest.mark.slow
 def test_a_convolution_leaves_moments_for_group_norm(gpu: Ferrule, rng: Rng, channels: int, groups: int) -> None:
     """Tiles straddle images, and with strips have gaps between their lines."""
     n = Network(rng)

@@ -203,6 +203,7 @@ def test_a_chain_and_strips_serve_a_range_of_shapes(gpu: Ferrule, rng: np.random
     assert gpu.device == "cuda" or any("shared evenly" in kernel["configuration"] for kernel in kernels)
 
 
+@pytest.mark.slow
 def test_a_chain_does_not_store_what_only_it_reads(gpu: Ferrule, rng: np.random.Generator) -> None:
     feed = {"x": normal(rng, 3, 100, 48)}
     constants = {"up": normal(rng, 48, 192, scale=48**-0.5), "down": normal(rng, 192, 48, scale=192**-0.5)}
