@@ -89,10 +89,9 @@ static void destroy_model(void *model) { ferrule_model_destroy(model); }
 
 static void adopt(void *argument) {
   const Call *call = argument;
-  if (!call->network) {
-    ferrule_model_destroy(call->result);
-    fail(FERRULE_INVALID_ARGUMENT, "the argument 'network' is NULL");
-  }
+  if (!call->network) ferrule_model_destroy(call->result);
+  api_require(call->network, "network");
+  ensure(call->network); // for the static analyser, which does not see into that call
   arena_defer(call->network->arena, destroy_model, call->result);
   network_adopt(call->network, api_model(call->result));
   call->network->parsed = call->result;

@@ -8,10 +8,8 @@ import numpy as np
 
 from .._libraries import primary_context
 from .._lifetime import call
-from .._native import check, create, library
+from .._native import ON_DEVICE, ON_HOST, check, create, library
 from .._tensors import Array
-
-ON_HOST, ON_DEVICE = 0, 1
 
 
 class Device:
