@@ -1,6 +1,7 @@
 #include "cuda/codegen/compiler.h"
 
 #include <inttypes.h>
+#include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 
@@ -13,7 +14,8 @@ struct Compiler {
   const CudaOptions *options;
   int driver_version;
   const Nvrtc *nvrtc;
-  Digest identity;
+  Digest tools, identity; // without the embedded code, and with it
+  Digest *embedded;
   Table sources, adopted;
 };
 
@@ -26,13 +28,20 @@ typedef struct Job {
   KernelSource *source;
   Arena *arena; // receives the cubin
   const char *stem, *cache_path;
+  int place; // of the source's first mention
   EntryHeader header;
+  atomic_bool done;
 } Job;
 
 typedef struct Batch {
   Compiler *compiler;
   Vec(Job) jobs;
   atomic_int done;
+  // The calling thread's alone.
+  pthread_t caller;
+  CompiledUser use;
+  void *argument;
+  int first_undone;
 } Batch;
 
 Compiler *compiler_create(Arena *arena, const CudaOptions *options, int driver_version) {
@@ -44,14 +53,15 @@ Compiler *compiler_create(Arena *arena, const CudaOptions *options, int driver_v
 
 Digest compiler_identity(Compiler *compiler) {
   if (compiler->nvrtc) return compiler->identity;
-  compiler->nvrtc = nvrtc_load(compiler->driver_version);
-  Text text = {.arena = compiler->arena};
-  text_printf(&text, "%s %d %d", FERRULE_VERSION, nvrtc_version(compiler->nvrtc), compiler->options->arch);
-  for (int i = 0; i < embedded_count; ++i) {
-    const Digest file = digest_of(embedded_texts[i], strlen(embedded_texts[i]));
-    text_append(&text, &file, sizeof file);
-  }
-  return compiler->identity = digest_of(text.chars, text.length);
+  const Nvrtc *nvrtc = nvrtc_load(compiler->driver_version);
+  const char *tools =
+      arena_printf(compiler->arena, "%s %d %d", FERRULE_VERSION, nvrtc_version(nvrtc), compiler->options->arch);
+  Digest *parts = arena_new(compiler->arena, Digest, embedded_count + 1);
+  for (int i = 0; i < embedded_count; ++i) parts[i] = digest_of(embedded_texts[i], strlen(embedded_texts[i]));
+  compiler->tools = parts[embedded_count] = digest_of(tools, strlen(tools));
+  compiler->embedded = parts;
+  compiler->nvrtc = nvrtc;
+  return compiler->identity = digest_of(parts, (size_t)(embedded_count + 1) * sizeof *parts);
 }
 
 KernelSource *compiler_request(Compiler *compiler, const char *name, const char *text, int least_registers) {
@@ -66,9 +76,34 @@ KernelSource *compiler_request(Compiler *compiler, const char *name, const char 
   return source;
 }
 
+// Gives each embedded file that the text may include, directly or not, its digest among `included`.
+static void follow_includes(const Compiler *compiler, const char *text, Digest *included) {
+  static const char directive[] = "#include \"";
+  for (const char *name = text; (name = strstr(name, directive));) {
+    name += sizeof directive - 1;
+    const size_t length = strcspn(name, "\"");
+    for (int i = 0; i < embedded_count; ++i) {
+      if (strncmp(embedded_names[i], name, length) != 0 || embedded_names[i][length]) continue;
+      if (!memcmp(&included[i], &compiler->embedded[i], sizeof *included)) continue;
+      included[i] = compiler->embedded[i];
+      follow_includes(compiler, embedded_texts[i], included);
+    }
+  }
+}
+
 Digest compiler_key(Compiler *compiler, const KernelSource *source) {
-  const Digest parts[] = {compiler_identity(compiler), digest_of(source->text, strlen(source->text))};
-  return digest_of(parts, sizeof parts);
+  compiler_identity(compiler);
+  Arena *scratch = arena_open();
+  Digest *parts = arena_new(scratch, Digest, embedded_count + 2);
+  follow_includes(compiler, source->text, parts);
+  int count = 0;
+  for (int i = 0; i < embedded_count; ++i)
+    if (parts[i].low || parts[i].high) parts[count++] = parts[i];
+  parts[count++] = compiler->tools;
+  parts[count++] = digest_of(source->text, strlen(source->text));
+  const Digest key = digest_of(parts, (size_t)count * sizeof *parts);
+  arena_close(scratch);
+  return key;
 }
 
 void compiler_adopt(Compiler *compiler, Digest key, Bytes cubin) {
@@ -129,12 +164,23 @@ static void run_job(void *argument, int64_t index) {
   }
   source->spills = job->header.spills;
   source->starved = job->header.registers && (int)job->header.registers < source->least_registers;
-  report_progress(compiler->options->reporter, "compiling kernels", ++batch->done, batch->jobs.count);
+  if (!batch->use) report_progress(compiler->options->reporter, "compiling kernels", ++batch->done, batch->jobs.count);
+  job->done = true;
+  if (!batch->use || !pthread_equal(pthread_self(), batch->caller)) return;
+  while (batch->first_undone < batch->jobs.count && batch->jobs.items[batch->first_undone].done) ++batch->first_undone;
+  if (batch->first_undone < batch->jobs.count)
+    batch->use(batch->argument, batch->jobs.items[batch->first_undone].place);
 }
 
 void compiler_run(Compiler *compiler, KernelSource *const *sources, int count) {
+  compiler_run_and_use(compiler, sources, count, NULL, NULL);
+}
+
+void compiler_run_and_use(Compiler *compiler, KernelSource *const *sources, int count, CompiledUser use,
+                          void *argument) {
   Arena *scratch = arena_open();
-  Batch batch = {.compiler = compiler};
+  Batch batch = {.compiler = compiler, .caller = pthread_self(), .argument = argument};
+  if (parallel_width() > 1) batch.use = use;
   Table queued = {.arena = scratch};
   const char *folder = compiler->options->cache_folder;
   for (int i = 0; i < count; ++i) {
@@ -149,11 +195,11 @@ void compiler_run(Compiler *compiler, KernelSource *const *sources, int count) {
     }
     const char *stem = arena_printf(scratch, "%s-%016" PRIx64 "%016" PRIx64, source->name, key.high, key.low);
     vec_push(scratch, &batch.jobs,
-             (Job){source,
-                   arena_child(compiler->arena),
-                   stem,
-                   folder ? arena_printf(scratch, "%s/kernels/%s", folder, stem) : NULL,
-                   {0}});
+             (Job){.source = source,
+                   .arena = arena_child(compiler->arena),
+                   .stem = stem,
+                   .cache_path = folder ? arena_printf(scratch, "%s/kernels/%s", folder, stem) : NULL,
+                   .place = i});
   }
   const double start = seconds_now();
   parallel_for(batch.jobs.count, run_job, &batch);
@@ -161,4 +207,5 @@ void compiler_run(Compiler *compiler, KernelSource *const *sources, int count) {
     report_log(compiler->options->reporter, FERRULE_LOG_VERBOSE, "compiled or found %d kernels in %.2f s",
                batch.jobs.count, seconds_now() - start);
   arena_close(scratch);
+  if (use) use(argument, count);
 }

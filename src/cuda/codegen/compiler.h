@@ -13,10 +13,17 @@ KernelSource *compiler_request(Compiler *compiler, const char *name, const char 
 // Compiles those that have no cubin yet. With FERRULE_DUMP_KERNELS set to a folder, their text is written there.
 void compiler_run(Compiler *compiler, KernelSource *const *sources, int count);
 
-// Stands for all that decides a cubin but its own text: the embedded code, the compiler and the architecture.
+// The same, in the order given. Between its own compiles the calling thread calls `use`, with the number of leading
+// sources that are ready, so that it can work with those while other threads go on. The last call has them all.
+// Progress is then for `use` to report.
+typedef void (*CompiledUser)(void *argument, int ready);
+void compiler_run_and_use(Compiler *compiler, KernelSource *const *sources, int count, CompiledUser use,
+                          void *argument);
+
+// Stands for all that may decide a cubin but its own text: the embedded code, the compiler and the architecture.
 Digest compiler_identity(Compiler *compiler);
 
-// Stands for the source's cubin.
+// Stands for the source's cubin. Of the embedded code, only what the source may include counts.
 Digest compiler_key(Compiler *compiler, const KernelSource *source);
 
 // Has a source with this key take this cubin, which must last as long as the compiler.

@@ -98,9 +98,16 @@ const Nvrtc *nvrtc_load(int driver_version) {
 
 int nvrtc_version(const Nvrtc *nvrtc) { return nvrtc->version; }
 
-// NVRTC's front end, a fifth of its time, runs under one lock, so more than a few threads gain nothing from one copy
-// of the library. A process that compiles much, on many threads, loads more copies from memory.
-enum { THREADS_PER_COPY = 4, MOST_COPIES = 2, COMPILES_BEFORE_COPYING = 20 };
+// NVRTC's front end, a sixth of its time, runs under one lock, so more than a few threads queue for one copy of the
+// library. A process that compiles much, on many threads, loads more copies from memory. Each takes about 110 MB.
+enum { THREADS_PER_COPY = 3, MOST_COPIES = 4, COMPILES_BEFORE_COPYING = 20 };
+
+// One that compiles may go to. The first stands for the original.
+typedef struct Copy {
+  Nvrtc nvrtc;
+  atomic_bool tried, loaded;
+  atomic_int users;
+} Copy;
 
 static void load_copy(const Nvrtc *original, Nvrtc *copy) {
   const int from = open(original->path, O_RDONLY | O_CLOEXEC), to = memfd_create("nvrtc", MFD_CLOEXEC);
@@ -113,30 +120,35 @@ static void load_copy(const Nvrtc *original, Nvrtc *copy) {
   if (from >= 0) close(from);
 }
 
-static const Nvrtc *share_out(const Nvrtc *original) {
-  enum { UNTRIED, LOADING, SETTLED };
-  static Nvrtc copies[MOST_COPIES];
-  static atomic_int states[MOST_COPIES];
-  static atomic_uint compiles;
-  const unsigned turn = compiles++,
-                 ways = (unsigned)min_i64(1 + MOST_COPIES, ceil_div(parallel_width(), THREADS_PER_COPY));
-  if (!original->path || turn < COMPILES_BEFORE_COPYING || turn % ways == 0) return original;
-  const unsigned which = turn % ways - 1;
-  if (atomic_compare_exchange_strong(&states[which], &(int){UNTRIED}, LOADING)) {
-    load_copy(original, &copies[which]);
-    states[which] = SETTLED;
-  }
-  return states[which] == SETTLED && copies[which].version == original->version ? &copies[which] : original;
-}
-
 typedef struct OpenProgram {
   const Nvrtc *nvrtc;
+  Copy *copy;
   void *handle;
 } OpenProgram;
 
-static void destroy_program(void *argument) {
+// Goes to the copy that has fewest users, or loads another if even that one is full.
+static OpenProgram share_out(const Nvrtc *original) {
+  static Copy copies[1 + MOST_COPIES];
+  static atomic_uint compiles;
+  Copy *const end = copies + 1 + MOST_COPIES, *chosen = copies;
+  for (Copy *copy = copies + 1; copy < end; ++copy)
+    if (copy->loaded && copy->nvrtc.version == original->version && copy->users < chosen->users) chosen = copy;
+  const bool may_copy = original->path && ++compiles > COMPILES_BEFORE_COPYING;
+  for (Copy *copy = copies + 1; may_copy && chosen->users >= THREADS_PER_COPY && copy < end; ++copy) {
+    if (copy >= copies + ceil_div(parallel_width(), THREADS_PER_COPY) || atomic_exchange(&copy->tried, true)) continue;
+    load_copy(original, &copy->nvrtc);
+    copy->loaded = true;
+    if (copy->nvrtc.version == original->version) chosen = copy;
+    break;
+  }
+  ++chosen->users;
+  return (OpenProgram){chosen == copies ? original : &chosen->nvrtc, chosen, NULL};
+}
+
+static void close_program(void *argument) {
   OpenProgram *program = argument;
-  program->nvrtc->DestroyProgram(&program->handle);
+  if (program->handle) program->nvrtc->DestroyProgram(&program->handle);
+  --program->copy->users;
 }
 
 static void check(const Nvrtc *nvrtc, int result) {
@@ -146,11 +158,11 @@ static void check(const Nvrtc *nvrtc, int result) {
 }
 
 Compilation nvrtc_compile(const Nvrtc *nvrtc, Arena *arena, const char *name, const char *text, int arch) {
-  nvrtc = share_out(nvrtc);
-  OpenProgram program = {nvrtc, NULL};
-  check(nvrtc, nvrtc->CreateProgram(&program.handle, text, name, embedded_count, embedded_texts, embedded_names));
+  OpenProgram program = share_out(nvrtc);
+  nvrtc = program.nvrtc;
   Cleanup created;
-  cleanup_push(&created, destroy_program, &program);
+  cleanup_push(&created, close_program, &program);
+  check(nvrtc, nvrtc->CreateProgram(&program.handle, text, name, embedded_count, embedded_texts, embedded_names));
   // The driver's own cache, from 12.9 on, would hide the assembler's report.
   const char *options[] = {arena_printf(arena, "-arch=sm_%d%s", arch, target_typical(arch).wgmma ? "a" : ""),
                            "--ptxas-options=-v",

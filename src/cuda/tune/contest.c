@@ -1,5 +1,5 @@
-// Solves problems on the card. A contest is one group's trial: its shortlisted configurations are compiled together,
-// and then checked and timed at each of its tuning points.
+// Solves problems on the card. A contest is one group's trial: its shortlisted configurations are checked and timed at
+// each of its tuning points, while those of later contests are being compiled.
 #include <math.h>
 #include <stdlib.h>
 
@@ -11,7 +11,7 @@
 // By optimisation level.
 static const int shortlist_lengths[] = {1, 3, 6, 10, 24, 1000};
 
-enum { QUICK_REPLAYS = 3, CAREFUL_REPLAYS = 9, FINALISTS = 3, EXHAUSTIVE_LEVEL = 5 };
+enum { QUICK_REPLAYS = 3, CAREFUL_REPLAYS = 9, FINALISTS = 3 };
 
 typedef struct Contest {
   Tuner *tuner;
@@ -19,18 +19,22 @@ typedef struct Contest {
   Table entries; // by configuration
   Vec(Problem *) problems;
   Problem *problem; // the one on the card
+  int end_source;   // its kernels come before this one, among those of its round
 } Contest;
 
 typedef struct Contests {
   Vec(Contest *) list;
   Table by_group;
+  int held, source_count;
+  double seconds;
 } Contests;
 
 // ---- Entering ----
 
 static int shortlist_length(const Tuner *tuner, const Problem *problem) {
   const int level = tuner->backend->options->level, thrift = problem->group->tactic->thrift;
-  return (int)ceil_div(shortlist_lengths[level], thrift && level < EXHAUSTIVE_LEVEL ? thrift : 1);
+  const int64_t full = ceil_div(shortlist_lengths[level], thrift && level < EXHAUSTIVE_LEVEL ? thrift : 1);
+  return (int)max_i64(ceil_div(full * problem->effort, FULL_EFFORT), min_i64(full, 2));
 }
 
 typedef struct Shortlist {
@@ -67,7 +71,7 @@ static void prefer_winner_of_model(Problem *problem) {
 }
 
 static void enter(Tuner *tuner, Contests *contests, Problem *problem) {
-  if (problem->best || !group_can_run_at(tuner->backend, problem->group, problem->point)) return;
+  if (problem->best || problem->leader || !group_can_run_at(tuner->backend, problem->group, problem->point)) return;
   Contest *contest = table_get_pointer(&contests->by_group, problem->group);
   if (!contest) {
     contest = arena_new(tuner->arena, Contest, 1);
@@ -155,18 +159,32 @@ static bool passes_check(const Contest *contest, int entry) {
   return false;
 }
 
+static void settle(const Tuner *tuner, Problem *problem, const Candidate *best, double microseconds) {
+  problem->best = best;
+  problem->microseconds = round(microseconds * 1000) / 1000; // as the cache keeps it
+  tuner->outcome->kernels_checked += problem->group->tactic != &generic_tactic;
+  timing_cache_add(tuner->cache, &(Timing){solution_key(problem), best->configuration, problem->microseconds});
+}
+
 static void choose_winner(const Contest *contest, Runner *runners, int count) {
-  Problem *problem = contest->problem;
   qsort(runners, (size_t)count, sizeof(Runner), compare_runners);
   const int finalists = (int)min_i64(count, FINALISTS);
   // A lone runner is timed well too, since an offer may be measured against it.
   for (Runner *r = runners; r < runners + finalists; ++r)
     r->microseconds = trial_time(contest->trial, r->entry, r->microseconds, CAREFUL_REPLAYS);
   qsort(runners, (size_t)finalists, sizeof(Runner), compare_runners);
-  problem->best = runners[0].candidate;
-  problem->microseconds = round(runners[0].microseconds * 1000) / 1000; // as the cache keeps it
-  contest->tuner->outcome->kernels_checked += problem->group->tactic != &generic_tactic;
-  timing_cache_add(contest->tuner->cache, &(Timing){problem->key, problem->best->configuration, problem->microseconds});
+  settle(contest->tuner, contest->problem, runners[0].candidate, runners[0].microseconds);
+}
+
+// Takes the leader's winner, whose time grows as the cost model says.
+static void follow_leader(const Tuner *tuner, Problem *problem) {
+  const Problem *leader = problem->leader;
+  if (problem->best || !leader || !leader->best || !leader->microseconds) return;
+  const Candidate *same = candidate_with(problem, &leader->best->configuration);
+  if (leader->microseconds >= REJECTED_MICROSECONDS)
+    problem->best = same, problem->microseconds = REJECTED_MICROSECONDS;
+  else if (same)
+    settle(tuner, problem, same, leader->microseconds * same->microseconds / leader->best->microseconds);
 }
 
 static void solve_on_card(void *argument) {
@@ -202,38 +220,53 @@ static void solve_on_card(void *argument) {
   arena_close(arena);
 }
 
-static void hold_round(Tuner *tuner, const Contests *contests) {
+static void hold_contest(Contest *contest) {
+  Arena *loaded = arena_open();
+  trial_load(contest->trial, loaded);
+  vec_each (problem, &contest->problems) {
+    Error error;
+    contest->problem = *problem;
+    // A point that does not fit on the card is left to the cost model.
+    if (!attempt(solve_on_card, contest, &error) && error.status != FERRULE_OUT_OF_MEMORY)
+      fail(error.status, "%s", error.message);
+  }
+  arena_close(loaded);
+}
+
+static void hold_compiled_contests(void *argument, int ready) {
+  Contests *contests = argument;
+  const double start = seconds_now();
+  for (; contests->held < contests->list.count; ++contests->held) {
+    Contest *contest = contests->list.items[contests->held];
+    report_progress(contest->tuner->backend->options->reporter, "timing kernels", contests->held, contests->list.count);
+    if (contest->end_source > ready) break;
+    hold_contest(contest);
+  }
+  contests->seconds += seconds_now() - start;
+}
+
+static void hold_round(Tuner *tuner, Contests *contests) {
   if (!contests->list.count) return;
   Reporter *reporter = tuner->backend->options->reporter;
+  // The engine's own kernels go first. Left to the end, the slowest of them would compile while other threads idle.
   Vec(KernelSource *) sources = {0};
-  vec_each (contest, &contests->list)
+  vec_each (source, &tuner->backend->sources) vec_push(tuner->arena, &sources, *source);
+  vec_each (contest, &contests->list) {
     vec_each (source, &trial_backend((*contest)->trial)->sources) vec_push(tuner->arena, &sources, *source);
-  compiler_run(tuner->backend->compiler, sources.items, sources.count);
-
-  const double start = seconds_now();
-  for (int i = 0; i < contests->list.count; ++i) {
-    report_progress(reporter, "timing kernels", i, contests->list.count);
-    Arena *loaded = arena_open();
-    Contest *contest = contests->list.items[i];
-    trial_load(contest->trial, loaded);
-    vec_each (problem, &contest->problems) {
-      Error error;
-      contest->problem = *problem;
-      // A point that does not fit on the card is left to the cost model.
-      if (!attempt(solve_on_card, contest, &error) && error.status != FERRULE_OUT_OF_MEMORY)
-        fail(error.status, "%s", error.message);
-    }
-    arena_close(loaded);
+    (*contest)->end_source = sources.count;
   }
+  contests->source_count = sources.count;
+  compiler_run_and_use(tuner->backend->compiler, sources.items, sources.count, hold_compiled_contests, contests);
   report_progress(reporter, "timing kernels", contests->list.count, contests->list.count);
   report_log(reporter, FERRULE_LOG_VERBOSE, "checked and timed the kernels of %d layers in %.2f s",
-             contests->list.count, seconds_now() - start);
-  timing_cache_save(tuner->cache);
+             contests->list.count, contests->seconds);
 }
 
 void hold_contests(Tuner *tuner) {
   for (int round = 0; round < 2; ++round) {
-    const Contests contests = enter_round(tuner, round);
+    Contests contests = enter_round(tuner, round);
     hold_round(tuner, &contests);
+    vec_each (problem, &tuner->problems) follow_leader(tuner, *problem);
+    timing_cache_save(tuner->cache);
   }
 }

@@ -92,21 +92,36 @@ static Problem *find_problem(Tuner *tuner, const Group *group, Sample sample, in
   Problem *problem = table_get(&tuner->by_key, &key, sizeof key);
   if (problem) return problem;
   problem = arena_new(tuner->arena, Problem, 1);
-  *problem = (Problem){.key = key, .group = group, .point = tuner->points.list.items[point]};
+  *problem =
+      (Problem){.key = key, .serial = tuner->problems.count, .group = group, .point = tuner->points.list.items[point]};
   list_candidates(tuner, problem, sample);
   vec_each (part, &group->parts)
     vec_push(tuner->arena, &problem->parts, tuner->scheduled[part->pending]->by_point[point]);
   table_put(&tuner->by_key, &key, sizeof key, problem);
   vec_push(tuner->arena, &tuner->problems, problem);
-
-  const Timing *known = timing_cache_find(tuner->cache, key);
-  vec_each (candidate, &problem->candidates.list) {
-    if (!known || !same_configuration(&known->configuration, &candidate->configuration)) continue;
-    problem->best = candidate;
-    problem->microseconds = known->microseconds;
-    tuner->outcome->kernels_checked += known->microseconds > 0 && group->tactic->configure;
-  }
   return problem;
+}
+
+Digest solution_key(const Problem *problem) {
+  return (Digest){problem->key.low + (uint64_t)(FULL_EFFORT - problem->effort), problem->key.high};
+}
+
+const Candidate *candidate_with(const Problem *problem, const Configuration *configuration) {
+  vec_each (candidate, &problem->candidates.list) {
+    if (same_configuration(&candidate->configuration, configuration)) return candidate;
+  }
+  return NULL;
+}
+
+static void recall_solution(const Tuner *tuner, Problem *problem) {
+  Problem sought = *problem;
+  const Timing *known = NULL;
+  for (; !known && sought.effort <= FULL_EFFORT; ++sought.effort)
+    known = timing_cache_find(tuner->cache, solution_key(&sought));
+  problem->best = known ? candidate_with(problem, &known->configuration) : NULL;
+  if (!problem->best) return;
+  problem->microseconds = known->microseconds;
+  tuner->outcome->kernels_checked += known->microseconds > 0 && problem->group->tactic->configure;
 }
 
 // `block` has the steps of a group with nothing to choose. Returns NULL for an offer that has no configuration.
@@ -170,4 +185,6 @@ void pose_problems(Tuner *tuner) {
     tuner->scheduled[i] = pose_series(tuner, group, NULL);
   }
   vec_each (offer, &backend->offers) pose_offer(tuner, *offer);
+  plan_effort(tuner);
+  vec_each (problem, &tuner->problems) recall_solution(tuner, *problem);
 }

@@ -10,14 +10,21 @@
 // The time of an offer that gave wrong results in every configuration.
 static const double REJECTED_MICROSECONDS = 1e9;
 
+enum { FULL_EFFORT = 10, DEFAULT_LEVEL = 3, EXHAUSTIVE_LEVEL = 5 };
+
 typedef struct Problem {
   Digest key;
+  int serial; // its place among the tuner's problems
   const Group *group;
   Bindings *point;
   Candidates candidates;       // the most promising first
   const Candidate *best;       // NULL until it is solved, and for an offer that is not worth solving
   double microseconds;         // 0 unless it was timed
   Vec(struct Problem *) parts; // of an offer
+  double share;                // of a run's time, at the point that is being weighed
+  int effort;                  // how much of its shortlist is tried, out of FULL_EFFORT
+  // The same group at a smaller size, if that stands for this one, which is then not timed.
+  const struct Problem *leader;
 } Problem;
 
 // The tuning points at which a group has one size, and so one problem.
@@ -53,6 +60,10 @@ TimingCache *tuner_open_timings(Arena *arena, const Backend *backend);
 
 // Fills in `scheduled` and `offers`.
 void pose_problems(Tuner *tuner);
+// The problem's key in the timing cache and the record. A solution does not stand for one of more effort.
+Digest solution_key(const Problem *problem);
+// NULL if it has none.
+const Candidate *candidate_with(const Problem *problem, const Configuration *configuration);
 // The group's steps in a plan of their own, which cannot run.
 Backend *emit_apart(const Tuner *tuner, const Group *group, const Configuration *configuration);
 
@@ -67,6 +78,11 @@ Flaw flaw_of(const Backend *backend, const Block *block);
 static inline bool same_configuration(const Configuration *a, const Configuration *b) {
   return !memcmp(a, b, sizeof *a);
 }
+
+// ---- effort.c ----
+
+// Sets each problem's effort and leader.
+void plan_effort(const Tuner *tuner);
 
 // ---- contest.c ----
 

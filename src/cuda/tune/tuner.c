@@ -64,7 +64,7 @@ static void record_choices(const Tuner *tuner) {
     const Problem *problem = *item;
     if (problem->best)
       vec_push(tuner->backend->arena, &tuner->backend->record->choices,
-               (Timing){problem->key, problem->best->configuration, problem->microseconds});
+               (Timing){solution_key(problem), problem->best->configuration, problem->microseconds});
   }
 }
 

@@ -31,6 +31,7 @@ static void add_way(Arena *arena, const Signature *signature, int profile, Range
         if (symbol) bindings_set(point, symbol, min_i64(max_i64(extent, range->min[axis]), range->max[axis]));
       }
     vec_push(arena, &points->list, point);
+    vec_push(arena, &points->is_tuned, false);
   }
 }
 
@@ -70,6 +71,7 @@ TuningPoints tuning_points(Arena *arena, const Module *module, int steps) {
     Bindings *tuned = bindings_create(arena);
     signature_bind_point(signature, profile, POINT_OPT, tuned);
     vec_push(arena, &points.list, tuned);
+    vec_push(arena, &points.is_tuned, true);
     add_way(arena, signature, profile, POINT_MIN, steps, &points);
     add_way(arena, signature, profile, POINT_MAX, steps, &points);
   }

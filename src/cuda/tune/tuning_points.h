@@ -5,6 +5,7 @@
 
 typedef struct TuningPoints {
   Vec(Bindings *) list;
+  Vec(bool) is_tuned; // for each: it is a profile's tuned shapes
 } TuningPoints;
 
 // Each profile's tuned shapes, the first profile's first. With `steps` above 0, also up to that many on the way from
