@@ -95,7 +95,9 @@ def test_a_picture_that_overflows_is_a_fault(gpu: Ferrule) -> None:
     feed = {"x": normal(1, 3, 16, 16)}
     conv = node("Conv", ["x", "w"], ["y"], "stem", pads=[1] * 4, strides=[2, 2])
     engine = gpu.build(make_model([conv], feed, ["y"], {"w": normal(16, 3, 3, 3)}), *HALF)
-    feed["x"][0, 1, 7, 9] = 1e5
+    feed["x"][0, 0, 7, 9], feed["x"][0, 2, 7, 9] = np.inf, np.nan
+    gpu("run", engine, *gpu.device_flags, *gpu.input_flags(feed))
+    feed["x"][0, 1, 7, 9] = -65520
     assert "tensor 'x' overflows FP16" in fault(gpu, engine, feed)
 
 

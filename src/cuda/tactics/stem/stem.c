@@ -84,7 +84,7 @@ static void pack(Stem *stem) {
   stem->bias = (Bytes){(const uint8_t *)bias, (size_t)(2 * blocks * STEM_FILTERS) * sizeof *bias};
 }
 
-// The channel is known wherever this is inlined.
+// The channel is known wherever this is inlined in a hot loop.
 static void write_decoder(KernelWriter *k, const Stem *stem, const Operand *image) {
   text_printf(&k->code, "DEVICE f32 decode(Image x, int channel) {\n");
   for (int64_t channel = 0; channel < stem->sum.products[0].channels; ++channel) {
@@ -122,12 +122,14 @@ static void write_arithmetic(KernelWriter *k, const Stem *stem, const Operand *i
   const char *overflow = kernel_overflow_fault(k, rounded, type), *widened = kernel_cast(k, type, DTYPE_F32, "x");
   text_printf(&k->code,
               "DEVICE u32 encode_word(const f32 *from, int i) { return %s; }\n"
-              "DEVICE void check_cell(const Arguments &args, const f32 *from) { %s }\n"
+              "DEVICE void check_pixel(const Arguments &args, f32 x) { %s }\n"
+              "DEVICE Operand narrow(f32 x) { return %s; }\n"
               "DEVICE f32 widen(Operand x) { return %s; }\n"
               "DEVICE f32 clamp_below(f32 x) { return %s; }\n",
               type == DTYPE_F32 ? "round_to_tf32(from[i])"
                                 : kernel_text(k, "pack_%s(from[2 * i], from[2 * i + 1])", stem->format.name),
-              overflow ? kernel_text(k, "check_f16<8>(from, 8, %s);", overflow) : "", widened,
+              overflow ? kernel_text(k, "check_f16<1>(&x, 1, %s);", overflow) : "",
+              kernel_cast(k, DTYPE_F32, type, "x"), widened,
               stem->floor ? kernel_text(k, "max_or_nan(x, %s)",
                                         kernel_literal(k, DTYPE_F32, value_uniform_element(stem->floor)))
                           : "x");

@@ -3,6 +3,7 @@
 
 constexpr StemLayout L = stem_layout(P);
 constexpr int PIXELS = P.band.pixels, PER_CELL = CELL_BYTES / P.element_bytes, LINE_BYTES = L.line_cells * CELL_BYTES;
+constexpr int CELLS = L.lines * L.line_cells, USED = P.x.stride * P.channels;
 
 static_assert(sizeof(Operand) == P.element_bytes, "");
 static_assert(PIXELS % 8 == 0 && PIXELS <= 256, "a row of the band is one product's N");
@@ -25,12 +26,23 @@ DEVICE f32 image_value(const Arguments &args, const Image *line, int x, int chan
   return inside ? value : 0.f;
 }
 
-// Returns true if this thread met a NaN or an infinity.
+// Reads this thread's cells again, to tell a pixel that overflows from an infinity that came in.
+DEVICE void check_band(const Arguments &args, const Image *first, int top, int left) {
+#pragma unroll 1
+  for (u32 cell = threadIdx.x; cell < CELLS; cell += STEM_THREADS) {
+    const int y = top + cell / L.line_cells, x = left + cell % L.line_cells * P.x.stride;
+    const Image *line = first + (i64)y * args.y_stride;
+#pragma unroll 1
+    for (int i = 0; i < USED; ++i)
+      check_pixel(args, image_value(args, line, x + i / P.channels, i % P.channels, (u32)y < (u32)args.height));
+  }
+}
+
+// Returns true if this thread stored a NaN or an infinity.
 DEVICE bool load_band(const Arguments &args, u8 *band, int image, int top, int left) {
-  constexpr int CELLS = L.lines * L.line_cells, VALUES = L.planes * PER_CELL, USED = P.x.stride * P.channels;
-  constexpr int BATCH = USED > 8 ? 3 : 8;
+  constexpr int VALUES = L.planes * PER_CELL, BATCH = USED > 8 ? 3 : 8;
   const Image *first = args.image + (i64)image * args.image_stride;
-  f32 zero_or_nan = 0;
+  f32 largest = 0;
 #pragma unroll 1
   for (int start = threadIdx.x; start < CELLS; start += BATCH * STEM_THREADS) {
     f32 values[BATCH][VALUES];
@@ -53,14 +65,17 @@ DEVICE bool load_band(const Arguments &args, u8 *band, int image, int top, int l
       for (int i = 0; i < 4; ++i) words.at[i] = encode_word(from, i);
 #pragma unroll
       for (int i = 0; i < PER_CELL && n % L.planes * PER_CELL + i < USED; ++i)
-        zero_or_nan = fmaf(from[i], 0.f, zero_or_nan);
-      check_cell(args, from);
+        largest = max_or_nan(largest, fabsf(from[i]));
       if (cell < CELLS)
         *(Pack<u32, 4> *)(band + (cell / L.line_cells * L.planes + n % L.planes) * LINE_BYTES +
                           cell % L.line_cells * CELL_BYTES) = words;
     }
   }
-  return zero_or_nan != 0;
+  // Rounding keeps the order of magnitudes, so the largest stands for all. A branch for each cell would cost a fifth
+  // more.
+  const bool met = !(widen(narrow(largest)) < float_infinity(0));
+  if (__builtin_expect(met, 0)) check_band(args, first, top, left);
+  return met;
 }
 
 // A window's cells also hold pixels beside it, whose weights are zeros. Zero times an infinity is NaN, so in a band
