@@ -51,6 +51,7 @@ THOROUGH: dict[str, Case] = {
     "long_masks": (HOPPER, 2, 200, 1024, 72, 80, ["mild_documents", "gathered", "rows_and_columns"]),
     "long_causal": (("hopper_attention", 90, "bf16"), 3, 600, 600, 160, 8, ["causal", "capped"]),
     "portable_long": (AMPERE, 1, 530, 530, 8, 8, ["window", "documents", "mild_documents"]),
+    "tf32_long": (TF32, 1, 530, 530, 12, 20, ["documents"]),
     "turing_wide": (("mma_attention", 75, "fp16"), 1, 20, 50, 515, 300, ["replaced"]),
     "exact_wide": (EXACT, 1, 20, 50, 1000, 520, ["causal"]),
 }
@@ -69,7 +70,9 @@ def test_masks_are_computed_in_the_kernel(gpu: Ferrule, rng: np.random.Generator
     check_case(gpu, rng, (QUICK | THOROUGH)[case])
 
 
-@pytest.mark.parametrize("kind", [HOPPER, pytest.param(EXACT, marks=pytest.mark.slow)], ids=lambda kind: kind[0])
+@pytest.mark.parametrize(
+    "kind", [HOPPER, *(pytest.param(kind, marks=pytest.mark.slow) for kind in (TF32, EXACT))], ids=lambda kind: kind[0]
+)
 def test_a_replaced_score_hides_nan_and_infinity(gpu: Ferrule, rng: np.random.Generator, kind: Kind) -> None:
     feed = attention_feed(rng, ["replaced"], 2, 20, 40, 8, 8)
     model = attention_model(rng, feed)

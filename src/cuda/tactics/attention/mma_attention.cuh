@@ -5,13 +5,14 @@
 // part of the queries and of the keys, and a block's values arrive while its scores are summed. A head that is too wide
 // for the registers is shared between thread blocks, each of which computes the scores.
 //
-// Barriers. Each step starts with a wait for all copies and a __syncthreads. That also shows that every warp has left
-// the step before, whose stage can then be refilled. With one stage, a second __syncthreads ends the step.
+// Barriers. Each step starts with a wait for the thread's copies and a __syncthreads. That also shows that every warp
+// has left the step before, whose stage can then be refilled. With one stage, a second __syncthreads ends the step.
 #include "attention.cuh"
 #include "chunks.cuh"
 
 constexpr MmaAttentionShared SHARED = mma_attention_shared(A, P);
 constexpr int QUERIES = 16 * P.tiles * P.warps, THREADS = 32 * P.warps;
+constexpr bool IN_TF32 = P.element_bytes == 4 && !P.exact;
 constexpr Weighing WEIGHING = {0.f, false, 0, true};
 static_assert(P.parts == 1 || P.stages == 2, "one part is multiplied while the next arrives");
 static_assert(!P.exact || P.element_bytes == 4, "exact products read float32");
@@ -22,6 +23,16 @@ typedef f32 Sums[P.tiles][SUMS];
 
 // ---- Copies ----
 
+struct Share {
+  int row, chunk;
+};
+
+// The thread's chunk in one turn of the block. Where a turn takes whole rows, only the row moves, by a constant.
+template <int CHUNKS> DEVICE Share share_of(int turn) {
+  const u32 within = turn * (THREADS % CHUNKS) + threadIdx.x;
+  return {int(turn * (THREADS / CHUNKS) + within / CHUNKS), int(within % CHUNKS)};
+}
+
 // Copies the first `bytes` of ROWS rows, `step` chunks apart, from row `first` of the `count` that there are. All else
 // within PITCH becomes zeros.
 template <int ROWS, int PITCH, bool WHOLE_CHUNKS>
@@ -29,8 +40,8 @@ DEVICE void copy_rows(u32 to, const Chunk *from, i64 step, int first, int count,
   constexpr int CHUNKS = PITCH / 16 - 1;
   from += first * step;
 #pragma unroll 4
-  for (int start = 0; start < ROWS * CHUNKS; start += THREADS) {
-    const int row = (start + threadIdx.x) / CHUNKS, chunk = (start + threadIdx.x) % CHUNKS;
+  for (int turn = 0; turn * THREADS < ROWS * CHUNKS; ++turn) {
+    const auto [row, chunk] = share_of<CHUNKS>(turn);
     const int own = (u32)(first + row) >= count ? 0 : bytes >= 16 * CHUNKS ? 16 : max(min(bytes - 16 * chunk, 16), 0);
     const u32 place = to + row * PITCH + 16 * chunk;
     if (ROWS * CHUNKS % THREADS && row >= ROWS) break;
@@ -42,12 +53,27 @@ DEVICE void copy_rows(u32 to, const Chunk *from, i64 step, int first, int count,
   }
 }
 
-DEVICE void await_copies() {
+DEVICE void await_own_copies() {
 #if __CUDA_ARCH__ >= 800
   async_commit();
   async_wait<0>();
 #endif
-  __syncthreads();
+}
+
+// Tensor cores truncate a float32, so adding half of TF32's last place makes them round it.
+constexpr u32 HALF_UNIT = 1 << 12;
+DEVICE u32 as_tf32(u32 bits) { return fabsf(float_of_bits(bits)) < float_infinity(0) ? bits + HALF_UNIT : bits; }
+
+// Each thread rounds the chunks that it copied, which spares every warp from rounding them all.
+template <int PITCH> DEVICE void round_rows(u32 rows) {
+  constexpr int CHUNKS = PITCH / 16 - 1;
+#pragma unroll 8
+  for (int turn = 0; IN_TF32 && turn * THREADS < A.keys * CHUNKS; ++turn) {
+    const auto [row, chunk] = share_of<CHUNKS>(turn);
+    if (A.keys * CHUNKS % THREADS && row >= A.keys) break;
+    Pack<u32, 4> *const place = (Pack<u32, 4> *)(dynamic_shared() + rows + row * PITCH + 16 * chunk), words = *place;
+    *place = {{as_tf32(words.at[0]), as_tf32(words.at[1]), as_tf32(words.at[2]), as_tf32(words.at[3])}};
+  }
 }
 
 DEVICE u32 queries_of(u32 step) { return SHARED.queries + (P.parts > 1 ? step % 2 : 0) * SHARED.query_bytes; }
@@ -93,19 +119,14 @@ DEVICE void multiply(f32 *results, const u32 (&a)[4], u32 b0, u32 b1) {
   for (int i = 0; i < 4; ++i) results[i] = d[i];
 }
 
-// Tensor cores would truncate a float32. Cards before sm_80 have no TF32, and never get here with one.
-DEVICE u32 as_tf32(f32 x) {
-#if __CUDA_ARCH__ >= 800
-  return round_to_tf32(x);
-#else
-  return bits_of_float(x);
-#endif
-}
-
 template <bool TRANSPOSE> DEVICE void load_operand(u32 (&words)[4], u32 place) {
   load_matrices<TRANSPOSE>(words, shared_address(dynamic_shared()) + place);
+}
+
+DEVICE void load_queries(u32 (&words)[4], u32 place) {
+  load_operand<false>(words, place);
 #pragma unroll
-  for (int i = 0; P.element_bytes == 4 && i < 4; ++i) words[i] = as_tf32(float_of_bits(words[i]));
+  for (int i = 0; IN_TF32 && i < 4; ++i) words[i] = as_tf32(words[i]);
 }
 
 DEVICE void add_scores(Scores &scores, u32 queries, u32 keys) {
@@ -116,7 +137,7 @@ DEVICE void add_scores(Scores &scores, u32 queries, u32 keys) {
   for (int byte = 0; byte < SHARED.part_bytes; byte += 32) {
     u32 a[P.tiles][4], b[4];
 #pragma unroll
-    for (int m = 0; m < P.tiles; ++m) load_operand<false>(a[m], queries + 16 * m * SHARED.key_pitch + byte);
+    for (int m = 0; m < P.tiles; ++m) load_queries(a[m], queries + 16 * m * SHARED.key_pitch + byte);
 #pragma unroll
     for (int n = 0; n < A.keys / 16; ++n) {
       load_operand<false>(b, keys + 16 * n * SHARED.key_pitch + byte);
@@ -128,21 +149,21 @@ DEVICE void add_scores(Scores &scores, u32 queries, u32 keys) {
 }
 
 // In TF32 a lane has the weights of keys 2t and 2t + 1, where the instruction expects t and t + 4. It takes the values
-// to match.
+// to match. A NaN among the weights may not survive their rounding, but it stays in the row's total.
 DEVICE void weights_as_operand(const f32 *weights, u32 (&a)[4]) {
 #pragma unroll
   for (int i = 0; i < 4; ++i)
-    a[i] =
-        P.element_bytes == 2 ? pack_operand(weights[2 * i], weights[2 * i + 1]) : as_tf32(weights[i % 2 * 2 + i / 2]);
+    a[i] = IN_TF32 ? bits_of_float(weights[i % 2 * 2 + i / 2]) + HALF_UNIT
+                   : pack_operand(weights[2 * i], weights[2 * i + 1]);
 }
 
 // The registers of two neighbouring tiles of columns.
 DEVICE void load_values(u32 corner, u32 (&b)[4]) {
   const u32 lane = threadIdx.x % 32;
   if (P.element_bytes == 2) return load_operand<true>(b, corner + lane % 16 * SHARED.value_pitch + lane / 16 * 16);
-  const f32 *values = (const f32 *)(dynamic_shared() + corner + lane % 4 * 2 * SHARED.value_pitch) + lane / 4;
+  const u32 *values = (const u32 *)(dynamic_shared() + corner + lane % 4 * 2 * SHARED.value_pitch) + lane / 4;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) b[i] = as_tf32(values[i % 2 * (SHARED.value_pitch / 4) + i / 2 * 8]);
+  for (int i = 0; i < 4; ++i) b[i] = values[i % 2 * (SHARED.value_pitch / 4) + i / 2 * 8];
 }
 
 DEVICE void add_values(Sums &sums, const Scores &weights, u32 values) {
@@ -217,10 +238,17 @@ KERNEL(THREADS, P.occupancy) {
   const bool has_queries = warp_query < args.queries;
   await_predecessors();
   const Band band = band_of(args, tile.batch);
+  // The first block is seldom hidden, so its copy need not wait for the mask's summary.
+  const KeyRange range = key_range(band, tile.first_query, min(QUERIES, args.queries - tile.first_query));
+  if (range.count) copy_step(args, from, tile, band, 0, range.start, 0);
   KeyWalk<QUERIES> walk(args, tile);
   bool more = !walk.done();
   KeyBlock next = {};
-  if (more) next = walk.take(), copy_step(args, from, tile, band, 0, next.key, 0);
+  if (more) next = walk.take();
+  if (A.summarised && (!more || next.key != range.start)) {
+    await_own_copies();
+    if (more) copy_step(args, from, tile, band, 0, next.key, 0);
+  }
 
   Sums sums = {};
   Row rows[P.tiles][2];
@@ -237,7 +265,10 @@ KERNEL(THREADS, P.occupancy) {
     Scores scores = {};
 #pragma unroll 1
     for (int part = 0; part < P.parts; ++part, ++step) {
-      await_copies();
+      await_own_copies();
+      round_rows<SHARED.key_pitch>(keys_of(step));
+      if (part == (P.parts > 1)) round_rows<SHARED.value_pitch>(values_of(step));
+      __syncthreads();
       const bool same_block = part + 1 < P.parts;
       if (P.stages > 1 && (same_block || more))
         copy_step(args, from, tile, band, step + 1, same_block ? block.key : next.key, same_block ? part + 1 : 0);
