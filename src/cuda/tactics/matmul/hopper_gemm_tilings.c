@@ -263,7 +263,7 @@ static HopperGemmWork work_of(Backend *backend, const Group *group, const GemmPa
 
 static Candidate estimate(Backend *backend, const Group *group, const GemmParameters *p, Bindings *shapes) {
   const double needless_us = 10, needless_factor = 1.5, crowding_share = 0.25, crowding_free_us = 3.5,
-               pair_wait_us = 0.4;
+               pair_wait_us = 0.4, cluster_wait_us = 0.2;
   const Tiling *t = &p->tiling;
   const HopperGemmWork w = work_of(backend, group, p, shapes);
   Candidate candidate = {.microseconds = hopper_gemm_microseconds(&hopper_gemm_costs, &w)};
@@ -275,6 +275,8 @@ static Candidate estimate(Backend *backend, const Group *group, const GemmParame
   if (t->occupancy > 1 && w.load <= 1) candidate.handicap = crowding_share * fmax(main_us - crowding_free_us, 0);
   // A pair starts only when both its multiprocessors are free, so pairing does not pay in every matmul.
   if (t->paired) candidate.handicap = pair_wait_us;
+  // So does a larger cluster, which waits longer behind another kernel than behind a copy of itself.
+  if (t->split > 2) candidate.handicap += cluster_wait_us;
   candidate.microseconds += candidate.handicap;
   memcpy(candidate.configuration.knobs, t, sizeof *t);
   if (tactic_logs_costs(backend))
