@@ -30,7 +30,8 @@ SCALAR_INLINE Box box_common(Box a, Box b) {
 // Intersection over union. A box with no area overlaps nothing.
 SCALAR_INLINE f32 overlap_of_areas(Box a, Box b) {
   const f32 shared = box_area(box_common(a, b), 0), first = box_area(a, 0), second = box_area(b, 0);
-  return first > 0 && second > 0 ? shared / (first + second - shared) : -1e30f;
+  if (!(first > 0 && second > 0)) return -1e30f;
+  return shared > 0 ? shared / (first + second - shared) : 0; // most boxes lie apart, and dividing is slow
 }
 
 // The boxes include their far edges, and what they share does not.

@@ -192,6 +192,16 @@ def test_scatter_adds_duplicates_in_index_order(gpu: Ferrule, rng: Rng, count: i
     assert gpu.report("inspect", engine)["kernels"][-1]["configuration"] == method
 
 
+def test_suppression_follows_a_chain_of_boxes(gpu: Ferrule) -> None:
+    """Each box overlaps only the next, so its fate depends on all before it. No box of the last block is eligible."""
+    starts = np.arange(800, dtype=np.float32)
+    boxes = np.stack([0 * starts, starts, 0 * starts + 1, starts + 2], axis=1)[None]
+    feed = {"boxes": boxes, "scores": (700 - starts).reshape(1, 1, -1)}
+    constants = {"limit": ints(800), "overlap": np.array([0.3], np.float32), "least": np.array([0], np.float32)}
+    model = make_model([node("NonMaxSuppression", [*feed, *constants], ["y"])], feed, ["y"], constants)
+    np.testing.assert_array_equal(gpu.run(model, feed)[0][:, 2], np.arange(0, 700, 2))
+
+
 def test_suppression_spans_many_blocks_of_boxes(gpu: Ferrule, rng: Rng) -> None:
     corners = rng.uniform(0, 60, (1, 900, 2)).astype(np.float32)
     boxes = np.concatenate([corners, corners + rng.uniform(2, 12, corners.shape).astype(np.float32)], axis=2)
