@@ -19,6 +19,7 @@ void fold_constants(Pass *pass, Graph *graph);
 void delay_broadcasts(Pass *pass, Graph *graph);
 void simplify_indices(Pass *pass, Graph *graph);
 void spell_out_powers(Pass *pass, Graph *graph);
+void join_reads(Pass *pass, Graph *graph);
 void recover_gelu(Pass *pass, Graph *graph);
 void recover_softmax(Pass *pass, Graph *graph);
 void recover_attention(Pass *pass, Graph *graph);

@@ -14,6 +14,7 @@ typedef enum PassId {
   SIMPLIFY,
   INDICES,
   POWERS,
+  READS,
   GELU,
   SOFTMAX,
   ATTENTION,
@@ -68,6 +69,7 @@ static const struct {
     [SIMPLIFY] = {"simplify", simplify, false},
     [INDICES] = {"indices", simplify_indices, false},
     [POWERS] = {"powers", spell_out_powers, false},
+    [READS] = {"reads", join_reads, true},
     [GELU] = {"gelu", recover_gelu, false},
     [SOFTMAX] = {"softmax", recover_softmax, false},
     [ATTENTION] = {"attention", recover_attention, false},
@@ -108,6 +110,7 @@ static const struct {
 static const PassId schedule[] = {
     DEAD, COMMON, BROADCASTS, FOLD, INDICES, SIMPLIFY,     // tidy what the importer made
     BROADCASTS, FOLD, INDICES, SIMPLIFY, POWERS, COMMON,   // and what that uncovered
+    READS,                                                 // wait for the GPU less often
     GELU, SOFTMAX, ATTENTION, MASKS, GROUPS,               // recover what exporters took apart
     CROPS,                                                 // leave out rows that nothing reads
     STATE,                                                 // keep caches in place

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 from harness import Array, Feed, Ferrule, make_model
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 from onnx.helper import make_node as node
 
 pytestmark = pytest.mark.kernels
@@ -208,6 +208,33 @@ def test_suppression_spans_many_blocks_of_boxes(gpu: Ferrule, rng: Rng) -> None:
     feed = {"boxes": boxes, "scores": rng.permutation(1800).reshape(1, 2, 900).astype(np.float32)}
     constants = {"limit": ints(290), "overlap": np.array([0.3], np.float32), "least": np.array([200], np.float32)}
     gpu.compare(make_model([node("NonMaxSuppression", [*feed, *constants], ["y"])], feed, ["y"], constants), feed)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_loop_appends_in_place(gpu: Ferrule, rng: Rng, axis: int) -> None:
+    """Each piece is a window that data chooses, and depends on all that came before. Along axis 1 it is interleaved."""
+    declare = helper.make_tensor_value_info
+    nodes = [
+        node("Identity", ["go"], ["again"]),
+        node("Gather", ["windows", "i"], ["window"]),
+        node("ReduceMin", ["window"], ["low"]),
+        node("ReduceMax", ["window"], ["high"]),
+        node("Slice", ["x", "low", "high", "axis"], ["part"]),
+        node("ConstantOfShape", ["low"], ["ones"], value=numpy_helper.from_array(np.ones(1, np.float32))),
+        node("ReduceSum", ["ones"], ["count"]),
+        node("ReduceMean", ["all"], ["mean"]),
+        node("Sum", ["part", "count", "mean"], ["piece"]),
+        node("Concat", ["all", "piece"], ["more"], axis=axis),
+    ]
+    go, again = declare("go", TensorProto.BOOL, ()), declare("again", TensorProto.BOOL, ())
+    inputs = [declare("i", TensorProto.INT64, ()), go, declare("all", TensorProto.FLOAT, None)]
+    body = helper.make_graph(nodes, "body", inputs, [again, declare("more", TensorProto.FLOAT, None)])
+    feed = {"x": normal(rng, 40, 40), "windows": np.array([[1, 4], [9, 9], [39, 2], [0, 40], [7, 6]])}
+    feeds = [feed | {"trips": np.array(trips)} for trips in (5, 0, 3)]
+    model = make_model([node("Loop", ["trips", "", "x"], ["y"], body=body)], feeds[0], ["y"], {"axis": ints(axis)})
+    gpu.compare(model, *feeds)
+    tactics = [kernel["tactic"] for kernel in gpu.report("inspect", gpu.build(model))["kernels"]]
+    assert ("copy" in tactics) == (axis == 1)
 
 
 def test_a_loop_may_swap_what_it_carries(gpu: Ferrule, rng: Rng) -> None:

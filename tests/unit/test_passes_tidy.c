@@ -138,6 +138,34 @@ static void bodies_are_rewritten(Arena *arena) {
   for (int i = 0; i < 2; ++i) assert_true(value_is(graph_output(node->bodies[i])->inputs[0], OP_INPUT));
 }
 
+enum { INDEPENDENT_READ, READ_OF_A_READ_SIZE, READ_OF_A_SUM };
+
+static Value *reads_in_a_loop(Graph *g, int variant) {
+  Value *x = input_of(g, DTYPE_F32, DIMS(3));
+  LoopBuilder loop = loop_begin(g, size_of(2), false);
+  Graph *body = loop.body;
+  Value *carried = loop_carry(&loop, x, 0);
+  Value *signs = op_cast(body, op_binary_number(body, SCALAR_LT, carried, 0), DTYPE_I64);
+  Value *counts = op_binary_number(body, SCALAR_ADD, signs, 2);
+  Size first, second;
+  op_read(body, op_reduce(body, counts, REDUCE_MIN, 1), "first", 0, 20, &first);
+  Value *most = op_reduce(body, counts, variant == READ_OF_A_SUM ? REDUCE_SUM : REDUCE_MAX, 1);
+  op_read(body, op_add(body, most, op_size(body, variant == READ_OF_A_READ_SIZE ? first : size_of(4))), "second", 0, 20,
+          &second);
+  Value *step = op_cast(body, op_size(body, size_sub(size_times(first, 3), second)), DTYPE_F32);
+  op_output(body, (Value *[]){op_add(body, carried, step)}, 1);
+  return loop_end(&loop)->outputs[0];
+}
+
+static void a_loop_reads_independent_sizes_at_once(Arena *arena) {
+  for (int variant = INDEPENDENT_READ; variant <= READ_OF_A_SUM; ++variant) {
+    const Node *loop = find_op(rewritten(arena, reads_in_a_loop, variant, GPU(PRECISION_FP32), 0), OP_LOOP, 0);
+    int reads = 0;
+    for_each_node (node, loop->bodies[0]) reads += node->op == OP_READ;
+    assert_int_equal(reads, variant == INDEPENDENT_READ ? 1 : 2);
+  }
+}
+
 static Value *long_chains(Graph *g, int length) {
   Value *x = input_of(g, DTYPE_F32, DIMS(2, 2)), *constant = weights_of(g, DIMS(2, 2));
   for (int i = 0; i < length; ++i) {
@@ -198,6 +226,7 @@ int main(void) {
                                      UNIT_TEST(a_gather_within_bounds_becomes_a_view),
                                      UNIT_TEST(a_slice_of_one_part_skips_the_concatenation),
                                      UNIT_TEST(bodies_are_rewritten),
+                                     UNIT_TEST(a_loop_reads_independent_sizes_at_once),
                                      UNIT_TEST(a_very_long_graph_is_handled),
                                      UNIT_TEST(an_unknown_pass_is_refused),
                                      UNIT_TEST(the_verifier_finds_faults),

@@ -1,6 +1,6 @@
-// Greedy suppression of overlapping boxes. A block takes a chunk of one row's boxes. It first finds which of them overlap
-// one another, then holds them against the survivors of each earlier chunk as those become known, and then settles its
-// own. All blocks but the next in line thus work at once, and memory stays in proportion to the boxes.
+// Greedy suppression of overlapping boxes. A block takes a chunk of one row's boxes. It first finds which of them
+// overlap one another, then holds them against the survivors of each earlier chunk as those become known, and then
+// settles its own. All blocks but the next in line thus work at once, and memory stays in proportion to the boxes.
 //
 // Blocks take their chunks in the order in which they start, so whatever one waits for is already running.
 #pragma once
@@ -8,7 +8,8 @@
 #include "generic.cuh"
 #include "overlap.cuh"
 
-// What a chunk tells later ones, in memory that starts as zeros: a word for each 16 boxes, with a bit for each survivor.
+// What a chunk tells later ones, in memory that starts as zeros: a word for each 16 boxes, with a bit for each
+// survivor.
 constexpr u32 SUPPRESS_SETTLED = 1u << 31;
 
 template <int CHUNK> struct SuppressShared {

@@ -46,7 +46,8 @@ void emit_suppress(Context *context, Block *block, const Result *result) {
   static const char *const measures[] = {"of_areas", "of_pixels", "as_in_caffe", "of_gaussians"};
   emit_line(e, "const auto overlaps = [&](Box a, Box b) { return overlap_%s(a, b) > %s; };", measures[measure],
             threshold);
-  emit_line(e, "u32 *const verdicts = %s + %d + (u64)row * %s * %d;", words, COUNTER_WORDS, emit_size(e, chunks), VERDICT_WORDS);
+  emit_line(e, "u32 *const verdicts = %s + %d + (u64)row * %s * %d;", words, COUNTER_WORDS, emit_size(e, chunks),
+            VERDICT_WORDS);
   emit_line(e, "suppress_chunk<%d, %d>(ticket / (u32)%s, %s, %s, verdicts, overlaps, read_box, read_eligible, write);",
             THREADS, CHUNK, row_count, emit_size(e, count), limit);
   emitter_finish(e, block, "suppress.cuh", blocks, "");

@@ -189,6 +189,36 @@ static void swap_back(Lowering *l, Block *block, Node *node, const Destination *
   odd->bodies[0].steps.items[1]->size = l->backend->plan->buffers.items[buffer].bytes;
 }
 
+// What the body adds to the end of a carried value's memory, if it does nothing else to that value; or NULL.
+static Value *appended_piece(const Backend *backend, const Graph *body, int index, int buffer) {
+  const Value *next = graph_output(body)->inputs[index];
+  const Node *concat = next->node;
+  if (concat->op != OP_CONCAT || concat->input_count != 2 || concat->inputs[0] != body->inputs.items[index] ||
+      next->use_count != 1 || !is_growing(backend, buffer))
+    return NULL;
+  for (int axis = 0; axis < concat->as.axis; ++axis)
+    if (!size_is(next->shape.dims[axis], 1)) return NULL;
+  return concat->inputs[1];
+}
+
+static Destination destination_of_piece(const Value *carried, Value *piece, int buffer) {
+  Destination to = {piece, dense_in(buffer, piece->type, &piece->shape), true};
+  to.at.walk.offset = shape_count(&carried->shape);
+  return to;
+}
+
+// While it is lowered, the body gives the pieces, and nothing reads the concatenations that they stand for.
+static void lower_body(Lowering *l, Node *node, Value *const *pieces, Block *block, const Placement *operands,
+                       const Destinations *destinations) {
+  Node *end = graph_output(node->bodies[0]);
+  Value **wholes = arena_copy(l->context.arena, (const void *)end->inputs, (size_t)end->input_count * sizeof(Value *));
+  for (int i = 0; i < node->as.loop.carried; ++i)
+    if (pieces[i]) node_set_input(end, i, pieces[i]);
+  lower_graph(l->backend, node->bodies[0], l->uses_tactics, block, operands, destinations);
+  for (int i = 0; i < node->as.loop.carried; ++i)
+    if (pieces[i]) node_set_input(end, i, wholes[i]);
+}
+
 static void emit_loop_node(Lowering *l, Block *block, Node *node, const Placement *operands) {
   const LoopAttributes *loop = &node->as.loop;
   Graph *body = node->bodies[0];
@@ -196,9 +226,16 @@ static void emit_loop_node(Lowering *l, Block *block, Node *node, const Placemen
   const Placement *outputs = operands + node->input_count;
   const Size iteration = size_of_atom(loop->iteration);
   Destinations destinations = {0};
+  Value **pieces = arena_new(l->context.arena, Value *, loop->carried);
   for (int i = 0; i < loop->carried; ++i) {
     Value *next = end->inputs[i];
     if (next == body->inputs.items[i]) continue;
+    pieces[i] = appended_piece(l->backend, body, i, outputs[i].buffer);
+    if (pieces[i]) {
+      vec_push(l->context.arena, &destinations.list,
+               destination_of_piece(body->inputs.items[i], pieces[i], outputs[i].buffer));
+      continue;
+    }
     const int buffer = activation_buffer(l->backend, bytes_of(next));
     vec_push(l->context.arena, &destinations.list,
              (Destination){next, dense_in(buffer, next->type, &next->shape), is_growing(l->backend, buffer)});
@@ -222,7 +259,7 @@ static void emit_loop_node(Lowering *l, Block *block, Node *node, const Placemen
   Step *step = add_step(l, block, STEP_WHILE, node);
   step->size = size_mul(size_less(iteration, loop->trips), condition ? size_of_atom(condition) : size_of(1));
   Block *inside = &step->bodies[0];
-  lower_graph(l->backend, body, l->uses_tactics, inside, operands, &destinations);
+  lower_body(l, node, pieces, inside, operands, &destinations);
   const Destination *next = destinations.list.items;
   for (int i = 0; i < loop->carried; ++i) {
     if (end->inputs[i] == body->inputs.items[i]) continue;
@@ -230,7 +267,7 @@ static void emit_loop_node(Lowering *l, Block *block, Node *node, const Placemen
     if (is_swapped(l->backend, next, outputs[i].buffer)) {
       swap_over(l, inside, next, outputs[i].buffer);
       swap_back(l, block, node, next, outputs[i].buffer);
-    } else {
+    } else if (!pieces[i]) {
       copy_over(l, inside, node, next, outputs[i].buffer);
     }
     ++next;

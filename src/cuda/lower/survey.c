@@ -147,7 +147,7 @@ static void weigh(Lowering *l, Node *node) {
   const bool inlines = op >= OP_SIZES && (op <= OP_MAP || op == OP_GATHER) && !l->owners[node->id];
   for (int i = 0; i < node->output_count && !inlines; ++i)
     slot_of(l, node->outputs[i])->kept = op != OP_CONSTANT || !value_uniform_element(node->outputs[i]);
-  if (!inlines) return;
+  if (!inlines || !node->outputs[0]->use_count) return;
   ValueState *slot = slot_of(l, node->outputs[0]);
   slot->cost = cost_of(node);
   for (int i = 0; i < node->input_count; ++i) {
