@@ -211,7 +211,7 @@ def test_suppression_spans_many_blocks_of_boxes(gpu: Ferrule, rng: Rng) -> None:
 
 
 @pytest.mark.parametrize("axis", [0, 1])
-def test_a_loop_appends_in_place(gpu: Ferrule, rng: Rng, axis: int) -> None:
+def test_a_loop_appends_in_place_and_waits_once(gpu: Ferrule, rng: Rng, axis: int, tmp_path) -> None:
     """Each piece is a window that data chooses, and depends on all that came before. Along axis 1 it is interleaved."""
     declare = helper.make_tensor_value_info
     nodes = [
@@ -220,8 +220,10 @@ def test_a_loop_appends_in_place(gpu: Ferrule, rng: Rng, axis: int) -> None:
         node("ReduceMin", ["window"], ["low"]),
         node("ReduceMax", ["window"], ["high"]),
         node("Slice", ["x", "low", "high", "axis"], ["part"]),
-        node("ConstantOfShape", ["low"], ["ones"], value=numpy_helper.from_array(np.ones(1, np.float32))),
-        node("ReduceSum", ["ones"], ["count"]),
+        node("Shape", ["part"], ["extents"]),
+        node("Concat", ["low", "extents"], ["shape"], axis=0),
+        node("ConstantOfShape", ["shape"], ["ones"], value=numpy_helper.from_array(np.ones(1, np.float32))),
+        node("ReduceSum", ["ones"], ["count"], keepdims=0),
         node("ReduceMean", ["all"], ["mean"]),
         node("Sum", ["part", "count", "mean"], ["piece"]),
         node("Concat", ["all", "piece"], ["more"], axis=axis),
@@ -233,8 +235,11 @@ def test_a_loop_appends_in_place(gpu: Ferrule, rng: Rng, axis: int) -> None:
     feeds = [feed | {"trips": np.array(trips)} for trips in (5, 0, 3)]
     model = make_model([node("Loop", ["trips", "", "x"], ["y"], body=body)], feeds[0], ["y"], {"axis": ints(axis)})
     gpu.compare(model, *feeds)
-    tactics = [kernel["tactic"] for kernel in gpu.report("inspect", gpu.build(model))["kernels"]]
+    tactics = [
+        kernel["tactic"] for kernel in gpu.report("inspect", gpu.build(model, "--dump", tmp_path / "ir"))["kernels"]
+    ]
     assert ("copy" in tactics) == (axis == 1)
+    assert max((tmp_path / "ir").iterdir()).read_text().split("body(")[1].count("  read %") == 1
 
 
 def test_a_loop_may_swap_what_it_carries(gpu: Ferrule, rng: Rng) -> None:

@@ -287,6 +287,21 @@ static Size require_within(Graph *g, Size size, const char *what, int64_t min, i
   return size;
 }
 
+// If earlier reads gave some of the elements, puts `filler` in place of all that are known, so that this read need not
+// come after those.
+static Value *without_late_sizes(Lowering *l, Value *value, const Fact *fact, int64_t filler) {
+  bool any = false;
+  for (int i = 0; i < fact->count; ++i) any |= element_at(fact, i).known && size_is_late(fact->elements[i].top);
+  if (!any) return value;
+  Value *flat = op_reshape(l->g, op_cast(l->g, value, DTYPE_I64), &SHAPE(size_of(fact->count)));
+  Value **parts = arena_new(l->arena, Value *, fact->count);
+  for (int i = 0; i < fact->count; ++i)
+    parts[i] = fact->elements[i].known
+                   ? op_constant(l->g, DTYPE_I64, &SHAPE(size_of(1)), arena_copy(l->arena, &filler, sizeof filler))
+                   : op_slice(l->g, flat, 0, size_of(i), size_of(1), size_of(1));
+  return op_concat(l->g, parts, fact->count, 0);
+}
+
 // Keeps what is known of the elements, and reads the others.
 static SizeList read_unknown(Lowering *l, Value *value, const char *what, int64_t min, int64_t max) {
   Importer *importer = importer_of(l);
@@ -295,8 +310,9 @@ static SizeList read_unknown(Lowering *l, Value *value, const char *what, int64_
   if (count < 0) fail(FERRULE_LIMIT_EXCEEDED, "%s has more than %d elements", what, MOST_READ);
   value = op_capture(l->g, value);
   Size *items = arena_new(importer->scratch, Size, count);
-  op_read(l->g, value, arena_printf(importer->scratch, "%s of '%.200s'", what, l->state->name), min, max, items);
   Fact *fact = fact_of(importer, value, 0);
+  op_read(l->g, without_late_sizes(l, value, fact, min),
+          arena_printf(importer->scratch, "%s of '%.200s'", what, l->state->name), min, max, items);
   for (int i = 0; i < fact->count; ++i) {
     if (element_at(fact, i).known) items[i] = size_of_element(l, fact->elements[i]);
     set_element(importer, fact, i, element_of(items[i]));
