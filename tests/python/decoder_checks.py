@@ -39,9 +39,10 @@ def step_feed(rng: np.random.Generator, decoder: Decoder, batch: int, new: int, 
     return feed | {f"past_key_values.{x}": rng.standard_normal(shape).astype(decoder.dtype) for x in decoder.caches}
 
 
-def merged_decoder(rng: np.random.Generator) -> onnx.ModelProto:
+def merged_decoder(rng: np.random.Generator, layers: int = 1) -> onnx.ModelProto:
     """Attends to itself and to an encoder's output. As in Optimum's, an If tells the first step from the later ones."""
-    kinds = ["self.key", "self.value", "cross.key", "cross.value"]
+    each = ["self.key", "self.value", "cross.key", "cross.value"]
+    kinds = [f"{kind}{layer or ''}" for layer in range(layers) for kind in each]
     constants = {name: rng.standard_normal((32, 32), np.float32) / 6 for name in ["q", *kinds]}
     constants |= {
         "heads": np.array([0, 0, 2, 16]),
@@ -63,13 +64,17 @@ def merged_decoder(rng: np.random.Generator) -> onnx.ModelProto:
             weights = op("Softmax", op("MatMul", project(x, "q"), op("Transpose", keys, perm=[0, 1, 3, 2])))
             return op("Reshape", op("Transpose", op("MatMul", weights, values), perm=[0, 2, 1, 3]), "whole")
 
-        own = [project("x", kind) for kind in kinds[:2]]
-        if tag == "later":
-            own = [op("Concat", f"past.{kind}", new, axis=2) for kind, new in zip(kinds, own, strict=False)]
-            cross, given = [f"past.{kind}" for kind in kinds[2:]], [op("Identity", "none") for _ in range(2)]
-        else:
-            cross = given = [project("encoded", kind) for kind in kinds[2:]]
-        outputs = [attend(attend("x", *own), *cross), *own, *given]
+        x, presents = "x", []
+        for layer in (kinds[start : start + 4] for start in range(0, len(kinds), 4)):
+            own = [project(x, kind) for kind in layer[:2]]
+            if tag == "later":
+                own = [op("Concat", f"past.{kind}", new, axis=2) for kind, new in zip(layer, own, strict=False)]
+                cross, given = [f"past.{kind}" for kind in layer[2:]], [op("Identity", "none") for _ in range(2)]
+            else:
+                cross = given = [project("encoded", kind) for kind in layer[2:]]
+            x = attend(attend(x, *own), *cross)
+            presents += [*own, *given]
+        outputs = [x, *presents]
         return helper.make_graph(
             nodes, tag, [], [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in outputs]
         )

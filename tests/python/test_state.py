@@ -31,6 +31,14 @@ def test_a_merged_decoder_writes_its_outputs_once_and_takes_its_flag_from_the_ho
     assert operands and not [text for text in operands if "extent" in text or "bool" in text]
 
 
+@pytest.mark.parametrize("state", [[], ["--state", "auto"]])
+def test_a_merged_decoders_activations_do_not_grow_with_its_layers(gpu, state):
+    flags = "--arch", "sm_90", "--precision", "fp16", "--guard", "off", "--level", "0", *state
+    models = [merged_decoder(np.random.default_rng(0), layers) for layers in (2, 5)]
+    few, many = (gpu.report("inspect", gpu.save(model), *flags)["max_activation_bytes"] for model in models)
+    assert many <= few
+
+
 def test_a_merged_decoder_without_state(ferrule, rng):
     model = merged_decoder(rng)
     engine = ferrule.build(model, "--precision", "fp16")

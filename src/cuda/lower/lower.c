@@ -96,8 +96,8 @@ static int last_reading(const Lowering *l, const Value *value) {
   return last;
 }
 
-// A destination that is part of a group's result, as a layer's values are of its projections, keeps all of that alive
-// until it is copied. The copies wait to share a kernel, but only up to a limit on that memory.
+// A destination that a group cannot write itself, such as a layer's values among its projections, keeps the group's
+// result alive until it is copied. The copies wait to share a kernel, but only up to a limit on that memory.
 static void schedule_graph(Lowering *l, const Destinations *destinations) {
   enum { MOST_WAITING_BYTES = 16 << 20 };
   typedef Vec(const Destination *) Parts;
@@ -106,7 +106,7 @@ static void schedule_graph(Lowering *l, const Destinations *destinations) {
   vec_each (to, &destinations->list) {
     const Value *source = beneath_views(to->value);
     const Group *group = l->owners[source->node->id];
-    if (group && !slot_of(l, source)->destination && !to->grows && !shape_is_late(&source->shape))
+    if (group && !shape_is_late(&source->shape) && !shape_is_late(&to->value->shape))
       vec_push(arena,
                &finished_at[max_i64(last_reading(l, source), group->nodes.items[group->nodes.count - 1]->position)],
                to);
@@ -116,6 +116,8 @@ static void schedule_graph(Lowering *l, const Destinations *destinations) {
     schedule_node(l, node);
     vec_each (to, &finished_at[node->position]) {
       const Value *source = beneath_views((*to)->value);
+      const Placement *at = placement_of(l, source);
+      if (at && at->buffer == (*to)->at.buffer) continue; // it was computed in its place
       bytes += (double)size_upper_bound(shape_count(&source->shape)) * dtype_bytes(source->storage);
       vec_push(arena, &waiting, *to);
     }

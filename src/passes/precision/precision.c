@@ -156,11 +156,21 @@ static bool reads_coordinates(const Node *node) {
   return magnifies[node->as.scalar] || (node->as.scalar == SCALAR_CAST && dtype_is_integer(node->outputs[0]->type));
 }
 
+// What a branch gives straight to the caller is treated as any other output is. This pass sees one graph at a time, so
+// any other result of a body may have readers that need all its bits.
+static bool goes_to_the_caller(const Node *output, int index) {
+  const Node *owner = output->graph->owner;
+  if (!owner || owner->op != OP_IF) return !owner;
+  for_each_use (use, owner->outputs[index])
+    if (use->node->op != OP_OUTPUT || !goes_to_the_caller(use->node, use->index)) return false;
+  return true;
+}
+
 static bool reads_delicately(const Node *node, int index) {
   if (node->op == OP_ATTENTION) return index >= 3;
   if (node->op == OP_REDUCE) return node->as.reduce.kind > REDUCE_MAX;
   return node->op == OP_SOFTMAX || node->op == OP_SORT || node->op == OP_SCAN || node_is_map(node, SCALAR_EXP) ||
-         node_is_opaque(node) || (node->op == OP_OUTPUT && node->graph->owner);
+         node_is_opaque(node) || (node->op == OP_OUTPUT && !goes_to_the_caller(node, index));
 }
 
 static const char *node_label(const Node *node) { return node->origin.count ? node->origin.sources[0]->name : "?"; }

@@ -115,6 +115,20 @@ static bool are_alike(const Node *a, const Node *b) {
          weight_block(first, first->shape.rank - 2) == weight_block(second, second->shape.rank - 2);
 }
 
+static bool is_returned(const Value *value) {
+  for_each_use (use, value)
+    if (use->node->op == OP_OUTPUT || (use->node->op == OP_VIEW && is_returned(use->node->outputs[0]))) return true;
+  return false;
+}
+
+// A slice that is returned must be copied out, which takes the kernel that merging saved. If all are, as the keys and
+// values that a decoder makes of its encoder's output, merging would only add a large tensor on the way.
+static bool gains(const Family *family) {
+  vec_each (member, &family->members)
+    if (!is_returned(member->last->outputs[0])) return family->members.count > 1;
+  return false;
+}
+
 void merge_matmuls(Pass *pass, Graph *graph) {
   Table by_input = {.arena = pass->scratch};
   Vec(Family *) families = {0};
@@ -131,6 +145,6 @@ void merge_matmuls(Pass *pass, Graph *graph) {
     vec_push(pass->scratch, &family->members, member);
   }
   vec_each (family, &families) {
-    if ((*family)->members.count > 1) merge(pass, *family);
+    if (gains(*family)) merge(pass, *family);
   }
 }

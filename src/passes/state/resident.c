@@ -199,6 +199,8 @@ static void convert_branch(const Converter *c, Padder *p, const Node *choice) {
     body->cursor = NULL;
     body->module->origin = result->node->origin;
     if (part && part->kind == STATE_GROWING && !padder_varies(p, result)) {
+      // At the end, every layer's rows would be in memory at once.
+      if (!value_is(result, OP_INPUT)) body->cursor = result->node->next;
       outputs[i] = append_rows(c, p, part, result, NULL);
     } else if (part && part->kind == STATE_KEPT && body == choice->bodies[0]) {
       outputs[i] = c->inputs[part->input];
