@@ -35,7 +35,8 @@ static Precision graph_rounding(const Graph *graph, bool on_gpu) {
   Precision rounding = PRECISION_FP32;
   for_each_node (node, graph) {
     rounding = coarser(rounding, of_arithmetic[node->arithmetic]);
-    for (int i = 0; i < node->output_count; ++i) {
+    // Weights are the same narrow numbers in the reference, so they round nothing.
+    for (int i = 0; i < node->output_count && !value_is(beneath_views(node->outputs[i]), OP_CONSTANT); ++i) {
       const DType kept = on_gpu ? node->outputs[i]->storage : node->outputs[i]->type;
       if (kept == DTYPE_F16) rounding = coarser(rounding, PRECISION_FP16);
       if (kept == DTYPE_BF16) rounding = PRECISION_BF16;
