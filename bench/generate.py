@@ -1,6 +1,7 @@
 """Time a Python loop that decodes with its state in place, and reads each token on the host.
 
-    python3 bench/generate.py [--size 1b|7b] [--batch N ...] [--bits 4|8] [--fused] [--kernels] [--model FILE]
+    python3 bench/generate.py [--size 1b|7b] [--batch N ...] [--bits 4|8 | --weight-bits 4|8] [--fused] [--kernels]
+                              [--model FILE]
 
 Each row's prompt has 896 tokens, and 256 follow. The decoder is seeded and in FP16, unless a file is given whose inputs
 are the tokens, a mask, perhaps the positions, and the caches. One engine is built, with empty caches, and one JSON line
@@ -105,6 +106,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--size", choices=SIZES, default="1b")
     parser.add_argument("--batch", type=int, nargs="+", default=[1])
     parser.add_argument("--bits", type=int, choices=[4, 8], default=0, help="quantise all products, in blocks of 32")
+    parser.add_argument("--weight-bits", type=int, choices=[4, 8], help="have Ferrule quantise the FP16 weights")
+    parser.add_argument("--max-error", type=float, default=1, help="the budget for that; the default widens nothing")
     parser.add_argument("--fused", action="store_true", help="spell it as onnxruntime-genai does")
     parser.add_argument("--kernels", action="store_true", help="also list where a step's time goes")
     parser.add_argument("--model", type=Path)
@@ -119,7 +122,10 @@ def main() -> None:
         path = arguments.model or write_decoder(decoder, Path(folder))
         start, model = time.perf_counter(), ferrule.Model(path)
         shapes = profiles(model, arguments.batch)
-        engine = ferrule.build(model, precision="fp16", state="auto", shapes=shapes, cache=Path(folder, "cache"))
+        options: dict[str, Any] = {"precision": "fp16", "state": "auto", "cache": Path(folder, "cache")}
+        if arguments.weight_bits:
+            options |= {"weight_bits": arguments.weight_bits, "max_error": arguments.max_error}
+        engine = ferrule.build(model, shapes=shapes, **options)
         built = time.perf_counter() - start
     about = engine.describe()
     print(f"built in {built:.1f} s: {about['verdict']['summary']}", flush=True)

@@ -1,10 +1,13 @@
 """Check generation against ONNX Runtime, for a folder that Optimum or onnxruntime-genai wrote.
 
     PYTHONPATH=python:examples python3 tools/check_generation.py FOLDER [--sound FILE] [--precision fp16]
+                                                                 [--weight-bits 4|8 [--max-error X]]
 
 Both choose greedy tokens, past any end token for a prompt and up to it for a sound. Ferrule is then fed ONNX Runtime's
 tokens, and the error is the largest relative L2 error of one step's logits. In FP32 the tokens must be equal, and in
-another precision that error must be at most 0.01.
+another precision that error must be at most 0.01. With quantised weights, `budget_error` measures all the steps' logits
+as the accuracy budget does, on tokens that the build did not see, and must be within the budget. `same_top` counts the
+steps at which both have the same likeliest token.
 """
 
 import argparse
@@ -68,17 +71,14 @@ def reference_steps(
         yield new[0], logits[0, -1].astype(np.float32)
 
 
-def errors_when_fed(
-    generator: Generator, prompt: list[int], heard: Feed, steps: list[tuple[int, Array]]
-) -> list[float]:
+def logits_when_fed(generator: Generator, prompt: list[int], heard: Feed, tokens: list[int]) -> Array:
     encoded = for_decoder(generator.encoder(heard)[0], heard) if generator.encoder else {}
-    state, new, seen, errors = generator.decoder.create_state(1, generator.capacity), prompt, 0, []
-    for token, wanted in steps:
+    state, new, seen, steps = generator.decoder.create_state(1, generator.capacity), prompt, 0, []
+    for token in tokens:
         feed = step_inputs(new, seen, encoded) | {"attention_mask": np.ones((1, len(new)), np.int64)}
-        logits = state({x.name: feed[x.name] for x in state.inputs})[0][0, -1]
-        errors.append(float(np.linalg.norm(logits - wanted) / np.linalg.norm(wanted)))
+        steps.append(state({x.name: feed[x.name] for x in state.inputs})[0][0, -1].astype(np.float32))
         new, seen = [token], seen + len(new)
-    return errors
+    return np.stack(steps)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -89,6 +89,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--tokens", type=int, default=64)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--precision", default="fp32")
+    parser.add_argument("--weight-bits", type=int)
+    parser.add_argument("--max-error", type=float)
     parser.add_argument("--as-written", action="store_true", help="let ONNX Runtime round activations to 8 bits")
     return parser.parse_args()
 
@@ -96,6 +98,7 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> int:
     args = parse_arguments()
     files, options = read_folder(args.folder, None), {"device": args.device, "precision": args.precision}
+    options |= {"weight_bits": args.weight_bits, "max_error": args.max_error}
     if args.sound:
         from transcribe import WINDOW, Transcriber, log_mel, read_sound
 
@@ -112,10 +115,17 @@ def main() -> int:
     shapes = {x.name: x.shape for x in generator.decoder.inputs}  # a file may only name the size of its heads
     steps = list(itertools.islice(reference_steps(files, shapes, prompt, heard, args.as_written), args.tokens))
     steps = list(itertools.takewhile(lambda step: step[0] not in stops, steps))
-    wanted, error = [token for token, _ in steps], float(np.max(errors_when_fed(generator, prompt, heard, steps)))
+    wanted, expected = [token for token, _ in steps], np.stack([logits for _, logits in steps])
+    actual = logits_when_fed(generator, prompt, heard, wanted)
+    error = float(np.max(np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)))
     equal = sum(itertools.takewhile(bool, (a == b for a, b in zip(got, wanted, strict=False))))
     passed = got == wanted if args.precision == "fp32" else error <= 1e-2
     result = {"passed": passed, "tokens": len(wanted), "equal": equal, "error": float(f"{error:.2g}")}
+    if account := generator.decoder.describe()["weight_quantisation"]:
+        measured = float(np.sqrt(np.mean(np.square(actual - expected))) / expected.std())
+        passed, same_top = measured <= account["max_error"], int(np.sum(actual.argmax(1) == expected.argmax(1)))
+        result |= {"passed": passed, "budget_error": float(f"{measured:.2g}"), "same_top": same_top}
+        result["build"] = {name: account[name] for name in account if name == "error" or name.startswith("share")}
     print(json.dumps(result | {"text": generator.tokenizer.decode(got)}))
     return 0 if passed else 1
 

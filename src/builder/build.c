@@ -3,6 +3,7 @@
 #include "builder/port_types.h"
 #include "builder/quantise.h"
 #include "builder/recipe.h"
+#include "builder/weight_bits.h"
 #include "guard/guard.h"
 #include "guard/knowledge.h"
 #include "guard/seed_roles.h"
@@ -162,6 +163,7 @@ Engine *engine_build(Arena *arena, Model model, const Options *given) {
     options->import_sample = sample_copy(arena, options->import_sample);
   }
 
+  weight_bits_choose(place == ON_CPU ? arena : scratch, model, options, place, arch);
   Job *job = job_create(scratch, model, options, place, arch);
   knowledge_recall_ranges(job);
   quantise_job(job);

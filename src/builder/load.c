@@ -21,6 +21,7 @@ static void restore_graph(Arena *arena, Engine *engine, const Options *recipe) {
                                                 .hides_caches = recipe->state.automatic,
                                                 .sample = recipe->import_sample});
   scheme_apply(recipe->scheme, module);
+  weight_scheme_apply(recipe->weight_scheme, module);
   state_prepare(module, &recipe->state);
   passes_run(module, &(PassOptions){.disabled = recipe->choices.disabled_passes, .reporter = recipe->reporter});
   engine->module = module;

@@ -17,7 +17,8 @@ static bool should_calibrate(const Job *job, const SampleSource *samples) {
   Reporter *reporter = job->options->reporter;
   const char *goal = goal_name(quant->goal);
   if (!quant->goal) {
-    if (quant->cache || quant->ranges.count || quant->max_error > 0 || quant->timing_only)
+    if (quant->cache || quant->ranges.count || (quant->max_error > 0 && !job->options->weight_bits) ||
+        quant->timing_only)
       report_log(reporter, FERRULE_LOG_WARNING, "nothing is calibrated unless the precision is int8, fp8 or best");
     return false;
   }
@@ -91,13 +92,6 @@ void quantise_job(Job *job) {
 
 // ---- The account ----
 
-// Three digits, so that the last bits of a host's arithmetic seldom reach the engine file.
-static json_t *json_rounded(double number) {
-  if (!isfinite(number) || number == 0) return json_finite(number);
-  const double scale = pow(10, 2 - floor(log10(fabs(number))));
-  return json_finite(round(number * scale) / scale);
-}
-
 static void write_scales(json_t *object, const Job *job) {
   const Calibration *c = job->calibration;
   if (job->options->scales_account) {
@@ -165,6 +159,8 @@ static void log_account(const Job *job, const Candidate *candidate, const json_t
 }
 
 void quantise_write_account(json_t *about, const Job *job, const Candidate *candidate) {
+  const WeightScheme *weights = job->options->weight_scheme;
+  if (weights) json_put(about, "weight_quantisation", json_deep_copy(weights->account));
   if (!candidate->products.count && !job_is_calibrated(job)) return;
   json_t *account = json_put(about, "quantisation", json_object());
   write_scales(account, job);

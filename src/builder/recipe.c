@@ -23,6 +23,10 @@ static void write_settings(json_t *object, const Job *job, const Choices *choice
   if (options->state.automatic) write_setting(list, "state", "auto");
   vec_each (pair, &options->state.pairs)
     write_setting(list, "state", arena_printf(job->arena, "%s=%s", pair->input, pair->output));
+  if (options->weight_scheme) {
+    write_setting(list, "weight_bits", arena_printf(job->arena, "%d", options->weight_bits));
+    write_setting(list, "weight_block", arena_printf(job->arena, "%d", options->weight_scheme->block));
+  }
   write_setting(list, "guard", guard_level_name(options->guard));
   write_setting(list, "strict", options->strict ? "true" : "false");
   if (options->unchecked) write_setting(list, "run_checks", "false");
@@ -180,6 +184,11 @@ Options *recipe_read(Arena *arena, const json_t *about, const Options *local) {
   read_settings(options, object);
   read_ranges(options, json_field(object, "ranges", JSON_ARRAY));
   options->import_sample = read_sample(arena, json_field(object, "sample", JSON_ARRAY));
+  if (options->weight_bits) {
+    const json_t *account = json_field(about, "weight_quantisation", JSON_OBJECT);
+    options->weight_scheme = weight_scheme_read(arena, account);
+    options->quant.max_error = json_number_field(account, "max_error");
+  }
   if (!json_object_get(object, "scheme")) return options;
   options->scheme = scheme_read(arena, json_field(object, "scheme", JSON_ARRAY));
   options->scales_account = json_field(about, "quantisation", JSON_OBJECT);

@@ -14,6 +14,10 @@ static Options *options_for(Arena *arena, const Engine *engine, const Options *g
   options->strict |= given->strict;
   options->about = engine->about;
   options_take_data(options, given);
+  // New weights have new errors, so the budget is met again.
+  options->earlier_weight_scheme = options->weight_scheme;
+  options->weight_scheme = NULL;
+  if (options->weight_bits && given->quant.max_error > 0) options->quant.max_error = given->quant.max_error;
   options->device = engine->plan ? CHOICE_CUDA : CHOICE_CPU;
   options->awaits_gpu = json_is_true(json_object_get(engine->about, "awaits_gpu"));
   options->portable = engine->bundle.data != NULL;

@@ -264,6 +264,8 @@ void engine_describe(json_t *object, const Engine *engine) {
   json_put(object, "max_activation_bytes", json_integer(most));
   const json_t *quantisation = json_object_get(engine->about, "quantisation");
   json_put(object, "quantisation", quantisation ? json_deep_copy(quantisation) : json_null());
+  const json_t *weights = json_object_get(engine->about, "weight_quantisation");
+  json_put(object, "weight_quantisation", weights ? json_deep_copy(weights) : json_null());
   describe_buffers(json_put(object, "buffers", json_array()), engine, bindings);
   json_put(object, "verdict", json_deep_copy(json_field(engine->about, "verdict", JSON_OBJECT)));
   arena_close(scratch);

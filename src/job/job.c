@@ -12,6 +12,7 @@ Module *job_import(Arena *arena, const Job *job, const ImportOptions *import) {
   Module *module = onnx_import(arena, job->model.onnx, &own);
   late_values_apply(job->late_sizes, module);
   scheme_apply(job->scheme, module);
+  weight_scheme_apply(job->options->weight_scheme, module);
   state_prepare(module, &job->options->state);
   return module;
 }
@@ -75,8 +76,9 @@ Job *job_create(Arena *arena, Model model, const Options *options, Place place, 
   job->sampled = empty_spans(arena, job->subject.reference->signature.inputs.count);
   job->recalled = empty_spans(arena, job->subject.reference->signature.inputs.count);
   job->verdict = (Verdict){.arena = arena, .signature = &job->subject.reference->signature, .place = place};
-  const json_t *error = json_object_get(options->scales_account, "error");
-  job->verdict.calibrated = job->scheme != NULL;
+  const WeightScheme *weights = options->weight_scheme;
+  const json_t *error = json_object_get(weights ? weights->account : options->scales_account, "error");
+  job->verdict.calibrated = job->scheme || weights;
   job->verdict.source_error = json_is_number(error) ? json_number_value(error) : NAN;
   return job;
 }

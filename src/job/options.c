@@ -244,6 +244,16 @@ static void set_max_error(Options *options, const char *value) {
   options->quant.max_error = error;
 }
 
+static void set_weight_bits(Options *options, const char *value) {
+  static const char *const widths[] = {"4", "8", NULL};
+  options->weight_bits = 4 << choose(value, widths, "4 or 8");
+}
+
+static void set_weight_block(Options *options, const char *value) {
+  static const char *const blocks[] = {"16", "32", "64", "128", NULL};
+  options->weight_block = 16 << choose(value, blocks, "16, 32, 64 or 128");
+}
+
 static void add_dynamic_range(Options *options, const char *value) {
   const char *form = "NAME=MAGNITUDE, with a magnitude above 0", *number,
              *tensor = split_name(options, value, form, &number);
@@ -268,6 +278,8 @@ static const struct {
     {"calibration_cache", set_calibration_cache},
     {"dynamic_range", add_dynamic_range},
     {"max_error", set_max_error},
+    {"weight_bits", set_weight_bits},
+    {"weight_block", set_weight_block},
     {"timing_only", set_timing_only},
     {"export_quantised", set_export_quantised},
     {"guard", set_guard},

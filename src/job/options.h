@@ -6,6 +6,7 @@
 #include "passes/passes.h"
 #include "passes/state/state.h"
 #include "quant/quant.h"
+#include "quant/weights/weights.h"
 
 typedef enum DeviceChoice { CHOICE_ANY, CHOICE_CPU, CHOICE_CUDA } DeviceChoice;
 typedef enum GuardLevel { GUARD_OFF, GUARD_QUICK, GUARD_FULL } GuardLevel;
@@ -40,7 +41,10 @@ typedef struct Options {
   // What an earlier build calibrated, and its account of that. NULL unless the options come from an engine.
   const Scheme *scheme;
   const json_t *scales_account;
-  const json_t *about; // of the engine that is being built again or verified, or NULL
+  int weight_bits, weight_block;             // 0 if not set
+  WeightScheme *weight_scheme;               // applied to every import; NULL until it is chosen or read from an engine
+  const WeightScheme *earlier_weight_scheme; // of the engine that is being refitted, or NULL
+  const json_t *about;                       // of the engine that is being built again or verified, or NULL
   GuardLevel guard;
   bool strict, check_nans, portable;
   bool unchecked; // the option run_checks is false

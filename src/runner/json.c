@@ -32,6 +32,12 @@ json_t *json_text(const char *text) { return text ? json_string_nocheck(text) : 
 
 json_t *json_finite(double number) { return isfinite(number) ? json_real(number) : json_null(); }
 
+json_t *json_rounded(double number) {
+  if (!isfinite(number) || number == 0) return json_finite(number);
+  const double scale = pow(10, 2 - floor(log10(fabs(number))));
+  return json_finite(round(number * scale) / scale);
+}
+
 json_t *json_extents(int rank, const int64_t *dims) {
   json_t *array = json_array();
   for (int axis = 0; axis < rank; ++axis)

@@ -14,6 +14,8 @@ json_t *json_add(json_t *array, json_t *value);
 // Constructors, which return NULL only when memory runs out.
 json_t *json_text(const char *text); // null for NULL; bytes that are not UTF-8 become '?'
 json_t *json_finite(double number);  // null if it is not finite
+// Likewise, to three digits, so that the last bits of a host's arithmetic seldom reach the engine file.
+json_t *json_rounded(double number);
 json_t *json_extents(int rank, const int64_t *dims);
 json_t *json_hex(const void *bytes, size_t size);
 

@@ -76,7 +76,8 @@ static void run(void *argument) {
   EvalOptions options = call->options;
   options.accelerator = call->on_gpu ? &runner->offload->accelerator : NULL;
   evaluator_run(runner->evaluator, call->bindings, call->inputs, runner->outputs, &options);
-  if (call->on_gpu) offload_collect(runner->offload, options.magnitudes, runner->module->value_count);
+  if (call->on_gpu && options.magnitudes)
+    offload_collect(runner->offload, options.magnitudes, runner->module->value_count);
 }
 
 // Sizes that data decides are not in the estimate, so the host gives up once the work turns out to be worth the GPU.

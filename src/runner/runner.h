@@ -21,6 +21,7 @@ double runner_gpu_bytes(const RunnerGpu *gpu);
 bool runner_gpu_is_worth(RunnerGpu *gpu, double operations, double later);
 
 // It keeps its memory, and the GPU's copy of the constants, from one run to the next and until the arena is freed.
+// Between runs that measure no magnitudes, the module may gain and lose nodes.
 typedef struct Runner Runner;
 
 // `gpu` may be NULL.

@@ -51,6 +51,18 @@ def test_on_the_gpu(gpu, check):
     check_on_the_gpu(gpu, generation_checks, check, on_the_stand_in=check == "encoded")
 
 
+def test_the_weights_can_be_quantised(tmp_path, monkeypatch, capsys, caplog):
+    made = DecoderOnly(tmp_path, width=272, hidden=256, heads=17, key_heads=17)
+    generator = Generator(tmp_path, device="cpu", weight_bits=8)
+    account = generator.decoder.describe()["weight_quantisation"]
+    assert account["share_in_8_bits"] == 1 and account["measured_on"] == "samples" and 0 < account["error"] < 0.02
+    made.assert_greedy([3, 1, 4], list(generator.tokens([3, 1, 4], max_tokens=8, stop_tokens=[])), slack=0.05)
+    flags = ["--device", "cpu", "--max-tokens", "2", "--weight-bits", "4", "--max-error", "0.03"]
+    monkeypatch.setattr(sys, "argv", ["ferrule-tools", "generate", str(tmp_path), "Hello", *flags])
+    assert main() == 0
+    assert "more than 4 bits to keep the error within 0.03" in capsys.readouterr().err + caplog.text
+
+
 def test_a_long_prompt_is_read_in_chunks_and_only_once(made, generator, rng):
     prompt = rng.integers(0, 256, 530).tolist()
     answer = list(generator.tokens(prompt, max_tokens=4, stop_tokens=[]))

@@ -57,7 +57,8 @@ def build_engines(
     encoder, encoded = build_encoder(Model(folder.encoder), text[:chunk], options) if folder.encoder else (None, {})
     encoded = {name: array for name, array in encoded.items() if name in names}
     tokens = [*folder.start, *text] if encoder else text
-    lengths = sorted({min(length, chunk) for length in SAMPLE_LENGTHS})
+    wanted = (SAMPLE_LENGTHS[0], len(tokens)) if options.get("weight_bits") else SAMPLE_LENGTHS
+    lengths = sorted({min(length, chunk) for length in wanted})
     defaults: dict[str, Any] = {
         "state": "auto",
         "shapes": {"input_ids": [(1, 1), (1, 1), (1, chunk)]},

@@ -40,7 +40,8 @@ class Generator:
     ) -> None:
         self._folder, self._text = read_folder(Path(folder), decoder), Text(Path(folder))
         self.tokenizer, self.capacity = self._text.tokenizer, self._folder.capacity(capacity)
-        self._loop = Loop(self._folder, self.capacity, self._text.sample(), options)
+        sample = self._text.sample(is_long=bool(options.get("weight_bits")))
+        self._loop = Loop(self._folder, self.capacity, sample, options)
         self.decoder, self.encoder, self.vocabulary = self._loop.decoder, self._loop.encoder, self._loop.vocabulary
         self._lock, self._turn = threading.Lock(), 0
 

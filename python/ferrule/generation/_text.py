@@ -20,6 +20,16 @@ from ._folder import read_json
 Messages = Sequence[Mapping[str, Any]]
 Token = tuple[int, tuple[int, int]]  # its number, and its place in the text
 SAMPLE = "What happened in 1969? Two people, Armstrong and Aldrin, walked on the Moon.\nThey came home four days later."
+# Enough tokens, of enough kinds, to judge quantised weights by.
+PASSAGE = (
+    "The ferry left at 6:45, before the fog had lifted, and Marta counted the buoys to keep awake. "
+    '"Will we be late?" her brother asked. "Only if the tide turns," she said.\n\n'
+    "Water expands by about 9% when it freezes, which is why pipes burst in winter and why ice floats. "
+    "If a tank holds 240 litres and loses 15 an hour, it is empty after 240 / 15 = 16 hours.\n\n"
+    "def mean(values):\n    return sum(values) / len(values)\n\n"
+    "Please list three things to check before signing a lease: the rent, the deposit and who pays for repairs. "
+    "Le train pour Lyon part dans dix minutes."
+)
 MARK = "\ud800"  # no valid text has it
 
 
@@ -93,12 +103,13 @@ class Text:
             return self.encode_messages([{"role": "user", "content": prompt}])
         return list(self.tokenizer.encode(valid(prompt)).ids)
 
-    def sample(self) -> list[int]:
+    def sample(self, is_long: bool) -> list[int]:
         """The tokens of an ordinary prompt."""
+        text = PASSAGE if is_long else SAMPLE
         try:
-            return self.encode(SAMPLE, None)
+            return self.encode(text, None)
         except InvalidArgumentError:  # the template wants other messages
-            return self.encode(SAMPLE, False)
+            return self.encode(text, False)
 
     def encode_messages(self, messages: Messages) -> list[int]:
         """Only the template makes control tokens: a message that spells one, such as the end of a turn, stays text."""

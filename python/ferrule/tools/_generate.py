@@ -10,6 +10,7 @@ from typing import Any
 from ..errors import InvalidArgumentError
 
 SETTINGS = ("max_tokens", "temperature", "top_k", "top_p", "seed")
+OPTIONS = ("capacity", "decoder", "weight_bits", "max_error")
 
 
 def add_arguments(add: Callable[..., object]) -> None:
@@ -26,6 +27,8 @@ def add_arguments(add: Callable[..., object]) -> None:
     add("--decoder", metavar="FILE", help="one of the folder's files, such as model_q4.onnx")
     add("--device", help="cpu or cuda[:N]")
     add("--precision", help="such as fp16; default tf32")
+    add("--weight-bits", metavar="4|8", help="round the weights to so many bits, as far as --max-error allows")
+    add("--max-error", metavar="X", help="the budget for the logits' error; default 0.1")
 
 
 def for_terminal(text: str) -> str:
@@ -47,7 +50,10 @@ def print_answer(arguments: argparse.Namespace, options: Mapping[str, Any]) -> i
             raise InvalidArgumentError("--system needs the chat template, which --plain leaves out")
         prompt = [{"role": "system", "content": arguments.system}, {"role": "user", "content": prompt}]
     settings = {name: getattr(arguments, name) for name in SETTINGS if getattr(arguments, name) is not None}
-    options = {**options, "capacity": arguments.capacity, "decoder": arguments.decoder}
+    options = {
+        **options,
+        **{name: getattr(arguments, name) for name in OPTIONS if getattr(arguments, name) is not None},
+    }
     pieces = generate(arguments.folder, prompt, chat=False if arguments.plain else None, options=options, **settings)
     try:
         for piece in pieces:

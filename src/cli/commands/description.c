@@ -70,6 +70,18 @@ static void print_quantisation(Arena *arena, const json_t *account) {
     if (*text_of(layer, "reason")) print_line("In floats    %s: %s", text_of(layer, "node"), text_of(layer, "reason"));
 }
 
+static void print_weight_quantisation(const json_t *account) {
+  if (!json_is_object(account)) return;
+  print_line("Matrices     %.1f%% in 4 bits and %.1f%% in 8, in blocks of %.0f; error %.3g on %s, budget %g",
+             100 * number_of(account, "share_in_4_bits"), 100 * number_of(account, "share_in_8_bits"),
+             number_of(account, "block"), number_of(account, "error"), text_of(account, "measured_on"),
+             number_of(account, "max_error"));
+  for_each_json (layer, json_object_get(account, "layers"))
+    if (*text_of(layer, "reason"))
+      print_line("%-12s %s: %s", number_of(layer, "bits") > 0 ? "In 8 bits" : "In floats", text_of(layer, "node"),
+                 text_of(layer, "reason"));
+}
+
 void print_description(Arena *arena, const json_t *description) {
   bool on_gpu = *text_of(description, "arch");
   print_line("Engine       %s for %s%s, built by Ferrule %s", text_of(description, "precision"),
@@ -85,6 +97,7 @@ void print_description(Arena *arena, const json_t *description) {
                quantity_text(arena, number_of(description, "activation_bytes"), "B"),
                quantity_text(arena, number_of(description, "max_activation_bytes"), "B"));
   print_quantisation(arena, json_object_get(description, "quantisation"));
+  print_weight_quantisation(json_object_get(description, "weight_quantisation"));
   const json_t *verdict = json_object_get(description, "verdict");
   print_line("Guard        %s", text_of(verdict, "summary"));
   for_each_json (gap, json_object_get(verdict, "unchecked")) print_line("Unchecked    %s", json_string_value(gap));

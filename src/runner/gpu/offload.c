@@ -22,7 +22,15 @@ static bool can_store(DType type) {
 
 static bool can_load(DType type) { return can_store(type) || type == DTYPE_I4 || type == DTYPE_U4; }
 
+// For the maps that unpack 4-bit weights, the kernel's function; or 0.
+static int function_of_bytes(const Node *map) {
+  if (map->inputs[0]->type != DTYPE_U8 || dtype_bytes(map->outputs[0]->type) != 1) return 0;
+  const ScalarOp op = map->as.scalar;
+  return op == SCALAR_SHR ? MAP_SHIFT_BYTE : op == SCALAR_AND ? MAP_MASK_BYTE : op == SCALAR_BITCAST ? MAP_COPY : 0;
+}
+
 static bool takes_map(const Node *node) {
+  if (function_of_bytes(node)) return true;
   const DType from = node->inputs[node->input_count - 1]->type;
   if (node->as.scalar == SCALAR_CAST) return can_load(from) && can_store(node->outputs[0]->type);
   return from == DTYPE_F32 && node->as.scalar != SCALAR_BITCAST;
@@ -110,6 +118,7 @@ static RunnerMap map_of(const Node *node) {
     return (RunnerMap){.function = MAP_QUANTIZE,
                        .lowest = node->as.saturate ? (f32)result->lowest : -INFINITY,
                        .highest = node->as.saturate ? (f32)result->highest : INFINITY};
+  if (function_of_bytes(node)) return (RunnerMap){.function = function_of_bytes(node)};
   const ScalarOp op = node->as.scalar;
   return (RunnerMap){.function = op == SCALAR_CAST ? MAP_CAST : op == SCALAR_SELECT ? MAP_SELECT : (i32)op};
 }

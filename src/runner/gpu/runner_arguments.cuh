@@ -12,6 +12,8 @@ enum {
   MAP_DISTURB,    // by `noise`
   MAP_QUANTIZE,   // clamped between `lowest` and `highest`
   MAP_DEQUANTIZE, // of (codes, scale, zero point)
+  MAP_SHIFT_BYTE, // to the right
+  MAP_MASK_BYTE,  // a bitwise and
   MAP_GATHER      // of (table, indices), with `extent` and `stride` of the indexed axis
 };
 

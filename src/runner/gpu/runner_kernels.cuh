@@ -77,6 +77,8 @@ DEVICE f32 evaluate(const RunnerMap &args, f32 a, f32 b, f32 c) {
   case MAP_ROUND: return rounded_to(args.through, a);
   case MAP_DISTURB: return (f32)noise_move(args.noise, a);
   case MAP_DEQUANTIZE: return (a - c) * b;
+  case MAP_SHIFT_BYTE: return b < 8 ? (int)a >> (int)b : 0;
+  case MAP_MASK_BYTE: return (int)a & (int)b;
   case MAP_QUANTIZE:
     a = args.y.type == TYPE_e4m3fn ? a / b : rintf(a / b);
     if (c != 0) a += c;
