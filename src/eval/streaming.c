@@ -21,33 +21,60 @@ int streamed_operand(const Node *node) {
   return takes_rows ? 0 : -1;
 }
 
+typedef struct Banding {
+  Value *weight;
+  Arithmetic arithmetic;
+  Tensor a, b, y;
+  Tensor distinct; // b's extents without its repeats
+  int64_t columns; // of a band
+  bool by_column;  // a column's weights lie together, and so they do in the band
+} Banding;
+
+static void multiply_band(const Banding *m, Memory *memory, int64_t first) {
+  const int last = m->y.rank - 1, mark = memory_mark(memory);
+  Tensor shape = m->distinct, like = m->b;
+  like.dims[last] = shape.dims[last] = min_i64(m->columns, m->y.dims[last] - first);
+  if (m->by_column) shape = tensor_swap_axes(shape, last - 1, last);
+  const Tensor stored = tensor_new(memory, shape.type, &shape);
+  const Tensor band = m->by_column ? tensor_swap_axes(stored, last - 1, last) : stored;
+  WeightPart part = {0};
+  part.start[last] = first;
+  weight_read(memory, m->weight, WEIGHT_VALUES, &part, &band);
+  const Tensor rounded = round_to_arithmetic(memory, &stored, m->arithmetic);
+  const Tensor b = tensor_spread(m->by_column ? tensor_swap_axes(rounded, last - 1, last) : rounded, &like);
+  const Tensor result = tensor_slice(m->y, last, first, like.dims[last]);
+  Chain finish;
+  chain_begin(&finish, m->y.type);
+  kernel_matmul(memory, &m->a, &b, &finish, &result);
+  memory_release_to(memory, mark);
+}
+
+static void multiply_bands(void *argument, int64_t first, int64_t end) {
+  const Banding *m = argument;
+  Arena *arena = arena_open();
+  Memory *memory = memory_create(arena);
+  for (int64_t band = first; band < end; ++band) multiply_band(m, memory, band * m->columns);
+  arena_close(arena);
+}
+
+// Where a column's weights lie together, each thread expands and multiplies narrow bands, which stay in its core's
+// cache. Otherwise a narrow band would take a few bytes from each of many pages, so all threads work on one wide band.
 static void multiply_in_bands(const Machine *machine, const Node *node, const Tensor *inputs, const Tensor *y) {
-  enum { BAND_ELEMENTS = 1 << 20, COLUMN_MULTIPLE = 64 };
-  Memory *memory = machine->memory;
-  const Arithmetic arithmetic = machine->simulate_precision ? node->arithmetic : ARITHMETIC_EXACT;
-  const Tensor a = round_to_arithmetic(memory, &inputs[0], arithmetic);
+  enum { NARROW_BAND = 1 << 16, WIDE_BAND = 1 << 20, COLUMN_MULTIPLE = 64 }; // the first two count elements
   const int last = y->rank - 1;
-  Tensor distinct = inputs[1];
+  Banding m = {node->inputs[1], machine->simulate_precision ? node->arithmetic : ARITHMETIC_EXACT, .b = inputs[1],
+               .y = *y, .distinct = inputs[1]};
+  m.a = round_to_arithmetic(machine->memory, &inputs[0], m.arithmetic);
   for (int axis = 0; axis < last - 1; ++axis)
-    if (repeats_along(node->inputs[1], axis)) distinct.dims[axis] = 1;
-  const int64_t each =
-      round_up(ceil_div(BAND_ELEMENTS, max_i64(tensor_extent(&distinct, 0, last), 1)), COLUMN_MULTIPLE);
-  for (int64_t first = 0; first < y->dims[last]; first += each) {
-    const int mark = memory_mark(memory);
-    distinct.dims[last] = min_i64(each, y->dims[last] - first);
-    const Tensor band = tensor_new(memory, distinct.type, &distinct);
-    const Tensor result = tensor_slice(*y, last, first, distinct.dims[last]);
-    WeightPart part = {0};
-    part.start[last] = first;
-    weight_read(memory, node->inputs[1], WEIGHT_VALUES, &part, &band);
-    Tensor like = inputs[1];
-    like.dims[last] = distinct.dims[last];
-    const Tensor b = tensor_spread(round_to_arithmetic(memory, &band, arithmetic), &like);
-    Chain finish;
-    chain_begin(&finish, y->type);
-    kernel_matmul(memory, &a, &b, &finish, &result);
-    memory_release_to(memory, mark);
-  }
+    if (repeats_along(m.weight, axis)) m.distinct.dims[axis] = 1;
+  Strided walk;
+  value_view_source(m.weight, &walk);
+  m.by_column = size_is(walk.strides[last - 1], 1);
+  const int64_t depth = max_i64(tensor_extent(&m.distinct, 0, last), 1);
+  m.columns = round_up(ceil_div(m.by_column ? NARROW_BAND : WIDE_BAND, depth), COLUMN_MULTIPLE);
+  if (m.by_column) share_out(ceil_div(y->dims[last], m.columns), INT32_MAX, multiply_bands, &m);
+  for (int64_t first = 0; !m.by_column && first < y->dims[last]; first += m.columns)
+    multiply_band(&m, machine->memory, first);
 }
 
 static void gather_rows(Memory *memory, const Node *node, const Tensor *inputs, const Tensor *y) {

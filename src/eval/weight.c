@@ -207,11 +207,36 @@ static void look_up(Memory *memory, const Node *gather, const Request *r, const 
   kernel_gather(&line, &indices, 0, &flat);
 }
 
+static void unpack_nibbles(const uint8_t *bytes, const Request *r, const Tensor *y) {
+  Tensor walk = *y;
+  memcpy(walk.strides, r->strides, sizeof walk.strides);
+  const int outer = y->rank ? y->rank - 1 : 0;
+  const int64_t count = y->rank ? y->dims[outer] : 1, step = y->rank ? r->strides[outer] : 0;
+  for (int64_t line = 0, lines = tensor_extent(y, 0, outer); line < lines; ++line) {
+    const int64_t first = r->offset + tensor_offset(&walk, 0, outer, line);
+    const int64_t pairs = step == 1 && first % 2 == 0 ? count / 2 : 0;
+    const uint8_t *from = bytes + first / 2;
+    uint8_t *to = (uint8_t *)y->data + line * count;
+#pragma omp simd
+    for (int64_t i = 0; i < pairs; ++i) {
+      to[2 * i] = from[i] & 15;
+      to[2 * i + 1] = from[i] >> 4;
+    }
+    for (int64_t i = 2 * pairs, at = first + i * step; i < count; ++i, at += step)
+      to[i] = bytes[at / 2] >> at % 2 * 4 & 15;
+  }
+}
+
 // `y` is dense, and has the request's extents and the value's type.
 static void compute(Memory *memory, Value *value, const Request *r, const Tensor *y) {
   const Node *node = value->node;
   if (node->op == OP_IOTA || node->op == OP_GATHER) {
     node->op == OP_IOTA ? compute_positions(r, y) : look_up(memory, node, r, y);
+    return;
+  }
+  const uint8_t *packed = nibbles_source(value);
+  if (packed) {
+    unpack_nibbles(packed, r, y);
     return;
   }
   Tensor inputs[3];

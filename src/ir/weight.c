@@ -82,6 +82,26 @@ Value *op_unpack_nibbles(Graph *g, Value *bytes, DType type) {
   return op_reshape(g, op_bitcast(g, op_binary_number(g, SCALAR_AND, pairs, 15), type), &shape);
 }
 
+const uint8_t *nibbles_source(const Value *value) {
+  const int last = value->shape.rank - 1;
+  if (!node_is_map(value->node, SCALAR_BITCAST) || last < 1 || !size_is(value->shape.dims[last], 2)) return NULL;
+  const Node *mask = value->node->inputs[0]->node, *shift = mask->input_count ? mask->inputs[0]->node : mask;
+  if (!node_is_map(mask, SCALAR_AND) || mask->outputs[0]->type != DTYPE_U8 || !value_is_uniform(mask->inputs[1], 15) ||
+      !node_is_map(shift, SCALAR_SHR))
+    return NULL;
+  Strided walk, steps;
+  const uint8_t *bytes = value_constant_data(shift->inputs[0], &walk);
+  const uint8_t *shifts = value_constant_data(shift->inputs[1], &steps);
+  if (!bytes || !shifts || !size_is(walk.strides[last], 0) || !size_is(steps.strides[last], 1)) return NULL;
+  const Strided dense = strided_dense(&value->shape);
+  for (int axis = 0; axis < last; ++axis)
+    if (!size_is(value->shape.dims[axis], 1) &&
+        (!size_is(steps.strides[axis], 0) || !size_same(size_times(walk.strides[axis], 2), dense.strides[axis])))
+      return NULL;
+  shifts += steps.offset.constant;
+  return shifts[0] == 0 && shifts[1] == 4 ? bytes + walk.offset.constant : NULL;
+}
+
 static bool is_code_type(DType type) { return dtype_bytes(type) == 1 && type != DTYPE_BOOL; }
 
 static bool same_form(WeightForm a, WeightForm b) {

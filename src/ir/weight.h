@@ -21,6 +21,9 @@ bool weight_is_compact(Value *weight);
 // uint8 [..., n] as [..., 2n] of a 4-bit type, each byte's low half first.
 Value *op_unpack_nibbles(Graph *g, Value *bytes, DType type);
 
+// If the value is the last map of that function on a constant, the constant's bytes; or NULL.
+const uint8_t *nibbles_source(const Value *value);
+
 // Makes the weight again at the cursor of `graph`. The constants' bytes are shared.
 Value *weight_clone(Graph *graph, Value *weight);
 

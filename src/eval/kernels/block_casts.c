@@ -40,8 +40,19 @@ TARGETS(X, u64, WRAPPED)
 #undef X
 
 VECTOR_KERNEL(f16_vectors_to_f32, 1, f16, f32, f16_decode(a))
+VECTOR_KERNEL(bf16_vectors_to_f32, 1, bf16, f32, bf16_decode(a))
 VECTOR_KERNEL(f32_vectors_to_f16, 1, f32, f16, f16_encode(a))
 VECTOR_KERNEL(f32_vectors_to_f64, 1, f32, f64, a)
+
+// Quantised weights are expanded by these, which skip the hub.
+VECTOR_KERNEL(i4_vectors_to_f32, 1, i4, f32, i4_decode(a))
+VECTOR_KERNEL(u4_vectors_to_f32, 1, u4, f32, u4_decode(a))
+VECTOR_KERNEL(i8_vectors_to_f32, 1, i8, f32, a)
+VECTOR_KERNEL(u8_vectors_to_f32, 1, u8, f32, a)
+
+static const BlockKernel vectors_to_f32[DTYPE_END] = {
+  [DTYPE_F16] = f16_vectors_to_f32, [DTYPE_BF16] = bf16_vectors_to_f32, [DTYPE_I4] = i4_vectors_to_f32,
+  [DTYPE_U4] = u4_vectors_to_f32, [DTYPE_I8] = i8_vectors_to_f32, [DTYPE_U8] = u8_vectors_to_f32};
 
 static const BlockKernel widenings[DTYPE_END] = {
 #define X(NAME, Type, hub, value) [DTYPE_##NAME] = widen_##Type,
@@ -58,13 +69,14 @@ static const BlockKernel from_hubs[DTYPE_U64 + 1][DTYPE_END] = {
 // clang-format on
 
 DType block_cast_stop(DType from, DType to) {
+  if (to == DTYPE_F32 && vectors_to_f32[from]) return to;
   return !widenings[from] ? to : dtype_is_float(from) ? DTYPE_F32 : DTYPE_I64;
 }
 
 BlockKernel block_cast_kernel(DType from, DType to) {
   if (from == to) return block_kernel(SCALAR_BITCAST, to);
   ensure(block_cast_stop(from, to) == to);
-  if (from == DTYPE_F16) return f16_vectors_to_f32;
+  if (to == DTYPE_F32 && vectors_to_f32[from]) return vectors_to_f32[from];
   if (from == DTYPE_F32 && to == DTYPE_F16) return f32_vectors_to_f16;
   if (from == DTYPE_F32 && to == DTYPE_F64) return f32_vectors_to_f64;
   return widenings[from] ? widenings[from] : from_hubs[from][to];

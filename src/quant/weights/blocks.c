@@ -12,7 +12,7 @@
 #include "quant/weights/matrices.h"
 
 // A task's columns are worked on side by side, so that no sum's order depends on the processor's vectors.
-enum { LANES = 64, TASK_DEPTH = 1024 };
+enum { LANES = 256, TASK_DEPTH = 256 };
 #define LARGEST_WEIGHT 1e30f
 #define SMALLEST_WEIGHT 1e-30f // a block of smaller ones is zeros
 
