@@ -1,6 +1,7 @@
 // The products of stem.cuh by wgmma. The cells are laid out as an unswizzled operand is, so the tensor cores read the
 // overlapping windows in place. The weights come by one bulk copy, which completes the barrier that shared memory
 // starts with.
+constexpr bool IN_RUNS = false;
 #include "stem_band.cuh"
 
 DEVICE void fetch_weights(const u8 *from) {

@@ -29,20 +29,23 @@ static const struct {
            .launch_us = 2,
            .cycles_per_us = 1750};
 
-// A narrow wgmma waits for shared memory, and so does mma.sync, whose four warps each load 32 bytes for each pixel.
+// A narrow product waits for shared memory.
 static double step_cycles(const Backend *backend, const Group *group, int pixels) {
   if (group->tactic->tier == TIER_HOPPER) return fmax(pixels / 2.0, 16 + pixels / 4.0);
-  return fmax(16 + pixels, 16.0 * STEM_FILTERS * pixels / backend->target.mma_rate);
+  return fmax(16 + pixels / 2.0, 16.0 * STEM_FILTERS * pixels / backend->target.mma_rate);
 }
 
 static void configure(Backend *backend, const Group *group, Bindings *shapes, Candidates *candidates) {
-  static const int widths[] = {STEM_NARROWEST_BAND, 64, 88, 112, 120}, heights[] = {1, 2, 3, 4, 7};
+  // mma_stem.cuh needs an odd number of blocks of 8.
+  static const int widths[][5] = {{STEM_NARROWEST_BAND, 56, 72, 88, 120}, {32, 64, 88, 112, 120}};
+  static const int heights[] = {1, 2, 3, 4, 7};
   const Stem *stem = group->detail;
   int64_t dims[4];
   for (int axis = 0; axis < 4; ++axis)
     dims[axis] = backend_extent(backend, stem->epilogue.root->shape.dims[axis], shapes);
-  for (int i = 0; i < COUNT_OF(widths) * COUNT_OF(heights); ++i) {
-    const Band band = {widths[i / COUNT_OF(heights)], heights[i % COUNT_OF(heights)]};
+  for (int i = 0; i < COUNT_OF(widths[0]) * COUNT_OF(heights); ++i) {
+    const Band band = {widths[group->tactic->tier == TIER_HOPPER][i / COUNT_OF(heights)],
+                       heights[i % COUNT_OF(heights)]};
     const StemParameters p = parameters_of(backend, stem, band);
     const StemLayout layout = stem_layout(p);
     if (!p.occupancy) continue;

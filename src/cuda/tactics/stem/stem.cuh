@@ -11,28 +11,36 @@
 // tells every thread whether the band holds a NaN or an infinity.
 
 constexpr bool POOLED = P.y.pool_taps > 0;
-constexpr int BLOCKS = PIXELS / 8;
 
 static_assert(P.y.pool_taps <= 3 && P.x.pool_taps <= 3, "neighbouring windows of the pool share at most one pixel");
 
-// Leaves the maximum of window 4 * j + lane % 4 in pooled[2 * j + f]. `left` is the row's first pixel.
-DEVICE void pool_row(const Arguments &args, Sums &sums, int left, f32 (&pooled)[PIXELS / 4]) {
-  const int lane = threadIdx.x % 32, quarter = lane % 4;
+// The place in the sums, for the first filter, of the thread's n-th pixel from the left.
+DEVICE int nth_pixel(int n) { return IN_RUNS ? n % BLOCKS * 4 + n / BLOCKS : n / 2 * 4 + n % 2; }
+
+// Which window of the pool starts at the thread's pixel 2 * k.
+DEVICE int window_of(int k) { return pixel_of(nth_pixel(2 * k) / 4, nth_pixel(2 * k) % 2) / 2; }
+
+// Leaves out the pixels that lie in the pool's padding. `left` is the row's first.
+DEVICE void mask_row(const Arguments &args, Sums &sums, int left) {
+  const bool overhangs = 2 * (args.out_width - 1) - P.x.pool_before + P.x.pool_taps > args.conv_width;
 #pragma unroll
   for (int j = 0; j < BLOCKS; ++j)
-    if (j == 0 || left + 8 * j + 8 > args.conv_width) {
+    if ((j == 0 && P.x.pool_before) || (overhangs && left + (IN_RUNS ? PIXELS : 8 * j + 8) > args.conv_width)) {
 #pragma unroll
       for (int i = 0; i < 4; ++i)
-        if ((u32)(left + 8 * j + 2 * quarter + i % 2) >= (u32)args.conv_width) sums[4 * j + i] = float_infinity(1);
+        if ((u32)(left + pixel_of(j, i % 2)) >= (u32)args.conv_width) sums[4 * j + i] = float_infinity(1);
     }
-#pragma unroll
-  for (int i = 0; i < PIXELS / 4; ++i) {
-    pooled[i] = max_or_nan(sums[2 * i], sums[2 * i + 1]);
-    if (P.x.pool_taps == 3) {
-      const f32 offered = quarter == 0 && i + 2 < PIXELS / 4 ? sums[2 * i + 4] : sums[2 * i];
-      pooled[i] = max_or_nan(pooled[i], __shfl_sync(~0u, offered, lane - quarter + (quarter + 1) % 4));
-    }
-  }
+}
+
+// The maximum of window_of(k) for filter f. Its third pixel may be the next thread's.
+DEVICE f32 pool_across(const Sums &sums, int k, int f) {
+  const auto pixel = [&](int n) { return sums[nth_pixel(n % (2 * BLOCKS)) + 2 * f]; };
+  const f32 pair = max_or_nan(pixel(2 * k), pixel(2 * k + 1));
+  if (P.x.pool_taps < 3) return pair;
+  if (IN_RUNS && k + 1 < BLOCKS) return max_or_nan(pair, pixel(2 * k + 2));
+  const int lane = threadIdx.x % 32, quarter = lane % 4;
+  const f32 offered = IN_RUNS || quarter == 0 ? pixel(2 * k + 2) : pixel(2 * k);
+  return max_or_nan(pair, __shfl_sync(~0u, offered, lane - quarter + (quarter + 1) % 4));
 }
 
 KERNEL(STEM_THREADS, P.occupancy) {
@@ -45,7 +53,7 @@ KERNEL(STEM_THREADS, P.occupancy) {
   const int image = place / strips / bands;
   const int conv_x = POOLED ? 2 * out_x - P.x.pool_before : out_x;
   const int conv_y = POOLED ? 2 * out_y - P.y.pool_before : out_y;
-  const int quarter = threadIdx.x % 4, filter = blockIdx.y * STEM_FILTERS + threadIdx.x / 4 * 2;
+  const int filter = blockIdx.y * STEM_FILTERS + threadIdx.x / 4 * 2;
   const Pack<f32, 4> affine = *(const Pack<f32, 4> *)(args.bias + 2 * filter);
 
   await_predecessors();
@@ -54,8 +62,9 @@ KERNEL(STEM_THREADS, P.occupancy) {
   const bool spoilt = __syncthreads_or(met);
   if (!await_weights()) return;
 
+  const bool has_filters = P.filters % STEM_FILTERS == 0 || filter < P.filters;
   const auto finish = [&](int y, int x, f32 first, f32 second) {
-    if (x >= L.strip || out_x + x >= args.out_width || filter >= P.filters) return;
+    if (x >= L.strip || out_x + x >= args.out_width) return;
     const f32 results[] = {clamp_below(first * affine.at[2] + affine.at[0]),
                            clamp_below(second * affine.at[3] + affine.at[1])};
     const int row = (image * args.out_height + out_y + y) * args.out_width + out_x + x;
@@ -63,35 +72,43 @@ KERNEL(STEM_THREADS, P.occupancy) {
   };
 
   // Every register starts with a value: with some left unset until the first row, NVRTC 13.0 lost an assignment below.
-  f32 sums[PIXELS / 2] = {}, running[PIXELS / 4];
+  f32 sums[PIXELS / 2] = {}, running[PIXELS / 2];
 #pragma unroll
-  for (int i = 0; i < PIXELS / 4; ++i) running[i] = float_infinity(1);
+  for (int i = 0; i < PIXELS / 2; ++i) running[i] = float_infinity(1);
   const int rows = min(P.band.rows, args.out_height - out_y);
 #pragma unroll 1
   for (int y = 0; y < stem_conv_rows(P, rows); ++y) {
-    const bool inside = !POOLED || (u32)(conv_y + y) < (u32)args.conv_height;
     const int line = y * P.y.stride * L.planes * LINE_BYTES;
-    if (inside) convolve_row(sums, shared_address(weights), shared_address(band) + line);
-    if (__builtin_expect(spoilt, 0) && inside) repair_row(sums, weights, band + line);
+    if (!POOLED || (u32)(conv_y + y) < (u32)args.conv_height) {
+      convolve_row(sums, shared_address(weights), shared_address(band) + line);
+      if (__builtin_expect(spoilt, 0)) repair_row(sums, weights, band + line);
+    } else {
+#pragma unroll
+      for (int i = 0; i < PIXELS / 2; ++i) sums[i] = float_infinity(1);
+    }
     if (!POOLED) {
+      if (!has_filters) continue;
 #pragma unroll
       for (int i = 0; i < PIXELS / 4; ++i)
-        finish(y, i / 2 * 8 + 2 * quarter + i % 2, sums[i / 2 * 4 + i % 2], sums[i / 2 * 4 + i % 2 + 2]);
+        finish(y, pixel_of(i / 2, i % 2), sums[i / 2 * 4 + i % 2], sums[i / 2 * 4 + i % 2 + 2]);
       continue;
     }
-    f32 pooled[PIXELS / 4];
+    // Pooling goes down first, so that it goes across only once for each row of the result.
 #pragma unroll
-    for (int i = 0; i < PIXELS / 4; ++i) pooled[i] = float_infinity(1);
-    if (inside) pool_row(args, sums, conv_x, pooled);
-#pragma unroll
-    for (int i = 0; i < PIXELS / 4; ++i) running[i] = max_or_nan(running[i], pooled[i]);
+    for (int i = 0; i < PIXELS / 2; ++i) running[i] = max_or_nan(running[i], sums[i]);
     if (y >= P.y.pool_taps - 1 && (y - P.y.pool_taps + 1) % 2 == 0) {
+      mask_row(args, running, conv_x);
+      f32 pooled[2 * BLOCKS];
+#pragma unroll
+      for (int i = 0; i < 2 * BLOCKS; ++i) pooled[i] = pool_across(running, i / 2, i % 2);
+      if (has_filters) {
+#pragma unroll
+        for (int k = 0; k < BLOCKS; ++k)
+          finish((y - P.y.pool_taps + 1) / 2, window_of(k), pooled[2 * k], pooled[2 * k + 1]);
+      }
       // A window of three rows shares its last with the next one.
 #pragma unroll
-      for (int j = 0; j < BLOCKS; ++j)
-        finish((y - P.y.pool_taps + 1) / 2, 4 * j + quarter, running[2 * j], running[2 * j + 1]);
-#pragma unroll
-      for (int i = 0; i < PIXELS / 4; ++i) running[i] = P.y.pool_taps == 3 ? pooled[i] : float_infinity(1);
+      for (int i = 0; i < PIXELS / 2; ++i) running[i] = P.y.pool_taps == 3 ? sums[i] : float_infinity(1);
     }
   }
 }

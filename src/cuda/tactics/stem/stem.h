@@ -7,7 +7,7 @@
 
 #include "cuda/tactics/stem/stem_parameters.cuh"
 
-enum { STEM_MOST_MAPS = 12, STEM_NARROWEST_BAND = 32 };
+enum { STEM_MOST_MAPS = 12, STEM_NARROWEST_BAND = 24 };
 
 typedef struct Stem {
   LinearSum sum;

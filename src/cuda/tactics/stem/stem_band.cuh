@@ -9,8 +9,15 @@ static_assert(sizeof(Operand) == P.element_bytes, "");
 static_assert(PIXELS % 8 == 0 && PIXELS <= 256, "a row of the band is one product's N");
 static_assert(L.span % 2 == 0, "a step takes two neighbouring cells");
 
-// sums[4 * j + 2 * f + e] is the thread's filter f at pixel 8 * j + 2 * (lane % 4) + e.
+// sums[4 * j + 2 * f + e] is the thread's filter f at pixel_of(j, e). A product's block j of 8 columns has neighbouring
+// pixels or, IN_RUNS, every BLOCKS-th, which gives each thread a run of neighbours.
 typedef f32 Sums[PIXELS / 2];
+constexpr int BLOCKS = PIXELS / 8;
+
+DEVICE int pixel_of(int j, int e) {
+  const int column = threadIdx.x % 4 * 2 + e;
+  return IN_RUNS ? j + BLOCKS * column : 8 * j + column;
+}
 
 // The first of a step's two cells, counted from the window's.
 DEVICE int cell_of_step(int step) {
@@ -26,11 +33,27 @@ DEVICE f32 image_value(const Arguments &args, const Image *line, int x, int chan
   return inside ? value : 0.f;
 }
 
+// Where a line has nearly a cell for each thread, threads keep to their columns, and find those only once.
+constexpr bool BY_LINES = L.line_cells <= STEM_THREADS && 5 * L.line_cells > 4 * STEM_THREADS;
+constexpr int ROUNDS = BY_LINES ? L.lines : (CELLS + STEM_THREADS - 1) / STEM_THREADS;
+
+struct Cell {
+  int line, column;
+  bool exists;
+};
+
+// The one that this thread loads in a round.
+DEVICE Cell cell_of_round(int round) {
+  if (BY_LINES) return {round, (int)threadIdx.x, round < L.lines && threadIdx.x < L.line_cells};
+  const u32 cell = round * STEM_THREADS + threadIdx.x;
+  return {int(cell / L.line_cells), int(cell % L.line_cells), cell < CELLS};
+}
+
 // Reads this thread's cells again, to tell a pixel that overflows from an infinity that came in.
 DEVICE void check_band(const Arguments &args, const Image *first, int top, int left) {
 #pragma unroll 1
-  for (u32 cell = threadIdx.x; cell < CELLS; cell += STEM_THREADS) {
-    const int y = top + cell / L.line_cells, x = left + cell % L.line_cells * P.x.stride;
+  for (int round = 0; cell_of_round(round).exists; ++round) {
+    const int y = top + cell_of_round(round).line, x = left + cell_of_round(round).column * P.x.stride;
     const Image *line = first + (i64)y * args.y_stride;
 #pragma unroll 1
     for (int i = 0; i < USED; ++i)
@@ -40,25 +63,26 @@ DEVICE void check_band(const Arguments &args, const Image *first, int top, int l
 
 // Returns true if this thread stored a NaN or an infinity.
 DEVICE bool load_band(const Arguments &args, u8 *band, int image, int top, int left) {
-  constexpr int VALUES = L.planes * PER_CELL, BATCH = USED > 8 ? 3 : 8;
+  constexpr int VALUES = L.planes * PER_CELL, LARGEST_BATCH = USED > 8 ? 3 : BY_LINES && USED <= 6 ? 12 : 8;
+  constexpr int BATCHES = (ROUNDS + LARGEST_BATCH - 1) / LARGEST_BATCH, BATCH = (ROUNDS + BATCHES - 1) / BATCHES;
   const Image *first = args.image + (i64)image * args.image_stride;
   f32 largest = 0;
 #pragma unroll 1
-  for (int start = threadIdx.x; start < CELLS; start += BATCH * STEM_THREADS) {
+  for (int start = 0; start < ROUNDS; start += BATCH) {
     f32 values[BATCH][VALUES];
 #pragma unroll
     for (int b = 0; b < BATCH; ++b) {
-      const u32 cell = start + b * STEM_THREADS;
-      const int y = top + cell / L.line_cells, x = left + cell % L.line_cells * P.x.stride;
+      const Cell cell = cell_of_round(start + b);
+      const int y = top + cell.line, x = left + cell.column * P.x.stride;
       const Image *line = first + (i64)y * args.y_stride;
-      const bool inside = cell < CELLS && (u32)y < (u32)args.height;
+      const bool inside = cell.exists && (u32)y < (u32)args.height;
 #pragma unroll
       for (int i = 0; i < VALUES; ++i)
         values[b][i] = i < USED ? image_value(args, line, x + i / P.channels, i % P.channels, inside) : 0.f;
     }
 #pragma unroll
     for (int n = 0; n < BATCH * L.planes; ++n) {
-      const u32 cell = start + n / L.planes * STEM_THREADS;
+      const Cell cell = cell_of_round(start + n / L.planes);
       const f32 *from = values[n / L.planes] + n % L.planes * PER_CELL;
       Pack<u32, 4> words;
 #pragma unroll
@@ -66,9 +90,8 @@ DEVICE bool load_band(const Arguments &args, u8 *band, int image, int top, int l
 #pragma unroll
       for (int i = 0; i < PER_CELL && n % L.planes * PER_CELL + i < USED; ++i)
         largest = max_or_nan(largest, fabsf(from[i]));
-      if (cell < CELLS)
-        *(Pack<u32, 4> *)(band + (cell / L.line_cells * L.planes + n % L.planes) * LINE_BYTES +
-                          cell % L.line_cells * CELL_BYTES) = words;
+      if (cell.exists)
+        *(Pack<u32, 4> *)(band + (cell.line * L.planes + n % L.planes) * LINE_BYTES + cell.column * CELL_BYTES) = words;
     }
   }
   // Rounding keeps the order of magnitudes, so the largest stands for all. A branch for each cell would cost a fifth
@@ -87,7 +110,7 @@ DEVICE void repair_row(Sums &sums, const u8 *weights, const u8 *line) {
 #pragma unroll
     for (int i = 0; i < PIXELS / 2; ++i) sum = i == n ? sums[i] : sum;
     if (fabsf(sum) < float_infinity(0)) continue;
-    const u8 *window = line + (n / 4 * 8 + threadIdx.x % 4 * 2 + n % 2) * CELL_BYTES;
+    const u8 *window = line + pixel_of(n / 4, n % 2) * CELL_BYTES;
     const u8 *filter = weights + stem_filter_row(threadIdx.x / 4 * 2 + n / 2 % 2) * CELL_BYTES;
     sum = 0;
 #pragma unroll 1
