@@ -83,6 +83,13 @@ static ChainParameters follower_of(const Group *part) {
                            .width = width};
 }
 
+// Only 8-bit layers have enough constants to be worth a table.
+static int table_words(const Group *part, int width) {
+  const Gemm *gemm = part->detail;
+  if (!format_is_8_bit(gemm->format) || width != 16 || !epilogue_shares_weights_only(part, &gemm->epilogue)) return 0;
+  return epilogue_shared_registers(part, &gemm->epilogue, width) / 4;
+}
+
 static bool find_resources(const Backend *backend, const Group *parts, const Tiling *t, ChainResources *r) {
   const Gemm *leader = parts[0].detail;
   GemmParameters *p = &r->leader;
@@ -95,6 +102,9 @@ static bool find_resources(const Backend *backend, const Group *parts, const Til
   const int room = gemm_shared_room(backend, t);
   if (t->columns % (8 * p->width) || p->rows * depth > room) return false;
   p->prefetch = loaded ? (int)ceil_div(PREFETCHED_BYTES, (int64_t)p->rows * t->occupancy * chunks * loaded * 8) : 0;
+  r->chain.table_words[0] = table_words(&parts[0], p->width);
+  r->chain.table_words[1] = table_words(&parts[1], r->chain.width);
+  r->chain.early = loaded && r->chain.table_words[0];
   return make_room(room, r) && gemm_share_registers(held - 16, p) >= held + WORKING_REGISTERS &&
          gemm_can_start(p, (int)max_i64(t->columns, r->chain.tile));
 }

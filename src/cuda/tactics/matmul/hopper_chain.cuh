@@ -10,6 +10,9 @@
 // end. Its rows are fetched once, with all their K, into one of `row_sets` places. The weights go through a ring, in
 // parts: for each round, the leader's and then the follower's. If the ring holds them all, they stay.
 //
+// Loads from global memory return in order, so an epilogue that reads scales from there would wait behind the next
+// round's residual. Where the scales are weights, they are therefore kept in tables in shared memory.
+//
 // The barrier protocol.
 // - full[s] and rows_full[set]: the producer arrives, expecting the bytes, and the copies complete them. Weights that
 //   stay are filled once, so consumers always wait for their first phase.
@@ -104,6 +107,49 @@ DEVICE void produce(const Arguments &args, SharedMemory shared, int units) {
 
 typedef FollowerSum FollowerSums[1][CHAIN.tile / 2];
 
+typedef Pack<u32, 4> Words;
+
+// An epilogue's constants for each vector of columns. An entry's words lie apart, so that neighbouring lanes read
+// neighbouring banks. With no words, it holds nothing.
+template <class Constants, class Shared, int WORDS, int OFFSET, int WIDTH, int VECTORS> struct ConstantTable {
+  static_assert(!WORDS || sizeof(Constants) == 16 * WORDS, "");
+  union Entry {
+    Constants constants;
+    Words words[WORDS ? WORDS : 1];
+  };
+  static __device__ __forceinline__ Words &word(SharedMemory shared, int column, int i) {
+    u8 *const start = dynamic_shared() + (shared.base - shared_address(dynamic_shared())) + OFFSET;
+    return ((Words *)start)[i * VECTORS + (u32)column / WIDTH];
+  }
+  static __device__ __forceinline__ void fill(const Arguments &args, SharedMemory shared, int columns) {
+#pragma unroll 1
+    for (int column = threadIdx.x * WIDTH; WORDS && column < columns; column += P.threads * WIDTH) {
+      Shared common;
+      epilogue_share(args, column, common);
+      const Entry entry = {common};
+#pragma unroll
+      for (int i = 0; i < WORDS; ++i) word(shared, column, i) = entry.words[i];
+    }
+  }
+  static __device__ __forceinline__ void share(const Arguments &args, SharedMemory shared, int column, Shared &common) {
+    if constexpr (WORDS) {
+      Entry entry;
+#pragma unroll
+      for (int i = 0; i < WORDS; ++i) entry.words[i] = word(shared, column, i);
+      (Constants &)common = entry.constants;
+    } else {
+      epilogue_share(args, column, common);
+    }
+  }
+};
+
+typedef ConstantTable<EpilogueConstants, EpilogueShared, CHAIN.table_words[0], SHARED.table, P.width,
+                      SHARED.rounds * T.columns / P.width>
+    LeaderTable;
+typedef ConstantTable<follower::EpilogueConstants, follower::EpilogueShared, CHAIN.table_words[1],
+                      SHARED.follower_table, CHAIN.width, CHAIN.tile / CHAIN.width>
+    FollowerTable;
+
 // Returns the next part's stage once it has come.
 DEVICE u32 take_part(SharedMemory shared, Position &at) {
   const u32 stage = at.stage;
@@ -130,14 +176,15 @@ DEVICE void follow(FollowerSums &sums, u32 (&operands)[4 * CHUNKS], u32 weights,
   wgmma_commit();
 }
 
-DEVICE void finish_follower(const Arguments &args, FollowerSums &sums, int first_row, int own_row) {
+DEVICE void finish_follower(const Arguments &args, SharedMemory shared, FollowerSums &sums, int first_row,
+                            int own_row) {
   const int row = first_row + own_row;
 #pragma unroll
   for (int c = 0; c < FOLLOWER_CHUNKS; c += 2) {
     const int column = threadIdx.x % 4 * CHAIN.width + chunk_column<CHAIN.width>(c);
     if (column >= CHAIN.columns) break;
     follower::EpilogueShared common;
-    follower::epilogue_share(args, column, common);
+    FollowerTable::share(args, shared, column, common);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       f32 results[CHAIN.width];
@@ -171,10 +218,12 @@ DEVICE void consume(const Arguments &args, SharedMemory shared, int units, int g
   // use. Loads return in order, so the bias goes first.
   Sums sums;
   EpilogueLoaded loaded[CHUNKS] = {};
-  const auto prepare = [&](int unit, int round) {
-    const int row = first_row_of(args, unit, units) + own_row, column = round * T.columns;
-    start_sums(sums, args.bias + column + own_column, P.has_bias);
+  const auto restart = [&](int round) {
+    start_sums(sums, args.bias + round * T.columns + own_column, P.has_bias);
     pin_all(sums[0]);
+  };
+  const auto fetch = [&](int unit, int round) {
+    const int row = first_row_of(args, unit, units) + own_row, column = round * T.columns;
 #pragma unroll
     for (int c = 0; c < CHUNKS; ++c)
       if (is_inside(row, column, c))
@@ -182,7 +231,8 @@ DEVICE void consume(const Arguments &args, SharedMemory shared, int units, int g
     if (P.prefetch) prefetch(unit, round + P.prefetch);
   };
   await_predecessors();
-  prepare(blockIdx.x, 0);
+  restart(0);
+  fetch(blockIdx.x, 0);
 #pragma unroll 1
   for (int round = 1; round < P.prefetch; ++round) prefetch(blockIdx.x, round);
 
@@ -201,13 +251,20 @@ DEVICE void consume(const Arguments &args, SharedMemory shared, int units, int g
       const u32 stage = take_part(shared, at);
       wgmma_fence();
 #pragma unroll
-      for (int step = 0; step < STEPS; ++step)
-        multiply_step(sums, shared.rows(set.stage, step) + group * 64 * P.step_bytes,
-                      shared.stage(stage) + step * TILE_WEIGHT_BYTES);
+      for (int i = 0; i < STEPS * P.slices; ++i) {
+        const int step = i / P.slices, slice = i % P.slices;
+        mma(sums[0], swizzled_tile<P.step_bytes>(shared.rows(set.stage, step) + group * 64 * P.step_bytes) + 2 * slice,
+            swizzled_tile<P.step_bytes>(shared.stage(stage) + step * TILE_WEIGHT_BYTES) + 2 * slice, i || P.has_bias);
+      }
       wgmma_commit();
+      const bool is_last = round == SHARED.rounds - 1;
+      const int next_unit = is_last ? unit + gridDim.x : unit, next_round = is_last ? 0 : round + 1;
+      EpilogueLoaded own[CHUNKS];
+#pragma unroll
+      for (int c = 0; c < CHUNKS; ++c) own[c] = loaded[c];
+      if (CHAIN.early) fetch(next_unit, next_round);
       wgmma_wait<0>();
       pin_all(sums[0]), pin_all(operands);
-      const bool is_last = round == SHARED.rounds - 1;
       if (round) release_part(shared, follower_stage);
       release_part(shared, stage);
       if (is_last && threadIdx.x % 32 == 0) barrier_arrive(shared.rows_empty(set.stage));
@@ -217,24 +274,25 @@ DEVICE void consume(const Arguments &args, SharedMemory shared, int units, int g
 #pragma unroll
       for (int c = 0; c < CHUNKS; ++c) {
         const int place = column + own_column + chunk_column(c);
-        if (c % 2 == 0 && has_columns(column, c)) epilogue_share(args, place, common);
+        if (c % 2 == 0 && has_columns(column, c)) LeaderTable::share(args, shared, place, common);
         f32 results[P.width];
 #pragma unroll
         for (int i = 0; i < P.width; ++i) results[i] = sum_at(sums, c, i);
         Pack<u32, 4> words = {};
         if (is_inside(row, column, c))
-          words = epilogue_finish(args, row + chunk_row(c), place, results, loaded[c], common).words;
+          words = epilogue_finish(args, row + chunk_row(c), place, results, own[c], common).words;
 #pragma unroll
         for (int w = 0; w < 4; ++w) operands[c / 2 * 8 + 2 * w + c % 2] = follower_operand(words.at[w]);
       }
-      prepare(is_last ? unit + gridDim.x : unit, is_last ? 0 : round + 1);
+      if (P.has_bias) restart(next_round);
+      if (!CHAIN.early) fetch(next_unit, next_round);
       follower_stage = take_part(shared, at);
       follow(follower_sums, operands, shared.stage(follower_stage), column);
     }
     wgmma_wait<0>();
     pin_all(follower_sums[0]), pin_all(operands);
     release_part(shared, follower_stage);
-    finish_follower(args, follower_sums, row - own_row, own_row);
+    finish_follower(args, shared, follower_sums, row - own_row, own_row);
   }
 }
 
@@ -247,6 +305,8 @@ KERNEL(P.threads, T.occupancy) {
     barrier_init(shared.empty(threadIdx.x), 4 * T.groups);
     fence_async_proxy();
   }
+  LeaderTable::fill(args, shared, P.columns);
+  FollowerTable::fill(args, shared, CHAIN.columns);
   __syncthreads();
   if (group == T.groups) {
     if constexpr (P.consumer_registers > 0) registers_lower<P.producer_registers>();

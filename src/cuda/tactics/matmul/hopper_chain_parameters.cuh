@@ -3,6 +3,9 @@
 
 typedef struct ChainParameters {
   int row_sets; // places for a unit's rows
+  // A vector's constants in 16-byte words, for the leader and the follower, if they wait in a table; otherwise zeros.
+  int table_words[2];
+  int early; // the leader's epilogue has its operands fetched a whole round ahead
   // Of the follower:
   int element_bytes, has_bias;
   int columns, padded_columns; // of the product, and of its packed weights
@@ -12,13 +15,13 @@ typedef struct ChainParameters {
 enum { CHAIN_SLAB_BYTES = 128, CHAIN_MOST_ROW_SETS = 3 }; // a slab is that much of the follower's K
 
 // Offsets from a start that is aligned to GEMM_ALIGNMENT. The sets of rows come first, and then the stages of weights.
-// The barriers are a `full` and an `empty` one for each stage, and then for each set.
+// The barriers are a `full` and an `empty` one for each stage, and then for each set. The tables are last.
 typedef struct ChainShared {
   int rounds, slabs;                // of the leader's columns; of the follower's K in one round
   int set_bytes, slab_bytes;        // a slab of the follower's weights
   int leader_bytes, follower_bytes; // the two parts of a round's weights
   int weights_stay, stage_bytes;    // the stages hold all parts, each at its own size; or else one of either
-  int weights, barriers;
+  int weights, barriers, table, follower_table;
   int bytes; // to launch with
 } ChainShared;
 
@@ -35,6 +38,8 @@ HOST_AND_KERNEL ChainShared chain_shared(GemmParameters p, ChainParameters chain
   s.stage_bytes = s.leader_bytes > s.follower_bytes ? s.leader_bytes : s.follower_bytes;
   s.weights = chain.row_sets * s.set_bytes;
   s.barriers = s.weights + (s.weights_stay ? s.rounds * (s.leader_bytes + s.follower_bytes) : p.stages * s.stage_bytes);
-  s.bytes = GEMM_ALIGNMENT + s.barriers + GEMM_BARRIER_BYTES;
+  s.table = s.barriers + GEMM_BARRIER_BYTES;
+  s.follower_table = s.table + 16 * chain.table_words[0] * (s.rounds * p.tiling.columns / p.width);
+  s.bytes = GEMM_ALIGNMENT + s.follower_table + 16 * chain.table_words[1] * (chain.tile / chain.width);
   return s;
 }
