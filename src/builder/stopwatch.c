@@ -74,8 +74,11 @@ static void time_candidate(void *argument) {
   arena_close(scratch);
 }
 
-EngineTimes stopwatch_time(void *job, Arena *arena, const Scheme *scheme) {
+EngineTimes stopwatch_time(void *job, Arena *arena, const Scheme *scheme, bool thorough) {
   Stopwatch watch = {arena, *(const Job *)job, {.total = NAN}, NULL};
+  Options options = *watch.job.options;
+  if (!thorough) options.level = 1;
+  watch.job.options = &options;
   watch.job.scheme = scheme;
   Error error;
   if (attempt(time_candidate, &watch, &error)) return watch.times;

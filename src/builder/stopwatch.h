@@ -4,4 +4,4 @@
 #include "job/job.h"
 
 // For QuantRequest.time_engine, with the Job as its user.
-EngineTimes stopwatch_time(void *job, Arena *arena, const Scheme *scheme);
+EngineTimes stopwatch_time(void *job, Arena *arena, const Scheme *scheme, bool thorough);

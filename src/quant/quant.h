@@ -54,8 +54,9 @@ typedef struct QuantRequest {
   Target target;
   RunnerGpu *gpu;         // may be NULL
   Magnitudes *magnitudes; // gains those of all the samples
-  // Builds the engine with a scheme, or in FP16 for NULL, and times it. NULL if there is no GPU to time it on.
-  EngineTimes (*time_engine)(void *user, Arena *arena, const Scheme *scheme);
+  // Builds the engine with a scheme, or in FP16 for NULL, and times it. Unless it is `thorough`, the tuner tries few
+  // configurations. NULL if there is no GPU to time it on.
+  EngineTimes (*time_engine)(void *user, Arena *arena, const Scheme *scheme, bool thorough);
   void *user;
   Reporter *reporter;
 } QuantRequest;

@@ -9,6 +9,8 @@
 #define TRAFFIC_REACHED 0.75
 // Two engines' times must differ by this factor to count as different.
 #define MEASURABLE 1.02
+// Trial engines are tuned briefly. If their times differ by less than this factor, full tuning might reverse them.
+#define BEYOND_DOUBT 1.08
 // A layer's measured gain counts as at least this share of its estimate, because its own time does not show what an
 // 8-bit input saves the kernel that writes that input.
 #define LEAST_OF_ESTIMATE 0.2
@@ -92,10 +94,13 @@ static void share_out_times(const Calibrator *c, const EngineTimes *times, doubl
   }
 }
 
-static Clocked clock_mix(const Calibrator *c, bool narrow) {
+typedef enum Care { BRIEF, THOROUGH } Care;
+
+static Clocked clock_mix(const Calibrator *c, bool narrow, Care care) {
   const QuantRequest *request = c->request;
   Arena *scratch = arena_open();
-  const EngineTimes times = request->time_engine(request->user, scratch, narrow ? assemble(scratch, c, NULL) : NULL);
+  const EngineTimes times =
+      request->time_engine(request->user, scratch, narrow ? assemble(scratch, c, NULL) : NULL, care == THOROUGH);
   const Clocked clocked = {times.total, arena_new(c->arena, double, c->sites.count)};
   share_out_times(c, &times, clocked.sites);
   arena_close(scratch);
@@ -116,7 +121,7 @@ static double drop_losers(Calibrator *c, const Clocked *wide, const Clocked *nar
     site->format = FORMAT_WIDE;
   }
   const bool promising = loss > (MEASURABLE - 1) * narrow->total;
-  const double total = !promising ? INFINITY : count_narrow(c) ? clock_mix(c, true).total : wide->total;
+  const double total = !promising ? INFINITY : count_narrow(c) ? clock_mix(c, true, BRIEF).total : wide->total;
   for (int i = 0; i < c->sites.count; ++i) {
     Site *site = &c->sites.items[i];
     if (!(total < narrow->total))
@@ -129,8 +134,8 @@ static double drop_losers(Calibrator *c, const Clocked *wide, const Clocked *nar
 }
 
 double choose_fastest(Calibrator *c, double budget, Calibration *result) {
-  const Clocked wide = count_narrow(c) ? clock_mix(c, false) : (Clocked){NAN, NULL};
-  const Clocked narrow = isnan(wide.total) ? wide : clock_mix(c, true);
+  Clocked wide = count_narrow(c) ? clock_mix(c, false, BRIEF) : (Clocked){NAN, NULL};
+  const Clocked narrow = isnan(wide.total) ? wide : clock_mix(c, true, BRIEF);
   if (isnan(narrow.total) || !wide.sites || !narrow.sites) return meet_budget(c, budget);
   for (int i = 0; i < c->sites.count; ++i) {
     Site *site = &c->sites.items[i];
@@ -138,8 +143,12 @@ double choose_fastest(Calibrator *c, double budget, Calibration *result) {
   }
   double total = drop_losers(c, &wide, &narrow), error = 0;
   const int timed = count_narrow(c);
-  if (MEASURABLE * total < wide.total) error = meet_budget(c, budget);
-  if (count_narrow(c) != timed) total = count_narrow(c) ? clock_mix(c, true).total : wide.total;
+  if (total < wide.total) error = meet_budget(c, budget);
+  if (count_narrow(c) != timed) total = count_narrow(c) ? clock_mix(c, true, BRIEF).total : wide.total;
+  if (total < wide.total && BEYOND_DOUBT * total > wide.total) {
+    wide = clock_mix(c, false, THOROUGH);
+    total = clock_mix(c, true, THOROUGH).total;
+  }
   result->fp16_us = result->chosen_us = wide.total;
   if (MEASURABLE * total < wide.total) {
     result->chosen_us = total;

@@ -127,7 +127,7 @@ static void time_family(void *argument) {
   const Selftest *test = argument;
   Arena *scratch = arena_open();
   Job *job = start_job(scratch, test, TIMED_LEVEL);
-  const EngineTimes times = stopwatch_time(job, scratch, job->scheme);
+  const EngineTimes times = stopwatch_time(job, scratch, job->scheme, true);
   if (isnan(times.total) || !times.kernels.count) fail(FERRULE_CHECK_FAILED, "the layer could not be timed");
   const KernelTime *layer = times.kernels.items;
   vec_each (kernel, &times.kernels)
