@@ -226,6 +226,11 @@ void propose(Arena *arena, Site *site, Format format, Method method) {
     tensor->type = DTYPE_F8_E4M3FN;
     tensor->scale = fp8_scale(site->statistics, site->limit);
     proposal->noise = FP8_NOISE * site->layers.count;
+    if (site->statistics && site->ungated) {
+      tensor->ungated_type = tensor->type;
+      tensor->ungated_scales = arena_new(arena, float, tensor->channels);
+      for (int64_t c = 0; c < tensor->channels; ++c) tensor->ungated_scales[c] = fp8_scale(site->ungated, 0);
+    }
   } else if (site->limit) {
     tensor->type = is_never_negative(site->value, 0) ? DTYPE_U8 : DTYPE_I8;
     tensor->scale = (float)(site->limit / dtype_info(tensor->type)->highest);

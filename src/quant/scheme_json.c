@@ -55,7 +55,8 @@ static SchemeTensor read_tensor(Arena *arena, const json_t *object) {
   if (json_object_get(object, "ungated_scales")) {
     tensor.ungated_scales = floats_field(arena, object, "ungated_scales", tensor.channels, 0);
     tensor.ungated_type = (DType)count_field(object, "ungated_type");
-    if (tensor.ungated_type != DTYPE_I8 && tensor.ungated_type != DTYPE_U8) damaged();
+    if (tensor.ungated_type != DTYPE_I8 && tensor.ungated_type != DTYPE_U8 && tensor.ungated_type != DTYPE_F8_E4M3FN)
+      damaged();
   }
   const json_t *layers = json_field(object, "layers", JSON_ARRAY);
   for (size_t i = 0; i < json_array_size(layers); ++i) {

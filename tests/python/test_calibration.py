@@ -445,7 +445,8 @@ def test_mobile_layers_stay_narrow(gpu: Ferrule, rng: Random, tmp_path: Path, ti
     report = gpu.report("inspect", engine)
     assert list(reasons(report)) == ["squeeze", "excite"]
     between = [text for kernel in report["kernels"][:-1] for text in kernel["outputs"] if ", 6, 6]" in text]
-    assert len(between) == 6 and all(text.startswith("int8") for text in between)
+    gates_on_the_way = any(kernel["tactic"] == "hopper_prologue" for kernel in report["kernels"])
+    assert len(between) == 6 - gates_on_the_way and all(text.startswith("int8") for text in between)
     products = [
         kernel["tactic"] for kernel in report["kernels"] if {"depthwise", "grouped", "y"} & set(kernel["nodes"])
     ]
@@ -453,6 +454,21 @@ def test_mobile_layers_stay_narrow(gpu: Ferrule, rng: Random, tmp_path: Path, ti
     ours, source = gpu.run(engine, feed)[0], onnxruntime_outputs(model, feed)[0]
     assert spread_error(ours, source) < 0.06
     assert spread_error(onnxruntime_outputs(onnx.load(tmp_path / "q.onnx"), feed)[0], ours) < 0.015
+
+
+@pytest.mark.kernels
+@pytest.mark.slow
+def test_a_gate_multiplies_fp8(gpu: Ferrule, rng: Random, tmp_path: Path) -> None:
+    model, feed = mobile_block(rng), {"x": normal(rng, 2, 16, 6, 6)}
+    samples = save_samples(tmp_path / "s", normal(rng, 40, 16, 6, 6))
+    flags = ["--precision", "fp8", "--max-error", "1", "--level", "1", "--export-quantised", "q.onnx"]
+    engine = gpu.build(model, "--samples", samples, *flags)
+    kernels = gpu.report("inspect", engine)["kernels"]
+    between = [text for kernel in kernels[:-1] for text in kernel["outputs"] if ", 6, 6]" in text]
+    assert between and all(text.startswith("float8") for text in between)
+    ours = gpu.run(engine, feed)[0]
+    assert spread_error(ours, onnxruntime_outputs(model, feed)[0]) < 0.15
+    assert spread_error(gpu.on("cpu").run(onnx.load(tmp_path / "q.onnx"), feed)[0], ours) < 0.05
 
 
 @pytest.mark.kernels

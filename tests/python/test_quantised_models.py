@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 from harness import Array, Feed, Ferrule, make_model, onnxruntime_outputs
-from kernel_checks import normal
+from kernel_checks import normal, tactics_of
 from onnx import TensorProto, helper
 from onnxruntime import quantization
 from quantised_models import (
@@ -159,6 +159,60 @@ def test_depthwise_layer(gpu: Ferrule, rng: Random) -> None:
     b, x = Builder(rng), normal(rng, 1, 16, 5, 5)
     b.conv(b.round_trip("x", 2**-5, 100, np.uint8), 1, group=16, pads=[1] * 4)
     assert not reasons(check(gpu, b.model(x), {"x": x}, 1e-5))
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    ("dtype", "taps", "strides"), [(np.int8, (3, 5), (1, 1)), (np.uint8, (2, 6), (2, 1)), (np.int8, (1, 7), (1, 2))]
+)
+def test_depthwise_codes_are_multiplied_exactly(gpu: Ferrule, rng: Random, dtype: Any, taps: Any, strides: Any) -> None:
+    """The kernel takes taps in fours, so these leave one, two and three over."""
+    b, x = Builder(rng), normal(rng, 2, 22, 7, 11)
+    weights = b.round_trip(rng.uniform(-1, 1, (22, 1, *taps)).astype(np.float32), 2**-7)
+    b.add("Conv", b.round_trip("x", 2**-6, 0, dtype), weights, group=22, strides=strides, pads=[1, 2, 0, 3])
+    assert "depthwise" in tactics_of(check(gpu, b.model(x), {"x": x}, 1e-5))
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("depthwise", [True, False])
+def test_codes_are_pooled_and_gated_in_fused_kernels(gpu: Ferrule, rng: Random, depthwise: bool) -> None:
+    # The first layers are exact in FP16. They are the peak of memory, which leaves room for the sums.
+    b, x = Builder(rng), np.round(normal(rng, 3, 8, 9, 7))
+    y = b.add("Relu", b.add("Conv", "x", np.round(normal(rng, 48, 8, 3, 3)) / 8))
+    y = b.add("Conv", y, np.round(normal(rng, 48, 48, 1, 1)) / 4)
+    if depthwise:
+        y = b.add("Conv", b.round_trip(y, 2**-5), b.round_trip(normal(rng, 48, 1, 3, 3, scale=0.3), 2**-7), group=48)
+    y = b.round_trip(y, 2**-5, 100, np.uint8)
+    gate = b.add("Relu", b.add("Conv", b.add("GlobalAveragePool", y), normal(rng, 10, 48, 1, 1)))
+    gated = b.add("Mul", y, b.add("Sigmoid", b.add("Conv", gate, normal(rng, 48, 10, 1, 1))))
+    b.add("Conv", b.round_trip(gated, 2**-5), b.round_trip(normal(rng, 24, 48, 1, 1, scale=0.2), 2**-7))
+    model = b.model(x)
+    engine = gpu.build(model, "--precision", "fp16", "--level", "1")
+    assert spread_error(gpu.run(engine, {"x": x})[0], onnxruntime_outputs(model, {"x": x})[0]) < 0.01
+    assert gpu.device == "cuda" or {"excite", "hopper_prologue"} <= tactics_of(gpu.report("inspect", engine))
+
+
+@pytest.mark.kernels
+@pytest.mark.slow
+def test_quantised_layers_are_chained(gpu: Ferrule, rng: Random) -> None:
+    """Blocks take several units of rows, and the second round of columns is not full."""
+    b, x = Builder(rng), normal(rng, 3, 176, 20, 19)
+
+    def layer(source: str, channels: int, filters: int) -> str:
+        weights = normal(rng, filters, channels, 1, 1, scale=channels**-0.5)
+        scales = 2.0 ** rng.integers(-9, -6, filters)
+        return b.add("Conv", source, b.round_trip(weights, scales, axis=0), np.round(normal(rng, filters) * 8) / 8)
+
+    def codes(value: str) -> str:
+        return b.round_trip(b.add("Relu", value), 2**-5, 0, np.uint8)
+
+    entry = codes("x")
+    block = codes(b.add("Add", layer(codes(layer(entry, 176, 32)), 32, 176), entry))
+    b.add("Add", layer(codes(layer(block, 176, 48)), 48, 176), block)
+    model = b.model(x)
+    engine = gpu.build(model, "--precision", "tf32", "--level", "1")
+    assert spread_error(gpu.run(engine, {"x": x})[0], onnxruntime_outputs(model, {"x": x})[0]) < 1e-5
+    assert gpu.device == "cuda" or "hopper_chain" in tactics_of(gpu.report("inspect", engine))
 
 
 def test_weights_in_blocks_run_in_floats(gpu: Ferrule, rng: Random) -> None:

@@ -282,13 +282,30 @@ static const char *element_of(KernelWriter *k, const Group *group, const Epilogu
                      kernel_text(k, "column_at(%s, i)", holder_of(k, group, epilogue, input)));
 }
 
+const char *column_as_float(KernelWriter *k, DType type, const char *columns) {
+  if (type == DTYPE_I8 || type == DTYPE_U8) return kernel_text(k, "byte_as_float(%s, i)", columns);
+  if (type == DTYPE_F8_E4M3FN) return kernel_text(k, "e4m3fn_as_float(%s, i)", columns);
+  return kernel_cast(k, type, DTYPE_F32, kernel_text(k, "column_at(%s, i)", columns));
+}
+
+// x, if the map is x * sigmoid(x) in float32; else NULL.
+static Value *operand_of_silu(const Node *map) {
+  for (int i = 0; i < 2 && node_is_map(map, SCALAR_MUL) && map->outputs[0]->type == DTYPE_F32; ++i) {
+    const Node *other = map->inputs[!i]->node;
+    if (node_is_map(other, SCALAR_SIGMOID) && other->inputs[0] == map->inputs[i]) return map->inputs[i];
+  }
+  return NULL;
+}
+
 static const char *map_of(KernelWriter *k, const Group *group, const Epilogue *epilogue, const Node *map,
                           bool approximate) {
   const int input = find_input(group, epilogue, map->inputs[0]);
   const DType from = map->inputs[0]->type;
-  if (node_is_map(map, SCALAR_CAST) && input >= 0 && (from == DTYPE_I8 || from == DTYPE_U8) &&
-      map->outputs[0]->type == DTYPE_F32)
-    return kernel_text(k, "byte_as_float(%s, i)", holder_of(k, group, epilogue, input));
+  if (node_is_map(map, SCALAR_CAST) && input >= 0 && dtype_bytes(from) == 1 &&
+      group->inputs.items[input].at.type == from && map->outputs[0]->type == DTYPE_F32)
+    return column_as_float(k, from, holder_of(k, group, epilogue, input));
+  Value *gated = approximate ? operand_of_silu(map) : NULL;
+  if (gated) return kernel_text(k, "rough_silu(%s)", element_of(k, group, epilogue, gated));
   const char *operands[3];
   for (int j = 0; j < map->input_count; ++j) operands[j] = element_of(k, group, epilogue, map->inputs[j]);
   return kernel_map(k, map, operands, approximate);

@@ -76,8 +76,16 @@ BYTE_COLUMNS(e4m3fn)
 template <class T, int N> DEVICE f32 byte_as_float(const Columns<T, N> &columns, int i) {
   constexpr bool is_signed = T(-1) < 0;
   const u32 word = columns.words.at[i / 4] ^ (is_signed ? 0x80808080u : 0);
-  return float_of_bits(__byte_perm(word, 0x4B000000u, 0x7650 + i % 4)) - (is_signed ? 8388736.f : 8388608.f);
+  return float_of_bits(__byte_perm(0x4B000000u, word, 0x3214 + i % 4)) - (is_signed ? 8388736.f : 8388608.f);
 }
+
+// Neighbours share one conversion.
+template <int N> DEVICE f32 e4m3fn_as_float(const Columns<e4m3fn, N> &columns, int i) {
+  return f16_decode(widen_e4m3fn(columns.words.at[i / 4] >> i / 2 % 2 * 16) >> i % 2 * 16);
+}
+
+// One instruction of the special-function unit, where a sigmoid takes two. The error is that of GELU's approximation.
+DEVICE f32 rough_silu(f32 x) { return 0.5f * x + 0.5f * x * fast_tanh(0.5f * x); }
 
 // `left` is the number of columns from the first of these to the row's end. VECTOR says that the stride is 1 and the
 // address aligned, and ONCE that no other row reads the same.

@@ -41,7 +41,6 @@ void epilogue_claim(Backend *backend, Group *group, Group *const *owners, Value 
 typedef struct Adopted {
   Group group;
   Epilogue epilogue;
-  Placement root_at; // if the kernel loads the root
 } Adopted;
 
 // False unless the kernel's outputs are made of `root` and what it loads by maps alone. Without a root this only lists
@@ -62,6 +61,9 @@ int epilogue_loaded_registers(const Group *group, const Epilogue *epilogue, int 
 
 // True if epilogue_share reads nothing but weights, and so need not wait for earlier kernels.
 bool epilogue_shares_weights_only(const Group *group, const Epilogue *epilogue);
+
+// Code for element `i` of some Columns of the type, as a float32.
+const char *column_as_float(KernelWriter *k, DType type, const char *columns);
 
 // `width` is 1, 2, 4, 8 or 16.
 void epilogue_write(KernelWriter *k, const Group *group, const Epilogue *epilogue, int width);

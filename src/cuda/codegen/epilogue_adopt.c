@@ -33,7 +33,6 @@ static bool adopt_value(Backend *backend, const Group *generic, Value *value, Ad
 bool epilogue_adopt(Backend *backend, const Group *generic, Value *root, int column_axis, Adopted *adopted) {
   *adopted = (Adopted){.group = {.anchor = generic->anchor, .outputs = generic->outputs},
                        .epilogue = {.root = root, .column_axis = column_axis}};
-  if (root) group_find_operand(generic, root, &adopted->root_at);
   vec_each (output, &generic->outputs) {
     if ((root && !shape_same(&output->value->shape, &root->shape)) ||
         !adopt_value(backend, generic, output->value, adopted))

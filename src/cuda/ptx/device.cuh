@@ -125,6 +125,26 @@ DEVICE u32 pack_e4m3fn(f32 a, f32 b, f32 c, f32 d) {
   return bytes;
 }
 
+// The two low bytes as a pair of float16.
+DEVICE u32 widen_e4m3fn(u32 bytes) {
+#if __CUDA_ARCH__ >= 890
+  u32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((u16)bytes));
+  return pair;
+#else
+  return pack_f16(e4m3fn_decode(bytes), e4m3fn_decode(bytes >> 8));
+#endif
+}
+
+// Adds the products of four bytes of the type with four signed ones.
+template <class Byte> DEVICE i32 dot_bytes(u32 bytes, i32 weights, i32 sum) {
+  if constexpr (Byte(-1) < 0)
+    asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(bytes), "r"(weights));
+  else
+    asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(bytes), "r"(weights));
+  return sum;
+}
+
 // The larger of two, or NaN if either is.
 DEVICE f32 max_or_nan(f32 a, f32 b) {
 #if __CUDA_ARCH__ >= 800

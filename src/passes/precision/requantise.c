@@ -256,6 +256,26 @@ static bool follows_picture(const Value *value) {
   return reads_few_channels(value->node);
 }
 
+// Where codes are dequantised and multiplied by a gate, moves their scales to the quantiser. Returns the product that
+// is left.
+static Value *gate_codes(Graph *g, Linear *sum, Quantiser *quantiser, Value *value) {
+  for (int i = 0; i < 2 && value->use_count == 1 && is_map(value, SCALAR_MUL); ++i) {
+    Value *decoded = operand(value, i), *gate = operand(value, !i);
+    if ((!value_is(decoded, OP_DEQUANTIZE) && !is_scaled_codes(decoded)) || value_is(beneath_views(gate), OP_CONSTANT))
+      continue;
+    Linear own = *sum;
+    own.shift = uniform(sum->arena, 0);
+    collect(&own, decoded, quantiser->factor, 0);
+    if (dtype_bytes(own.terms[0].value->type) != 1 || !all_within(own.shift, 0, 0)) continue;
+    quantiser->factor = own.terms[0].factor;
+    sum->axis = own.axis;
+    absorb(sum, value);
+    g->module->origin = sum->origin;
+    return op_mul(g, op_cast(g, own.terms[0].value, DTYPE_F32), gate);
+  }
+  return value;
+}
+
 static Value *write_codes(Graph *g, Linear *sum, Value *value, Quantiser quantiser) {
   for (Value *x; value->use_count == 1 && (x = peel(sum, &quantiser, value)); value = x) absorb(sum, value);
   if (value->use_count == 1 && value_is(value, OP_VIEW) && sum->axis < 0 && only_rearranges(value))
@@ -266,6 +286,7 @@ static Value *write_codes(Graph *g, Linear *sum, Value *value, Quantiser quantis
     g->module->origin = value->node->origin;
     return op_window(g, codes, &value->node->as.pool, value->shape.dims + 2);
   }
+  value = gate_codes(g, sum, &quantiser, value);
   sum->shift = quantiser.zero_point;
   collect(sum, value, quantiser.factor, 0);
   g->module->origin = sum->origin;

@@ -50,6 +50,13 @@ PACK_BYTES(i8)
 PACK_BYTES(u8)
 PACK_BYTES(e4m3fn)
 
+DEVICE u32 widen_e4m3fn(u32 bytes) { return pack_f16(e4m3fn_decode(bytes), e4m3fn_decode(bytes >> 8)); }
+
+template <class Byte> DEVICE i32 dot_bytes(u32 bytes, i32 weights, i32 sum) {
+  for (int shift = 0; shift < 32; shift += 8) sum += (Byte)(bytes >> shift) * (i8)(weights >> shift);
+  return sum;
+}
+
 DEVICE f32 max_or_nan(f32 a, f32 b) { return a > b || a != a ? a : b; }
 DEVICE f32 min_or_nan(f32 a, f32 b) { return a < b || a != a ? a : b; }
 DEVICE u32 min_or_nan_f16x2(u32 a, u32 b) {

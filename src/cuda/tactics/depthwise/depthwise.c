@@ -9,6 +9,7 @@
 #include "cuda/tactics/depthwise/depthwise_parameters.cuh"
 
 enum { THREADS = 128, WIDEST = 8, MOST_GROUP_CHANNELS = 4, MOST_ROW_WEIGHTS = 80, MOST_REGISTERS = 232 };
+enum { LONGEST_DOTTED_SUM = 1 << 15 }; // whose products cannot overflow 32 bits
 
 // Made on first use, for all configurations.
 typedef struct DepthwisePacked {
@@ -23,6 +24,17 @@ static Blocking blocking_of(const Configuration *configuration) {
 }
 
 static int64_t all_columns(const Depthwise *d) { return d->filter.groups * d->filter.columns; }
+
+static bool is_dotted(const Depthwise *d) {
+  const DType storage = product_format(d->filter.node).storage;
+  return (storage == DTYPE_I8 || storage == DTYPE_U8) && d->filter.channels == 1 && d->filter.columns == 1 &&
+         d->filter.tap_count <= LONGEST_DOTTED_SUM && d->taps[1] * 4 <= MOST_ROW_WEIGHTS;
+}
+
+// The 32-bit weights of one column in a row of taps.
+static int row_weights(const Depthwise *d) {
+  return (int)(is_dotted(d) ? ceil_div(d->taps[1], 4) : d->taps[1] * d->filter.channels);
+}
 
 static Size tiles_along(const Depthwise *d, int which, int tile) {
   const Size extent = spatial_extent(&d->sum.root->shape, AXIS_Y + which);
@@ -99,7 +111,7 @@ static int input_bytes(const Group *group, int width) {
 
 static int registers(const Group *group, const Blocking *b) {
   const Depthwise *d = group->detail;
-  const int weights = b->band * d->taps[1] * (int)d->filter.channels * b->width;
+  const int weights = b->band * row_weights(d) * b->width;
   const int line = span(d, b, 1) * (int)ceil_div(input_bytes(group, b->width), 4);
   const int ending = b->tile_x * epilogue_loaded_registers(group, &d->epilogue, b->width) + 3 * b->width +
                      epilogue_shared_registers(group, &d->epilogue, b->width);
@@ -112,13 +124,14 @@ static int occupancy(const Group *group, const Blocking *b) {
 
 static double estimate(const Backend *backend, const Group *group, const Blocking *b, int64_t threads) {
   const Depthwise *d = group->detail;
-  const double channels = (double)d->filter.channels, taps = d->taps[0] * d->taps[1];
+  const double weights = d->taps[0] * row_weights(d);
   const double outputs = b->tile_y * b->tile_x * b->width, bands = (double)d->taps[0] / b->band;
   const double loads = bands * span(d, b, 0) * span(d, b, 1), bytes = input_bytes(group, b->width);
   const double converted = group->inputs.items[0].at.type == DTYPE_F32 ? 0 : inputs_for_width(d, b->width);
-  const double instructions = 60 + outputs * (taps * channels + 1 + 2.0 * d->epilogue.nodes.count + 4.0 / b->width) +
-                              loads * (2 + bytes / 8 + converted) + taps * channels * ceil(b->width / 4.0);
-  const double cached = loads * fmax(bytes, 4) + taps * channels * 4 * b->width + outputs * 4;
+  const double products = is_dotted(d) ? 2 * weights : weights; // dp4a runs at half the rate
+  const double instructions = 60 + outputs * (products + 1 + 2.0 * d->epilogue.nodes.count + 4.0 / b->width) +
+                              loads * (2 + bytes / 8 + converted) + weights * ceil(b->width / 4.0);
+  const double cached = loads * fmax(bytes, 4) + weights * 4 * b->width + outputs * 4;
   // A processor issues four instructions of a warp, and reads about 100 bytes of L1, in a cycle.
   const double blocks = (double)ceil_div(ceil_div(threads, THREADS), backend->target.processors);
   const double busy = blocks * fmax(instructions, cached * THREADS / 100);
@@ -152,22 +165,41 @@ static void configure(Backend *backend, const Group *group, Bindings *shapes, Ca
 
 // ---- Emitting ----
 
-// The weights stay float32: [tap][channel of the group][column].
+// Where gather_taps() leaves a tap's byte. A thread has whole words of channels.
+static int64_t tap_byte(const Depthwise *d, int64_t tap_x, int64_t column) {
+  const int64_t taps = d->taps[1] - tap_x / 4 * 4;
+  return tap_x % 4 + (taps == 1 ? column % 4 : taps == 2 ? column % 2 * 2 : 0);
+}
+
+// The weights are float32, as [tap][channel of the group][column], or words of bytes, as [row][four taps][column].
 static void pack(const Depthwise *d) {
   const Product *f = &d->filter;
   Arena *scratch = arena_open();
   const float *all = product_weights(scratch, f);
-  const int64_t padded = round_up(all_columns(d), WIDEST), rows = d->taps[0] * f->channels * d->taps[1];
+  const int64_t padded = round_up(all_columns(d), WIDEST), rows = (int64_t)d->taps[0] * row_weights(d);
   float *weights = arena_new(d->packed->arena, float, rows *padded), *bias = arena_new(d->packed->arena, float, padded);
   for (int64_t column = 0; column < all_columns(d); ++column) {
     bias[column] = linear_sum_bias(&d->sum, column);
-    for (int64_t row = 0; row < rows; ++row)
-      weights[row * padded + column] =
-          all[(row / f->channels * all_columns(d) + column) * f->channels + row % f->channels];
+    for (int64_t i = 0; i < f->tap_count * f->channels; ++i) {
+      const int64_t tap = i / f->channels, x = tap % d->taps[1], four = tap / d->taps[1] * row_weights(d) + x / 4;
+      const float weight = all[(tap * all_columns(d) + column) * f->channels + i % f->channels];
+      if (is_dotted(d))
+        ((int8_t *)&weights[four * padded + column])[tap_byte(d, x, column)] = (int8_t)weight;
+      else
+        weights[i * padded + column] = weight;
+    }
   }
   arena_close(scratch);
   d->packed->weights = (Bytes){(const uint8_t *)weights, (size_t)(rows * padded) * sizeof *weights};
   d->packed->bias = (Bytes){(const uint8_t *)bias, (size_t)padded * sizeof *bias};
+}
+
+static void write_sums(KernelWriter *k, DType type, int sums) {
+  kernel_address(k, "sums", DTYPE_F32, (Address){.buffer = sums}, ACCESS_WRITE);
+  const bool bytes = type == DTYPE_I8 || type == DTYPE_U8;
+  text_printf(&k->code, "typedef %s Total;\n#define ADD_RESULT(sum, packed, i) %s\n", bytes ? "i32" : "f32",
+              bytes ? kernel_text(k, "dot_bytes<%s>(packed.words.at[i / 4], 1 << i %% 4 * 8, sum)", device_type(type))
+                    : kernel_text(k, "sum + %s", column_as_float(k, type, "packed")));
 }
 
 void depthwise_emit_with_sums(Backend *backend, Block *block, const Group *group, const Configuration *configuration,
@@ -175,6 +207,7 @@ void depthwise_emit_with_sums(Backend *backend, Block *block, const Group *group
   const Depthwise *d = group->detail;
   const Placement *input = &group->inputs.items[0].at;
   const Blocking b = blocking_of(configuration);
+  const DType number = is_dotted(d) ? DTYPE_I32 : DTYPE_F32;
   if (!d->packed->weights.size) pack(d);
 
   KernelWriter *k = kernel_begin(backend, "depthwise_conv");
@@ -188,25 +221,21 @@ void depthwise_emit_with_sums(Backend *backend, Block *block, const Group *group
                                  .columns = (int)all_columns(d),
                                  .padded_columns = (int)round_up(all_columns(d), WIDEST),
                                  .has_bias = d->sum.bias_count > 0,
+                                 .dotted = is_dotted(d),
                                  .threads = THREADS,
                                  .occupancy = (int)max_i64(occupancy(group, &b), 1)};
   kernel_parameters(k, "depthwise_parameters.cuh", DepthwiseParameters, "P", &p);
-  if (sums >= 0) {
-    kernel_address(k, "sums", DTYPE_F32, (Address){.buffer = sums}, ACCESS_WRITE);
-    text_printf(&k->code, "#define DECODE_RESULT(packed, i) %s\n",
-                kernel_cast(k, group->outputs.items[0].at.type, DTYPE_F32, "column_at(packed, i)"));
-  }
+  if (sums >= 0) write_sums(k, group->outputs.items[0].at.type, sums);
   kernel_pointer(k, "input", input, ACCESS_READ);
-  kernel_weights(k, "weights", DTYPE_F32, d->packed->weights);
+  kernel_weights(k, "weights", number, d->packed->weights);
   kernel_weights(k, "bias", DTYPE_F32, d->packed->bias);
   kernel_int(k, "images", d->sum.root->shape.dims[0]);
   kernel_size(k, "image_step", input->walk.strides[0]);
   conv_write_axes(k, group->anchor, input, 2, 1);
   epilogue_write(k, group, &d->epilogue, b.width);
-  text_printf(&k->code, "typedef %s Element;\n#define DECODE(loaded, i) %s\n#include \"depthwise.cuh\"\n",
-              device_type(input->type),
-              dtype_is_integer(input->type) ? "byte_as_float(loaded, i)"
-                                            : kernel_cast(k, input->type, DTYPE_F32, "column_at(loaded, i)"));
+  text_printf(&k->code,
+              "typedef %s Element;\ntypedef %s Number;\n#define DECODE(loaded, i) %s\n#include \"depthwise.cuh\"\n",
+              device_type(input->type), device_type(number), column_as_float(k, input->type, "loaded"));
 
   k->launch.grid[0] = size_ceil_div(thread_count(d, &b), size_of(THREADS));
   k->launch.threads = THREADS;

@@ -4,19 +4,26 @@
 // windows overlap as they would without one, and each input is loaded once for all of them. The weights of a band of
 // rows of taps are held in registers. For a pool that follows, the thread may also write the sum of its tile's results.
 // Threads share nothing, so there are no barriers.
+//
+// 8-bit integers in groups of one channel are `dotted`: the bytes that four neighbouring taps meet are gathered into a
+// word, which one instruction multiplies by a word of weights. Everything else is multiplied in float32.
 
 constexpr Blocking B = P.blocking;
 static_assert(P.taps_y % B.band == 0 && (B.band == P.taps_y || B.tile_y == 1), "a band serves all rows of a tile");
 static_assert(B.width % P.group_columns == 0 || P.group_columns % B.width == 0, "whole groups, or part of one");
 static_assert(P.padded_columns % B.width == 0, "weights are loaded in whole vectors");
+static_assert(!P.dotted || (B.width % 4 == 0 && !P.has_bias), "the weights say where a channel lies in its word");
 
 constexpr int INPUTS = (B.width > P.group_columns ? B.width / P.group_columns : 1) * P.group_channels;
 constexpr int VECTORS = (P.columns + B.width - 1) / B.width;
 constexpr int SPAN_Y = (B.tile_y - 1) * P.stride_y + B.band, SPAN_X = (B.tile_x - 1) * P.stride_x + P.taps_x;
 
-typedef Pack<f32, B.width> Vector;
+constexpr int ROW_WEIGHTS = P.dotted ? (P.taps_x + 3) / 4 : P.taps_x * P.group_channels;
+
+typedef Pack<Number, B.width> Vector;
 typedef Vector Sums[B.tile_y][B.tile_x];
-typedef Vector Weights[B.band][P.taps_x][P.group_channels];
+typedef Vector Weights[B.band][ROW_WEIGHTS];
+typedef Columns<Element, INPUTS> Line[SPAN_X];
 
 // Takes this axis's part out of `index`, and returns the first output of that tile.
 DEVICE int first_output(Axis axis, int tile, u32 &index) {
@@ -26,11 +33,10 @@ DEVICE int first_output(Axis axis, int tile, u32 &index) {
 }
 
 DEVICE void load_weights(const Arguments &args, int band, int column, Weights &weights) {
-  const f32 *from = args.weights + band * P.taps_x * P.group_channels * P.padded_columns + column;
+  const Number *from = args.weights + band * ROW_WEIGHTS * P.padded_columns + column;
 #pragma unroll
-  for (int i = 0; i < B.band * P.taps_x * P.group_channels; ++i)
-    weights[i / P.group_channels / P.taps_x][i / P.group_channels % P.taps_x][i % P.group_channels] =
-        *(const Vector *)(from + i * P.padded_columns);
+  for (int i = 0; i < B.band * ROW_WEIGHTS; ++i)
+    weights[i / ROW_WEIGHTS][i % ROW_WEIGHTS] = *(const Vector *)(from + i * P.padded_columns);
 }
 
 // Adds the input at (y, x) of the span to each sum whose window holds it.
@@ -45,9 +51,38 @@ DEVICE void spread(const Columns<Element, INPUTS> &loaded, int y, int x, const W
 #pragma unroll
     for (int i = 0; i < B.width * P.group_channels; ++i) {
       const int column = i % B.width, channel = i / B.width;
-      sums[o / B.tile_x][o % B.tile_x].at[column] +=
-          inputs[column / P.group_columns * P.group_channels + channel] * weights[tap_y][tap_x][channel].at[column];
+      sums[o / B.tile_x][o % B.tile_x].at[column] += inputs[column / P.group_columns * P.group_channels + channel] *
+                                                     weights[tap_y][tap_x * P.group_channels + channel].at[column];
     }
+  }
+}
+
+// A channel's bytes in up to four pixels from `x` on. Those of one or two pixels stay beside other channels', where
+// tap_byte() says, and meet zeros in the weights. Neighbouring windows and channels share the pairs.
+DEVICE u32 gather_taps(const Line &line, int x, int taps, int channel) {
+  const int byte = channel % 4, half = channel % 2 * 2;
+  const auto word = [&](int tap) -> u32 { return line[x + tap].words.at[channel / 4]; };
+  const auto pair = [&](int tap) { return __byte_perm(word(tap), word(tap + 1), byte < 2 ? 0x5140 : 0x7362); };
+  if (taps <= 2) return taps == 1 ? word(0) : pair(0);
+  if (taps == 3) return __byte_perm(pair(0), word(2), 0x0410 + 0x11 * half + 0x100 * byte);
+  return __byte_perm(pair(0), pair(2), 0x5410 + 0x1111 * half);
+}
+
+// Adds line y of the span to each sum whose window holds it.
+DEVICE void add_line(const Line &line, int y, const Weights &weights, Sums &sums) {
+  if constexpr (P.dotted) {
+#pragma unroll
+    for (int i = 0; i < B.tile_x * ROW_WEIGHTS * B.width; ++i) {
+      const int x = i / B.width / ROW_WEIGHTS, four = i / B.width % ROW_WEIGHTS, channel = i % B.width;
+      const u32 bytes = gather_taps(line, x * P.stride_x + 4 * four, P.taps_x - 4 * four, channel);
+#pragma unroll
+      for (int o = 0; o < B.tile_y; ++o)
+        if (const int tap_y = y - o * P.stride_y; tap_y >= 0 && tap_y < B.band)
+          sums[o][x].at[channel] = dot_bytes<Element>(bytes, weights[tap_y][four].at[channel], sums[o][x].at[channel]);
+    }
+  } else {
+#pragma unroll
+    for (int x = 0; x < SPAN_X; ++x) spread(line[x], y, x, weights, sums);
   }
 }
 
@@ -80,7 +115,7 @@ KERNEL(P.threads, P.occupancy) {
 #pragma unroll
     for (int y = 0; y < SPAN_Y; ++y) {
       const bool inside = (u32)(first_y + y * down.dilation) < (u32)down.input;
-      Columns<Element, INPUTS> line[SPAN_X];
+      Line line;
 #pragma unroll
       for (int x = 0; x < SPAN_X; ++x) {
         line[x] = {};
@@ -88,12 +123,13 @@ KERNEL(P.threads, P.occupancy) {
           load_columns<true, false>(line[x], corner + y * down.dilation * down.step + x * across.dilation * across.step,
                                     1, INPUTS);
       }
-#pragma unroll
-      for (int x = 0; x < SPAN_X; ++x) spread(line[x], y, x, weights, sums);
+      add_line(line, y, weights, sums);
     }
   }
 
-  Vector total = {};
+#ifdef ADD_RESULT
+  Total total[B.width] = {};
+#endif
   EpilogueShared shared;
   epilogue_share(args, column, shared);
 #pragma unroll
@@ -107,14 +143,20 @@ KERNEL(P.threads, P.occupancy) {
 #pragma unroll
     for (int x = 0; x < B.tile_x; ++x) {
       if (left + x * across.dilation >= across.output) continue;
-      const auto packed = epilogue_finish(args, row + x * across.dilation, column, sums[y][x].at, loaded[x], shared);
-#ifdef DECODE_RESULT
+      f32 results[B.width];
 #pragma unroll
-      for (int i = 0; i < B.width; ++i) total.at[i] += DECODE_RESULT(packed, i);
+      for (int i = 0; i < B.width; ++i) results[i] = sums[y][x].at[i];
+      const auto packed = epilogue_finish(args, row + x * across.dilation, column, results, loaded[x], shared);
+#ifdef ADD_RESULT
+#pragma unroll
+      for (int i = 0; i < B.width; ++i) total[i] = ADD_RESULT(total[i], packed, i);
 #endif
     }
   }
-#ifdef DECODE_RESULT
-  *(Vector *)(args.sums + (i64)tile * P.columns + column) = total;
+#ifdef ADD_RESULT
+  Pack<f32, B.width> floats;
+#pragma unroll
+  for (int i = 0; i < B.width; ++i) floats.at[i] = total[i];
+  *(Pack<f32, B.width> *)(args.sums + (i64)tile * P.columns + column) = floats;
 #endif
 }

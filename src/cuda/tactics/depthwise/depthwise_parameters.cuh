@@ -15,5 +15,6 @@ typedef struct DepthwiseParameters {
   int group_channels, group_columns;
   int columns, padded_columns; // of all groups, and of the packed weights
   int has_bias;
+  int dotted; // integers are multiplied four taps at a time
   int threads, occupancy;
 } DepthwiseParameters;

@@ -20,6 +20,8 @@ typedef struct Excite {
   Pointwise layers[2];
   Size images, pixels;
   int pixel_axis; // the innermost of the pooled axes that moves
+  int pooled;     // which of the pool's inputs has the pixels
+  float *codings; // if those are quantised: each channel's scale, and what is then added
 } Excite;
 
 // The knobs of a Configuration, unless it has those of the convolution.
@@ -40,17 +42,56 @@ static const Group *source_of(const Fuser *fuser, const Group *layer) {
   return value == source->outputs.items[0].value ? source : NULL;
 }
 
+// Follows a value back through a dequantisation by constants for each channel. Returns the codes, or NULL.
+static const Value *find_codes(const Value *value, int axis, float *codings) {
+  const int64_t channels = value->shape.dims[axis].constant;
+  for (int64_t c = 0; c < channels; ++c) codings[2 * c] = 1;
+  for (; node_is_map(value->node, SCALAR_MUL) || node_is_map(value->node, SCALAR_SUB); value = value->node->inputs[0]) {
+    Strided walk;
+    Value *constant = value->node->inputs[1];
+    if (node_is_map(constant->node, SCALAR_CAST) && dtype_bytes(constant->node->inputs[0]->type) == 1)
+      constant = constant->node->inputs[0];
+    const void *numbers = value_constant_data(constant, &walk);
+    if (!numbers || value->type != DTYPE_F32 || !strided_is_constant(&walk, value->shape.rank)) return NULL;
+    for (int other = 0; other < value->shape.rank; ++other)
+      if (other != axis && !size_is(value->shape.dims[other], 1) && !size_is(walk.strides[other], 0)) return NULL;
+    for (int64_t c = 0; c < channels; ++c) {
+      const float number =
+          (float)element_get_double(constant->type, numbers, walk.offset.constant + c * walk.strides[axis].constant);
+      if (node_is_map(value->node, SCALAR_MUL))
+        codings[2 * c] *= number;
+      else
+        codings[2 * c + 1] -= number * codings[2 * c];
+    }
+  }
+  return node_is_map(value->node, SCALAR_CAST) && value->type == DTYPE_F32 &&
+                 dtype_bytes(value->node->inputs[0]->type) == 1
+             ? value->node->inputs[0]
+             : NULL;
+}
+
+static bool find_pixels(const Backend *backend, const Group *pool, const Value *summed, int axis, Excite *e) {
+  const Value *pixels = summed;
+  if (pool->inputs.count != 1 || pool->inputs.items[0].value != summed) {
+    e->codings = arena_new(backend->arena, float, 2 * summed->shape.dims[axis].constant);
+    pixels = find_codes(summed, axis, e->codings);
+  }
+  while (e->pooled < pool->inputs.count && pool->inputs.items[e->pooled].value != pixels) ++e->pooled;
+  return e->pooled < pool->inputs.count;
+}
+
 // True if the group takes the mean of each channel of each image, and the channels are innermost in memory.
 static bool pools_channels(const Backend *backend, const Group *pool, Excite *e) {
   const Node *sum = pool->tactic == &generic_tactic ? sum_of_mean(pool->outputs.items[0].value) : NULL;
-  if (!sum || pool->inputs.count != 1 || pool->inputs.items[0].value != sum->inputs[0]) return false;
-  const Operand *input = &pool->inputs.items[0];
-  const Shape *shape = &input->value->shape;
+  if (!sum) return false;
+  const Shape *shape = &sum->inputs[0]->shape;
   const unsigned axes = sum->as.reduce.axes;
   const int channel_axis = axes & 2 ? shape->rank - 1 : 1;
   if (shape->rank < 3 || axes != (((1u << shape->rank) - 2) & ~(1u << channel_axis)) ||
-      !size_is(shape->dims[channel_axis], e->layers[0].product->channels) || e->layers[0].product->channels % 8)
+      !size_is(shape->dims[channel_axis], e->layers[0].product->channels) || e->layers[0].product->channels % 8 ||
+      !find_pixels(backend, pool, sum->inputs[0], channel_axis, e))
     return false;
+  const Operand *input = &pool->inputs.items[e->pooled];
   e->images = shape->dims[0];
   e->pixels = shape_product(shape, channel_axis == 1 ? 2 : 1, shape->rank - (channel_axis != 1));
   e->pixel_axis = shape->rank - 1;
@@ -71,7 +112,7 @@ static Group *merge(Backend *backend, Fuser *fuser, const Group *const *parts, i
 }
 
 static void offer(Backend *backend, Fuser *fuser, const Group *last) {
-  Excite e;
+  Excite e = {0};
   const Group *parts[] = {NULL, NULL, NULL, last};
   if (!pointwise_of(last, &e.layers[1]) || !pointwise_of(parts[2] = source_of(fuser, last), &e.layers[0]) ||
       !(parts[1] = source_of(fuser, parts[2])) || !pools_channels(backend, parts[1], &e))
@@ -83,7 +124,7 @@ static void offer(Backend *backend, Fuser *fuser, const Group *last) {
   Group *group = merge(backend, fuser, parts + 1, 3, &e);
   if (group) fuser_offer(fuser, group);
 
-  const Operand *pooled = &parts[1]->inputs.items[0];
+  const Operand *pooled = &parts[1]->inputs.items[e.pooled];
   parts[0] = fuser_writer(fuser, pooled);
   if (!parts[0] || parts[0]->tactic != &depthwise_tactic || parts[0]->outputs.items[0].value != pooled->value ||
       !size_is(pooled->value->shape.dims[1], first->channels) || e.pixel_axis == 1 ||
@@ -102,7 +143,8 @@ static ExciteParameters parameters_of(const Group *group, Crew crew) {
   return (ExciteParameters){.channels = (int)e->layers[0].product->channels,
                             .hidden = (int)e->layers[0].product->columns,
                             .outputs = (int)e->layers[1].product->columns,
-                            .element_bytes = has_convolution(group) ? 4 : dtype_bytes(group->inputs.items[0].at.type),
+                            .element_bytes =
+                                has_convolution(group) ? 4 : dtype_bytes(group->inputs.items[e->pooled].at.type),
                             .cluster = crew.cluster,
                             .threads = crew.threads};
 }
@@ -112,7 +154,7 @@ static double gate_microseconds(Backend *backend, const Group *group, Crew crew,
   static const double STEPS = 0.9, EXCHANGE = 0.3, ROUND_TRIP = 0.45, PROCESSOR_BYTES_PER_MICROSECOND = 70e3;
   const ExciteParameters p = parameters_of(group, crew);
   const ExciteLayer first = excite_layer(p, 0);
-  const int lanes = p.threads / (first.vectors * p.element_bytes / 2);
+  const int lanes = p.threads / (first.vectors * (p.element_bytes == 4 ? 2 : 1));
   const int fit = target_blocks_that_fit(&backend->target, excite_shared(p).bytes);
   if (!lanes || !fit || first.quads > p.threads || (p.cluster > 1 && !backend->target.clusters)) return INFINITY;
   const double images = (double)backend_extent(backend, ((const Excite *)group->detail)->images, shapes);
@@ -212,12 +254,17 @@ static void emit_gate(Backend *backend, Block *block, const Group *group, Crew c
   kernel_int(k, "pixels", e->pixels);
   kernel_weights(k, "weights", DTYPE_U8, pack_weights(backend->arena, e, &p));
   kernel_weights(k, "bias", DTYPE_F32, pack_biases(backend->arena, e, &p));
+  if (e->codings) {
+    kernel_define(k, "POOLS_CODES", 1);
+    kernel_weights(k, "codings", DTYPE_F32,
+                   (Bytes){(const uint8_t *)e->codings, 2 * sizeof(float) * (size_t)p.channels});
+  }
   epilogue_write_in(k, "squeeze", &first, e->layers[0].epilogue, 4);
   epilogue_write(k, &second, e->layers[1].epilogue, 4);
   text_printf(&k->code,
               "typedef %s Pooled;\n#define DECODE_POOLED(vector, i) %s\n#define DECODE(vector, i) %s\n#include "
               "\"excite.cuh\"\n",
-              device_type(pooled->type), kernel_cast(k, pooled->type, DTYPE_F32, "column_at(vector, i)"),
+              device_type(pooled->type), column_as_float(k, pooled->type, "vector"),
               kernel_cast(k, e->layers[0].format.storage, DTYPE_F32, "column_at(vector, i)"));
   k->launch.grid[0] = size_times(e->images, p.cluster);
   k->launch.threads = p.threads;
@@ -227,7 +274,7 @@ static void emit_gate(Backend *backend, Block *block, const Group *group, Crew c
   Group shown = {.tactic = group->tactic, .outputs = second.outputs};
   for (int i = has_convolution(group); i < group->parts.count; ++i)
     vec_each (node, &group->parts.items[i].group->nodes) group_add_node(backend, &shown, *node);
-  if (!has_convolution(group)) vec_push(backend->arena, &shown.inputs, group->inputs.items[0]);
+  if (!has_convolution(group)) vec_push(backend->arena, &shown.inputs, group->inputs.items[e->pooled]);
   kernel_finish(
       k, block,
       group_label(backend, &shown,
@@ -240,7 +287,7 @@ static void emit(Backend *backend, Block *block, const Group *group, const Confi
   if (!has_convolution(group)) {
     Crew crew;
     memcpy(&crew, configuration->knobs, sizeof crew);
-    Placement pixels = group->inputs.items[0].at;
+    Placement pixels = group->inputs.items[e->pooled].at;
     pixels.walk.strides[1] = pixels.walk.strides[e->pixel_axis];
     emit_gate(backend, block, group, crew, &pixels, e->pixels);
     return;

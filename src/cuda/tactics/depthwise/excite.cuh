@@ -3,7 +3,8 @@
 // A block, or a cluster, takes one image. Each block of a cluster has a slice of the channels, which it pools and
 // multiplies by the first layer's weights, and a slice of the second layer's columns. So all that blocks exchange is
 // their partial sums of the few hidden values. The weights come into shared memory while the kernel before still runs.
-// What is pooled is the image's pixels, or the sums of tiles of them that a depthwise convolution left.
+// What is pooled is the image's pixels, or the sums of tiles of them that a depthwise convolution left. Quantised
+// pixels are pooled as they are, and their means are dequantised.
 //
 // Barriers: each block sends its partial sums to all with st.async, and waits on its own mbarrier until all have come.
 // The cluster barrier at the start shows that every mbarrier has been initialised.
@@ -14,7 +15,7 @@
 
 constexpr ExciteLayer FIRST = excite_layer(P, 0), SECOND = excite_layer(P, 1);
 constexpr ExciteShared SHARED = excite_shared(P);
-constexpr int WIDTH = 16 / P.element_bytes, SLICE = 8 * FIRST.vectors, LANES = P.threads / (SLICE / WIDTH);
+constexpr int WIDTH = P.element_bytes == 4 ? 4 : 8, SLICE = 8 * FIRST.vectors, LANES = P.threads / (SLICE / WIDTH);
 static_assert(P.channels % 8 == 0 && LANES > 0, "a block has a thread for each vector of its slice");
 static_assert(FIRST.quads <= P.threads, "and one for each quad of hidden values");
 
@@ -65,7 +66,7 @@ DEVICE void sum_rows(const Arguments &args, int image, int rank) {
   shared_at<Pack<f32, WIDTH>>(SHARED.lanes + threadIdx.x * sizeof sums) = sums;
 }
 
-DEVICE void take_means(const Arguments &args) {
+DEVICE void take_means(const Arguments &args, int rank) {
   constexpr int TEAM = P.threads >= 16 * SLICE ? 16 : P.threads >= 4 * SLICE ? 4 : 1;
 #pragma unroll
   for (int first = 0; first < SLICE; first += P.threads / TEAM) {
@@ -75,7 +76,13 @@ DEVICE void take_means(const Arguments &args) {
     for (int lane = threadIdx.x % TEAM; channel < SLICE && lane < LANES; lane += TEAM)
       sum += shared_at<f32>(SHARED.lanes + 4 * (lane * SLICE + channel));
     sum = sum_across<TEAM>(sum);
-    if (channel < SLICE && threadIdx.x % TEAM == 0) shared_at<f32>(SHARED.means + 4 * channel) = sum / args.pixels;
+    if (channel >= SLICE || threadIdx.x % TEAM) continue;
+    f32 mean = sum / args.pixels;
+#ifdef POOLS_CODES
+    const Pack<f32, 2> coding = ((const Pack<f32, 2> *)args.codings)[min(rank * SLICE + channel, P.channels - 1)];
+    mean = mean * coding.at[0] + coding.at[1];
+#endif
+    shared_at<f32>(SHARED.means + 4 * channel) = mean;
   }
 }
 
@@ -169,7 +176,7 @@ KERNEL(P.threads, 1) {
   sum_rows(args, image, rank);
   await_weights();
   __syncthreads();
-  take_means(args);
+  take_means(args, rank);
   __syncthreads();
   multiply<FIRST.vectors, FIRST.quads, FIRST.team>(
       SHARED.first, SHARED.means, [&](int quad, int member, Quad sums) { send(rank, quad, member, sums); });

@@ -8,9 +8,13 @@
 
 constexpr int ROWS_BARRIER = 8, TABLE_BARRIER = 15;
 constexpr int STEP_VECTORS = P.step_bytes / 16, PASS_ROWS = 32 / STEP_VECTORS, PASSES = T.blocks * 16 / PASS_ROWS;
-constexpr int CHANNEL_VECTORS = PROLOGUE / 8, TABLE_WORDS = P.table_bytes / 16 / CHANNEL_VECTORS;
-static_assert(P.element_bytes == 2 && !P.first.spatial && !P.second.steps && !P.batched, "rows are the input's own");
+constexpr int VECTOR = 16 / P.element_bytes, CHANNEL_VECTORS = PROLOGUE / VECTOR;
+constexpr int TABLE_WORDS = P.table_bytes / 16 / CHANNEL_VECTORS;
+static_assert(P.element_bytes <= 2 && !P.first.spatial && !P.second.steps && !P.batched, "rows are the input's own");
 static_assert(TABLE_WORDS == 0 || sizeof(prologue::EpilogueConstants) == 16 * TABLE_WORDS, "");
+
+// A vector of bytes has too many other operands to hold those of two steps.
+constexpr bool FETCHES_EARLY = P.element_bytes == 2;
 
 typedef Pack<u32, 4> Words;
 
@@ -43,7 +47,7 @@ struct Addition : NoAddition {
     if (!TABLE_WORDS) return;
     if (!TABLE_HOLDS_WEIGHTS) await_predecessors();
     for (int v = threadIdx.x; v < CHANNEL_VECTORS; v += CONSUMERS) {
-      prologue::epilogue_share(args, 8 * v, common);
+      prologue::epilogue_share(args, VECTOR * v, common);
       const TableEntry entry = {common};
 #pragma unroll
       for (int i = 0; i < TABLE_WORDS; ++i) table_words(shared, v, i) = entry.words[i];
@@ -55,7 +59,7 @@ struct Addition : NoAddition {
 #pragma unroll
     for (int pass = 0; pass < PASSES; ++pass)
       prologue::epilogue_load(args, min(first_row + pass_row(pass), args.rows - 1),
-                              8 * min(vector, CHANNEL_VECTORS - 1), next[pass]);
+                              VECTOR * min(vector, CHANNEL_VECTORS - 1), next[pass]);
   }
 
   __device__ __forceinline__ void begin(const Arguments &args, const Unit &unit, int row) {
@@ -72,14 +76,14 @@ struct Addition : NoAddition {
       const u32 offset = pass_row(pass) * P.step_bytes + threadIdx.x % STEP_VECTORS * 16;
       return shared_words(rows + (offset ^ (offset >> 7) % STEP_VECTORS << 4));
     };
-    Columns<u16, 8> inputs[PASSES];
+    Columns<Fetched, VECTOR> inputs[PASSES];
 #pragma unroll
     for (int pass = 0; pass < PASSES; ++pass) inputs[pass].words = words_of(pass);
 #pragma unroll
     for (int pass = 0; pass < PASSES; ++pass) {
-      f32 values[8];
+      f32 values[VECTOR];
 #pragma unroll
-      for (int i = 0; i < 8; ++i) values[i] = DECODE(inputs[pass], i);
+      for (int i = 0; i < VECTOR; ++i) values[i] = DECODE(inputs[pass], i);
       if (ALL || first_row + pass_row(pass) < args.rows)
         words_of(pass) = prologue::epilogue_finish(args, 0, 0, values, loaded[pass], common).words;
     }
@@ -91,7 +95,7 @@ struct Addition : NoAddition {
     for (int pass = 0; pass < PASSES; ++pass) loaded[pass] = next[pass];
     const int own = vector;
     vector += STEP_VECTORS;
-    fetch(args);
+    if (FETCHES_EARLY) fetch(args);
     // The channels past the last stay zeros too.
     if (CHANNEL_VECTORS % STEP_VECTORS == 0 || own < CHANNEL_VECTORS) {
       TableEntry entry;
@@ -104,6 +108,7 @@ struct Addition : NoAddition {
         rewrite<false>(args, rows, loaded);
     }
     fence_async_proxy();
+    if (!FETCHES_EARLY) fetch(args);
     named_barrier_sync(ROWS_BARRIER + threadIdx.x / 128, 128);
   }
 };

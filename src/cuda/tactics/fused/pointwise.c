@@ -3,7 +3,7 @@
 #include "cuda/tactics/matmul/hopper_gemm.h"
 #include "cuda/tactics/matmul/portable/portable_gemm.h"
 
-bool pointwise_of(const Group *group, Pointwise *pointwise) {
+bool pointwise_of_any_type(const Group *group, Pointwise *pointwise) {
   if (group && group->tactic == &hopper_gemm_tactic) {
     const Gemm *gemm = group->detail;
     *pointwise = (Pointwise){&gemm->sum, gemm->sum.products, &gemm->epilogue, gemm->format};
@@ -13,11 +13,15 @@ bool pointwise_of(const Group *group, Pointwise *pointwise) {
   } else {
     return false;
   }
+  const Value *input = pointwise->product->node->inputs[0];
   return pointwise->sum->product_count == 1 && product_is_plain(pointwise->product) && pointwise->product->pointwise &&
-         dtype_bytes(pointwise->format.storage) == 2 &&
-         group->inputs.items[0].value == pointwise->product->node->inputs[0] &&
+         group->inputs.items[0].value == (format_is_8_bit(pointwise->format) ? input->node->inputs[0] : input) &&
          group->inputs.items[0].demand.vector_rows &&
          group->inputs.items[0].demand.inner_axis == pointwise->product->column_axis;
+}
+
+bool pointwise_of(const Group *group, Pointwise *pointwise) {
+  return pointwise_of_any_type(group, pointwise) && dtype_bytes(pointwise->format.storage) == 2;
 }
 
 bool feeds_first_input(const Group *group, const Group *reader) {

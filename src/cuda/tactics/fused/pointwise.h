@@ -13,7 +13,9 @@ typedef struct Pointwise {
   OperandFormat format;
 } Pointwise;
 
-// True for a group of one matmul or 1x1 convolution with a weight, in float16 or bfloat16. `group` may be NULL.
+// True for a group of one matmul or 1x1 convolution with a weight. `group` may be NULL.
+bool pointwise_of_any_type(const Group *group, Pointwise *pointwise);
+// Likewise, in float16 or bfloat16.
 bool pointwise_of(const Group *group, Pointwise *pointwise);
 
 // True if the group stores one value, `reader` takes that as its first input, and takes it nowhere else.

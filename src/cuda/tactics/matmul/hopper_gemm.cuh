@@ -216,13 +216,15 @@ DEVICE void finish_products(Sums &sums, SharedMemory shared, u32 last_stage) {
 }
 
 // While one warpgroup adds, the tensor cores work for another.
-DEVICE void multiply_and_promote(Sums &sums, SharedMemory shared, Position &at, int steps, int first_row) {
+template <class Prepare>
+DEVICE void multiply_and_promote(Sums &sums, SharedMemory shared, Position &at, int steps, int first_row,
+                                 Prepare prepare_rows) {
   static_assert(!P.promotion || !T.turns, "in ping-pong, no other warpgroup would have products ready");
 #pragma unroll 1
   for (int step = 0; step < steps; step += P.promotion) {
     Sums partial = {};
     finish_products(partial, shared,
-                    multiply(partial, shared, at, step, min(P.promotion, steps - step), first_row, [](u32) {}));
+                    multiply(partial, shared, at, step, min(P.promotion, steps - step), first_row, prepare_rows));
 #pragma unroll
     for (int i = 0; i < T.blocks * T.columns / 2; ++i)
       sums[i % T.blocks][i / T.blocks] += partial[i % T.blocks][i / T.blocks];
@@ -309,12 +311,12 @@ DEVICE void consume(const Arguments &args, SharedMemory shared, const Work &work
       prefetch_unit(args, work, index + stride, own_row);
     }
 
+    const auto prepare_rows = [&](u32 rows) { addition.prepare_rows(args, shared, rows); };
     if constexpr (P.promotion) {
-      multiply_and_promote(sums, shared, at, steps, first_row);
+      multiply_and_promote(sums, shared, at, steps, first_row, prepare_rows);
     } else {
       if (T.turns && index != work.first) named_barrier_sync(1 + group, 256);
-      const u32 last_stage =
-          multiply(sums, shared, at, 0, steps, first_row, [&](u32 rows) { addition.prepare_rows(args, shared, rows); });
+      const u32 last_stage = multiply(sums, shared, at, 0, steps, first_row, prepare_rows);
       if (T.turns && index + work.stride < work.units) named_barrier_arrive(1 + (group + 1) % T.groups, 256);
       finish_products(sums, shared, last_stage);
       if (T.turns) at.skip((T.groups - 1) * steps_of(args, 0));
