@@ -7,12 +7,14 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import pytest
 from decoder_checks import merged_decoder, step_feed
 from harness import make_model, onnxruntime_outputs
 from onnx import TensorProto, helper, numpy_helper
 from seeded_decoders import Decoder, write_decoder
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from ferrule.errors import ValueFaultError
 from ferrule.generation import Generator
 
 CONTROLS = ["<turn>", "<end>"]
@@ -123,6 +125,11 @@ def check_encoded(folder, options):
         wanted = made.greedy(heard, 6)
         assert list(generator.tokens([TURN], encoder_inputs={"input_ids": [heard]}, max_tokens=6)) == wanted
         assert generator(text, max_tokens=6) == generator.tokenizer.decode(wanted)
+    running = generator.tokens([TURN], encoder_inputs={"input_ids": [heard]}, max_tokens=6)
+    first = next(running)
+    with pytest.raises(ValueFaultError, match="an index in 'input_ids' is out of range"):
+        next(generator.tokens([TURN], encoder_inputs={"input_ids": [[1, VOCABULARY, 2, 3]]}))
+    assert [first, *running] == wanted
 
 
 if __name__ == "__main__":

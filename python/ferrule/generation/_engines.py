@@ -19,7 +19,7 @@ from ._folder import Folder
 PER_TOKEN = {"input_ids": "token", "attention_mask": "ones", "position_ids": "position", "cache_position": "position"}
 HIDDEN, HIDDEN_MASK = "encoder_hidden_states", "encoder_attention_mask"
 SAMPLE_LENGTHS = (8, 24)  # for the kernels that take steps, and those that read prompts
-DECODER_OPTIONS = ("shapes", "samples", "state")
+DECODER_OPTIONS = ("shapes", "samples", "state", "weight_bits", "weight_block")
 
 
 def token_inputs(model: Model, tokens: list[int]) -> dict[str, Array]:
@@ -34,9 +34,11 @@ def require_known(folder: Folder, names: list[str]) -> None:
         raise UnsupportedError(f"{folder.decoder} has an input '{name}', which generation cannot supply")
 
 
-def build_encoder(model: Model, text: list[int], options: Mapping[str, Any]) -> tuple[Engine, dict[str, Array]]:
+def build_encoder(model: Model, text: list[int], given: Mapping[str, Any]) -> tuple[Engine, dict[str, Array]]:
     """Also returns what it gives the decoder: for the text if it takes text, and otherwise for seeded inputs."""
-    options = {name: value for name, value in options.items() if name not in DECODER_OPTIONS}
+    options = {name: value for name, value in given.items() if name not in DECODER_OPTIONS}
+    if given.get("weight_bits"):  # the budget is then that option's
+        options.pop("max_error", None)
     inputs = token_inputs(model, text)
     takes_text = len(inputs) == len(model.inputs)
     encoder = build(model, samples=[inputs] if takes_text else [], **options)

@@ -101,8 +101,9 @@ class Generator:
         if not count:
             return
         with self._lock, self._loop.device.entered():
+            encoded = self._loop.encode(request.encoder_inputs)
             turn = self._turn = self._turn + 1
-            tokens = self._loop.begin(request)
+            tokens = self._loop.begin(request, encoded)
         while True:
             for token in tokens:
                 if token in stops:

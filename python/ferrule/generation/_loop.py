@@ -21,6 +21,7 @@ from ._sampler import CARRIED, RECENT, Sampling, sampler_model
 
 CHUNK = 512  # of a prompt; a model may give logits for each token
 SHARED_OPTIONS = ("device", "cache", "log", "level")  # that the samplers' builds take too
+Encoded = dict[str, tuple[tuple[int, ...], int]]  # the shape and address of each decoder input from the encoder
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
 
 
 class Loop:
-    """One sequence's cache. `begin` and `advance` are for one thread at a time, within `device.entered()`."""
+    """One sequence's cache. `encode`, `begin` and `advance` are for one thread at a time, within `device.entered()`."""
 
     def __init__(self, folder: Folder, capacity: int, sample: list[int], options: Mapping[str, Any]) -> None:
         self.folder, self.capacity = folder, capacity
@@ -53,19 +54,22 @@ class Loop:
         self.sampler_options = {name: value for name, value in options.items() if name in SHARED_OPTIONS}
         self.samplers: dict[int | None, Context] = {}
         self.held: list[int] = []  # the tokens that the cache is sure to start with
+        self.side = False  # of the two sets of buffers for the encoder's results, the one that is free
         with self.device.entered():
             self.state = self.decoder.create_state(1, capacity)
             self.step = self.state.create_context()
             self.encoding = self.encoder.create_context() if self.encoder else None
             self.buffers["ones"].write(np.ones(self.chunk, np.int64))
 
-    def begin(self, request: Request) -> list[int]:
+    def begin(self, request: Request, encoded: Encoded) -> list[int]:
         """Reads what the cache lacks of the prompt, and returns the first token."""
         buffers, prompt = self.buffers, request.prompt
         self.sampler = self.prepare_sampler(request.sampling, len(prompt))
         kept = self.rewind(0 if self.encoder else shared_length(self.held, prompt[:-1]))
-        if self.encoding:
-            self.encode(self.encoding, request.encoder_inputs)
+        for name, (shape, address) in encoded.items():
+            self.step.set_shape(name, shape)
+            self.step.set_address(name, address)
+        self.side = not self.side
         for start in range(kept, len(prompt), self.chunk):
             chunk = np.array(prompt[start : start + self.chunk], np.int64)
             buffers["token"].write(chunk)
@@ -94,9 +98,6 @@ class Loop:
         self.held += [last, *tokens[:-1]]
         return tokens
 
-    def contexts(self) -> list[Context]:
-        return [context for context in (self.encoding, self.step, self.sampler) if context]
-
     def rewind(self, length: int) -> int:
         """Returns the length that the cache then has."""
         self.held = []
@@ -105,7 +106,7 @@ class Loop:
         except InvalidArgumentError:  # a recurrent part cannot go back
             self.state.reset()
             length = 0
-        for context in self.contexts():
+        for context in self.step, self.sampler:
             with suppress(ValueFaultError):  # of a sequence that has already failed, or was given up
                 context.check()
         return length
@@ -131,20 +132,25 @@ class Loop:
             size = math.prod(context.get_shape(info.name)) * info.dtype.itemsize
             context.set_address(info.name, self.buffers[prefix + info.name].reserve(size))
 
-    def encode(self, encoding: Context, inputs: Mapping[str, Array]) -> None:
+    def encode(self, inputs: Mapping[str, Array]) -> Encoded:
+        """Runs the encoder, in buffers that the present sequence does not read and a failure cannot spoil."""
+        encoding, prefix = self.encoding, f"encoder {self.side} "
+        if not encoding:
+            return {}
         for name, array in inputs.items():
             encoding.set_shape(name, array.shape)
             encoding.set_address(name, self.buffers[f"encoder input {name}"].write(array))
-        self.place_outputs(encoding, "encoder output ")
+        self.place_outputs(encoding, prefix)
         encoding.enqueue()
+        self.device.wait()
+        encoding.check()
         hidden = encoding.outputs[0].name
         shape = encoding.get_shape(hidden)
-        self.step.set_shape(HIDDEN, shape)
-        self.step.set_address(HIDDEN, self.buffers[f"encoder output {hidden}"].address)
+        encoded: Encoded = {HIDDEN: (shape, self.buffers[prefix + hidden].address)}
         for info in (info for info in self.inputs if info.name == HIDDEN_MASK):
             mask = inputs.get("attention_mask", np.ones(shape[:2])).astype(info.dtype)
-            self.step.set_shape(info.name, mask.shape)
-            self.step.set_address(info.name, self.buffers[info.name].write(mask))
+            encoded[info.name] = mask.shape, self.buffers[prefix + info.name].write(mask)
+        return encoded
 
     def aim(self, count: int) -> None:
         """Points the decoder at that many tokens, and the sampler at the logits of the last."""
@@ -157,6 +163,6 @@ class Loop:
 
     def read(self, count: int) -> list[int]:
         tokens = self.buffers["recent"].read(count)[::-1]
-        for context in self.contexts():
+        for context in self.step, self.sampler:
             context.check()
         return tokens

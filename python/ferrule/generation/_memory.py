@@ -21,6 +21,11 @@ class Device:
         """All the other calls are made within this."""
         return nullcontext() if self.gpu is None else primary_context(self.gpu)
 
+    def wait(self) -> None:
+        """For the queued work."""
+        if self.gpu is not None:
+            check(call(library.ferrule_stream_wait, None, is_brief=True))
+
     def free(self, address: int) -> None:
         with self.entered():
             library.ferrule_device_free(address)
@@ -64,5 +69,5 @@ class Buffer:
             ctypes.memmove(array.ctypes.data, self.address, array.nbytes)
         else:
             check(library.ferrule_device_copy(array.ctypes.data, ON_HOST, self.address, ON_DEVICE, array.nbytes, None))
-            check(call(library.ferrule_stream_wait, None, is_brief=True))
+            self.device.wait()
         return list(map(int, array))
