@@ -63,12 +63,16 @@ KERNEL(STEM_THREADS, P.occupancy) {
   if (!await_weights()) return;
 
   const bool has_filters = P.filters % STEM_FILTERS == 0 || filter < P.filters;
+  EpilogueShared shared;
+  if (has_filters) epilogue_share(args, filter, shared);
   const auto finish = [&](int y, int x, f32 first, f32 second) {
     if (x >= L.strip || out_x + x >= args.out_width) return;
     const f32 results[] = {clamp_below(first * affine.at[2] + affine.at[0]),
                            clamp_below(second * affine.at[3] + affine.at[1])};
     const int row = (image * args.out_height + out_y + y) * args.out_width + out_x + x;
-    epilogue_run(args, row, filter, results);
+    EpilogueLoaded loaded;
+    epilogue_load(args, row, filter, loaded);
+    epilogue_finish(args, row, filter, results, loaded, shared);
   };
 
   // Every register starts with a value: with some left unset until the first row, NVRTC 13.0 lost an assignment below.
@@ -79,12 +83,13 @@ KERNEL(STEM_THREADS, P.occupancy) {
 #pragma unroll 1
   for (int y = 0; y < stem_conv_rows(P, rows); ++y) {
     const int line = y * P.y.stride * L.planes * LINE_BYTES;
-    if (!POOLED || (u32)(conv_y + y) < (u32)args.conv_height) {
+    const bool inside = !POOLED || (u32)(conv_y + y) < (u32)args.conv_height;
+    if (inside) {
       convolve_row(sums, shared_address(weights), shared_address(band) + line);
       if (__builtin_expect(spoilt, 0)) repair_row(sums, weights, band + line);
-    } else {
+        // Pooling goes down first, so that it goes across only once for each row of the result.
 #pragma unroll
-      for (int i = 0; i < PIXELS / 2; ++i) sums[i] = float_infinity(1);
+      for (int i = 0; POOLED && i < PIXELS / 2; ++i) running[i] = max_or_nan(running[i], sums[i]);
     }
     if (!POOLED) {
       if (!has_filters) continue;
@@ -93,9 +98,6 @@ KERNEL(STEM_THREADS, P.occupancy) {
         finish(y, pixel_of(i / 2, i % 2), sums[i / 2 * 4 + i % 2], sums[i / 2 * 4 + i % 2 + 2]);
       continue;
     }
-    // Pooling goes down first, so that it goes across only once for each row of the result.
-#pragma unroll
-    for (int i = 0; i < PIXELS / 2; ++i) running[i] = max_or_nan(running[i], sums[i]);
     if (y >= P.y.pool_taps - 1 && (y - P.y.pool_taps + 1) % 2 == 0) {
       mask_row(args, running, conv_x);
       f32 pooled[2 * BLOCKS];
@@ -108,7 +110,7 @@ KERNEL(STEM_THREADS, P.occupancy) {
       }
       // A window of three rows shares its last with the next one.
 #pragma unroll
-      for (int i = 0; i < PIXELS / 2; ++i) running[i] = P.y.pool_taps == 3 ? sums[i] : float_infinity(1);
+      for (int i = 0; i < PIXELS / 2; ++i) running[i] = P.y.pool_taps == 3 && inside ? sums[i] : float_infinity(1);
     }
   }
 }
