@@ -75,6 +75,8 @@ static void find_sites(Calibrator *c) {
   Layers real = {0};
   vec_each (layer, &c->layers.all) {
     if (!layer->unfit && layer->scores) layer->unfit = judge_attention(c, layer, &real);
+    if (!layer->unfit && layer_reads_picture(layer) && c->request->options->goal == GOAL_FP8)
+      layer->unfit = "with so few input channels, FP16 is faster than FP8";
     if (!layer->unfit && source_facts_of_node(survey, layer->node).pin) layer->unfit = "its precision is pinned";
     vec_each (site, &c->sites) {
       if (!layer->unfit && shares_input(site, layer) && site->layers.items[0]->axis != layer->axis)
@@ -252,7 +254,7 @@ static void propose_site(void *argument, int64_t index) {
   if (site->format == FORMAT_WIDE) return;
   propose(p->arenas[index], site, site->format, options->method);
   if (options->goal != GOAL_BEST || site->format == FORMAT_FP8 || site->limit ||
-      !(p->c->request->abilities & ABILITY_FP8))
+      layer_reads_picture(site->layers.items[0]) || !(p->c->request->abilities & ABILITY_FP8))
     return;
   // FP8 is as fast as INT8, so the format with less error wins. FP8 leaves a residual in FP16, which is slower, so at
   // such a site it must halve the error.

@@ -86,6 +86,8 @@ static bool computes_gate(const Node *product) {
   return false;
 }
 
+bool layer_reads_picture(const Layer *layer) { return reads_few_channels(layer->node); }
+
 Value *layer_ungated_input(const Layer *layer) {
   const Value *gated = layer->node->inputs[0];
   for (int i = 0; layer->node->op == OP_CONV && is_map(gated, SCALAR_MUL) && i < 2; ++i) {

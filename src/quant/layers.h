@@ -42,6 +42,9 @@ static inline float layer_weight(const Layer *layer, int64_t column, int64_t cha
 // The largest magnitude among the taps.
 float layer_peak(const Layer *layer, int64_t column, int64_t channel);
 
+// True for a convolution of a few channels, which gains from signed integer codes alone.
+bool layer_reads_picture(const Layer *layer);
+
 // If a convolution's input is a tensor times a gate for each of its channels, and nothing else but pools reads that
 // tensor, returns it; or else NULL.
 Value *layer_ungated_input(const Layer *layer);

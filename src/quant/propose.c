@@ -144,7 +144,7 @@ static void propose_ungated(Arena *arena, const Statistics *statistics, Method m
 
 static void propose_measured(Arena *arena, const Site *site, Method method, Proposal *proposal) {
   SchemeTensor *tensor = &proposal->tensor;
-  tensor->type = site->statistics->has_negatives ? DTYPE_I8 : DTYPE_U8;
+  tensor->type = site->statistics->has_negatives || layer_reads_picture(site->layers.items[0]) ? DTYPE_I8 : DTYPE_U8;
   const int steps = (int)dtype_info(tensor->type)->highest;
   Arena *scratch = arena_open();
   const Worth worth = weigh(scratch, site);
@@ -232,7 +232,8 @@ void propose(Arena *arena, Site *site, Format format, Method method) {
       for (int64_t c = 0; c < tensor->channels; ++c) tensor->ungated_scales[c] = fp8_scale(site->ungated, 0);
     }
   } else if (site->limit) {
-    tensor->type = is_never_negative(site->value, 0) ? DTYPE_U8 : DTYPE_I8;
+    tensor->type =
+        is_never_negative(site->value, 0) && !layer_reads_picture(site->layers.items[0]) ? DTYPE_U8 : DTYPE_I8;
     tensor->scale = (float)(site->limit / dtype_info(tensor->type)->highest);
   } else {
     propose_measured(arena, site, method, proposal);

@@ -132,6 +132,24 @@ def test_a_pictures_codes_are_multiplied_exactly(gpu: Ferrule, rng: Random, dtyp
     assert any(name.startswith("MaxPool") for name in last["nodes"])
 
 
+@pytest.mark.kernels
+@pytest.mark.parametrize(("tier", "taps", "pooled"), [("hopper", 7, True), ("portable", 7, True), ("hopper", 6, False)])
+def test_a_strided_picture_is_multiplied_in_integers(
+    gpu: Ferrule, rng: Random, tier: str, taps: int, pooled: bool
+) -> None:
+    b, x = Builder(rng), normal(rng, 2, 3, 37, 229, scale=2)
+    weights = b.round_trip(rng.uniform(-0.99, 0.99, (40, 3, taps, taps)).astype(np.float32), 2**-7)
+    y = b.add("Conv", b.round_trip("x", 2**-5), weights, normal(rng, 40), strides=[2, 2], pads=[3, 2, 2, 3])
+    y = b.add("Relu", b.add("Mul", y, normal(rng, 40, 1, 1)))
+    if pooled:
+        b.add("MaxPool", y, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
+    model = b.model(x)
+    engine = gpu.build(model, "--precision", "tf32", "--tier", tier)
+    assert spread_error(gpu.run(engine, {"x": x})[0], onnxruntime_outputs(model, {"x": x})[0]) < 1e-5
+    (kernel,) = gpu.report("inspect", engine)["kernels"]
+    assert kernel["tactic"].endswith("stem") and kernel["configuration"].startswith("i8")
+
+
 def test_pool_between_layers_stays_narrow(gpu: Ferrule, rng: Random) -> None:
     b, x = Builder(rng), normal(rng, 1, 16, 8, 8)
     y = b.add("Clip", b.conv(b.round_trip("x", 0.03), 16), np.array(0, np.float32), np.array(1.5, np.float32))

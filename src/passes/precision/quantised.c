@@ -2,7 +2,7 @@
 
 #include <math.h>
 
-enum { FEW_CHANNELS = 4 };
+enum { FEW_CHANNELS = 4, FEWEST_GAINING_TAPS = 5 };
 
 bool reads_few_channels(const Node *node) {
   return node->op == OP_CONV && size_upper_bound(node->inputs[0]->shape.dims[1]) <= FEW_CHANNELS;
@@ -13,11 +13,16 @@ const char *product_unfit_for_8_bits(const Node *product, bool given) {
   const ConvAttributes *conv = &product->as.conv;
   if (conv->transposed && conv->groups > 1) return "transposed convolutions in groups are not run in 8 bits";
   if (conv->window.rank > 3) return "convolutions over four or more axes are not run in 8 bits";
-  // A network's first layer is no faster in 8 bits. If the model has quantised it, it still multiplies the quantised
-  // values exactly, because one result that rounds differently there changes many in later layers.
+  // A network's first layer is bound by memory, unless its window is large. If the model has quantised it, it still
+  // multiplies the quantised values exactly, because one result that rounds differently there changes many in later
+  // layers.
+  const Window *window = &conv->window;
   const bool overlaps =
-      conv->window.rank == 2 && conv->groups == 1 && !conv->transposed && conv->window.taps[1] > conv->window.stride[1];
-  if (reads_few_channels(product) && !(given && overlaps)) return "with so few input channels, floats are faster";
+      window->rank == 2 && conv->groups == 1 && !conv->transposed && window->taps[1] > window->stride[1];
+  const bool gains = overlaps && window->taps[0] >= FEWEST_GAINING_TAPS && window->stride[0] == 2 &&
+                     window->stride[1] == 2 && window->dilation[0] == 1;
+  if (reads_few_channels(product) && !gains && !(given && overlaps))
+    return "with so few input channels, floats are faster";
   return NULL;
 }
 

@@ -29,7 +29,7 @@ DEVICE void convolve_row(Sums &sums, u32 weights, u32 line) {
   const u32 lane = threadIdx.x % 32;
   const u32 filters = weights + (threadIdx.x / 32 * 16 + lane % 16 + lane / 16 * STEM_FILTERS) * CELL_BYTES;
   const u32 pixels = line + (lane % 8 * BLOCKS + lane / 8) * CELL_BYTES;
-  f32 blocks[BLOCKS][4] = {};
+  Sum blocks[BLOCKS][4] = {};
 #pragma unroll
   for (int first = 0; first < L.steps; first += L.span / 2) {
     u32 b[LOADS][4];

@@ -54,7 +54,7 @@ static void configure(Backend *backend, const Group *group, Bindings *shapes, Ca
     const double rows = stem_conv_rows(p, band.rows);
     const double products = rows * layout.steps * step_cycles(backend, group, band.pixels);
     const double alone = costs.start + products + rows * (costs.row + band.pixels * costs.row_pixel) +
-                         layout.lines * band.pixels * costs.band_cell;
+                         layout.lines * p.fold * band.pixels * costs.band_cell;
     const double further = fmax(products * costs.further_products + costs.further_block, alone / p.occupancy);
     const double cycles = alone + (double)(ceil_div(blocks, backend->target.processors) - 1) * further;
     vec_push(backend->arena, &candidates->list,
@@ -87,12 +87,24 @@ static void pack(Stem *stem) {
   stem->bias = (Bytes){(const uint8_t *)bias, (size_t)(2 * blocks * STEM_FILTERS) * sizeof *bias};
 }
 
+// One instruction rounds, clamps and packs 8-bit codes. Returns how many of the last maps that stands for.
+static int maps_of_packing(const Stem *stem) {
+  const Node *const *maps = stem->maps;
+  enum { WIDEN, NARROW, CAP, FLOOR, ROUND, ALL };
+  return stem->format.storage == DTYPE_I8 && stem->map_count >= ALL && node_is_map(maps[NARROW], SCALAR_CAST) &&
+                 node_is_map(maps[CAP], SCALAR_MIN) && value_is_uniform(maps[CAP]->inputs[1], INT8_MAX) &&
+                 node_is_map(maps[FLOOR], SCALAR_MAX) && value_is_uniform(maps[FLOOR]->inputs[1], INT8_MIN) &&
+                 node_is_map(maps[ROUND], SCALAR_ROUND) && maps[ROUND]->outputs[0]->type == DTYPE_F32
+             ? ALL
+             : 0;
+}
+
 // The channel is known wherever this is inlined in a hot loop.
 static void write_decoder(KernelWriter *k, const Stem *stem, const Operand *image) {
   text_printf(&k->code, "DEVICE f32 decode(Image x, int channel) {\n");
   for (int64_t channel = 0; channel < stem->sum.products[0].channels; ++channel) {
     const char *value = kernel_cast(k, image->at.type, image->value->type, "x");
-    for (int i = stem->map_count - 1; i >= 0; --i) {
+    for (int i = stem->map_count - 1; i >= maps_of_packing(stem); --i) {
       const Node *map = stem->maps[i];
       const char *operands[3];
       for (int j = 0; j < map->input_count; ++j) {
@@ -114,8 +126,8 @@ static void write_image(KernelWriter *k, const Stem *stem, const Operand *image)
   kernel_pointer(k, "image", &image->at, ACCESS_READ);
   for (int axis = 0; axis < 4; ++axis) kernel_size(k, strides[axis], image->at.walk.strides[axis]);
   for (int i = 0; i < 6; ++i) kernel_size(k, extents[i / 2][i % 2], shapes[i / 2]->dims[2 + i % 2]);
-  text_printf(&k->code, "typedef %s Image;\ntypedef %s Operand;\n", device_type(image->at.type),
-              device_type(stem->format.storage));
+  text_printf(&k->code, "typedef %s Image;\ntypedef %s Operand;\ntypedef %s Sum;\n", device_type(image->at.type),
+              device_type(stem->format.storage), device_type(format_sum_type(stem->format)));
   write_decoder(k, stem, image);
 }
 
@@ -129,8 +141,9 @@ static void write_arithmetic(KernelWriter *k, const Stem *stem, const Operand *i
               "DEVICE Operand narrow(f32 x) { return %s; }\n"
               "DEVICE f32 widen(Operand x) { return %s; }\n"
               "DEVICE f32 clamp_below(f32 x) { return %s; }\n",
-              type == DTYPE_F32 ? "round_to_tf32(from[i])"
-                                : kernel_text(k, "pack_%s(from[2 * i], from[2 * i + 1])", stem->format.name),
+              type == DTYPE_F32  ? "round_to_tf32(from[i])"
+              : type == DTYPE_I8 ? "pack_i8(from[4 * i], from[4 * i + 1], from[4 * i + 2], from[4 * i + 3])"
+                                 : kernel_text(k, "pack_%s(from[2 * i], from[2 * i + 1])", stem->format.name),
               overflow ? kernel_text(k, "check_f16<1>(&x, 1, %s);", overflow) : "",
               kernel_cast(k, DTYPE_F32, type, "x"), widened,
               stem->floor ? kernel_text(k, "max_or_nan(x, %s)",
@@ -152,7 +165,7 @@ static void emit(Backend *backend, Block *block, const Group *group, const Confi
   kernel_weights(k, "bias", DTYPE_F32, stem->bias);
   kernel_neighbours(k);
   if (group->tactic->tier == TIER_HOPPER)
-    wgmma_define(k, "mma", stem->format, p.band.pixels, false, false);
+    wgmma_define(k, "mma", stem->format, stem_product_columns(p), false, false);
   else
     text_printf(&k->defines, "#define MMA mma_%s\n", stem->format.name);
   epilogue_write(k, group, &stem->epilogue, 2);

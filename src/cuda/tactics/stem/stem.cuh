@@ -7,12 +7,19 @@
 // pixels need for a given tap are neighbours too, and nothing is unfolded. The pixels are the product's N and 64
 // filters its M, which leaves a filter's row in four threads' registers, where it is pooled.
 //
+// Signed 8-bit codes are multiplied as integers where a cell can then hold as many lines as the stride, which saves
+// products.
+//
 // Barriers: shared memory is written once and then only read, with one barrier of the block between. That barrier also
 // tells every thread whether the band holds a NaN or an infinity.
 
 constexpr bool POOLED = P.y.pool_taps > 0;
 
 static_assert(P.y.pool_taps <= 3 && P.x.pool_taps <= 3, "neighbouring windows of the pool share at most one pixel");
+
+DEVICE Sum lowest_sum() { return INTEGERS ? Sum(-0x7FFFFFFF) : Sum(float_infinity(1)); }
+DEVICE f32 larger(f32 a, f32 b) { return max_or_nan(a, b); }
+DEVICE i32 larger(i32 a, i32 b) { return max(a, b); }
 
 // The place in the sums, for the first filter, of the thread's n-th pixel from the left.
 DEVICE int nth_pixel(int n) { return IN_RUNS ? n % BLOCKS * 4 + n / BLOCKS : n / 2 * 4 + n % 2; }
@@ -28,19 +35,19 @@ DEVICE void mask_row(const Arguments &args, Sums &sums, int left) {
     if ((j == 0 && P.x.pool_before) || (overhangs && left + (IN_RUNS ? PIXELS : 8 * j + 8) > args.conv_width)) {
 #pragma unroll
       for (int i = 0; i < 4; ++i)
-        if ((u32)(left + pixel_of(j, i % 2)) >= (u32)args.conv_width) sums[4 * j + i] = float_infinity(1);
+        if ((u32)(left + pixel_of(j, i % 2)) >= (u32)args.conv_width) sums[4 * j + i] = lowest_sum();
     }
 }
 
 // The maximum of window_of(k) for filter f. Its third pixel may be the next thread's.
-DEVICE f32 pool_across(const Sums &sums, int k, int f) {
+DEVICE Sum pool_across(const Sums &sums, int k, int f) {
   const auto pixel = [&](int n) { return sums[nth_pixel(n % (2 * BLOCKS)) + 2 * f]; };
-  const f32 pair = max_or_nan(pixel(2 * k), pixel(2 * k + 1));
+  const Sum pair = larger(pixel(2 * k), pixel(2 * k + 1));
   if (P.x.pool_taps < 3) return pair;
-  if (IN_RUNS && k + 1 < BLOCKS) return max_or_nan(pair, pixel(2 * k + 2));
+  if (IN_RUNS && k + 1 < BLOCKS) return larger(pair, pixel(2 * k + 2));
   const int lane = threadIdx.x % 32, quarter = lane % 4;
-  const f32 offered = IN_RUNS || quarter == 0 ? pixel(2 * k + 2) : pixel(2 * k);
-  return max_or_nan(pair, __shfl_sync(~0u, offered, lane - quarter + (quarter + 1) % 4));
+  const Sum offered = IN_RUNS || quarter == 0 ? pixel(2 * k + 2) : pixel(2 * k);
+  return larger(pair, __shfl_sync(~0u, offered, lane - quarter + (quarter + 1) % 4));
 }
 
 KERNEL(STEM_THREADS, P.occupancy) {
@@ -76,20 +83,20 @@ KERNEL(STEM_THREADS, P.occupancy) {
   };
 
   // Every register starts with a value: with some left unset until the first row, NVRTC 13.0 lost an assignment below.
-  f32 sums[PIXELS / 2] = {}, running[PIXELS / 2];
+  Sums sums = {}, running = {};
 #pragma unroll
-  for (int i = 0; i < PIXELS / 2; ++i) running[i] = float_infinity(1);
+  for (int i = 0; i < PIXELS / 2; ++i) running[i] = lowest_sum();
   const int rows = min(P.band.rows, args.out_height - out_y);
 #pragma unroll 1
   for (int y = 0; y < stem_conv_rows(P, rows); ++y) {
-    const int line = y * P.y.stride * L.planes * LINE_BYTES;
+    const int line = y * (P.y.stride / P.fold) * L.planes * LINE_BYTES;
     const bool inside = !POOLED || (u32)(conv_y + y) < (u32)args.conv_height;
     if (inside) {
       convolve_row(sums, shared_address(weights), shared_address(band) + line);
-      if (__builtin_expect(spoilt, 0)) repair_row(sums, weights, band + line);
+      if (!INTEGERS && __builtin_expect(spoilt, 0)) repair_row(sums, weights, band + line);
         // Pooling goes down first, so that it goes across only once for each row of the result.
 #pragma unroll
-      for (int i = 0; POOLED && i < PIXELS / 2; ++i) running[i] = max_or_nan(running[i], sums[i]);
+      for (int i = 0; POOLED && i < PIXELS / 2; ++i) running[i] = larger(running[i], sums[i]);
     }
     if (!POOLED) {
       if (!has_filters) continue;
@@ -100,7 +107,7 @@ KERNEL(STEM_THREADS, P.occupancy) {
     }
     if (y >= P.y.pool_taps - 1 && (y - P.y.pool_taps + 1) % 2 == 0) {
       mask_row(args, running, conv_x);
-      f32 pooled[2 * BLOCKS];
+      Sum pooled[2 * BLOCKS];
 #pragma unroll
       for (int i = 0; i < 2 * BLOCKS; ++i) pooled[i] = pool_across(running, i / 2, i % 2);
       if (has_filters) {
@@ -110,7 +117,7 @@ KERNEL(STEM_THREADS, P.occupancy) {
       }
       // A window of three rows shares its last with the next one.
 #pragma unroll
-      for (int i = 0; i < PIXELS / 2; ++i) running[i] = P.y.pool_taps == 3 && inside ? sums[i] : float_infinity(1);
+      for (int i = 0; i < PIXELS / 2; ++i) running[i] = P.y.pool_taps == 3 && inside ? sums[i] : lowest_sum();
     }
   }
 }

@@ -95,6 +95,28 @@ static StemAxis axis_of(const ProductAxis *axis) {
                     .before = (int)axis->before.constant};
 }
 
+// A negative scale goes into the weights, which 8 bits cannot take if one is the lowest code.
+static bool has_lowest_code(const Product *p) {
+  Arena *scratch = arena_open();
+  const float *weights = product_weights(scratch, p);
+  bool found = false;
+  for (int64_t i = 0; i < p->tap_count * p->columns * p->channels; ++i) found |= weights[i] == INT8_MIN;
+  arena_close(scratch);
+  return found;
+}
+
+static void prefer_integers(const Backend *backend, Stem *stem, const Product *p) {
+  const OperandFormat codes = product_format(p->node);
+  StemParameters folded = stem->problem;
+  folded.element_bytes = 1;
+  folded.fold = folded.y.dilation == 1 ? folded.y.stride : 1;
+  if (codes.storage != DTYPE_I8 || !target_multiplies(&backend->target, DTYPE_I8) ||
+      stem_layout(folded).steps >= stem_layout(stem->problem).steps || has_lowest_code(p))
+    return;
+  stem->format = codes;
+  stem->problem = folded;
+}
+
 bool stem_claim(Backend *backend, Node *anchor, Group *const *owners, Group *group) {
   enum { MOST_STEPS = 40 };
   Product p;
@@ -107,9 +129,11 @@ bool stem_claim(Backend *backend, Node *anchor, Group *const *owners, Group *gro
                            .channels = (int)p.channels,
                            .filters = (int)p.columns,
                            .element_bytes = dtype_bytes(format.storage),
+                           .fold = 1,
                            .y = axis_of(&p.axes[AXIS_Y]),
                            .x = axis_of(&p.axes[AXIS_X])},
                .arena = backend->arena};
+  prefer_integers(backend, &stem, &p);
   StemParameters pooled = stem.problem;
   pooled.y.pool_taps = 3;
   if (stem_layout(pooled).steps > MOST_STEPS || !target_blocks_that_fit(&backend->target, stem_layout(pooled).bytes))

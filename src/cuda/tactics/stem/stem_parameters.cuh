@@ -15,6 +15,7 @@ typedef struct StemParameters {
   Band band;
   int occupancy; // thread blocks for each multiprocessor
   int channels, filters, element_bytes;
+  int fold; // the lines of the image in one cell: 1, or the stride
   StemAxis y, x;
 } StemParameters;
 
@@ -33,13 +34,18 @@ HOST_AND_KERNEL int stem_conv_rows(StemParameters p, int rows) {
   return p.y.pool_taps ? 2 * (rows - 1) + p.y.pool_taps : rows;
 }
 
+// wgmma takes integers in columns of 16.
+HOST_AND_KERNEL int stem_product_columns(StemParameters p) {
+  return p.element_bytes == 1 ? (p.band.pixels + 15) / 16 * 16 : p.band.pixels;
+}
+
 HOST_AND_KERNEL StemLayout stem_layout(StemParameters p) {
   StemLayout s = {0};
-  s.planes = (p.x.stride * p.channels * p.element_bytes + CELL_BYTES - 1) / CELL_BYTES;
+  s.planes = (p.fold * p.x.stride * p.channels * p.element_bytes + CELL_BYTES - 1) / CELL_BYTES;
   s.span = ((p.x.taps - 1) * p.x.dilation / p.x.stride + 2) / 2 * 2;
-  s.steps = p.y.taps * s.planes * s.span / 2;
+  s.steps = (p.y.taps + p.fold - 1) / p.fold * s.planes * s.span / 2;
   s.strip = p.x.pool_taps ? p.band.pixels / 2 - (p.x.pool_taps == 3) : p.band.pixels;
-  s.lines = (stem_conv_rows(p, p.band.rows) - 1) * p.y.stride + (p.y.taps - 1) * p.y.dilation + 1;
+  s.lines = ((stem_conv_rows(p, p.band.rows) - 1) * p.y.stride + (p.y.taps - 1) * p.y.dilation) / p.fold + 1;
   s.line_cells = p.band.pixels + s.span - 1;
   s.band = 128;
   s.weights = s.band + (s.lines * s.planes * s.line_cells * CELL_BYTES + 127) / 128 * 128;
@@ -55,8 +61,10 @@ typedef struct StemOperands {
 
 HOST_AND_KERNEL StemOperands stem_operands(StemParameters p, int product) {
   const StemLayout s = stem_layout(p);
-  const int tap = product / p.channels, y = tap / p.x.taps, across = tap % p.x.taps * p.x.dilation;
-  const int byte = (across % p.x.stride * p.channels + product % p.channels) * p.element_bytes;
+  const int tap = product / p.channels, down = tap / p.x.taps, y = down / p.fold;
+  const int across = tap % p.x.taps * p.x.dilation;
+  const int byte =
+      ((down % p.fold * p.x.stride + across % p.x.stride) * p.channels + product % p.channels) * p.element_bytes;
   const int plane = byte / CELL_BYTES, cell = across / p.x.stride;
   StemOperands at = {0};
   at.pixel = ((y * p.y.dilation * s.planes + plane) * s.line_cells + cell) * CELL_BYTES + byte % CELL_BYTES;
