@@ -94,6 +94,13 @@
   "right = input 3x96x72\n"                                                                                            \
   "batched = MatMul left right\n"
 
+#define SHORT_SEQUENCES                                                                                                \
+  "sentences = input 33x70x16\n"                                                                                       \
+  "asked = MatMul sentences ~16x128\n"                                                                                 \
+  "offered = MatMul sentences ~16x128\n"                                                                               \
+  "carried = MatMul sentences ~16x128\n"                                                                               \
+  "self_attended = Attention asked offered carried q_num_heads=2 kv_num_heads=2\n"
+
 #define DECODER_STEP                                                                                                   \
   "token = input 2x1x512\n"                                                                                            \
   "past_keys = input 2x2x100x64 half\n"                                                                                \
@@ -121,7 +128,7 @@
 
 const Family checked_families[] = {
     {"convolutions", "fp16", RESIDUAL_BLOCK OTHER_CONVOLUTIONS POOLED_CONVOLUTION MOBILE_BLOCKS},
-    {"transformer", "fp16", TRANSFORMER_LAYER ATTENTION},
+    {"transformer", "fp16", TRANSFORMER_LAYER ATTENTION SHORT_SEQUENCES},
     {"decoder", "fp16", DECODER_STEP},
     {"recurrent", "fp16", RECURRENT_LAYER},
     {"int8", "int8", RESIDUAL_BLOCK OTHER_CONVOLUTIONS LINEAR},

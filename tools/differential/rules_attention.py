@@ -127,6 +127,24 @@ def attention(g: Builder) -> Value:
     return attend(g, q, k, v)
 
 
+@rule(1.5)
+def self_attention(g: Builder) -> Value:
+    """Short sequences whose queries, keys and values are the columns of one product, in some order."""
+    changed = g.choice(["", "", "", "", "", "tokens first", "keys twice", "fewer keys"])
+    heads, width, depth = g.between(1, 3), g.choice([32, 32, 64, 64, 48]), g.choice([8, 16, 40])
+    batch = g.choice([g.extent(3), g.extent(3), *fixed(70 // heads)])  # the last fills a large card
+    tokens = g.choice([g.extent(17), *fixed(g.between(60, 70), g.between(126, 130))])
+    x = g.input(F32, [*([tokens, batch] if changed == "tokens first" else [batch, tokens]), *fixed(depth)])
+    x = g.rounds("MatMul", x, g.weights(F32, depth, 3 * heads * width, fan_in=depth))
+    axis, size = g.choice([(1, heads), (3, width)])
+    x = g.exact("Reshape", x, g.constant([0, 0, -1, width if axis == 1 else 3 * width]))
+    x = g.exact("Transpose", x, perm=[1, 2, 0, 3] if changed == "tokens first" else [0, 2, 1, 3])
+    q, k, v = g.shuffled(g.add(Kind.EXACT, "Split", [x, g.constant([size] * 3)], 3, axis=axis))
+    if changed == "fewer keys" and min(tokens) > 1:
+        k, v = (g.exact("Slice", y, g.constant([0]), g.constant([-1]), g.constant([2])) for y in (k, v))
+    return attend(g, q, k, k if changed == "keys twice" else v)
+
+
 def rotate(g: Builder, x: Value, cosines: Value, sines: Value, changed: str) -> Value:
     width, interleaved = x.least(3), g.chance(0.4)
     source = g.exact("Reshape", x, g.constant([0, 0, 0, -1, 2])) if interleaved else x

@@ -25,7 +25,7 @@ static void print_checks(const json_t *report) {
   print_line("%s", "");
   for_each_json (tactic, json_object_get(report, "tactics")) {
     const double checked = number_of(tactic, "checked"), engines = number_of(tactic, "in_engines");
-    print_line("%-4s  %-18s  %.0f of %.0f configurations right, in %.0f engines that agree with the CPU",
+    print_line("%-4s  %-21s  %.0f of %.0f configurations right, in %.0f engines that agree with the CPU",
                number_of(tactic, "wrong") > 0 ? "FAIL"
                : checked + engines > 0        ? "ok"
                                               : "none",

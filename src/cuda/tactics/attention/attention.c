@@ -142,6 +142,10 @@ static void write_getter(KernelWriter *k, DType result, const char *name, int ra
 }
 
 void attention_write(KernelWriter *k, const Group *group, const AttentionParameters *a) {
+  attention_write_in(k, "", group, a);
+}
+
+void attention_write_in(KernelWriter *k, const char *space, const Group *group, const AttentionParameters *a) {
   const Attention *attention = group->detail;
   const Node *node = group->anchor;
   const AttentionAttributes *as = &node->as.attention;
@@ -153,7 +157,7 @@ void attention_write(KernelWriter *k, const Group *group, const AttentionParamet
   attention_count(k, "keys", keys[2]);
   attention_count(k, "causal_offset", as->causal_offset);
   attention_count(k, "window_offset", as->window_offset);
-  epilogue_write(k, group, &attention->epilogue, 8);
+  epilogue_write_in(k, space, group, &attention->epilogue, 8);
   mask_write(k, group, a);
   write_getter(k, DTYPE_I32, "key_count", 1, group, attention->lengths);
   write_getter(k, DTYPE_F32, "sink_of", 1, group, attention->sinks);

@@ -206,6 +206,11 @@ template <const Weighing &HOW> DEVICE bool weigh(f32 (&scores)[SCORES], f32 fact
   return moves;
 }
 
+DEVICE void pack_weights(u32 (&packed)[SCORES / 2], const f32 (&weights)[SCORES]) {
+#pragma unroll
+  for (int i = 0; i < SCORES / 2; ++i) packed[i] = pack_operand(weights[2 * i], weights[2 * i + 1]);
+}
+
 template <int COUNT> DEVICE void fade_sums(f32 (&sums)[COUNT], const f32 (&fades)[2]) {
 #pragma unroll
   for (int i = 0; i < COUNT; ++i) sums[i] *= fades[i / 2 % 2];
@@ -231,7 +236,9 @@ DEVICE void trade(f32 (&columns)[8], int quarter) {
   }
 }
 
-// Stores the thread's row `r`, which is that of `query`. `total` is the whole row's.
+// Stores the thread's row `r`, which is that of `query`. `total` is the whole row's. Without `TRADES`, the values'
+// columns were ordered so that the thread has eight neighbouring ones already.
+template <bool TRADES = true>
 DEVICE void store_row(const Arguments &args, const f32 *sums, int r, f32 reference, f32 total, Tile tile, int query) {
   if (A.has_sinks) total += fast_exp2((sink_of(args, tile.head) - reference) * LOG2_E);
   const bool gives_zero = total == 0 && (A.zero_masked_rows || band_of(args, tile.batch).keys == 0);
@@ -242,7 +249,7 @@ DEVICE void store_row(const Arguments &args, const f32 *sums, int r, f32 referen
     f32 columns[8];
 #pragma unroll
     for (int n = 0; n < 8; ++n) columns[n] = c + n / 2 * 8 < A.columns ? sums[element_at(r, c / 4 + n)] * share : 0.f;
-    trade(columns, quarter);
+    if (TRADES) trade(columns, quarter);
     const int within = c + 8 * quarter, column = (SLICES > 1 ? tile.first_column : 0) + within;
     if (query < args.queries && within < A.columns && column < A.width) epilogue_run(args, row, column, columns);
   }

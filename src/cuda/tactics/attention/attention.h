@@ -41,3 +41,5 @@ void attention_count(KernelWriter *k, const char *name, Size size);
 
 // Defines all that attention.cuh needs.
 void attention_write(KernelWriter *k, const Group *group, const AttentionParameters *a);
+// With the epilogue in a namespace, for a kernel that has another.
+void attention_write_in(KernelWriter *k, const char *space, const Group *group, const AttentionParameters *a);

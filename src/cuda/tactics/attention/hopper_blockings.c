@@ -18,6 +18,14 @@ static int64_t most_keys(const Group *group) {
   return size_upper_bound(group->anchor->inputs[ATTENTION_KEYS]->shape.dims[2]);
 }
 
+bool hopper_attention_suits_projection(Backend *backend, const Group *group) {
+  enum { MOST_TOKENS = 128 };
+  const Shape *keys = &group->anchor->inputs[ATTENTION_KEYS]->shape;
+  return (size_is(keys->dims[3], 32) || size_is(keys->dims[3], 64)) && size_lower_bound(keys->dims[2]) > 0 &&
+         most_keys(group) <= MOST_TOKENS && size_same(keys->dims[2], group->anchor->outputs[0]->shape.dims[2]) &&
+         2 * backend_typical(backend, shape_product(keys, 0, 2)) >= backend->target.processors;
+}
+
 static void fit_short_kernel(const Backend *backend, const Group *group, HopperBlocking b, HopperTiling *t) {
   enum { SPARE_REGISTERS = 40, LARGE_STAGE_BYTES = 16 << 10 };
   const HopperAttentionShared one = hopper_attention_shared(t->a, t->p);
@@ -234,16 +242,18 @@ static void share_out(Arena *arena, const Candidates *family, int count, Candida
 }
 
 void hopper_attention_configure(Backend *backend, const Group *group, Bindings *shapes, Candidates *candidates) {
-  enum { MOST_SHORT_KEYS = 512 };
+  enum { MOST_SHORT_KEYS = 512, THOROUGH_LEVEL = 4 };
   const Problem problem = {backend, group, attention_extents(backend, group, shapes)};
   const AttentionParameters a = attention_parameters(group, 16, 1);
   const bool narrow = a.depth <= WIDEST_SHORT_HEAD && a.width <= WIDEST_SHORT_HEAD;
   const bool few = narrow && attention_steps(&problem.extents, &a, 64) * a.keys <= MOST_SHORT_KEYS;
+  // Two trials then go to hopper_self_attention, so that this tactic keeps only its first eight.
+  const bool thrifty = backend->options->level < THOROUGH_LEVEL && hopper_attention_suits_projection(backend, group);
   Candidates back = {0};
   if (narrow) {
     const bool small = problem.extents.heads * problem.extents.queries <= 128ll * backend->target.processors;
-    const Candidates family = short_kernels(&problem, &a, few || small);
-    share_out(backend->arena, &family, few ? 7 : 2, candidates, &back);
+    const Candidates family = short_kernels(&problem, &a, (few && !thrifty) || small);
+    share_out(backend->arena, &family, few ? 7 + thrifty : 2, candidates, &back);
   }
   if (!narrow || most_keys(group) > FEWEST_PIPELINED_KEYS) {
     const Candidates family = pipelines(&problem, (int)ceil_div(a.width, MOST_COLUMNS));
@@ -251,6 +261,7 @@ void hopper_attention_configure(Backend *backend, const Group *group, Bindings *
     const Candidates others = variations(&problem, family.list.items);
     share_out(backend->arena, &others, few ? 1 : 3, candidates, &back);
   }
+  if (thrifty) return;
   double slowest = 0;
   vec_each (candidate, &candidates->list) slowest = fmax(slowest, candidate->microseconds);
   vec_each (candidate, &back.list) {

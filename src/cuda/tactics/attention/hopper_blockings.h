@@ -33,5 +33,8 @@ typedef struct HopperTiling {
 
 enum { HOPPER_DEEPEST_HEAD = 768 }; // whose 64 queries leave room for two stages of keys and values
 
+// True if a head of a sequence fits one tile of a QKV projection, and there are enough of those to keep the card busy.
+bool hopper_attention_suits_projection(Backend *backend, const Group *group);
+
 HopperTiling hopper_attention_tiling(const Backend *backend, const Group *group, HopperBlocking b);
 void hopper_attention_configure(Backend *backend, const Group *group, Bindings *shapes, Candidates *candidates);

@@ -78,11 +78,6 @@ DEVICE void issue_scores(f32 (&scores)[SCORES], Buffer queries, int group, Buffe
   }
 }
 
-DEVICE void pack_weights(u32 (&packed)[SCORES / 2], const f32 (&weights)[SCORES]) {
-#pragma unroll
-  for (int i = 0; i < SCORES / 2; ++i) packed[i] = pack_operand(weights[2 * i], weights[2 * i + 1]);
-}
-
 // Starts sums = weights V, or sums += weights V.
 DEVICE void issue_sums(f32 (&sums)[ALL_SUMS], const u32 (&weights)[SCORES / 2], SharedLayout shared, Buffer values,
                        bool accumulate) {

@@ -26,6 +26,8 @@ struct NoAddition {
 #include "hopper_pool.cuh"
 #elif defined(ROTARY)
 #include "hopper_rotary.cuh"
+#elif defined(SELF_ATTENTION)
+#include "hopper_self_attention.cuh"
 #else
 typedef NoAddition Addition;
 #endif

@@ -176,7 +176,8 @@ static void write_sizes(KernelWriter *k, const Gemm *gemm, const GemmParameters 
   kernel_size(k, "columns", gemm->columns);
   const Size depth = first->node->inputs[0]->shape.dims[first->column_axis];
   kernel_size(k, "steps", p->batched ? size_ceil_div(depth, size_of(p->step_bytes / p->element_bytes)) : one);
-  kernel_size(k, "batches", p->batched ? gemm_parts(gemm) : one);
+  kernel_size(k, "batches", p->batched ? gemm_parts(gemm) : p->head ? gemm->additions.heads.sequences : one);
+  kernel_size(k, "sequence", p->head ? gemm->additions.heads.rows : one);
   kernel_size(k, "inner_batches", p->batched ? inner_batches(gemm) : one);
 }
 

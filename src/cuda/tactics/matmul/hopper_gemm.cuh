@@ -14,6 +14,7 @@
 //   natural order, so the four threads of a row trade sums before the epilogue.
 // - A `gated` tile has one product in its first half and another of the same input in its second, whose epilogue feeds
 //   the first one's.
+// - A tile of `head`s has the rows of one sequence, and one head from each of three sections of the columns.
 // - Before a pool, a tile's blocks of rows come from neighbouring lines of the result, and places count only the first.
 // - The tensor cores keep FP8 sums to about 14 bits, so long ones are promoted: added to float32 sums every few steps.
 //
@@ -26,8 +27,7 @@
 //
 // The barrier protocol.
 // - full[s]: the producer arrives, expecting the stage's bytes, and the copies complete it. Consumers wait for it
-// before
-//   they multiply.
+//   before they multiply.
 // - empty[s]: each warp that reads the stage arrives once its products are done, in both blocks of a pair. The producer
 //   waits for it before it fills the stage again, and in a pair also before it ends.
 // - delivered: with `split`, it expects the inbox's bytes from the other blocks' stores.
@@ -93,6 +93,18 @@ DEVICE Slice slice_of(const Unit &unit, u32 step) {
           (tap_line * s.x.taps + phase.x.last_tap - x * s.x.stride) * s.channel_steps + channel_step};
 }
 
+DEVICE void load_sections(u32 to, const u8 *weights, u32 full, int rank) {
+  constexpr int BYTES = P.head * P.step_bytes, HALF = BYTES / 2;
+#pragma unroll
+  for (int s = 0; s < 3; ++s) {
+    const u8 *from = weights + section_start(s) * P.step_bytes;
+    if (T.paired)
+      bulk_multicast(to + s * BYTES + rank * HALF, from + rank * HALF, HALF, full, 3);
+    else
+      bulk_load(to + s * BYTES, from, BYTES, full);
+  }
+}
+
 // A pair of blocks, and a gated tile, take the weights in halves.
 DEVICE void load_weights(const Arguments &args, SharedMemory shared, int rank, u32 stage, const Unit &unit, int step) {
   constexpr int HALF = TILE_WEIGHT_BYTES / 2, TAP_PACE = (P.transposed ? -P.first.x.stride : 1) * P.first.channel_steps;
@@ -104,7 +116,9 @@ DEVICE void load_weights(const Arguments &args, SharedMemory shared, int rank, u
     const u8 *first = step_weights(args.weights, slice, unit.column);
     const u8 *second = P.gated ? step_weights(gate_weights(args), slice, unit.column) : first + HALF;
     const u32 to = shared.weights(stage, step) + tap * TILE_WEIGHT_BYTES;
-    if (T.paired) {
+    if (P.head) {
+      load_sections(to, first, full, rank);
+    } else if (T.paired) {
       bulk_multicast(to + rank * HALF, P.gated ? (rank ? second : first) : first + rank * HALF, HALF, full, 3);
     } else {
       bulk_load(to, first, P.gated ? HALF : 2 * HALF, full);
@@ -263,7 +277,7 @@ DEVICE void trade_columns(f32 (&results)[P.width]) {
 }
 
 DEVICE void consume(const Arguments &args, SharedMemory shared, const Work &work, int group) {
-  constexpr int RESULT_CHUNKS = CHUNKS >> P.gated;
+  constexpr int RESULT_CHUNKS = CHUNKS >> P.gated, SECTION_CHUNKS = RESULT_CHUNKS / (P.head ? 3 : 1);
   const int first_row = T.turns ? 0 : group * 64 * T.blocks / LINES,
             first_chunk = T.split > 1 ? work.rank * OWN_CHUNKS : 0;
   const int own_row = first_row + threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4, within = own_column();
@@ -291,60 +305,65 @@ DEVICE void consume(const Arguments &args, SharedMemory shared, const Work &work
     EpilogueLoaded loaded[P.ahead];
     const auto fetch = [&](int c) {
       const int chunk = first_chunk + c;
-      if (is_inside(chunk)) epilogue_load(args, row_of(chunk), column + chunk_column(chunk), loaded[c % P.ahead]);
+      if (is_inside(chunk)) epilogue_load(args, row_of(chunk), column + result_column(chunk), loaded[c % P.ahead]);
     };
 
     Sums sums;
     const bool with_bias = P.has_bias && unit.first_step == 0;
-    start_sums(sums, args.bias + unit.column + within, with_bias, 0, RESULT_CHUNKS);
+#pragma unroll
+    for (int c = 0; c < RESULT_CHUNKS; c += SECTION_CHUNKS)
+      start_sums(sums, args.bias + unit.column + within + result_column(c), with_bias, c, SECTION_CHUNKS);
     if (P.gated) start_sums(sums, gate_bias(args) + unit.column + within, with_bias, RESULT_CHUNKS, RESULT_CHUNKS);
     await_predecessors();
     addition.begin(args, unit, unit.row + first_row);
-    // Loads return in order, so those that L1 can answer go first.
-    EpilogueShared common;
-    GateShared gate_common;
-    if (has_columns(first_chunk)) epilogue_share(args, column + chunk_column(first_chunk), common);
+    // The watches for overflow end with this scope. If they outlasted it, they could keep every sum in its register.
+    {
+      EpilogueShared common;
+      GateShared gate_common;
+      // Loads return in order, so those that L1 can answer go first.
+      if (has_columns(first_chunk)) epilogue_share(args, column + result_column(first_chunk), common);
 #pragma unroll
-    for (int c = 0; c < P.ahead; ++c) fetch(c);
-    if (P.prefetch && args.rows > P.streamed_rows) {
-      if (P.ahead < RESULT_CHUNKS && index == first_unit) prefetch_unit(args, work, index, own_row);
-      prefetch_unit(args, work, index + stride, own_row);
-    }
-
-    const auto prepare_rows = [&](u32 rows) { addition.prepare_rows(args, shared, rows); };
-    if constexpr (P.promotion) {
-      multiply_and_promote(sums, shared, at, steps, first_row, prepare_rows);
-    } else {
-      if (T.turns && index != work.first) named_barrier_sync(1 + group, 256);
-      const u32 last_stage = multiply(sums, shared, at, 0, steps, first_row, prepare_rows);
-      if (T.turns && index + work.stride < work.units) named_barrier_arrive(1 + (group + 1) % T.groups, 256);
-      finish_products(sums, shared, last_stage);
-      if (T.turns) at.skip((T.groups - 1) * steps_of(args, 0));
-    }
-
-    Sum own[OWN_CHUNKS][P.width];
-    if constexpr (T.split > 1) exchange(sums, shared, work.rank, own);
-    if constexpr (T.tail)
-      if (unit.tail >= 0 && !gather_pieces(args, work, unit.tail, sums)) break;
-#pragma unroll
-    for (int c = 0; c < OWN_CHUNKS; ++c) {
-      const int chunk = first_chunk + c, place = column + chunk_column(chunk);
-      if (c && c % THREAD_ROWS == 0 && has_columns(chunk)) epilogue_share(args, place, common);
-      f32 results[P.width], gates[P.width];
-#pragma unroll
-      for (int i = 0; i < P.width; ++i) {
-        results[i] = T.split > 1 ? own[c][i] : sum_at(sums, c, i);
-        gates[i] = sum_at(sums, c + P.gated * RESULT_CHUNKS, i);
+      for (int c = 0; c < P.ahead; ++c) fetch(c);
+      if (P.prefetch && args.rows > P.streamed_rows) {
+        if (P.ahead < RESULT_CHUNKS && index == first_unit) prefetch_unit(args, work, index, own_row);
+        prefetch_unit(args, work, index + stride, own_row);
       }
-      if (P.batched) trade_columns(results);
-      Packed packed = {};
-      if (is_inside(chunk)) {
-        repair_columns(args, row_of(chunk), place, results);
-        if (P.gated) finish_gate(args, row_of(chunk), place, gates, gate_common, loaded[c % P.ahead]);
-        packed = epilogue_finish(args, row_of(chunk), place, results, loaded[c % P.ahead], common);
+
+      const auto prepare_rows = [&](u32 rows) { addition.prepare_rows(args, shared, rows); };
+      if constexpr (P.promotion) {
+        multiply_and_promote(sums, shared, at, steps, first_row, prepare_rows);
+      } else {
+        if (T.turns && index != work.first) named_barrier_sync(1 + group, 256);
+        const u32 last_stage = multiply(sums, shared, at, 0, steps, first_row, prepare_rows);
+        if (T.turns && index + work.stride < work.units) named_barrier_arrive(1 + (group + 1) % T.groups, 256);
+        finish_products(sums, shared, last_stage);
+        if (T.turns) at.skip((T.groups - 1) * steps_of(args, 0));
       }
-      if (c + P.ahead < OWN_CHUNKS) fetch(c + P.ahead);
-      addition.note(args, c, place, packed);
+
+      Sum own[OWN_CHUNKS][P.width];
+      if constexpr (T.split > 1) exchange(sums, shared, work.rank, own);
+      if constexpr (T.tail)
+        if (unit.tail >= 0 && !gather_pieces(args, work, unit.tail, sums)) break;
+#pragma unroll
+      for (int c = 0; c < OWN_CHUNKS; ++c) {
+        const int chunk = first_chunk + c, place = column + result_column(chunk);
+        if (c && c % THREAD_ROWS == 0 && has_columns(chunk)) epilogue_share(args, place, common);
+        f32 results[P.width], gates[P.width];
+#pragma unroll
+        for (int i = 0; i < P.width; ++i) {
+          results[i] = T.split > 1 ? own[c][i] : sum_at(sums, c, i);
+          gates[i] = sum_at(sums, c + P.gated * RESULT_CHUNKS, i);
+        }
+        if (P.batched) trade_columns(results);
+        Packed packed = {};
+        if (is_inside(chunk)) {
+          repair_columns(args, row_of(chunk), place, results);
+          if (P.gated) finish_gate(args, row_of(chunk), place, gates, gate_common, loaded[c % P.ahead]);
+          packed = epilogue_finish(args, row_of(chunk), place, results, loaded[c % P.ahead], common);
+        }
+        if (c + P.ahead < OWN_CHUNKS) fetch(c + P.ahead);
+        addition.note(args, c, place, packed);
+      }
     }
     addition.finish(args, shared, work.rank, row, column);
     if (T.split > 1 || P.across > 1) break; // the grid has a cluster for each unit

@@ -30,6 +30,13 @@ typedef struct GemmPacked {
   Repair repair;
 } GemmPacked;
 
+// The columns are three sections of heads, and the rows are sequences. A tile has one sequence's rows, and one head of
+// each section. All zeros for any other product.
+typedef struct GemmHeads {
+  int size, stride, starts[3]; // in columns
+  Size sequences, rows;        // the rows are those of one
+} GemmHeads;
+
 // What a merged group adds to the kernel (see hopper_gemm_additions.cuh), for the choice of tilings. All zeros for
 // none.
 typedef struct GemmAdditions {
@@ -40,6 +47,7 @@ typedef struct GemmAdditions {
   int pool_y, pool_z;             // see GemmParameters
   bool whole_chunks;              // K must not be split within a cluster
   bool whole_rows;                // a tile, or a cluster of them, must have all the columns
+  GemmHeads heads;
 } GemmAdditions;
 
 typedef struct Gemm {

@@ -42,17 +42,19 @@ typedef struct GemmParameters {
   // Of two activations: which of the two batch axes each moves along (a bit each, the inner one lowest), and whether
   // the second has its columns innermost.
   int batched, a_batch_axes, b_batch_axes, b_transposed;
+  int head, head_stride, head_starts[3]; // see GemmHeads
 
   // ---- What follows from both ----
   int rows, threads, stages;
   int entry_registers, producer_registers, consumer_registers; // 0 where no registers change hands
   int strip_taps, strip_reach, strip_gap; // 1, 0 and 0 without strips; the reach is from the first tap to the last
+  int full_tiles;                         // every row of every tile has a result
   int band;                               // tiles across
   int width;                              // the neighbouring columns that a thread finishes at once
   int ahead;                              // chunks whose epilogue operands are loaded early
   int prefetch, streamed_rows;            // with more rows than that, those operands are prefetched into L2
   int across;                             // the tiles of one row that form a cluster, for a row norm; 1 for none
-  int table_bytes;                        // of a prologue
+  int table_bytes;                        // of a prologue, or of the keys and values of heads
 } GemmParameters;
 
 HOST_AND_KERNEL int gemm_cluster(GemmParameters p) { return p.tiling.paired ? 2 : p.tiling.split * p.across; }

@@ -41,7 +41,9 @@ static Size column_tiles(const Gemm *gemm, const Tiling *t) {
 }
 
 Size gemm_units(const Gemm *gemm, const GemmParameters *p) {
-  const Size down = size_ceil_div(gemm_places(gemm, p->tiling.strips), size_of((int64_t)p->rows << p->tiling.paired));
+  const Size places =
+      p->head ? size_times(gemm->additions.heads.sequences, p->rows) : gemm_places(gemm, p->tiling.strips);
+  const Size down = size_ceil_div(places, size_of((int64_t)p->rows << p->tiling.paired));
   return size_mul(size_mul(down, column_tiles(gemm, &p->tiling)), gemm_parts(gemm));
 }
 
@@ -136,6 +138,21 @@ static int64_t steps_of(const Backend *backend, const Gemm *gemm, const GemmPara
                   p->step_bytes);
 }
 
+// Each tile that is in the making has room for its keys and values. False unless a tile is a head of a sequence.
+static bool fit_heads(const GemmHeads *heads, GemmParameters *p) {
+  const Tiling *t = &p->tiling;
+  p->head = heads->size, p->head_stride = heads->stride;
+  memcpy(p->head_starts, heads->starts, sizeof p->head_starts);
+  p->table_bytes = (t->turns ? t->groups : 1) * 2 * p->rows * heads->size * 2;
+  return t->columns == 3 * heads->size && p->rows == round_up(size_upper_bound(heads->rows), 64) && !t->tail;
+}
+
+// The epilogue then has no branches, so the arithmetic of one chunk can fill the waits of another.
+static bool has_full_tiles(const Gemm *gemm, const GemmParameters *p) {
+  return !p->transposed && !p->strip_gap && (!p->head || size_is(gemm->additions.heads.rows, p->rows)) &&
+         size_divides(gemm_places(gemm, p->tiling.strips), size_of((int64_t)p->rows << p->tiling.paired), NULL);
+}
+
 // What the kernel's static assertions ask.
 static bool tiling_suits(const Gemm *gemm, const GemmParameters *p, int64_t steps) {
   const Tiling *t = &p->tiling;
@@ -158,11 +175,13 @@ bool gemm_resources(const Backend *backend, const Group *group, const Tiling *t,
   const Gemm *gemm = group->detail;
   if ((t->strips && !gemm->strips.taps) || (t->resident && gemm->batched)) return false;
   *p = gemm_problem(backend, group, t);
+  if (gemm->additions.heads.size && !fit_heads(&gemm->additions.heads, p)) return false;
   const int64_t steps = steps_of(backend, gemm, p, NULL);
   const int room = gemm_shared_room(backend, t);
   if (!tiling_suits(gemm, p, steps) || !gemm_most_clusters(backend, gemm, t) ||
       (t->resident && steps * gemm->step_bytes * t->columns > room))
     return false;
+  p->full_tiles = has_full_tiles(gemm, p);
   if (t->banded) p->band = band_of(backend, gemm, p);
 
   const int sums = t->blocks * t->columns / 2, held = p->promotion ? 2 * sums : sums;
@@ -171,7 +190,7 @@ bool gemm_resources(const Backend *backend, const Group *group, const Tiling *t,
                     epilogue_shared_registers(group, &gemm->epilogue, p->width) - gemm->additions.registers -
                     t->blocks * gemm->additions.block_registers;
   p->ahead = loaded ? (int)max_i64(1, min_i64((sums / p->width >> p->gated) / t->split, spare / loaded)) : 1;
-  p->prefetch = loaded && t->split == 1 && !gemm->slabs.groups;
+  p->prefetch = loaded && t->split == 1 && !gemm->slabs.groups && !p->head;
 
   const GemmShared without_stages = gemm_shared(*p);
   p->stages = (int)min_i64(max_i64(room - without_stages.bytes, 0) / without_stages.stage_bytes, GEMM_MOST_STAGES);

@@ -1,4 +1,4 @@
-// How the work of hopper_gemm.cuh is dealt out, and which row of the result each row of a tile is.
+// How the work of hopper_gemm.cuh is dealt out, and where in the result each row and column of a tile is.
 
 constexpr int CLUSTER = gemm_cluster(P);
 constexpr int RESULT_COLUMNS = T.columns >> P.gated; // of a tile
@@ -52,7 +52,7 @@ DEVICE int column_tiles(const Arguments &args) {
 DEVICE Work work_of_block(const Arguments &args) {
   constexpr int UNIT_ROWS = P.rows / LINES << T.paired, FEWEST_STEPS = 4;
   Work work = {CLUSTER > 1 ? (int)cluster_rank() : 0, int(blockIdx.x / CLUSTER), int(gridDim.x / CLUSTER)};
-  work.row_units = (args.rows + UNIT_ROWS - 1) / UNIT_ROWS;
+  work.row_units = P.head ? (args.batches + T.paired) >> T.paired : (args.rows + UNIT_ROWS - 1) / UNIT_ROWS;
   work.whole = work.units = work.tiles = work.row_units * column_tiles(args) * (P.batched ? args.batches : PHASES);
   work.pieces = 1;
   work.backwards = args.backwards != 0;
@@ -84,8 +84,8 @@ DEVICE Unit unit_at(const Arguments &args, const Work &work, int index) {
     across = band * P.band + within % band_width;
   }
   if (P.across > 1) across = work.rank;
-  unit.row = (T.paired ? down * 2 + work.rank : down) * (P.rows / LINES);
-  unit.column = (PHASES > 1 ? across % column_tiles(args) : across) * RESULT_COLUMNS;
+  unit.row = (T.paired ? down * 2 + work.rank : down) * (P.head ? args.sequence : P.rows / LINES);
+  unit.column = (PHASES > 1 ? across % column_tiles(args) : across) * (P.head ? P.head_stride : RESULT_COLUMNS);
   // Uneven phases are shuffled, or else some blocks could get all the long ones.
   if (PHASES > 1) unit.part = (across / column_tiles(args) + (UNEVEN ? down * 0x9E3779B1u >> 16 : 0)) % PHASES;
 
@@ -96,7 +96,17 @@ DEVICE Unit unit_at(const Arguments &args, const Work &work, int index) {
   return unit;
 }
 
-// ---- From a tile's rows to the result's ----
+// ---- From a tile's rows and columns to the result's ----
+
+// Where a tile of heads has each section, from the unit's column on.
+DEVICE constexpr int section_start(int section) {
+  return section == 0 ? P.head_starts[0] : section == 1 ? P.head_starts[1] : P.head_starts[2];
+}
+
+DEVICE int result_column(int chunk) {
+  const int column = chunk_column(chunk), section = P.head ? 3 * column / T.columns : 0;
+  return section_start(section) + column - section * P.head;
+}
 
 DEVICE Pixel output_pixel(const Arguments &args, int place, u32 part) {
   const GemmSegment s = P.first;
@@ -108,6 +118,7 @@ DEVICE Pixel output_pixel(const Arguments &args, int place, u32 part) {
 }
 
 DEVICE bool has_result(const Arguments &args, int place, int part) {
+  if (P.full_tiles) return true;
   if (!P.transposed) return place < args.rows && (!P.strip_gap || (u32)place % args.width < args.width - P.strip_gap);
   const Pixel at = output_pixel(args, place, part);
   return place < args.rows && at.x < args.out_width && at.y < args.out_height && at.z < args.out_depth;
