@@ -70,6 +70,13 @@ def test_masks_are_computed_in_the_kernel(gpu: Ferrule, rng: np.random.Generator
     check_case(gpu, rng, (QUICK | THOROUGH)[case])
 
 
+@pytest.mark.parametrize("kind", [TF32, pytest.param(AMPERE, marks=pytest.mark.slow)], ids=lambda kind: kind[2])
+def test_teams_share_the_keys_of_few_queries(gpu: Ferrule, rng: np.random.Generator, kind: Kind) -> None:
+    feed = attention_feed(rng, ["padding", "causal"], 1, 20, 200, 12, 20)
+    report = attention_kernels(gpu, kind, attention_model(rng, feed), [feed], "--level", 0)
+    assert all("teams" in kernel["configuration"] for kernel in report["kernels"] if kernel["tactic"] == kind[0])
+
+
 @pytest.mark.parametrize(
     "kind", [HOPPER, *(pytest.param(kind, marks=pytest.mark.slow) for kind in (TF32, EXACT))], ids=lambda kind: kind[0]
 )

@@ -15,7 +15,7 @@ enum {
 
 // The knobs of a Configuration.
 typedef struct Blocking {
-  int warps, tiles, keys, stages, slices, parts;
+  int warps, tiles, keys, stages, slices, parts, further_teams;
 } Blocking;
 
 typedef struct Tiling {
@@ -59,52 +59,67 @@ static Tiling tiling_of(const Backend *backend, const Group *group, Blocking b) 
                .element_bytes = element_bytes(group),
                .exact = group->tactic == &simt_attention_tactic,
                .parts = b.parts,
-               .stages = b.stages},
+               .stages = b.stages,
+               .teams = 1 + b.further_teams},
               {0}};
   t.shared = mma_attention_shared(t.a, t.p);
   const int registers =
       b.tiles * (b.keys / 2 + t.a.columns / 2 + mask_elements(group, b.keys) + TILE_REGISTERS) + SPARE_REGISTERS;
   if (registers <= MOST_THREAD_REGISTERS)
-    t.p.occupancy = (int)min_i64(max_i64(PROCESSOR_REGISTERS / 32 / (round_up(registers, 8) * b.warps), 1),
+    t.p.occupancy = (int)min_i64(PROCESSOR_REGISTERS / 32 / (round_up(registers, 8) * b.warps * t.p.teams),
                                  target_blocks_that_fit(&backend->target, t.shared.bytes));
   return t;
 }
 
 // The constants are estimates, in clock cycles of one multiprocessor.
 static double estimate(const Backend *backend, const Group *group, const Tiling *t, const AttentionExtents *extents) {
-  const double start = 2000, per_tile = 100, wait = t->p.stages > 1 ? 100 : 700, softmax_per_key = 4;
+  const double start = 2000, per_tile = 100, wait = t->p.stages > 1 ? 100 : 700, softmax_per_key = 4, per_team = 150;
   const double product_bytes_per_cycle = t->p.exact ? 8 : 40, read_bytes_per_cycle = t->p.exact ? 10 : 40;
   const double copied_bytes_per_cycle = 100, cycles_per_microsecond = 1750;
 
   const int queries = queries_of(&t->p), keys = t->a.keys, key_bytes = t->shared.part_bytes * t->p.parts;
   const int head_bytes = key_bytes + t->a.columns * t->p.element_bytes;
-  const double steps = attention_steps(extents, &t->a, queries);
+  const double teams = t->p.teams, key_blocks = attention_steps(extents, &t->a, queries);
+  const double steps = teams > 1 ? ceil(key_blocks / teams) : key_blocks;
   const int64_t tiles = extents->heads * ceil_div(extents->queries, queries) * ceil_div(t->a.width, t->a.columns);
   const double blocks = (double)ceil_div(tiles, backend->target.processors);
   const double warps = (double)min_i64(t->p.warps, ceil_div(extents->queries, 16ll * t->p.tiles));
   const double tile_step = keys * (head_bytes / product_bytes_per_cycle + softmax_per_key) + per_tile +
                            mask_elements(group, keys) * mask_instructions(group);
-  const double warp_step = t->p.tiles * tile_step + keys * head_bytes / read_bytes_per_cycle;
   const double copied = (double)keys * head_bytes + (t->p.parts > 1 ? (double)queries * key_bytes : 0);
-  const double step = warp_step * warps / 4 + copied / copied_bytes_per_cycle;
-  const double alone = start + steps * (fmax(step, warp_step) * 1.5 + t->p.parts * wait);
+  const double per_chunk = t->p.element_bytes == 4 && !t->p.exact ? 22 : 11; // for a thread to copy it, and to round it
+  const double warp_step =
+      t->p.tiles * tile_step + keys * head_bytes / read_bytes_per_cycle + copied / 16 / (32 * t->p.warps) * per_chunk;
+  const double team_step = warp_step * warps / 4 + copied / copied_bytes_per_cycle, step = teams * team_step;
+  // A team waits for a third of its time, in which others can work.
+  const double alone =
+      start + (teams - 1) * per_team + steps * (fmax(fmax(team_step, warp_step) * 1.5, step) + t->p.parts * wait);
   return 2 + hypot(blocks * steps * step, ceil(blocks / t->p.occupancy) * alone) / cycles_per_microsecond;
+}
+
+// Teams pay where each has keys, and the queries alone would leave the schedulers with under two warps each.
+static bool has_work_for_teams(const Backend *backend, const AttentionExtents *extents, Blocking b) {
+  return b.parts == 1 && b.tiles == 1 && b.warps <= 4 && extents->keys > (int64_t)b.further_teams * b.keys &&
+         extents->heads * ceil_div(extents->queries, 16) * b.slices < 8ll * backend->target.processors;
 }
 
 static void list_blockings(Backend *backend, const Group *group, const AttentionExtents *extents, int slices, int parts,
                            Candidates *candidates) {
-  static const int rows[][2] = {{2, 1}, {4, 1}, {8, 1}, {4, 2}}, key_counts[] = {16, 32, 64, 80, 112, 128};
+  static const int rows[][2] = {{1, 1}, {2, 1}, {4, 1}, {8, 1}, {4, 2}}, key_counts[] = {16, 32, 64, 80, 112, 128},
+                   team_counts[] = {1, 2, 4};
   const int64_t most_keys = size_upper_bound(group->anchor->inputs[ATTENTION_KEYS]->shape.dims[2]);
   for (int r = 0; r < COUNT_OF(rows); ++r)
-    for (int i = 0; i < 2 * COUNT_OF(key_counts); ++i) {
-      const Blocking b = {rows[r][0], rows[r][1], key_counts[i / 2], 1 + i % 2, slices, parts};
+    for (int n = 0; n < 2 * COUNT_OF(key_counts) * COUNT_OF(team_counts); ++n) {
+      const int i = n % (2 * COUNT_OF(key_counts)), teams = team_counts[n / (2 * COUNT_OF(key_counts))];
+      const Blocking b = {rows[r][0], rows[r][1], key_counts[i / 2], 1 + i % 2, slices, parts, teams - 1};
+      if (teams > 1 ? !has_work_for_teams(backend, extents, b) : b.warps == 1) continue;
       const Tiling t = tiling_of(backend, group, b);
-      const bool wants_stages = parts > 1 || (backend->target.async_copies && most_keys > b.keys);
+      const bool wants_stages = parts > 1 || (backend->target.async_copies && most_keys > (int64_t)teams * b.keys);
       if (!t.p.occupancy || (b.stages > 1 ? !wants_stages : parts > 1) ||
           (i >= 2 && most_keys <= key_counts[i / 2 - 1]))
         continue;
       vec_push(backend->arena, &candidates->list,
-               (Candidate){.configuration = {{b.warps, b.tiles, b.keys, b.stages, slices, parts}},
+               (Candidate){.configuration = {{b.warps, b.tiles, b.keys, b.stages, slices, parts, b.further_teams}},
                            .microseconds = estimate(backend, group, &t, extents)});
     }
 }
@@ -145,11 +160,12 @@ static void emit(Backend *backend, Block *block, const Group *group, const Confi
   text_printf(&k->code, "#define tensor_product mma_%s\n#include \"mma_attention.cuh\"\n", t.p.exact ? "f16" : format);
 
   k->launch.grid[0] = attention_tiles(group, &t.a, queries_of(&t.p));
-  k->launch.threads = 32 * b.warps;
+  k->launch.threads = 32 * b.warps * t.p.teams;
   k->launch.shared_bytes = t.shared.bytes;
   Text text = {.arena = backend->arena};
   text_printf(&text, "%s %d queries by %d keys, %d warps, %d stages, %d per SM", format, queries_of(&t.p), b.keys,
               b.warps, b.stages, t.p.occupancy);
+  if (t.p.teams > 1) text_printf(&text, ", keys shared by %d teams", t.p.teams);
   if (b.slices > 1) text_printf(&text, ", %d columns", t.a.columns);
   if (b.parts > 1) text_printf(&text, ", depth in %d parts", b.parts);
   kernel_finish(k, block, group_label(backend, group, text_string(&text)));

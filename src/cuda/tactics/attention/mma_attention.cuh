@@ -5,21 +5,30 @@
 // part of the queries and of the keys, and a block's values arrive while its scores are summed. A head that is too wide
 // for the registers is shared between thread blocks, each of which computes the scores.
 //
+// A layer with too few queries to fill the card has several teams of warps in a block. In each step every team takes
+// one block of keys, into shared memory of its own. At the end the first team adds up their results, in order.
+//
 // Barriers. Each step starts with a wait for the thread's copies and a __syncthreads. That also shows that every warp
-// has left the step before, whose stage can then be refilled. With one stage, a second __syncthreads ends the step.
+// has left the step before, whose stage can then be refilled. With one stage, a second __syncthreads ends the step. A
+// team that has run out of keys still comes to these barriers, and to the two round the exchange of results.
 #include "attention.cuh"
 #include "chunks.cuh"
 
 constexpr MmaAttentionShared SHARED = mma_attention_shared(A, P);
-constexpr int QUERIES = 16 * P.tiles * P.warps, THREADS = 32 * P.warps;
+constexpr int QUERIES = 16 * P.tiles * P.warps, THREADS = 32 * P.warps; // of a team
+constexpr int BLOCK_THREADS = P.teams * THREADS;
 constexpr bool IN_TF32 = P.element_bytes == 4 && !P.exact;
 constexpr Weighing WEIGHING = {0.f, false, 0, true};
 static_assert(P.parts == 1 || P.stages == 2, "one part is multiplied while the next arrives");
+static_assert(P.parts == 1 || P.teams == 1, "teams hold whole heads");
 static_assert(!P.exact || P.element_bytes == 4, "exact products read float32");
 static_assert(SLICES == 1 || A.columns * P.element_bytes % 16 == 0, "a slice starts with a chunk");
 
 typedef f32 Scores[P.tiles][SCORES];
 typedef f32 Sums[P.tiles][SUMS];
+
+DEVICE u32 own_team() { return P.teams > 1 ? threadIdx.x / THREADS : 0; }
+DEVICE u32 own_thread() { return P.teams > 1 ? threadIdx.x % THREADS : threadIdx.x; }
 
 // ---- Copies ----
 
@@ -27,9 +36,9 @@ struct Share {
   int row, chunk;
 };
 
-// The thread's chunk in one turn of the block. Where a turn takes whole rows, only the row moves, by a constant.
+// The thread's chunk in one turn of its team. Where a turn takes whole rows, only the row moves, by a constant.
 template <int CHUNKS> DEVICE Share share_of(int turn) {
-  const u32 within = turn * (THREADS % CHUNKS) + threadIdx.x;
+  const u32 within = turn * (THREADS % CHUNKS) + own_thread();
   return {int(turn * (THREADS / CHUNKS) + within / CHUNKS), int(within % CHUNKS)};
 }
 
@@ -76,9 +85,14 @@ template <int PITCH> DEVICE void round_rows(u32 rows) {
   }
 }
 
-DEVICE u32 queries_of(u32 step) { return SHARED.queries + (P.parts > 1 ? step % 2 : 0) * SHARED.query_bytes; }
-DEVICE u32 keys_of(u32 step) { return SHARED.keys + step % P.stages * SHARED.key_bytes; }
-DEVICE u32 values_of(u32 step) { return SHARED.values + (P.parts > 1 ? 0 : step % P.stages) * SHARED.value_bytes; }
+DEVICE u32 region() { return own_team() * SHARED.team_bytes; }
+DEVICE u32 queries_of(u32 step) {
+  return region() + SHARED.queries + (P.parts > 1 ? step % 2 : 0) * SHARED.query_bytes;
+}
+DEVICE u32 keys_of(u32 step) { return region() + SHARED.keys + step % P.stages * SHARED.key_bytes; }
+DEVICE u32 values_of(u32 step) {
+  return region() + SHARED.values + (P.parts > 1 ? 0 : step % P.stages) * SHARED.value_bytes;
+}
 
 // Where a tile's operands start.
 struct Operands {
@@ -131,7 +145,7 @@ DEVICE void load_queries(u32 (&words)[4], u32 place) {
 
 DEVICE void add_scores(Scores &scores, u32 queries, u32 keys) {
   const u32 lane = threadIdx.x % 32;
-  queries += (threadIdx.x / 32 * 16 * P.tiles + lane % 16) * SHARED.key_pitch + lane / 16 * 16;
+  queries += (own_thread() / 32 * 16 * P.tiles + lane % 16) * SHARED.key_pitch + lane / 16 * 16;
   keys += (lane % 8 + lane / 16 * 8) * SHARED.key_pitch + lane / 8 % 2 * 16;
 #pragma unroll
   for (int byte = 0; byte < SHARED.part_bytes; byte += 32) {
@@ -188,7 +202,7 @@ DEVICE void add_values(Sums &sums, const Scores &weights, u32 values) {
 template <int N> DEVICE Pack<f32, N> floats_at(u32 place) { return *(const Pack<f32, N> *)(dynamic_shared() + place); }
 
 DEVICE void add_exact_scores(Scores &scores, u32 queries, u32 keys) {
-  queries += (threadIdx.x / 32 * 16 * P.tiles + threadIdx.x % 32 / 4) * SHARED.key_pitch;
+  queries += (own_thread() / 32 * 16 * P.tiles + threadIdx.x % 32 / 4) * SHARED.key_pitch;
   keys += threadIdx.x % 4 * 2 * SHARED.key_pitch;
 #pragma unroll 1
   for (int byte = 0; byte < SHARED.part_bytes; byte += 16) {
@@ -231,33 +245,87 @@ DEVICE void add_exact_values(Sums &sums, const Scores &weights, u32 values) {
   }
 }
 
-KERNEL(THREADS, P.occupancy) {
+// ---- Teams ----
+
+// A team's block of keys in one step, if it has one.
+struct Turn {
+  KeyBlock block;
+  bool own;
+};
+
+DEVICE Turn take_turn(KeyWalk<QUERIES> &walk) {
+  Turn turn = {};
+#pragma unroll 1
+  for (u32 team = 0; team < P.teams && !walk.done(); ++team) {
+    const KeyBlock block = walk.take();
+    if (team == own_team()) turn = {block, true};
+  }
+  turn.own |= P.teams == 1;
+  return turn;
+}
+
+DEVICE f32 &result_of(int team, int tile, int i) {
+  return ((f32 *)(dynamic_shared() + team * SHARED.team_bytes))[(tile * (SUMS + 4) + i) * THREADS + own_thread()];
+}
+
+// Leaves the results over all keys with the first team.
+DEVICE void add_up_teams(Sums &sums, Row (&rows)[P.tiles][2]) {
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; own_team() && i < P.tiles * (SUMS + 4); ++i) {
+    const int m = i / (SUMS + 4), n = i % (SUMS + 4);
+    result_of(own_team(), m, n) = n < SUMS       ? sums[m][n]
+                                  : n < SUMS + 2 ? rows[m][n % 2].reference
+                                                 : rows[m][n % 2].total;
+  }
+  __syncthreads();
+#pragma unroll 1
+  for (int team = 1; !own_team() && team < P.teams; ++team)
+#pragma unroll
+    for (int i = 0; i < 2 * P.tiles; ++i) {
+      const int m = i / 2, r = i % 2;
+      Row &row = rows[m][r];
+      const f32 mine = row.reference, theirs = result_of(team, m, SUMS + r);
+      row.reference = fmaxf(mine, theirs);
+      const f32 my_fade = fast_exp2((mine - row.base()) * LOG2_E),
+                their_fade = fast_exp2((theirs - row.base()) * LOG2_E);
+      row.total = row.total * my_fade + result_of(team, m, SUMS + 2 + r) * their_fade;
+#pragma unroll
+      for (int n = 0; n < SUMS / 2; ++n) {
+        f32 &sum = sums[m][element_at(r, n)];
+        sum = sum * my_fade + result_of(team, m, element_at(r, n)) * their_fade;
+      }
+    }
+}
+
+KERNEL(BLOCK_THREADS, P.occupancy) {
   const Tile tile = tile_of_block(args, QUERIES);
   const Operands from = operands_of(args, tile);
-  const int warp_query = tile.first_query + threadIdx.x / 32 * 16 * P.tiles, query = warp_query + threadIdx.x % 32 / 4;
+  const int warp_query = tile.first_query + own_thread() / 32 * 16 * P.tiles, query = warp_query + threadIdx.x % 32 / 4;
   const bool has_queries = warp_query < args.queries;
   await_predecessors();
   const Band band = band_of(args, tile.batch);
-  // The first block is seldom hidden, so its copy need not wait for the mask's summary.
+  // The first blocks are seldom hidden, so their copies need not wait for the mask's summary.
   const KeyRange range = key_range(band, tile.first_query, min(QUERIES, args.queries - tile.first_query));
-  if (range.count) copy_step(args, from, tile, band, 0, range.start, 0);
+  const int likely_key = range.start + own_team() * A.keys;
+  if ((int)own_team() < range.count) copy_step(args, from, tile, band, 0, likely_key, 0);
   KeyWalk<QUERIES> walk(args, tile);
   bool more = !walk.done();
-  KeyBlock next = {};
-  if (more) next = walk.take();
-  if (A.summarised && (!more || next.key != range.start)) {
+  Turn next = take_turn(walk);
+  if (A.summarised && (!more || next.block.key != likely_key)) {
     await_own_copies();
-    if (more) copy_step(args, from, tile, band, 0, next.key, 0);
+    if (more && next.own) copy_step(args, from, tile, band, 0, next.block.key, 0);
   }
 
   Sums sums = {};
   Row rows[P.tiles][2];
 #pragma unroll 1
   for (u32 step = 0; more;) {
-    const KeyBlock block = next;
-    more = !block.last;
-    if (more) next = walk.take();
-    const bool masked = A.masked && !block.clear;
+    const auto [block, own] = next;
+    const bool works = has_queries && own;
+    more = !walk.done();
+    next = take_turn(walk);
+    const bool masked = A.masked && own && !block.clear;
     Mask masks[P.tiles];
 #pragma unroll
     for (int m = 0; m < P.tiles; ++m)
@@ -266,16 +334,16 @@ KERNEL(THREADS, P.occupancy) {
 #pragma unroll 1
     for (int part = 0; part < P.parts; ++part, ++step) {
       await_own_copies();
-      round_rows<SHARED.key_pitch>(keys_of(step));
-      if (part == (P.parts > 1)) round_rows<SHARED.value_pitch>(values_of(step));
+      if (own) round_rows<SHARED.key_pitch>(keys_of(step));
+      if (own && part == (P.parts > 1)) round_rows<SHARED.value_pitch>(values_of(step));
       __syncthreads();
       const bool same_block = part + 1 < P.parts;
-      if (P.stages > 1 && (same_block || more))
-        copy_step(args, from, tile, band, step + 1, same_block ? block.key : next.key, same_block ? part + 1 : 0);
+      if (P.stages > 1 && (same_block || (more && next.own)))
+        copy_step(args, from, tile, band, step + 1, same_block ? block.key : next.block.key, same_block ? part + 1 : 0);
       if (P.parts > 1 && part == 0) copy_values(args, from, tile, band, step, block.key);
-      if (has_queries) (P.exact ? add_exact_scores : add_scores)(scores, queries_of(step), keys_of(step));
+      if (works) (P.exact ? add_exact_scores : add_scores)(scores, queries_of(step), keys_of(step));
     }
-    if (has_queries) {
+    if (works) {
 #pragma unroll
       for (int m = 0; m < P.tiles; ++m) {
         const f32 factor = cap_scores(scores[m]);
@@ -287,8 +355,13 @@ KERNEL(THREADS, P.occupancy) {
       }
       (P.exact ? add_exact_values : add_values)(sums, scores, values_of(step - 1));
     }
-    if (P.stages == 1 && more) __syncthreads(), copy_step(args, from, tile, band, step, next.key, 0);
+    if (P.stages == 1 && more) {
+      __syncthreads();
+      if (next.own) copy_step(args, from, tile, band, step, next.block.key, 0);
+    }
   }
+  if (P.teams > 1) add_up_teams(sums, rows);
+  if (own_team()) return;
 #pragma unroll
   for (int r = 0; r < 2 * P.tiles; ++r) {
     const Row row = rows[r / 2][r % 2];
