@@ -118,6 +118,7 @@ KERNEL(P.threads, P.occupancy) {
     sum_pipelined(args, tile, lane, source, copier, sums);
   else
     sum_in_steps(args, tile, lane, source, copier, sums);
+  release_successors();
   if constexpr (T.split > 0)
     if (args.pieces > 1 && !gather_pieces(args, tile, sums)) return;
   if constexpr (T.direct)
