@@ -10,7 +10,7 @@
 // Two engines' times must differ by this factor to count as different.
 #define MEASURABLE 1.02
 // Trial engines are tuned briefly. If their times differ by less than this factor, full tuning might reverse them.
-#define BEYOND_DOUBT 1.08
+#define BEYOND_DOUBT 1.05
 // A layer's measured gain counts as at least this share of its estimate, because its own time does not show what an
 // 8-bit input saves the kernel that writes that input.
 #define LEAST_OF_ESTIMATE 0.2
@@ -109,28 +109,63 @@ static Clocked clock_mix(const Calibrator *c, bool narrow, Care care) {
   return clocked;
 }
 
-// Widens the sites whose layers were no faster in 8 bits, if the engine then is. Returns its time.
-static double drop_losers(Calibrator *c, const Clocked *wide, const Clocked *narrow) {
-  Format *before = arena_new(c->arena, Format, c->sites.count);
+// Widens the sites whose layers were no faster in 8 bits. Returns false, and does nothing, if they lost too little.
+static bool drop_losers(Calibrator *c, const Clocked *wide, const Clocked *narrow) {
+  Vec(int) losers = {0};
   double loss = 0;
   for (int i = 0; i < c->sites.count; ++i) {
-    Site *site = &c->sites.items[i];
-    before[i] = site->format;
-    if (site->format == FORMAT_WIDE || narrow->sites[i] < MEASURABLE * wide->sites[i]) continue;
+    if (c->sites.items[i].format == FORMAT_WIDE || narrow->sites[i] < MEASURABLE * wide->sites[i]) continue;
     loss += narrow->sites[i] - wide->sites[i];
-    site->format = FORMAT_WIDE;
+    vec_push(c->arena, &losers, i);
   }
-  const bool promising = loss > (MEASURABLE - 1) * narrow->total;
-  const double total = !promising ? INFINITY : count_narrow(c) ? clock_mix(c, true, BRIEF).total : wide->total;
-  for (int i = 0; i < c->sites.count; ++i) {
-    Site *site = &c->sites.items[i];
-    if (!(total < narrow->total))
-      site->format = before[i];
-    else if (site->format != before[i])
-      site->reason = arena_printf(c->arena, "8 bits gain nothing: it took %.3g us in them, and %.3g us in FP16",
-                                  narrow->sites[i], wide->sites[i]);
+  if (!(loss > (MEASURABLE - 1) * narrow->total)) return false;
+  vec_each (i, &losers) {
+    c->sites.items[*i].format = FORMAT_WIDE;
+    c->sites.items[*i].reason =
+        arena_printf(c->arena, "8 bits gain nothing: it took %.3g us in them, and %.3g us in FP16", narrow->sites[*i],
+                     wide->sites[*i]);
   }
-  return total < narrow->total ? total : narrow->total;
+  return true;
+}
+
+// The state of all the sites, and what came of it.
+typedef struct Mix {
+  Site *sites;
+  double error, total;
+  bool by_budget; // no site is left in 8 bits, and the budget took the last
+} Mix;
+
+static Site *copy_sites(const Calibrator *c) {
+  return arena_copy(c->arena, c->sites.items, (size_t)c->sites.count * sizeof(Site));
+}
+
+static void restore_sites(Calibrator *c, const Site *sites) {
+  memcpy(c->sites.items, sites, (size_t)c->sites.count * sizeof(Site));
+}
+
+// Meets the budget, and times what is left. `narrow` has the time with `all` the sites in 8 bits.
+static Mix settle(Calibrator *c, double budget, const Clocked *wide, const Clocked *narrow, int all) {
+  const int before = count_narrow(c);
+  const double error = meet_budget(c, budget);
+  const int left = count_narrow(c);
+  const double total = left == all ? narrow->total : left ? clock_mix(c, true, BRIEF).total : wide->total;
+  return (Mix){copy_sites(c), error, total, before && !left};
+}
+
+// A layer's own time does not show what its format saves its neighbours, so dropping the losers may not pay.
+static Mix find_mix(Calibrator *c, double budget, const Clocked *wide, const Clocked *narrow) {
+  const Site *untouched = copy_sites(c);
+  const int all = count_narrow(c);
+  Mix best = {copy_sites(c), 0, INFINITY, false};
+  if (drop_losers(c, wide, narrow)) best = settle(c, budget, wide, narrow, all);
+  if (narrow->total < wide->total && !(best.total < narrow->total)) {
+    restore_sites(c, untouched);
+    const Mix other = settle(c, budget, wide, narrow, all);
+    if (!(best.total < other.total)) best = other;
+  }
+  restore_sites(c, best.sites);
+  if (isinf(best.total)) best.total = narrow->total;
+  return best;
 }
 
 double choose_fastest(Calibrator *c, double budget, Calibration *result) {
@@ -141,10 +176,8 @@ double choose_fastest(Calibrator *c, double budget, Calibration *result) {
     Site *site = &c->sites.items[i];
     site->gain_us = fmax(wide.sites[i] - narrow.sites[i], LEAST_OF_ESTIMATE * site->gain_us);
   }
-  double total = drop_losers(c, &wide, &narrow), error = 0;
-  const int timed = count_narrow(c);
-  if (total < wide.total) error = meet_budget(c, budget);
-  if (count_narrow(c) != timed) total = count_narrow(c) ? clock_mix(c, true, BRIEF).total : wide.total;
+  const Mix mix = find_mix(c, budget, &wide, &narrow);
+  double total = mix.total;
   if (total < wide.total && BEYOND_DOUBT * total > wide.total) {
     wide = clock_mix(c, false, THOROUGH);
     total = clock_mix(c, true, THOROUGH).total;
@@ -152,17 +185,18 @@ double choose_fastest(Calibrator *c, double budget, Calibration *result) {
   result->fp16_us = result->chosen_us = wide.total;
   if (MEASURABLE * total < wide.total) {
     result->chosen_us = total;
-    return error;
+    return mix.error;
   }
-  const char *reason =
-      arena_printf(c->arena, "8 bits gain nothing: a run took %.4g us with them%s, and %.4g us in FP16",
-                   count_narrow(c) ? total : narrow.total,
-                   count_narrow(c) < timed && count_narrow(c) ? " within the budget" : "", wide.total);
-  const bool by_budget = timed && !count_narrow(c);
+  bool cut = false;
+  vec_each (site, &c->sites) cut |= site->over_budget;
+  const char *reason = arena_printf(
+      c->arena, "8 bits gain nothing: a run took %.4g us with them%s, and %.4g us in FP16",
+      count_narrow(c) ? total : narrow.total, cut && count_narrow(c) ? " within the budget" : "", wide.total);
   vec_each (site, &c->sites) {
     if (site->format != FORMAT_WIDE) site->reason = reason;
     site->format = FORMAT_WIDE;
   }
-  if (!by_budget) report_log(c->request->reporter, FERRULE_LOG_INFO, "precision 'best' chose FP16, since %s", reason);
+  if (!mix.by_budget)
+    report_log(c->request->reporter, FERRULE_LOG_INFO, "precision 'best' chose FP16, since %s", reason);
   return 0;
 }
