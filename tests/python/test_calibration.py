@@ -108,7 +108,8 @@ def test_encoder_in_fp8(gpu: Ferrule, rng: Random, tmp_path: Path) -> None:
     assert list(reasons(report).values()) == ["with heads this small or keys this few, FP16 attention is faster"]
     narrow = narrow_kernels(report)
     assert {"q", "k", "v"} <= set(narrow[0]["nodes"])
-    assert len(report["kernels"]) == len(narrow) + 2, "beside those, only the norm and attention"
+    apart = narrow[0]["tactic"] != "hopper_self_attention"
+    assert len(report["kernels"]) == len(narrow) + 1 + apart, "beside those, only the norm and attention"
     feed = {"x": normal(rng, 2, 16, 64)}
     assert spread_error(gpu.run(engine, feed)[0], onnxruntime_outputs(model, feed)[0]) < 0.06
 

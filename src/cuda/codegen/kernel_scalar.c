@@ -49,6 +49,8 @@ const char *kernel_scalar(KernelWriter *k, ScalarOp op, DType type, const char *
 
 const char *kernel_cast(KernelWriter *k, DType from, DType to, const char *operand) {
   if (from == to) return operand;
+  if (from == DTYPE_F8_E4M3FN && target_multiplies(&k->backend->target, from))
+    return kernel_cast(k, DTYPE_F16, to, kernel_text(k, "(f16)widen_e4m3fn(%s)", operand));
   if (dtype_is_storage_only(from))
     return kernel_cast(k, dtype_info(from)->widened, to, kernel_text(k, "%s_decode(%s)", device_type(from), operand));
   if (dtype_is_storage_only(to))

@@ -104,7 +104,6 @@ static bool find_resources(const Backend *backend, const Group *parts, const Til
   p->prefetch = loaded ? (int)ceil_div(PREFETCHED_BYTES, (int64_t)p->rows * t->occupancy * chunks * loaded * 8) : 0;
   r->chain.table_words[0] = table_words(&parts[0], p->width);
   r->chain.table_words[1] = table_words(&parts[1], r->chain.width);
-  r->chain.early = loaded && r->chain.table_words[0];
   return make_room(room, r) && gemm_share_registers(held - 16, p) >= held + WORKING_REGISTERS &&
          gemm_can_start(p, (int)max_i64(t->columns, r->chain.tile));
 }

@@ -10,8 +10,8 @@
 // end. Its rows are fetched once, with all their K, into one of `row_sets` places. The weights go through a ring, in
 // parts: for each round, the leader's and then the follower's. If the ring holds them all, they stay.
 //
-// Loads from global memory return in order, so an epilogue that reads scales from there would wait behind the next
-// round's residual. Where the scales are weights, they are therefore kept in tables in shared memory.
+// Loads from global memory return in order, so an epilogue that read scales from there would wait behind the
+// residual. Where the scales are weights, they are therefore kept in tables in shared memory.
 //
 // The barrier protocol.
 // - full[s] and rows_full[set]: the producer arrives, expecting the bytes, and the copies complete them. Weights that
@@ -257,14 +257,9 @@ DEVICE void consume(const Arguments &args, SharedMemory shared, int units, int g
             swizzled_tile<P.step_bytes>(shared.stage(stage) + step * TILE_WEIGHT_BYTES) + 2 * slice, i || P.has_bias);
       }
       wgmma_commit();
-      const bool is_last = round == SHARED.rounds - 1;
-      const int next_unit = is_last ? unit + gridDim.x : unit, next_round = is_last ? 0 : round + 1;
-      EpilogueLoaded own[CHUNKS];
-#pragma unroll
-      for (int c = 0; c < CHUNKS; ++c) own[c] = loaded[c];
-      if (CHAIN.early) fetch(next_unit, next_round);
       wgmma_wait<0>();
       pin_all(sums[0]), pin_all(operands);
+      const bool is_last = round == SHARED.rounds - 1;
       if (round) release_part(shared, follower_stage);
       release_part(shared, stage);
       if (is_last && threadIdx.x % 32 == 0) barrier_arrive(shared.rows_empty(set.stage));
@@ -280,12 +275,12 @@ DEVICE void consume(const Arguments &args, SharedMemory shared, int units, int g
         for (int i = 0; i < P.width; ++i) results[i] = sum_at(sums, c, i);
         Pack<u32, 4> words = {};
         if (is_inside(row, column, c))
-          words = epilogue_finish(args, row + chunk_row(c), place, results, own[c], common).words;
+          words = epilogue_finish(args, row + chunk_row(c), place, results, loaded[c], common).words;
 #pragma unroll
         for (int w = 0; w < 4; ++w) operands[c / 2 * 8 + 2 * w + c % 2] = follower_operand(words.at[w]);
       }
-      if (P.has_bias) restart(next_round);
-      if (!CHAIN.early) fetch(next_unit, next_round);
+      if (P.has_bias) restart(is_last ? 0 : round + 1);
+      fetch(is_last ? unit + gridDim.x : unit, is_last ? 0 : round + 1);
       follower_stage = take_part(shared, at);
       follow(follower_sums, operands, shared.stage(follower_stage), column);
     }

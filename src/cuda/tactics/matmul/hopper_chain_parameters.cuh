@@ -5,7 +5,6 @@ typedef struct ChainParameters {
   int row_sets; // places for a unit's rows
   // A vector's constants in 16-byte words, for the leader and the follower, if they wait in a table; otherwise zeros.
   int table_words[2];
-  int early; // the leader's epilogue has its operands fetched a whole round ahead
   // Of the follower:
   int element_bytes, has_bias;
   int columns, padded_columns; // of the product, and of its packed weights

@@ -59,6 +59,8 @@ struct SharedMemory {
 
 #include "hopper_gemm_additions.cuh"
 
+#include "hopper_gemm_kept.cuh"
+
 DEVICE void set_up(const Arguments &args, SharedMemory shared) {
   if (threadIdx.x == CONSUMERS) prefetch_maps(args);
   if (threadIdx.x < P.stages) {
@@ -287,6 +289,7 @@ DEVICE void consume(const Arguments &args, SharedMemory shared, const Work &work
   addition.start(args, shared);
   Position at;
   if (T.turns) at.skip(group * steps_of(args, 0));
+  Kept kept(args, work, first_unit, own_row, within);
   for (int index = first_unit; index < work.units; index += stride) {
     const Unit unit = unit_at(args, work, index);
     const int row = unit.row + own_row, steps = unit.end_step - unit.first_step;
@@ -321,12 +324,13 @@ DEVICE void consume(const Arguments &args, SharedMemory shared, const Work &work
       EpilogueShared common;
       GateShared gate_common;
       // Loads return in order, so those that L1 can answer go first.
-      if (has_columns(first_chunk)) epilogue_share(args, column + result_column(first_chunk), common);
+      if (has_columns(first_chunk)) kept.share(args, 0, column + result_column(first_chunk), common);
+      if (P.keeping) kept.advance(args, work, index + stride, loaded);
 #pragma unroll
-      for (int c = 0; c < P.ahead; ++c) fetch(c);
+      for (int c = 0; !P.keeping && c < P.ahead; ++c) fetch(c);
       if (P.prefetch && args.rows > P.streamed_rows) {
         if (P.ahead < RESULT_CHUNKS && index == first_unit) prefetch_unit(args, work, index, own_row);
-        prefetch_unit(args, work, index + stride, own_row);
+        prefetch_unit(args, work, index + (1 + P.keeping) * stride, own_row);
       }
 
       const auto prepare_rows = [&](u32 rows) { addition.prepare_rows(args, shared, rows); };
@@ -347,7 +351,7 @@ DEVICE void consume(const Arguments &args, SharedMemory shared, const Work &work
 #pragma unroll
       for (int c = 0; c < OWN_CHUNKS; ++c) {
         const int chunk = first_chunk + c, place = column + result_column(chunk);
-        if (c && c % THREAD_ROWS == 0 && has_columns(chunk)) epilogue_share(args, place, common);
+        if (c && c % THREAD_ROWS == 0 && has_columns(chunk)) kept.share(args, c, place, common);
         f32 results[P.width], gates[P.width];
 #pragma unroll
         for (int i = 0; i < P.width; ++i) {

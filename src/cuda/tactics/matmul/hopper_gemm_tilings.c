@@ -190,6 +190,11 @@ bool gemm_resources(const Backend *backend, const Group *group, const Tiling *t,
                     epilogue_shared_registers(group, &gemm->epilogue, p->width) - gemm->additions.registers -
                     t->blocks * gemm->additions.block_registers;
   p->ahead = loaded ? (int)max_i64(1, min_i64((sums / p->width >> p->gated) / t->split, spare / loaded)) : 1;
+  const int kept = (t->columns / (4 * p->width) - 1) * epilogue_shared_registers(group, &gemm->epilogue, p->width) +
+                   2 * sums / p->width * loaded;
+  p->keeping = t->resident && p->element_bytes == 1 && !p->transposed && !p->gated && !p->promotion &&
+               !p->slab_columns && gemm_lines(*p) == 1 && spare >= 0 && kept <= spare + p->width;
+  if (p->keeping && loaded) p->ahead = sums / p->width;
   p->prefetch = loaded && t->split == 1 && !gemm->slabs.groups && !p->head;
 
   const GemmShared without_stages = gemm_shared(*p);
