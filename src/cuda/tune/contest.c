@@ -70,6 +70,15 @@ static void prefer_winner_of_model(Problem *problem) {
   }
 }
 
+// How many of the configurations that the contest has already are estimated to be about as good as any for the problem.
+static int count_promising_entries(const Contest *contest, const Problem *problem) {
+  int count = 0;
+  vec_each (c, &problem->candidates.list)
+    count += c->microseconds <= 1.05 * estimate_of(problem) &&
+             table_get(&contest->entries, &c->configuration, sizeof c->configuration);
+  return count;
+}
+
 static void enter(Tuner *tuner, Contests *contests, Problem *problem) {
   if (problem->best || problem->leader || !group_can_run_at(tuner->backend, problem->group, problem->point)) return;
   Contest *contest = table_get_pointer(&contests->by_group, problem->group);
@@ -89,6 +98,9 @@ static void enter(Tuner *tuner, Contests *contests, Problem *problem) {
   const int wanted = shortlist_length(tuner, problem);
   Shortlist shortlist = {.length = contest->problems.count ? (wanted + 2) / 3 : wanted};
   vec_push(tuner->arena, &contest->problems, problem);
+  if (problem->effort < FULL_EFFORT && contest->problems.count > 1 &&
+      count_promising_entries(contest, problem) >= shortlist.length)
+    return;
   vec_each (c, &problem->candidates.list) {
     if (!admits(&shortlist, c) || table_get(&contest->entries, &c->configuration, sizeof c->configuration)) continue;
     const int entry = trial_add(contest->trial, problem->group->tactic->configure ? &c->configuration : NULL);
@@ -245,10 +257,24 @@ static void hold_compiled_contests(void *argument, int ready) {
   contests->seconds += seconds_now() - start;
 }
 
+static double estimate_of_contest(const Contest *contest) {
+  double total = 0;
+  vec_each (problem, &contest->problems) total += estimate_of(*problem);
+  return total;
+}
+
+static int longest_first(const void *left, const void *right) {
+  const Contest *a = *(Contest *const *)left, *b = *(Contest *const *)right;
+  const double lead = estimate_of_contest(a) - estimate_of_contest(b);
+  return lead > 0 ? -1 : lead < 0 ? 1 : a->problems.items[0]->serial - b->problems.items[0]->serial;
+}
+
 static void hold_round(Tuner *tuner, Contests *contests) {
   if (!contests->list.count) return;
   Reporter *reporter = tuner->backend->options->reporter;
-  // The engine's own kernels go first. Left to the end, the slowest of them would compile while other threads idle.
+  // What takes longest goes first, so that threads do not idle at the end: the engine's own kernels, of which a few are
+  // slow to compile, and then the contests that are slow to time.
+  qsort((void *)contests->list.items, (size_t)contests->list.count, sizeof(Contest *), longest_first);
   Vec(KernelSource *) sources = {0};
   vec_each (source, &tuner->backend->sources) vec_push(tuner->arena, &sources, *source);
   vec_each (contest, &contests->list) {

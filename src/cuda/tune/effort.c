@@ -7,7 +7,19 @@
 // The time lost by trying only k candidates falls about as 1/k, so a budget is best spent with k in proportion to the
 // root of a layer's share of the run. One with this share gets the whole shortlist.
 static const double FULL_SHARE = 0.025;
-enum { LEAST_EFFORT = 3 };
+enum { LEAST_EFFORT = 2 };
+
+// A network of very many layers asks a larger share, until its trials at a point number no more than this. Each
+// further point of a range adds about a tenth to those, which counts too.
+typedef struct Budget {
+  int trials;
+  double largest_share;
+} Budget;
+
+// An engine that is built only to be timed, for the choice of a precision, need not be quite as fast as it can be.
+static const Budget usual_budget = {400, 0.1}, budget_for_timing = {200, 0.4};
+// Shapes other than the tuned ones count for this much.
+static const double FURTHER_WEIGHT = 0.25;
 
 // A kernel this long has filled the card many times over.
 static const double SATURATED_MICROSECONDS = 100;
@@ -39,6 +51,19 @@ static void add_share(const Tuner *tuner, const Table *looped, const Series *ser
       table_get_pointer(looped, tuner->backend->pending.items[pending].block) ? 1 : estimate_of(problem) / run;
 }
 
+static int effort_for(double share) { return (int)fmax(ceil(FULL_EFFORT * sqrt(fmin(share, 1))), LEAST_EFFORT); }
+
+// At the default level, where a whole shortlist is about as long as the full effort.
+static int count_trials(const Tuner *tuner, double full_share) {
+  int trials = 0;
+  vec_each (item, &tuner->problems) {
+    const Tactic *tactic = (*item)->group->tactic;
+    if (tactic->configure && (*item)->share > 0)
+      trials += (int)ceil_div(effort_for((*item)->share / full_share), max_i64(tactic->thrift, 1));
+  }
+  return trials;
+}
+
 static void weigh_point(const Tuner *tuner, const Table *looped, int point) {
   const double run = estimate_of_run(tuner, point);
   vec_each (problem, &tuner->problems) (*problem)->share = 0;
@@ -46,11 +71,14 @@ static void weigh_point(const Tuner *tuner, const Table *looped, int point) {
     if (tuner->scheduled[i]) add_share(tuner, looped, tuner->scheduled[i], i, point, run);
   vec_each (offer, &tuner->offers)
     add_share(tuner, looped, *offer, (*offer)->group->parts.items[0].pending, point, run);
-  vec_each (item, &tuner->problems) {
-    Problem *problem = *item;
-    const double effort = ceil(FULL_EFFORT * sqrt(fmin(problem->share / FULL_SHARE, 1)));
-    problem->effort = (int)fmax(fmax(effort, LEAST_EFFORT), problem->effort);
-  }
+  const Budget budget = tuner->backend->options->one_point ? budget_for_timing : usual_budget;
+  const double points = 1 + 0.1 * (tuner->points.list.count - 1);
+  double full_share = FULL_SHARE;
+  while (full_share < budget.largest_share && points * count_trials(tuner, full_share) > budget.trials)
+    full_share = fmin(1.1 * full_share, budget.largest_share);
+  if (!tuner->points.is_tuned.items[point]) full_share /= FURTHER_WEIGHT;
+  vec_each (problem, &tuner->problems)
+    (*problem)->effort = (int)max_i64((*problem)->effort, effort_for((*problem)->share / full_share));
 }
 
 // True if the cost model's favourite for the smaller problem is as good as any for the larger.
