@@ -53,6 +53,7 @@ BATCHES: dict[str, Any] = {
     "scores": ((3, 70, 40), (3, 90, 40), True),
     "values": ((2, 3, 65, 90), (2, 3, 90, 72), False),
     "shared_by_heads": ((2, 2, 2, 64, 24), (2, 2, 1, 33, 24), True),
+    "dealt": ((2, 70, 40), (2, 104, 40), True),
     "one_left": ((1, 130, 200), (2, 200, 136), False),
 }
 

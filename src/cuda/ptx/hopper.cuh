@@ -99,10 +99,18 @@ DEVICE void tma_load(u32 to, const TensorMap &map, u32 barrier, int x, int y, in
   asm volatile(TMA_LOAD(4, "") " [%0], [%1, {%3, %4, %5, %6}], [%2];"
                :: TMA_OPERANDS, "r"(x), "r"(y), "r"(z), "r"(w) : "memory");
 }
+DEVICE void tma_load(u32 to, const TensorMap &map, u32 barrier, int x, int y, int z, int w, int v) {
+  asm volatile(TMA_LOAD(5, "") " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];"
+               :: TMA_OPERANDS, "r"(x), "r"(y), "r"(z), "r"(w), "r"(v) : "memory");
+}
 // To each block of the cluster whose bit is set, as bulk_multicast does.
 DEVICE void tma_multicast(u32 to, const TensorMap &map, u32 barrier, u16 blocks, int x, int y, int z, int w) {
   asm volatile(TMA_LOAD(4, "") ".multicast::cluster [%0], [%1, {%3, %4, %5, %6}], [%2], %7;"
                :: TMA_OPERANDS, "r"(x), "r"(y), "r"(z), "r"(w), "h"(blocks) : "memory");
+}
+DEVICE void tma_multicast(u32 to, const TensorMap &map, u32 barrier, u16 blocks, int x, int y, int z, int w, int v) {
+  asm volatile(TMA_LOAD(5, "") ".multicast::cluster [%0], [%1, {%3, %4, %5, %6, %7}], [%2], %8;"
+               :: TMA_OPERANDS, "r"(x), "r"(y), "r"(z), "r"(w), "r"(v), "h"(blocks) : "memory");
 }
 
 // A run of pixels, starting with the window whose corner is (w, h) in image n, at that offset within each window.

@@ -145,6 +145,15 @@ static TensorMap batch_map(const Gemm *gemm, const Operand *input, const GemmPar
   return map;
 }
 
+// Cuts the columns into runs of the width. A box then has the same pair of every run in a tile.
+static void deal_columns(TensorMap *map, const GemmParameters *p) {
+  for (int i = map->rank++; i > 1; --i)
+    map->extents[i] = map->extents[i - 1], map->strides[i] = map->strides[i - 1], map->box[i] = map->box[i - 1];
+  map->extents[1] = size_of(p->width), map->box[1] = 2;
+  map->extents[2] = size_div(map->extents[2], map->extents[1]), map->box[2] = p->tiling.columns / p->width;
+  map->strides[2] = size_times(map->strides[1], p->width);
+}
+
 // ---- The kernel ----
 
 static void write_maps(KernelWriter *k, const Group *group, const GemmParameters *p) {
@@ -153,8 +162,9 @@ static void write_maps(KernelWriter *k, const Group *group, const GemmParameters
   const int b_rows = p->b_transposed ? p->step_bytes / p->element_bytes : p->tiling.columns >> p->tiling.paired;
   for (int i = 0; i < count; ++i) {
     const Operand *input = &group->inputs.items[i];
-    const TensorMap map = gemm->batched ? batch_map(gemm, input, p, i ? b_rows : p->rows)
-                                        : input_map(gemm, &gemm->sum.products[i], input, p);
+    TensorMap map = gemm->batched ? batch_map(gemm, input, p, i ? b_rows : p->rows)
+                                  : input_map(gemm, &gemm->sum.products[i], input, p);
+    if (i && p->b_dealt) deal_columns(&map, p);
     kernel_tensor_map(k, i ? "second" : "first", &map, ACCESS_READ);
   }
   text_printf(&k->functions, "DEVICE const TensorMap &second_map(const Arguments &args) { return args.%s; }\n\n",

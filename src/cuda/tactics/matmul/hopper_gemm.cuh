@@ -10,8 +10,9 @@
 // - K is one or two segments, each with its own input, so a sum of two convolutions is one GEMM.
 // - In a grouped convolution a tile is a slab of whole groups, which reads its own channels alone.
 // - A transposed convolution is a plain one for each phase: the outputs that leave one residue by the stride.
-// - A `batched` product has an activation for its second operand, which TMA fetches too. Its columns then come in their
-//   natural order, so the four threads of a row trade sums before the epilogue.
+// - A `batched` product has an activation for its second operand, which TMA fetches too. With `b_dealt`, it takes a
+//   pair of every `width` columns at a time. Otherwise they come in their natural order, and the four threads of a row
+//   trade sums before the epilogue.
 // - A `gated` tile has one product in its first half and another of the same input in its second, whose epilogue feeds
 //   the first one's.
 // - A tile of `head`s has the rows of one sequence, and one head from each of three sections of the columns.
@@ -38,6 +39,7 @@
 #include "hopper_gemm_units.cuh"
 
 constexpr GemmShared SHARED = gemm_shared(P);
+constexpr bool TRADES = P.batched && !P.b_dealt;
 static_assert((2 * P.stages + 1) * 8 <= GEMM_BARRIER_BYTES, "");
 static_assert(!P.b_transposed || (P.element_bytes == 2 && P.step_bytes == 128 && T.columns % (64 << T.paired) == 0),
               "wgmma transposes only 16-bit operands, in whole panels");
@@ -129,8 +131,16 @@ DEVICE void load_weights(const Arguments &args, SharedMemory shared, int rank, u
   }
 }
 
+template <class... Place> DEVICE void load_box(const Arguments &args, u32 to, u32 full, Place... place) {
+  if (T.paired)
+    tma_multicast(to, second_map(args), full, 3, place...);
+  else
+    tma_load(to, second_map(args), full, place...);
+}
+
 DEVICE void load_matrices(const Arguments &args, SharedMemory shared, int rank, u32 stage, const Unit &unit, int step) {
-  constexpr int BOX_COLUMNS = P.b_transposed ? 64 : T.columns >> T.paired, BOXES = T.columns / BOX_COLUMNS >> T.paired;
+  constexpr int BOX_COLUMNS = P.b_transposed ? 64 : P.b_dealt ? 2 * T.columns / P.width : T.columns >> T.paired;
+  constexpr int BOXES = T.columns / BOX_COLUMNS >> T.paired;
   const u32 full = shared.full(stage);
   const int k = step * (P.step_bytes / P.element_bytes);
   const int inner = (u32)unit.part % args.inner_batches, outer = (u32)unit.part / args.inner_batches;
@@ -143,10 +153,10 @@ DEVICE void load_matrices(const Arguments &args, SharedMemory shared, int rank, 
     const u32 to = shared.weights(stage, 0) + within * P.step_bytes;
     const int x = P.b_transposed ? column : k, y = P.b_transposed ? k : column;
     const int z = P.b_batch_axes & 1 ? inner : 0, w = P.b_batch_axes & 2 ? outer : 0;
-    if (T.paired)
-      tma_multicast(to, second_map(args), full, 3, x, y, z, w);
+    if (P.b_dealt)
+      load_box(args, to, full, k, within / BOX_COLUMNS * 2, unit.column / P.width, z, w);
     else
-      tma_load(to, second_map(args), full, x, y, z, w);
+      load_box(args, to, full, x, y, z, w);
   }
 }
 
@@ -258,7 +268,7 @@ DEVICE void prefetch_unit(const Arguments &args, const Work &work, int index, in
 // Where the columns of a chunk that end up with this thread start.
 DEVICE int own_column() {
   const int quarter = threadIdx.x % 4;
-  return (P.batched && P.width == 4 ? quarter % 2 * 2 + quarter / 2 : quarter) * P.width;
+  return (TRADES && P.width == 4 ? quarter % 2 * 2 + quarter / 2 : quarter) * P.width;
 }
 
 // In their natural order, a thread has a pair of every 8 columns. Transposing the pairs among the row's four threads
@@ -358,7 +368,7 @@ DEVICE void consume(const Arguments &args, SharedMemory shared, const Work &work
           results[i] = T.split > 1 ? own[c][i] : sum_at(sums, c, i);
           gates[i] = sum_at(sums, c + P.gated * RESULT_CHUNKS, i);
         }
-        if (P.batched) trade_columns(results);
+        if (TRADES) trade_columns(results);
         Packed packed = {};
         if (is_inside(chunk)) {
           repair_columns(args, row_of(chunk), place, results);

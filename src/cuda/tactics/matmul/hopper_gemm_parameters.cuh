@@ -42,6 +42,7 @@ typedef struct GemmParameters {
   // Of two activations: which of the two batch axes each moves along (a bit each, the inner one lowest), and whether
   // the second has its columns innermost.
   int batched, a_batch_axes, b_batch_axes, b_transposed;
+  int b_dealt;                           // TMA orders its columns so that no sums need be traded
   int head, head_stride, head_starts[3]; // see GemmHeads
 
   // ---- What follows from both ----

@@ -120,6 +120,8 @@ GemmParameters gemm_problem(const Backend *backend, const Group *group, const Ti
                           .promotion = gemm_promotion(gemm),
                           .batched = gemm->batched,
                           .b_transposed = gemm->b_transposed,
+                          .b_dealt = gemm->batched && !gemm->b_transposed &&
+                                     size_divides(gemm->columns, size_of(gemm_width(group)), NULL),
                           .rows = 64 * t->blocks * (t->turns ? 1 : t->groups),
                           .strip_taps = strips.taps,
                           .strip_reach = strips.reach,

@@ -91,7 +91,8 @@ typedef Sum Sums[T.blocks][T.columns / 2];
 
 // Chunks go down a thread's rows first, so that neighbouring ones share what the epilogue reads for their columns.
 template <int W = P.width, class S, int N> DEVICE S &sum_at(S (&sums)[T.blocks][N], int chunk, int i) {
-  return sums[chunk % THREAD_ROWS / 2][(chunk / THREAD_ROWS * W + i) / 2 * 4 + chunk % 2 * 2 + i % 2];
+  const int across = chunk / THREAD_ROWS, pair = P.b_dealt ? i / 2 * (2 * N / (4 * W)) + across : (across * W + i) / 2;
+  return sums[chunk % THREAD_ROWS / 2][pair * 4 + chunk % 2 * 2 + i % 2];
 }
 
 DEVICE int chunk_row(int chunk) { return chunk % THREAD_ROWS / (2 * LINES) * 64 + chunk % 2 * 8; }
