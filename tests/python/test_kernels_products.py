@@ -70,6 +70,15 @@ def test_products_of_two_activations(gpu: Ferrule, rng: np.random.Generator, sto
     assert [kernel["tactic"] for kernel in kernels] == ["hopper_gemm"] * len(BATCHES)
 
 
+def test_warpgroups_end_each_of_several_tiles_one_after_another(gpu: Ferrule, rng: np.random.Generator) -> None:
+    feed = {"x": normal(rng, 760, 1030)}
+    weights = {name: normal(rng, 1030, 384, scale=1030**-0.5) for name in ("gate_w", "up_w")}
+    nodes = [helper.make_node("MatMul", ["x", f"{name}_w"], [name]) for name in ("gate", "up")]
+    nodes += [helper.make_node("Sigmoid", ["gate"], ["share"]), helper.make_node("Mul", ["share", "up"], ["y"])]
+    kernels = hopper_kernels(gpu, make_model(nodes, feed, ["y"], weights), [feed], "fp16", "--guard", "off")
+    assert gpu.device == "cuda" or "staggered" in kernels[0]["configuration"]
+
+
 def test_half_precision_inputs_are_read_where_they_lie(gpu: Ferrule, rng: np.random.Generator) -> None:
     feed = {name: normal(rng, 2, 72, 72).astype(np.float16) for name in "ab"}
     model = make_model([helper.make_node("MatMul", ["a", "b"], ["y"])], feed, ["y"])

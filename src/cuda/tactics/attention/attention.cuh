@@ -135,12 +135,12 @@ DEVICE f32 highest_score(const f32 (&scores)[SCORES], int r) {
 // order of their bits.
 template <bool AS_INTEGERS> DEVICE bool may_exceed(const f32 (&scores)[SCORES], int r, f32 limit) {
   if (!AS_INTEGERS) return highest_score(scores, r) > limit;
-  i32 highest = 0;
+  i32 highest[2] = {}; // two chains, since each step waits for the one before
 #pragma unroll
   for (int n = 0; n < SCORES / 2; n += 2)
-    highest = max(max(highest, (i32)bits_of_float(scores[element_at(r, n)])),
-                  (i32)bits_of_float(scores[element_at(r, n + 1)]));
-  return highest > (i32)bits_of_float(limit);
+    highest[n / 2 % 2] = max(max(highest[n / 2 % 2], (i32)bits_of_float(scores[element_at(r, n)])),
+                             (i32)bits_of_float(scores[element_at(r, n + 1)]));
+  return (highest[0] > (i32)bits_of_float(limit)) | (highest[1] > (i32)bits_of_float(limit));
 }
 
 // 2^x for x below 128, within 1e-4: the whole part goes to the exponent field, and a cubic gives the rest.

@@ -99,6 +99,10 @@ typedef struct Problem {
   AttentionExtents extents;
 } Problem;
 
+static bool is_small(const Problem *problem) {
+  return problem->extents.heads * problem->extents.queries <= 128ll * problem->backend->target.processors;
+}
+
 static double mask_cycles(const Problem *problem, const HopperTiling *t) {
   return mask_elements(problem->group, t->a.keys) * mask_instructions(problem->group);
 }
@@ -146,13 +150,20 @@ static double pipeline_microseconds(const Problem *problem, const HopperTiling *
 
 // ---- The list ----
 
+// What a trial does not show. Its seeded mask has no block that the pipeline could skip or leave unmasked, whereas
+// nearly all those of padding are such. And it is too short to reach the card's power limit, at which a pair gains.
+static double handicap_share(const Problem *problem, const HopperTiling *t, bool pipelined, double microseconds) {
+  const double any_mask = 0.2, padding = 0.6, hot_microseconds = 100, pair_power = -0.03;
+  if (pipelined) return t->p.paired && microseconds > hot_microseconds ? pair_power : 0;
+  return !t->a.summarised ? 0 : mask_is_padding(problem->group) && !is_small(problem) ? padding : any_mask;
+}
+
 static void offer(const Problem *problem, Candidates *family, HopperBlocking b) {
   const HopperTiling t = hopper_attention_tiling(problem->backend, problem->group, b);
   if (!t.fits) return;
   const bool pipelined = b.options & HOPPER_PIPELINED;
   const double alone = pipelined ? pipeline_microseconds(problem, &t) : short_kernel_microseconds(problem, &t);
-  // The short kernel skips no blocks of a mask, which a timing on seeded data does not show.
-  const double handicap = t.a.summarised && !pipelined ? 0.2 * alone : 0;
+  const double handicap = handicap_share(problem, &t, pipelined, alone) * alone;
   Candidate candidate = {.microseconds = alone + handicap, .handicap = handicap};
   memcpy(candidate.configuration.knobs, &b, sizeof b);
   vec_push(problem->backend->arena, &family->list, candidate);
@@ -228,6 +239,7 @@ static Candidates variations(const Problem *problem, const Candidate *best) {
     for (other.polynomial = 0; other.polynomial < 2; ++other.polynomial) offer(problem, &family, other);
   } else if (!t.a.causal && !t.a.windowed) {
     other.options |= HOPPER_PAIRED;
+    if (t.a.depth <= WIDEST_SHORT_HEAD) other.options &= ~HOPPER_PING_PONG;
     offer(problem, &family, other);
   }
   vec_each (candidate, &family.list) candidate->microseconds = fmax(candidate->microseconds, 1.01 * best->microseconds);
@@ -251,9 +263,9 @@ void hopper_attention_configure(Backend *backend, const Group *group, Bindings *
   const bool thrifty = backend->options->level < THOROUGH_LEVEL && hopper_attention_suits_projection(backend, group);
   Candidates back = {0};
   if (narrow) {
-    const bool small = problem.extents.heads * problem.extents.queries <= 128ll * backend->target.processors;
+    const bool small = is_small(&problem), outrun = a.summarised && mask_is_padding(group) && !small;
     const Candidates family = short_kernels(&problem, &a, (few && !thrifty) || small);
-    share_out(backend->arena, &family, few ? 7 + thrifty : 2, candidates, &back);
+    share_out(backend->arena, &family, few ? 7 + thrifty : outrun ? 0 : 2, candidates, &back);
   }
   if (!narrow || most_keys(group) > FEWEST_PIPELINED_KEYS) {
     const Candidates family = pipelines(&problem, (int)ceil_div(a.width, MOST_COLUMNS));

@@ -58,9 +58,13 @@ static bool varies_by_query(const Value *value) {
          !(value_is(value, OP_VIEW) && size_is(value->node->as.view.strides[2], 0));
 }
 
-int mask_elements(const Group *group, int keys) {
+bool mask_is_padding(const Group *group) {
   const AttentionOperands o = attention_operands(group->anchor, group->anchor->inputs);
-  return !o.mask ? 0 : varies_by_query(o.mask) || varies_by_query(o.kept) ? keys / 2 : keys / 4;
+  return o.mask && !varies_by_query(o.mask) && !varies_by_query(o.kept);
+}
+
+int mask_elements(const Group *group, int keys) {
+  return !attention_input(group->anchor, ATTENTION_MASK) ? 0 : mask_is_padding(group) ? keys / 4 : keys / 2;
 }
 
 double mask_instructions(const Group *group) {

@@ -6,6 +6,9 @@
 // Adds to the group the nodes of the mask that only its anchor needs, and as inputs whatever they read.
 void mask_claim(Backend *backend, Group *group, Group *const *owners);
 
+// True if there is a mask, and it is the same for all queries.
+bool mask_is_padding(const Group *group);
+
 // The elements of the mask that differ within a thread's part of a block of keys.
 int mask_elements(const Group *group, int keys);
 

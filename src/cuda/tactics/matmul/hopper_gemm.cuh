@@ -32,7 +32,10 @@
 // - empty[s]: each warp that reads the stage arrives once its products are done, in both blocks of a pair. The producer
 //   waits for it before it fills the stage again, and in a pair also before it ends.
 // - delivered: with `split`, it expects the inbox's bytes from the other blocks' stores.
-// - Named barrier 1 + g: with `turns`, warpgroup g waits there until the one before has issued its last products.
+// - Named barrier 1 + g: with `turns`, warpgroup g waits there until the one before has issued its last products. With
+// a
+//   `stagger`, it does so that many steps before the end of their common tile. The warpgroups then finish one after
+//   another, and part of each epilogue runs under the others' products.
 
 #include "hopper_tile.cuh"
 
@@ -43,6 +46,8 @@ constexpr bool TRADES = P.batched && !P.b_dealt;
 static_assert((2 * P.stages + 1) * 8 <= GEMM_BARRIER_BYTES, "");
 static_assert(!P.b_transposed || (P.element_bytes == 2 && P.step_bytes == 128 && T.columns % (64 << T.paired) == 0),
               "wgmma transposes only 16-bit operands, in whole panels");
+static_assert(P.stagger < P.stages && !(P.stagger && (T.turns || T.tail || P.promotion)),
+              "the ring holds the last steps of one sum");
 static_assert(!P.batched || P.width == 4 || P.width == 8, "threads trade sums in one round or two");
 
 struct SharedMemory {
@@ -213,7 +218,7 @@ DEVICE void release_stage(SharedMemory shared, u32 stage) {
 // Leaves the last step's products in flight, and returns its stage.
 template <class Prepare>
 DEVICE u32 multiply(Sums &sums, SharedMemory shared, Position &at, int first_step, int steps, int first_row,
-                    Prepare prepare_rows) {
+                    Prepare prepare_step) {
   constexpr int TAP_BYTES = P.first.x.dilation * P.step_bytes;
   u32 previous = 0;
   pin_sums(sums);
@@ -222,7 +227,7 @@ DEVICE u32 multiply(Sums &sums, SharedMemory shared, Position &at, int first_ste
     const u32 rows = shared.rows(at.stage) + first_row * P.step_bytes;
     const u32 weights = shared.weights(at.stage, first_step + step);
     barrier_wait(shared.full(at.stage), at.parity);
-    prepare_rows(rows);
+    prepare_step(step, rows);
     wgmma_fence();
 #pragma unroll
     for (int tap = 0; tap < P.strip_taps; ++tap)
@@ -244,13 +249,13 @@ DEVICE void finish_products(Sums &sums, SharedMemory shared, u32 last_stage) {
 // While one warpgroup adds, the tensor cores work for another.
 template <class Prepare>
 DEVICE void multiply_and_promote(Sums &sums, SharedMemory shared, Position &at, int steps, int first_row,
-                                 Prepare prepare_rows) {
+                                 Prepare prepare_step) {
   static_assert(!P.promotion || !T.turns, "in ping-pong, no other warpgroup would have products ready");
 #pragma unroll 1
   for (int step = 0; step < steps; step += P.promotion) {
     Sums partial = {};
     finish_products(partial, shared,
-                    multiply(partial, shared, at, step, min(P.promotion, steps - step), first_row, prepare_rows));
+                    multiply(partial, shared, at, step, min(P.promotion, steps - step), first_row, prepare_step));
 #pragma unroll
     for (int i = 0; i < T.blocks * T.columns / 2; ++i)
       sums[i % T.blocks][i / T.blocks] += partial[i % T.blocks][i / T.blocks];
@@ -343,12 +348,16 @@ DEVICE void consume(const Arguments &args, SharedMemory shared, const Work &work
         prefetch_unit(args, work, index + (1 + P.keeping) * stride, own_row);
       }
 
-      const auto prepare_rows = [&](u32 rows) { addition.prepare_rows(args, shared, rows); };
+      const auto prepare_step = [&](int step, u32 rows) {
+        if (P.stagger && group && step == steps - P.stagger) named_barrier_sync(1 + group, 256);
+        addition.prepare_rows(args, shared, rows);
+      };
       if constexpr (P.promotion) {
-        multiply_and_promote(sums, shared, at, steps, first_row, prepare_rows);
+        multiply_and_promote(sums, shared, at, steps, first_row, prepare_step);
       } else {
         if (T.turns && index != work.first) named_barrier_sync(1 + group, 256);
-        const u32 last_stage = multiply(sums, shared, at, 0, steps, first_row, prepare_rows);
+        const u32 last_stage = multiply(sums, shared, at, 0, steps, first_row, prepare_step);
+        if (P.stagger && group + 1 < T.groups) named_barrier_arrive(2 + group, 256);
         if (T.turns && index + work.stride < work.units) named_barrier_arrive(1 + (group + 1) % T.groups, 256);
         finish_products(sums, shared, last_stage);
         if (T.turns) at.skip((T.groups - 1) * steps_of(args, 0));

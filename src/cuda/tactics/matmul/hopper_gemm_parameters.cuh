@@ -50,6 +50,7 @@ typedef struct GemmParameters {
   int entry_registers, producer_registers, consumer_registers; // 0 where no registers change hands
   int strip_taps, strip_reach, strip_gap; // 1, 0 and 0 without strips; the reach is from the first tap to the last
   int full_tiles;                         // every row of every tile has a result
+  int stagger;                            // the last steps of a tile, which its warpgroups take one after another
   int band;                               // tiles across
   int width;                              // the neighbouring columns that a thread finishes at once
   int ahead;                              // chunks whose epilogue operands are loaded early

@@ -173,6 +173,19 @@ static bool tiling_suits(const Gemm *gemm, const GemmParameters *p, int64_t step
   return !(p->b_transposed && t->columns % (64 << t->paired)) && !(p->promotion && t->turns);
 }
 
+// A stagger pays where tiles are large enough to be bound by their products, and a block has another one to go on to.
+// With fewer steps than stages, a warpgroup could be a whole tile ahead, and arrive at its barrier twice.
+static int stagger_of(const Backend *backend, const Group *group, const GemmParameters *p, int64_t steps) {
+  enum { SMALLEST_TILE = 128 * 128 };
+  const Gemm *gemm = group->detail;
+  const Tiling *t = &p->tiling;
+  const bool suits = group->anchor->op == OP_MATMUL && !t->turns && t->groups > 1 && t->occupancy == 1 &&
+                     t->split == 1 && !t->tail && !p->promotion && p->across == 1 && !p->table_bytes &&
+                     p->rows * t->columns >= SMALLEST_TILE && steps >= p->stages;
+  return suits && backend_typical(backend, gemm_units(gemm, p)) > gemm_most_clusters(backend, gemm, t) ? p->stages - 1
+                                                                                                       : 0;
+}
+
 bool gemm_resources(const Backend *backend, const Group *group, const Tiling *t, GemmParameters *p) {
   const Gemm *gemm = group->detail;
   if ((t->strips && !gemm->strips.taps) || (t->resident && gemm->batched)) return false;
@@ -203,6 +216,7 @@ bool gemm_resources(const Backend *backend, const Group *group, const Tiling *t,
   p->stages = (int)min_i64(max_i64(room - without_stages.bytes, 0) / without_stages.stage_bytes, GEMM_MOST_STAGES);
   if (t->split > 1) p->stages = (int)min_i64(p->stages, ceil_div(steps, t->split));
   if (p->across > 1) p->stages = (int)min_i64(p->stages, max_i64(steps, 3));
+  p->stagger = stagger_of(backend, group, p, steps);
   return p->stages >= (t->split > 1 ? 2 : 3) && gemm_can_start(p, t->columns) &&
          (spare >= -WORKING_REGISTERS / 2 || held <= 32);
 }
@@ -216,6 +230,7 @@ const char *gemm_describe(Arena *arena, const Gemm *gemm, const GemmParameters *
   if (t->split > 1) text_printf(&text, ", K split %d ways", t->split);
   if (p->across > 1) text_printf(&text, ", in clusters of %d across", p->across);
   if (t->banded) text_printf(&text, ", in bands of %d", p->band);
+  if (p->stagger) text_printf(&text, ", staggered");
   text_printf(&text, "%s%s", t->tail ? ", last wave split" : "", p->promotion ? ", promoted sums" : "");
   return text_string(&text);
 }
@@ -255,7 +270,10 @@ static bool weights_leave_l2(const Backend *backend, const Gemm *gemm) {
 }
 
 static HopperGemmWork work_of(Backend *backend, const Group *group, const GemmParameters *p, Bindings *shapes) {
-  const double large_cluster_load = 1.03; // large clusters do not fill every multiprocessor
+  // Large clusters do not fill every multiprocessor: 32 rows of 4 tiles take two waves on an H100, which has 132.
+  const int idle = p->across > 2 ? backend->target.processors / 11 : 0;
+  const double large_cluster_load =
+      fmax((double)backend->target.processors / (backend->target.processors - idle), 1.03);
   const Gemm *gemm = group->detail;
   const Tiling *t = &p->tiling;
   HopperGemmWork w = ending_work(group, t, (double)(p->rows * t->columns >> p->gated) / t->split);
@@ -289,7 +307,7 @@ static HopperGemmWork work_of(Backend *backend, const Group *group, const GemmPa
 
 static Candidate estimate(Backend *backend, const Group *group, const GemmParameters *p, Bindings *shapes) {
   const double needless_us = 10, needless_factor = 1.5, crowding_share = 0.25, crowding_free_us = 3.5,
-               pair_wait_us = 0.4, cluster_wait_us = 0.2;
+               pair_wait_us = 0.4, cluster_wait_us = 0.2, hot_us = 20, pair_power_share = 0.02;
   const Tiling *t = &p->tiling;
   const HopperGemmWork w = work_of(backend, group, p, shapes);
   Candidate candidate = {.microseconds = hopper_gemm_microseconds(&hopper_gemm_costs, &w)};
@@ -301,6 +319,10 @@ static Candidate estimate(Backend *backend, const Group *group, const GemmParame
   if (t->occupancy > 1 && w.load <= 1) candidate.handicap = crowding_share * fmax(main_us - crowding_free_us, 0);
   // A pair starts only when both its multiprocessors are free, so pairing does not pay in every matmul.
   if (t->paired) candidate.handicap = pair_wait_us;
+  // Long matmuls run at the card's power limit, which a trial is too short to reach. There the fetches saved are time.
+  // Three warpgroups in each block wait longer for one another, which only a far longer kernel repays.
+  if (t->paired && group->anchor->op == OP_MATMUL && candidate.microseconds > (t->groups > 2 ? 10 : 1) * hot_us)
+    candidate.handicap = -pair_power_share * candidate.microseconds;
   // So does a larger cluster, which waits longer behind another kernel than behind a copy of itself.
   if (t->split > 2) candidate.handicap += cluster_wait_us;
   candidate.microseconds += candidate.handicap;
