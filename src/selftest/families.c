@@ -92,7 +92,10 @@
   "down = MatMul hidden ~512x256\n"                                                                                    \
   "left = input 3x130x96\n"                                                                                            \
   "right = input 3x96x72\n"                                                                                            \
-  "batched = MatMul left right\n"
+  "batched = MatMul left right\n"                                                                                      \
+  "others = input 3x72x96\n"                                                                                           \
+  "flipped = Transpose others perm=0,2,1\n"                                                                            \
+  "likeness = MatMul left flipped\n"
 
 #define SHORT_SEQUENCES                                                                                                \
   "sentences = input 33x70x16\n"                                                                                       \
