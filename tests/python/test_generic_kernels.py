@@ -192,6 +192,16 @@ def test_scatter_adds_duplicates_in_index_order(gpu: Ferrule, rng: Rng, count: i
     assert gpu.report("inspect", engine)["kernels"][-1]["configuration"] == method
 
 
+def test_topk_of_keys_that_take_long_to_compute(gpu: Ferrule, rng: Rng) -> None:
+    """As in a detector, the keys are gathered from several transposed tensors. Their reading is then not unrolled."""
+    feed = {f"x{i}": normal(rng, 3, 5 + i, 200) for i in range(8)}
+    nodes = [node("Add", [name, name], [f"{name}d"]) for name in feed]
+    nodes += [node("Transpose", [f"{name}d"], [f"{name}t"], perm=[1, 2, 0]) for name in feed]
+    nodes += [node("Reshape", [f"{name}t", "flat"], [f"{name}f"]) for name in feed]
+    nodes += [node("Concat", [f"{name}f" for name in feed], ["all"], axis=0), node("TopK", ["all", "k"], ["v", "i"])]
+    gpu.compare(make_model(nodes, feed, ["v", "i"], {"flat": ints(-1), "k": ints(300)}), feed)
+
+
 def test_suppression_follows_a_chain_of_boxes(gpu: Ferrule) -> None:
     """Each box overlaps only the next, so its fate depends on all before it. No box of the last block is eligible."""
     starts = np.arange(800, dtype=np.float32)

@@ -109,15 +109,21 @@ DEVICE void find_digit(const u32 *counts, u32 wanted, u32 *found) {
 
 // Puts the `wanted` best of the block's THREADS * EACH entries into `best`, in any order, and fills the rest of its
 // ROOM. It is a radix selection: each round takes the entries below one digit, and goes on with those that have it.
-template <class Key, int EACH, int ROOM, int THREADS, class Read>
+// A LONG_READ is not unrolled, since that would take seconds to compile.
+template <class Key, int EACH, int ROOM, int THREADS, bool LONG_READ, class Read>
 DEVICE void select_best(u32 wanted, Entry<Key> *best, Read read) {
   static_assert(EACH <= 32 && THREADS % 32 == 0, "a thread has a bit for each entry, and a warp finds the digit");
   __shared__ u32 counts[256], found[3], taken;
   Entry<Key> entries[EACH];
   u32 open = 0; // a bit for each entry that is neither taken nor out
+  Entry<Key> staged[EACH];
+  if constexpr (LONG_READ) {
+#pragma unroll 1
+    for (int i = 0; i < EACH; ++i) staged[i] = read(i * THREADS + threadIdx.x);
+  }
 #pragma unroll
   for (int i = 0; i < EACH; ++i) {
-    entries[i] = read(i * THREADS + threadIdx.x);
+    entries[i] = LONG_READ ? staged[i] : read(i * THREADS + threadIdx.x);
     open |= (u32)(entries[i].position != ~(Key)0) << i;
   }
   for (int slot = threadIdx.x; slot < ROOM; slot += THREADS) best[slot] = no_entry<Key>();

@@ -102,8 +102,9 @@ static void emit_selection(Context *context, Block *block, const Sorter *s, Size
   else
     emit_line(e, "return %s[(u64)row * count + first + i];", entries(e, from, ACCESS_READ));
   emit_close_function(e);
-  emit_line(e, "select_best<%s, %d, %d, %d>((u32)%s, best, read_entry);", s->key_type, EACH, room, SELECT_THREADS,
-            emit_size(e, s->wanted));
+  enum { LONG_READ_CHARACTERS = 2500 };
+  emit_line(e, "select_best<%s, %d, %d, %d, %d>((u32)%s, best, read_entry);", s->key_type, EACH, room, SELECT_THREADS,
+            e->body.length > LONG_READ_CHARACTERS, emit_size(e, s->wanted));
   if (to >= 0) {
     emit_open(e, "if (chunks > 1)");
     emit_line(e, "for (int i = threadIdx.x; i < %d; i += %d) %s[(u64)blockIdx.x * %d + i] = best[i];", room,
