@@ -39,6 +39,7 @@ def open_session(path: Path, as_written: bool) -> Any:
         if attribute.name == "accuracy_level" and not as_written:
             attribute.i = 0
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.log_severity_level = 3
     return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
 
@@ -89,6 +90,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--tokens", type=int, default=64)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--precision", default="fp32")
+    parser.add_argument("--level", type=int, help="of the tuner")
     parser.add_argument("--weight-bits", type=int)
     parser.add_argument("--max-error", type=float)
     parser.add_argument("--as-written", action="store_true", help="let ONNX Runtime round activations to 8 bits")
@@ -98,7 +100,7 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> int:
     args = parse_arguments()
     files, options = read_folder(args.folder, None), {"device": args.device, "precision": args.precision}
-    options |= {"weight_bits": args.weight_bits, "max_error": args.max_error}
+    options |= {"level": args.level, "weight_bits": args.weight_bits, "max_error": args.max_error}
     if args.sound:
         from transcribe import WINDOW, Transcriber, log_mel, read_sound
 

@@ -11,8 +11,10 @@ import pytest
 from decoder_checks import check_on_the_gpu
 from generation_checks import END, TURN, VOCABULARY, DecoderOnly, write_json
 
+from ferrule import build
 from ferrule.errors import InvalidArgumentError, LimitExceededError, UnsupportedError
 from ferrule.generation import Generator, generate
+from ferrule.generation._sampler import RECENT, sampler_model
 from ferrule.generation._text import Text
 from ferrule.tools.__main__ import main
 
@@ -89,6 +91,15 @@ def test_sampling_draws_from_the_distribution_that_was_asked_for(made, generator
         totals = totals[: np.searchsorted(totals, top_p) + 1]
         assert token == order[np.searchsorted(totals, draw * totals[-1])]
     assert list(generator.tokens(prompt, max_tokens=20, **settings)) != answer[:20]
+
+
+@pytest.mark.parametrize("places", [[0], [2047, 2048], [4999, 2048, 3000], [4999]])
+def test_the_first_of_the_likeliest_tokens_is_taken_from_a_large_vocabulary(rng, places):
+    logits = -1 - rng.random((1, 5000), np.float32)
+    logits[0, places] = -0.5
+    feed = {"logits": logits, "bias": np.zeros(5000), "position": [[0]], "recent": [[0] * RECENT], "draws": [0.0]}
+    engine = build(sampler_model(onnx.TensorProto.FLOAT, 5000, None, 1), device="cpu")
+    assert engine(feed | {"temperature": 0.0, "top_p": 1.0})["token"].tolist() == [[min(places)]]
 
 
 def test_tokens_are_stopped_suppressed_and_allowed(made, generator, folder):

@@ -10,6 +10,7 @@ from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 from ..errors import InvalidArgumentError
 
 RECENT = 4  # tokens that the sampler remembers, so that the host need not read each as it comes
+STRETCH = 2048  # of the scores, for one block of threads
 CARRIED = {"position": "next_position", "recent": "next_recent"}  # from one step to the next, in place
 
 
@@ -53,6 +54,14 @@ def sampler_model(logits_type: int, vocabulary: int, candidates: int | None, pos
         nodes.append(helper.make_node(kind, names, outputs or [f"value {len(nodes)}"], **attributes))
         return str(nodes[-1].output[0])
 
+    def first_largest(row: str, length: int) -> str:
+        """One ArgMax of a long row would run on one of a GPU's processors, so each stretch has its own first."""
+        if length <= STRETCH:
+            return op("ArgMax", row, axis=1)
+        stretches = op("Reshape", op("Pad", row, [0, 0, 0, -length % STRETCH], np.float32(-np.inf)), [-1, STRETCH])
+        best = op("ArgMax", op("ReduceMax", stretches, [1]), axis=0)
+        return op("Add", op("Mul", best, STRETCH), op("GatherElements", op("ArgMax", stretches, axis=1), best, axis=0))
+
     scores = op("Add", op("Cast", "logits", to=TensorProto.FLOAT), "bias")
     if candidates:
         scores = op("TopK", scores, [candidates], outputs=("sorted", "order"))
@@ -66,7 +75,7 @@ def sampler_model(logits_type: int, vocabulary: int, candidates: int | None, pos
         totals = op("Where", competes, totals, zero)
         threshold = op("Mul", op("ReduceMax", totals), op("Gather", "draws", "position"))
         scores = op("Cast", op("Greater", totals, threshold), to=TensorProto.FLOAT)
-    chosen = op("ArgMax", scores, axis=1)
+    chosen = first_largest(scores, candidates or vocabulary)
     op("Identity", op("GatherElements", "order", chosen, axis=1) if candidates else chosen, outputs=("token",))
     op("Add", "position", 1, outputs=("next_position",))
     op("Concat", "token", op("Slice", "recent", [0], [RECENT - 1], [1]), axis=1, outputs=("next_recent",))
