@@ -122,7 +122,7 @@ def main() -> int:
     error = float(np.max(np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)))
     equal = sum(itertools.takewhile(bool, (a == b for a, b in zip(got, wanted, strict=False))))
     passed = got == wanted if args.precision == "fp32" else error <= 1e-2
-    result = {"passed": passed, "tokens": len(wanted), "equal": equal, "error": float(f"{error:.2g}")}
+    result: dict[str, Any] = {"passed": passed, "tokens": len(wanted), "equal": equal, "error": float(f"{error:.2g}")}
     if account := generator.decoder.describe()["weight_quantisation"]:
         measured = float(np.sqrt(np.mean(np.square(actual - expected))) / expected.std())
         passed, same_top = measured <= account["max_error"], int(np.sum(actual.argmax(1) == expected.argmax(1)))
