@@ -1,13 +1,16 @@
 """Compiles every family of kernels for every architecture with NVIDIA's own compiler. Nothing here is run."""
 
 import re
+from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
+from decoder_checks import decoder_model
 from harness import Array, Ferrule, make_model
 from kernel_checks import conv, normal
 from onnx import helper
+from seeded_decoders import Decoder
 
 pytestmark = pytest.mark.slow
 
@@ -92,6 +95,15 @@ def test_8_bit_kernels_compile_without_spills(ferrule: Ferrule, arch: int, preci
     layer = make_model(nodes, {"x": normal(rng, 32, 128, 28, 28)}, ["y"], constants)
     log = compile_for(ferrule, layer, arch, precision, "--timing-only")
     assert re.search(r"tactic (hopper|mma)_gemm " + ("[iu]8" if precision == "int8" else "e4m3fn"), log)
+
+
+def test_copies_with_a_cache_policy_get_an_encoding_that_hopper_runs(ferrule: Ferrule, tmp_path: Path) -> None:
+    """See async_copy_once. The patterns are LDGSTS with one address register, and with a uniform one and no policy."""
+    decoder = Decoder(layers=1, width=256, hidden=8192, fused=True, bits=4, dtype=np.float16)
+    compile_for(ferrule, decoder_model(decoder, tmp_path), 90, "fp16", "--shape", "input_ids=1x1")
+    (engine,) = (path.read_bytes() for path in tmp_path.glob("*.engine"))
+    assert re.search(rb"\xae\x7f.{7}\x1d\x90\x0b", engine, re.DOTALL)
+    assert not re.search(rb"\xae\x7d.{6}\x40\x1d\x90\x0b", engine, re.DOTALL)
 
 
 @pytest.mark.parametrize(("arch", "precision"), [(75, "fp16"), (90, "fp16")])

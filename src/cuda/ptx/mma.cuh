@@ -12,8 +12,12 @@ template <bool CACHED> DEVICE void async_copy(u32 to, const void *from, int byte
 }
 
 // The same for data that is read once, and so should be the first to leave L2.
+//
+// If ptxas 13.0 can split `to` into a warp's part and a lane's, it picks an encoding without the policy's register,
+// which an H100 rejects as an illegal instruction. A minimum that changes nothing keeps the address in one register.
 DEVICE void async_copy_once(u32 to, const void *from, int bytes) {
   u64 policy;
+  asm("min.u32 %0, %0, %1;" : "+r"(to) : "r"(~threadIdx.x));
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
   asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from),
                "r"(bytes), "l"(policy));
