@@ -40,7 +40,7 @@ def test_a_layer_is_five_kernels_when_it_has_few_rows(gpu, rng, tmp_path, decode
     report = check_engine(
         gpu, decoder_model(decoder, tmp_path), feeds, precision, "--guard", "off", *on_arch(gpu, arch)
     )
-    products = [text for text in kernels_of(report, "few_rows") if "up to 8 rows" in text]
+    products = [text for text in kernels_of(report, "few_rows") if "1 row" in text]
     assert [("normalising" in text, "gated" in text) for text in products] == [
         (True, False),
         (False, False),
@@ -48,7 +48,17 @@ def test_a_layer_is_five_kernels_when_it_has_few_rows(gpu, rng, tmp_path, decode
         (False, False),
         (True, False),  # the head
     ]
+    assert precision == "tf32" or "converting the rows" not in kernels_of(report, "few_rows")
     assert "copying the cache" in kernels_of(report, "decode_attention")[0]
+
+
+def test_rows_are_held_or_streamed_through_several_steps_and_passes(gpu, rng, tmp_path):
+    decoder = Decoder(layers=1, width=576, hidden=1096, heads=9, key_heads=3)
+    feeds = [step_feed(rng, decoder, rows, 1, 20) for rows in (1, 3, 11)]
+    shapes = "--min-shape", "input_ids=1x1", "--max-shape", "input_ids=16x1"
+    report = check_engine(gpu, decoder_model(decoder, tmp_path), feeds, "fp16", "--guard", "off", *shapes)
+    kinds = ["1 row", "up to 4 rows", "up to 16 rows", "normalising the rows"]
+    assert [sum(kind in text for text in kernels_of(report, "few_rows")) for kind in kinds] == [5, 3, 5, 3]
 
 
 def random_bytes(rng, *shape):
@@ -93,11 +103,22 @@ def quantised_products(rng, kinds, depth, columns):
 def test_quantised_weights_stay_narrow_for_any_number_of_rows(gpu, rng, kinds, precision, arch):
     depth, columns = 352, 200
     nodes, constants = quantised_products(rng, kinds, depth, columns)
-    feeds = [{f"x_{kind}": normal(rng, rows, depth) for kind in kinds} for rows in (1, 13, 70)]
+    feeds = [{f"x_{kind}": normal(rng, rows, depth) for kind in kinds} for rows in (1, 3, 13, 70)]
     model = make_model(nodes, feeds[0], kinds, constants, shapes={name: ["rows", depth] for name in feeds[0]})
     report = check_engine(gpu, model, feeds, precision, "--guard", "off", *on_arch(gpu, arch))
     assert {"few_rows", "quantised_gemm"} <= tactics_of(report)
     assert report["weight_bytes"] < 1.5 * sum(value.nbytes for value in constants.values())
+
+
+@pytest.mark.parametrize(("kind", "depth"), [("4", 4448), ("4z", 2208), ("8z", 2304)])
+def test_a_deep_quantised_product_keeps_its_digits_beside_a_large_channel(gpu, rng, kind, depth):
+    """Each warp has several steps, the last is ragged, and one row's zero points apply only to its sums."""
+    nodes, constants = quantised_products(rng, [kind], depth, 88)
+    feeds = [{f"x_{kind}": normal(rng, rows, depth) + 3} for rows in (1, 2, 9)]
+    feeds.append({f"x_{kind}": feeds[0][f"x_{kind}"] * np.where(np.arange(depth) == 70, 3000, 1).astype(np.float32)})
+    model = make_model(nodes, feeds[0], [kind], constants, shapes={f"x_{kind}": ["rows", depth]})
+    shapes = ["--min-shape", f"x_{kind}=1x{depth}", "--max-shape", f"x_{kind}=16x{depth}"]
+    assert tactics_of(check_engine(gpu, model, feeds, "fp16", "--guard", "off", *shapes)) >= {"few_rows"}
 
 
 @pytest.mark.parametrize("bits", [0, 4])

@@ -210,7 +210,7 @@ def test_a_decoder_is_judged_by_its_logits_and_keeps_its_fused_kernels(gpu, rng,
     model, feed = decoder_model(decoder, tmp_path), step_feed(rng, decoder, 1, 8, 0)
     flags = "--state", "auto", "--max-shape", "input_ids=1x8", "--weight-bits", 4, "--max-error", 1, *samples(gpu, feed)
     report = gpu.report("inspect", gpu.save(model), "--arch", "sm_90", "--precision", "fp16", "--level", 0, *flags)
-    products = [k["configuration"] for k in report["kernels"] if "up to 8 rows" in k["configuration"]]
+    products = [k["configuration"] for k in report["kernels"] if "up to 16 rows" in k["configuration"]]
     assert len(products) == 5 and all("from 4 bits" in text for text in products)
     cpu = gpu.on("cpu")
     logits = cpu.run(model, feed, "--weight-bits", 4, "--max-error", 1)[0].astype(np.float32)

@@ -1,30 +1,12 @@
 // The tactic for matrix products of at most 16 rows: see few_rows.cuh. It takes the normalisation before a product, the
 // maps after it, and a second product of the same rows that those maps read, such as a gate.
+#include "cuda/tactics/decode/few_rows.h"
+
 #include "cuda/codegen/epilogue.h"
-#include "cuda/tactics/decode/few_rows_parameters.cuh"
-#include "cuda/tactics/decode/inlined.h"
-#include "cuda/tactics/decode/weight_units.h"
 #include "ir/composites/decoding.h"
 
-enum { VECTOR = 8, MOST_NORM_NODES = 48, MOST_GATE_NODES = 16, MOST_CHOICES = 64 };
+enum { MOST_NORM_NODES = 48, MOST_GATE_NODES = 16, MOST_CHOICES = 64 };
 _Static_assert((int)FEW <= FEW_ROWS, "the kernel takes what the regime promises");
-
-typedef struct Products {
-  UnitWeights *weights[MOST_MATRICES];
-  int count;
-  Value *rows;                        // the first factor
-  Value *statistics[MOST_STATISTICS]; // reductions that the group computes, in order
-  int statistic_count;
-} Products;
-
-static int last_axis(const Value *value) { return value->shape.rank - 1; }
-static Size row_count(const Value *value) { return shape_product(&value->shape, 0, last_axis(value)); }
-
-// The experts that each token has; 1 for a matmul.
-static int64_t choices_of(const Node *node) {
-  const Size rows = product_rows(node);
-  return size_is(rows, 0) ? 1 : size_upper_bound(size_div(row_count(node->outputs[0]), rows));
-}
 
 // ---- The normalisation ----
 
@@ -103,7 +85,7 @@ static bool is_read_in_its_row(const Value *value) {
   return true;
 }
 
-static Value *beneath_row_views(Value *value) {
+Value *beneath_row_views(Value *value) {
   while (value_is(value, OP_VIEW) && takes_whole_rows(value)) value = value->node->inputs[0];
   return value;
 }
@@ -174,7 +156,7 @@ static void claim_gate(const Region *region, Products *p, Value *value) {
 static bool claim(Backend *backend, Node *anchor, Group *const *owners, Group *group) {
   if (!product_streams_weights(backend, anchor) || !backend_is_few(backend, product_rows(anchor))) return false;
   UnitWeights *weights = unit_weights_of(backend, anchor);
-  if (!weights || weights->depth % VECTOR || choices_of(anchor) > MOST_CHOICES) return false;
+  if (!weights || weights->depth % ROW_VECTOR || choices_of(anchor) > MOST_CHOICES) return false;
   Products *p = group->detail = arena_new(backend->arena, Products, 1);
   *p = (Products){.weights = {weights}, .count = 1, .rows = anchor->inputs[0]};
   const Region region = {backend, group, owners};
@@ -195,178 +177,5 @@ static bool claim(Backend *backend, Node *anchor, Group *const *owners, Group *g
   return true;
 }
 
-// ---- The generated functions ----
-
-static void row_coordinates(Emitter *e, const Value *value, const char *column, Index *at) {
-  const Axes all = axes_in_order(last_axis(value)), rows = axes_select(&all, ~0u, &value->shape);
-  memset(at, 0, MAX_RANK * sizeof *at);
-  index_spread(e, inlined_coordinate(e, "row", row_count(value)), &value->shape, &rows, at);
-  if (column) at[last_axis(value)] = inlined_lanes(e, column, value->shape.dims[last_axis(value)]);
-}
-
-// The coordinates in the normalised value, which the first factor may be some rows of.
-static void normalised_coordinates(Emitter *e, const Products *p, Index *at) {
-  row_coordinates(e, p->rows, "channel", at);
-  for (const Value *view = p->rows; view != beneath_row_views(p->rows); view = view->node->inputs[0]) {
-    Index outer[MAX_RANK];
-    memcpy(outer, at, sizeof outer);
-    index_through_view(e, outer, &view->shape, &view->node->as.view, &view->node->inputs[0]->shape, at);
-  }
-}
-
-static void bind_statistics(Emitter *e, const Products *p, int count) {
-  for (int i = 0; i < count; ++i)
-    emit_bind(e, p->statistics[i], (Expression){emit_text(e, "statistics[%d]", i), false});
-}
-
-static void write_rows(Emitter *e, const Products *p, UnitFormat format) {
-  Index at[MAX_RANK];
-  inlined_open(e, "void term(const Arguments &args, int index, int row, int channel, const f32 *statistics, f32 *x)",
-               VECTOR);
-  for (int i = 0; i < p->statistic_count; ++i) {
-    emit_open(e, "if (index == %d)", i);
-    normalised_coordinates(e, p, at);
-    bind_statistics(e, p, i);
-    inlined_assign(e, "x", emit_element(e, p->statistics[i]->node->inputs[0], at, ALWAYS));
-    emit_close(e);
-  }
-  emit_close(e);
-  inlined_open(e, "void operand(const Arguments &args, int row, int channel, const f32 *statistics, f32 *x)", VECTOR);
-  e->approximate = operand_bytes(format) == 2;
-  normalised_coordinates(e, p, at);
-  bind_statistics(e, p, p->statistic_count);
-  inlined_assign(e, "x", emit_element(e, beneath_row_views(p->rows), at, ALWAYS));
-  e->approximate = false;
-  emit_close(e);
-  emit_line(e, "DEVICE void check_operand(const Arguments &args, const f32 *x) { %s }",
-            inlined_check(e, p->rows, unit_operand_type(format)));
-}
-
-static void write_finish(Emitter *e, const Group *group, int width) {
-  const Products *p = group->detail;
-  Index at[MAX_RANK];
-  inlined_open(e, emit_text(e, "void finish(const Arguments &args, int row, int column, const f32 (*sums)[%d])", width),
-               width);
-  row_coordinates(e, group->anchor->outputs[0], "column", at);
-  for (int i = 0; i < p->count; ++i)
-    emit_bind(
-        e, p->weights[i]->node->outputs[0],
-        emit_value(e, "f32", width > 1, "sums[%d][%s] * float_of_bits(args.unscale%d)", i, width > 1 ? "l" : "0", i));
-  inlined_store_outputs(e, group, 0, at);
-  emit_close(e);
-}
-
-static void write_expert(Emitter *e, const Group *group) {
-  const Products *p = group->detail;
-  Index at[MAX_RANK];
-  inlined_open(e, "int expert_of(const Arguments &args, int row)", 1);
-  if (group->anchor->op == OP_ROUTED) {
-    row_coordinates(e, group->anchor->outputs[0], NULL, at);
-    emit_line(e, "return min((u32)%s, %du);", emit_element(e, group->anchor->inputs[ROUTED_EXPERTS], at, ALWAYS).text,
-              (int)p->weights[0]->experts - 1);
-  } else {
-    emit_line(e, "return 0;");
-  }
-  emit_close(e);
-}
-
-// Biases and the like are read once a token, and would come from memory just when the kernel waits for them.
-static void write_prefetches(Emitter *e, const Group *group) {
-  enum { LARGEST = 64 << 10, LINE = 128 };
-  inlined_open(e, "void prefetch_constants(const Arguments &args)", 1);
-  vec_each (input, &group->inputs) {
-    const Buffer *buffer = &e->context->backend->plan->buffers.items[input->at.buffer];
-    if (buffer->kind != BUFFER_WEIGHT || buffer->bytes.constant > LARGEST) continue;
-    emit_line(e, "for (u32 i = threadIdx.x * %d; !blockIdx.x && i < %d; i += blockDim.x * %d) prefetch_to_l2(%s + i);",
-              LINE, (int)buffer->bytes.constant, LINE,
-              kernel_address(e->k, NULL, DTYPE_U8, (Address){.buffer = input->at.buffer}, ACCESS_READ));
-  }
-  emit_close(e);
-}
-
-// ---- Launching ----
-
-// Returns the blocks that share the columns. Each takes as many as the others, in as few passes as its registers allow.
-static int64_t share_columns(const Backend *backend, const Group *group, FewRows *p) {
-  enum { MOST_SUM_TILES = 8 };
-  const int64_t at_once = max_i64(choices_of(group->anchor), 1);
-  const int64_t blocks = max_i64(backend->target.processors / at_once, 1), tiles = ceil_div(p->columns, UNIT_COLUMNS);
-  const int64_t passes = ceil_div(tiles, blocks * (MOST_SUM_TILES / p->row_tiles / p->matrices));
-  p->tiles = (int)ceil_div(tiles, blocks * passes);
-  return ceil_div(ceil_div(tiles, p->tiles), passes);
-}
-
-// With programmatic dependent launch, a block leaves half of the shared memory to the next kernel's.
-static void size_rings(const Backend *backend, FewRows *p, int64_t blocks) {
-  enum { MOST_STAGES = 12, FEWEST_STAGES = 2 };
-  const Target *target = &backend->target;
-  const int64_t units = ceil_div(p->depth, unit_depth(p->format));
-  const int unit_row_bytes = unit_depth(p->format) * operand_bytes(p->format);
-  p->stage_units = 1;
-  while (p->format.code != CODE_NONE && 2 * p->stage_units * unit_row_bytes * 8 * p->row_tiles <= PANEL_BYTES &&
-         p->stage_units * unit_bytes(p->format) < UNIT_COLUMNS * UNIT_ROW_BYTES && p->stage_units * p->warps < units)
-    p->stage_units *= 2;
-  const int64_t passes = ceil_div(ceil_div(p->columns, (int64_t)UNIT_COLUMNS * p->tiles), blocks);
-  const int64_t all_stages = passes * p->matrices * p->tiles * ceil_div(units, (int64_t)p->stage_units * p->warps);
-  p->occupancy = target->dependent_launch ? 2 : 1;
-  p->stages = target->async_copies ? (int)min_i64(all_stages, MOST_STAGES) : 1;
-  while (p->stages > FEWEST_STAGES && target_blocks_that_fit(target, few_rows_shared(*p).bytes) < p->occupancy)
-    --p->stages;
-}
-
-static void emit_kernel(Backend *backend, Block *block, const Group *group, int row_tiles) {
-  enum { WARPS = 8, WIDEST = 4 };
-  const Products *products = group->detail;
-  const UnitWeights *first = products->weights[0];
-  FewRows p = {.format = first->format,
-               .depth = (int)first->depth,
-               .columns = (int)first->columns,
-               .matrices = products->count,
-               .routed = group->anchor->op == OP_ROUTED,
-               .statistics = products->statistic_count,
-               .width = first->columns % WIDEST ? 1 : WIDEST,
-               .warps = WARPS,
-               .row_tiles = row_tiles};
-  const int64_t blocks = share_columns(backend, group, &p);
-  size_rings(backend, &p, blocks);
-
-  Emitter *e = inlined_begin(backend, group, "few_rows", 32 * p.warps);
-  KernelWriter *k = e->k;
-  const Size rows = row_count(group->anchor->outputs[0]);
-  kernel_parameters(k, "few_rows_parameters.cuh", FewRows, "P", &p);
-  kernel_size(k, "rows", rows);
-  for (int i = 0; i < MOST_MATRICES; ++i) unit_weights_write(k, products->weights[i % products->count], i);
-  write_rows(e, products, p.format);
-  write_finish(e, group, p.width);
-  write_expert(e, group);
-  write_prefetches(e, group);
-  inlined_end(e);
-  text_printf(&k->code, "#include \"few_rows.cuh\"\n");
-  k->launch.grid[0] = size_of(blocks);
-  k->launch.grid[1] = p.routed ? rows : size_min(rows, size_of(1));
-  k->launch.shared_bytes = few_rows_shared(p).bytes;
-  Label *label =
-      group_label(backend, group,
-                  kernel_text(k, "%s, up to %d rows by %d columns%s%s, %d stages", unit_weights_describe(k, first),
-                              p.routed ? 1 : 8 * row_tiles, p.tiles * UNIT_COLUMNS, p.matrices > 1 ? ", gated" : "",
-                              p.statistics ? ", normalising" : "", p.stages));
-  const int64_t matrix_bytes =
-      ceil_div(p.columns, UNIT_COLUMNS) * ceil_div(p.depth, unit_depth(p.format)) * unit_bytes(p.format);
-  label->bytes = size_add(label->bytes, size_times(p.routed ? rows : size_of(1), p.matrices * matrix_bytes));
-  kernel_finish(k, block, label);
-}
-
-static void emit(Backend *backend, Block *block, const Group *group, const Configuration *configuration) {
-  (void)configuration;
-  const Products *p = group->detail;
-  unit_weights_pack(backend, p->weights, p->count);
-  const Size one_tile =
-      group->anchor->op == OP_ROUTED ? size_of(1) : size_less(row_count(group->anchor->outputs[0]), size_of(9));
-  Step *branch = plan_add_step(backend->plan, block, STEP_IF);
-  branch->size = one_tile;
-  for (int i = 0; i < 2; ++i)
-    if (!size_is(one_tile, i)) emit_kernel(backend, &branch->bodies[i], group, 1 + i);
-}
-
 const Tactic few_rows_tactic = {
-    .name = "few_rows", .tier = TIER_PORTABLE, .claim = claim, .emit = emit, .emits_last = true};
+    .name = "few_rows", .tier = TIER_PORTABLE, .claim = claim, .emit = few_rows_emit, .emits_last = true};

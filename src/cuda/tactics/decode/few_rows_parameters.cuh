@@ -1,9 +1,10 @@
-// The compile-time parameters of few_rows.cuh.
+// The compile-time parameters of the few_rows kernels.
 #pragma once
 
 #include "weight_units_parameters.cuh"
 
-enum { FEW_ROWS = 16, MOST_STATISTICS = 2, MOST_MATRICES = 2 };
+enum { FEW_ROWS = 16, MOST_HELD_ROWS = 4, MOST_STATISTICS = 2, MOST_MATRICES = 2, ROW_WARPS = 8 };
+enum { SPREAD_BLOCKS = 8 }; // of a stage, at most: see few_rows_held.cuh
 
 typedef struct FewRows {
   UnitFormat format;
@@ -12,27 +13,33 @@ typedef struct FewRows {
   int routed;         // 1 if each row has blocks of its own, and an expert's matrix
   int statistics;     // sums along a row that its elements depend on
   int width;          // the neighbouring columns that a thread finishes
-  int warps, occupancy;
-  int row_tiles;   // of 8 rows
+  int blocks, occupancy;
+  int rows;        // at most: up to MOST_HELD_ROWS are held in shared memory, and FEW_ROWS stream through it
   int tiles;       // of 16 columns, that a block takes of each matrix in one pass
   int stage_units; // along K
   int stages;      // in each warp's ring
+  int looks_past;  // 1 if it also asks for the first weights of the next kernel
 } FewRows;
 
-// A warp's panel holds this many bytes of the rows, and then its sums of one pass.
-enum { PANEL_BYTES = 4096, PANEL_PADDING = 16 };
+// Shared memory starts with the warps' parts of the statistics, and 16 bytes for each lane that nothing reads.
+enum { STATISTICS_BYTES = MOST_STATISTICS * MOST_HELD_ROWS * ROW_WARPS * 4, FIRST_RING = 1024 };
 
-// Offsets in shared memory. Each warp has a ring and a panel.
+// Each warp has a ring of weights, a panel of `panel_steps` of the rows, and its sums of one pass, in that order.
 typedef struct FewRowsShared {
-  int stage_bytes, panel, warp_bytes, statistics, bytes;
+  int stage_bytes, step_bytes, panel_steps, panel_pitch, panel, sums, warp_bytes, bytes;
 } FewRowsShared;
 
 HOST_AND_KERNEL FewRowsShared few_rows_shared(FewRows p) {
+  const int step_depth = p.stage_units * unit_depth(p.format), parts = p.matrices * p.tiles;
+  const int held = p.rows <= MOST_HELD_ROWS;
   FewRowsShared s = {0};
   s.stage_bytes = p.stage_units * unit_bytes(p.format);
+  s.step_bytes = step_depth * operand_bytes(p.format);
+  s.panel_steps = held ? (p.depth - 1) / (step_depth * ROW_WARPS) + 1 : (p.stages + parts - 1) / parts;
+  s.panel_pitch = s.panel_steps * s.step_bytes + (held ? 16 : 0);
   s.panel = p.stages * s.stage_bytes;
-  s.warp_bytes = s.panel + PANEL_BYTES + FEW_ROWS * PANEL_PADDING;
-  s.statistics = p.warps * s.warp_bytes;
-  s.bytes = s.statistics + MOST_STATISTICS * (FEW_ROWS + p.warps) * 4;
+  s.sums = s.panel + p.rows * s.panel_pitch;
+  s.warp_bytes = (s.sums + p.rows * parts * UNIT_COLUMNS * 4 + 127) / 128 * 128;
+  s.bytes = FIRST_RING + ROW_WARPS * s.warp_bytes;
   return s;
 }

@@ -10,6 +10,7 @@
 #pragma once
 
 #include "chunks.cuh"
+#include "prefetch.cuh"
 
 constexpr int UNIT_DEPTH = unit_depth(F), UNIT_SLICES = unit_slices(F), UNIT_BYTES = unit_bytes(F);
 constexpr int OPERAND_BYTES = operand_bytes(F);
@@ -51,7 +52,7 @@ DEVICE const u8 *plain_chunk(const u8 *weights, u32 column, u32 chunk) {
 }
 
 // A warp copies COUNT units of a tile of 16 columns, from unit `first` of the UNITS that the tile has. Those past the
-// last become zeros. Plain columns from `end_column` on repeat the one before.
+// last become zeros. Plain columns from `end_column` on, unless that is 0, repeat the one before.
 template <int COUNT, int UNITS, bool ONCE = false>
 DEVICE void copy_units(u32 to, const u8 *weights, u32 tile, u32 first, u32 end_column) {
   const u32 lane = threadIdx.x % 32;
@@ -66,14 +67,28 @@ DEVICE void copy_units(u32 to, const u8 *weights, u32 tile, u32 first, u32 end_c
                        there * 16);
     }
   } else {
-    const u8 *from = weights + ((u64)tile * UNITS + first) * UNIT_BYTES;
+    const u8 *from = weights + ((u64)tile * UNITS + first) * UNIT_BYTES + lane * 16;
 #pragma unroll
     for (int done = 0; done < COUNT * UNIT_BYTES; done += 32 * 16) {
       const u32 place = done + lane * 16;
       const bool there = UNITS % COUNT == 0 || place < (UNITS - first) * UNIT_BYTES;
       if (done + 32 * 16 <= COUNT * UNIT_BYTES || place < COUNT * UNIT_BYTES)
-        copy_chunk<ONCE>(to + place, there ? from + place : weights, there * 16);
+        copy_chunk<ONCE>(to + lane * 16 + done, there ? from + done : weights, there * 16);
     }
+  }
+}
+
+// Brings the same units into L2, where they lie in one piece. The columns of neighbouring tiles may be mixed.
+template <int COUNT, int UNITS> DEVICE void prefetch_units(const u8 *weights, u32 tile, u32 first, u32 end_column) {
+  if constexpr (F.code != CODE_NONE) {
+    prefetch_run(weights + ((u64)tile * UNITS + first) * UNIT_BYTES, min(COUNT, UNITS - first) * UNIT_BYTES);
+  } else if constexpr (F.row_stride == F.row_bytes) {
+    constexpr u32 UNIT_STEPS = UNIT_ROW_BYTES / (F.row_bytes ? F.row_bytes : 1);
+#pragma unroll
+    for (u32 i = 0, step = first * UNIT_STEPS; i < COUNT * UNIT_STEPS; ++i, ++step)
+      if (step < F.steps)
+        prefetch_run(weights + (u64)step * F.step_stride + tile * UNIT_COLUMNS * F.row_bytes,
+                     min(UNIT_COLUMNS, end_column - tile * UNIT_COLUMNS) * F.row_bytes);
   }
 }
 
@@ -122,22 +137,43 @@ DEVICE f32 weight_at(const Unit &unit, int group, int i, int high, f32 level) {
   return (planted - (0x1p23f + F.zero_point)) * scale;
 }
 
-// A code in the mantissa of the float16 1024 is 1024 + code, or 1024 + 16 * code from the second nibble. The stored
-// zero points include that offset, and are negated, so one exact operation leaves code - zero point.
+// A code that is *planted* in the mantissa of the float16 1024 is 1024 + code, or 1024 + 16 * code from the second
+// nibble, where the upper eight columns are. The stored zero points include that offset, and are negated.
+constexpr u32 HALF_ONES = 0x3C003C00;
+
+DEVICE bool is_raised(int upper) { return F.bits == 4 && upper; }
+DEVICE u32 common_offset(int upper) { return is_raised(upper) ? 0xD400 + 16 * F.zero_point : 0xE400 + F.zero_point; }
+
+DEVICE void plant_pairs(const Unit &unit, int group, u32 (&a)[4]) {
+  constexpr u32 PLANT = 0x64006400;
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    a[i] = F.bits == 4 ? mask_and_set(code_word(unit, group) >> i / 2 * 8, 0x000F000F << i % 2 * 4, PLANT)
+                       : __byte_perm(code_word(unit, 2 * group + i / 2), PLANT, i % 2 ? 0x5352 : 0x5150);
+}
+
+// One exact operation leaves code - zero point.
 DEVICE void expand_pairs(const Unit &unit, int group, u32 (&a)[4]) {
-  constexpr u32 PLANT = 0x64006400, ONE = 0x3C003C00, SIXTEENTH = 0x2C002C00;
+  constexpr u32 SIXTEENTHS = 0x2C002C00;
   const int block = group * F.scales / 4 % SCALE_WORDS;
+  plant_pairs(unit, group, a);
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const u32 spread = i % 2 ? 0x3232 : 0x1010;
-    const bool raised = F.bits == 4 && i % 2;
-    const u32 planted = F.bits == 4 ? mask_and_set(code_word(unit, group) >> i / 2 * 8, 0x000F000F << i % 2 * 4, PLANT)
-                                    : __byte_perm(code_word(unit, 2 * group + i / 2), PLANT, i % 2 ? 0x5352 : 0x5150);
-    const u32 offset = F.zero_points ? __byte_perm(unit.zero_points.at[block], 0, spread)
-                                     : (raised ? 0xD400 + 16 * F.zero_point : 0xE400 + F.zero_point) * 0x10001u;
-    a[i] =
-        mul_f16x2(fma_f16x2(planted, raised ? SIXTEENTH : ONE, offset), __byte_perm(unit.scales.at[block], 0, spread));
+    const u32 offset =
+        F.zero_points ? __byte_perm(unit.zero_points.at[block], 0, spread) : common_offset(i % 2) * 0x10001u;
+    a[i] = mul_f16x2(fma_f16x2(a[i], is_raised(i % 2) ? SIXTEENTHS : HALF_ONES, offset),
+                     __byte_perm(unit.scales.at[block], 0, spread));
   }
+}
+
+// The product of some elements with a block of column lane / 4 + 8 * upper, from their sum and their product with the
+// planted codes. Blocks are counted through the units from `place` on.
+DEVICE f32 scale_planted_sum(u32 place, u32 block, int upper, f32 planted, f32 sum) {
+  const u32 *scales = (const u32 *)(dynamic_shared() + place + block / SCALE_WORDS * UNIT_BYTES + unit_code_bytes(F)) +
+                      threadIdx.x % 32 / 4 * SCALE_WORDS + block % SCALE_WORDS;
+  const f32 offset = f16_decode(F.zero_points ? scales[8 * SCALE_WORDS] >> 16 * upper : common_offset(upper));
+  return fmaf(offset, sum, is_raised(upper) ? planted / 16 : planted) * f16_decode(*scales >> 16 * upper);
 }
 
 DEVICE u32 pack_operands(f32 low, f32 high) {
