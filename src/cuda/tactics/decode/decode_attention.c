@@ -173,11 +173,10 @@ static void write_scalars(Emitter *e, const Group *group) {
   emit_line(e, "return %s;", o->sinks ? emit_element(e, o->sinks, at, ALWAYS).text : "0");
   emit_close(e);
 
-  inlined_open(e, "int start_of(const Arguments &args, int batch)", 1);
+  inlined_open(e, "i64 start_of(const Arguments &args, int batch)", 1);
   at[0] = inlined_coordinate(e, "batch", dims[0]);
   if (d->joins[KEYS] && d->joins[KEYS]->op == OP_APPEND)
-    emit_line(e, "return (int)max(min((i64)%s, (i64)args.keys), -(i64)args.new_keys);",
-              emit_element(e, d->joins[KEYS]->inputs[APPEND_STARTS], at, ALWAYS).text);
+    emit_line(e, "return %s;", emit_element(e, d->joins[KEYS]->inputs[APPEND_STARTS], at, ALWAYS).text);
   else
     emit_line(e, "return args.cached_keys;");
   emit_close(e);

@@ -14,20 +14,26 @@
 //   void mask(args, batch, head, query, key, f32 &added, bool &kept)
 //   f32 sink(args, head)
 //   int key_count(args, batch)
-//   int start_of(args, batch)  where the new rows go
+//   i64 start_of(args, batch)  where the new rows go
 //   void finish(args, batch, head, query, channel, const f32 (&x)[4])
 //
 // It also defines the structures Keys and Values. They say where a cache lies (`row`) and how its elements are stored,
 // and they `compute`, `check` and `store` its new rows.
 #pragma once
 
-#include "mma.cuh"
+#include "prefetch.cuh"
 
 constexpr DecodeAttentionShared SHARED = decode_attention_shared(P);
 constexpr int THREADS = 32 * P.warps, ROUND_KEYS = TILE_KEYS * P.warps, PARTIAL = partial_floats(P);
 constexpr int WORDS = P.operand == OPERAND_TF32 ? 8 : 4;                              // of a vector of eight elements
 constexpr int KEY_VECTORS = (P.depth + 31) / 32, VALUE_VECTORS = (P.width + 63) / 64; // that a lane has of a row
-constexpr int PREFETCHED_ROUNDS = 2;
+// Such a cache can be read before the place of the new rows is known, since whatever lies there is then replaced.
+constexpr bool READS_EARLY = Keys::IS_OPERAND && Values::IS_OPERAND && !P.copies;
+// A warp then loads its next keys before it uses the last, if both fit in its registers. On Blackwell they spill.
+constexpr bool LOADS_AHEAD =
+    READS_EARLY && (2 * KEY_VECTORS + 4 * VALUE_VECTORS) * WORDS * P.warps <= 256 && __CUDA_ARCH__ < 1000;
+constexpr int PREFETCHED_ROUNDS = 3;
+constexpr int KEY_THREAD = THREADS / 2, VALUE_THREAD = THREADS / 4 * 3; // the first that compute new rows
 constexpr f32 LOG2_E = 1.44269504f;
 static_assert(P.depth % 8 == 0 && P.width % 8 == 0, "rows are whole vectors");
 
@@ -43,11 +49,16 @@ struct Work {
 
 DEVICE int query_tiles(const Arguments &args) { return (args.queries * P.group + TILE_QUERIES - 1) / TILE_QUERIES; }
 
-DEVICE Work find_work(const Arguments &args) {
+DEVICE int bounded_length(const Arguments &args, int count) { return max(min(count, args.keys), 0); }
+DEVICE int bounded_start(const Arguments &args, i64 start) {
+  return max(min(start, (i64)args.keys), -(i64)args.new_keys);
+}
+
+DEVICE Work find_work(const Arguments &args, int length) {
   Work w = {};
   const u32 tile = blockIdx.y % query_tiles(args);
   w.batch = blockIdx.z, w.key_head = blockIdx.y / query_tiles(args), w.first_query = tile * TILE_QUERIES;
-  w.length = max(min(key_count(args, w.batch), args.keys), 0);
+  w.length = length;
   w.missing = args.keys - w.length;
   const int last_query = min((w.first_query + TILE_QUERIES - 1) / P.group, args.queries - 1);
   const int first = P.windowed ? max(w.first_query / P.group + args.window_offset - w.missing, 0) : 0;
@@ -92,17 +103,22 @@ DEVICE bool is_cached(const Arguments &args, const Work &w, int key) {
   return !P.appends || (key < args.cached_keys && (key < w.start || (!P.clears && !is_new(args, w, key))));
 }
 
-template <class Cache>
-DEVICE void read_cached(const Arguments &args, const Work &w, int key, int channel, f32 (&x)[8]) {
-  const auto stored = *(const Pack<typename Cache::Stored, 8> *)(Cache::row(args, w.batch, w.key_head, key) + channel);
+template <class Cache> DEVICE void widen(const typename Cache::Stored *from, f32 (&x)[8]) {
+  const auto stored = *(const Pack<typename Cache::Stored, 8> *)from;
 #pragma unroll
   for (int i = 0; i < 8; ++i) x[i] = Cache::decode(stored.at[i]);
 }
 
-// Zeros for a key that is new or past the split's end, and for a channel past the last.
+template <class Cache>
+DEVICE void read_cached(const Arguments &args, const Work &w, int key, int channel, f32 (&x)[8]) {
+  widen<Cache>(Cache::row(args, w.batch, w.key_head, key) + channel, x);
+}
+
+// Zeros for a key that the cache lacks or that is past the split's end, and for a channel past the last.
 template <class Cache> DEVICE Vector load_cached(const Arguments &args, const Work &w, int key, int channel) {
   Vector v = {};
-  if (key >= w.end || !is_cached(args, w, key) || (Cache::CHANNELS % 64 && channel >= Cache::CHANNELS)) return v;
+  const bool is_there = READS_EARLY ? key < args.cached_keys : is_cached(args, w, key);
+  if (key >= w.end || !is_there || (Cache::CHANNELS % 64 && channel >= Cache::CHANNELS)) return v;
   if constexpr (Cache::IS_OPERAND) {
     v = *(const Vector *)(Cache::row(args, w.batch, w.key_head, key) + channel);
   } else {
@@ -116,11 +132,15 @@ template <class Cache> DEVICE Vector load_cached(const Arguments &args, const Wo
 
 // A hint only, so it may use a length that is out of date.
 template <class Cache> DEVICE void prefetch_tile(const Arguments &args, const Work &w, int first_key) {
-  constexpr int LINE = 128 / sizeof(typename Cache::Stored), LINES = (Cache::CHANNELS + LINE - 1) / LINE;
-#pragma unroll
-  for (int i = threadIdx.x % 32; i < TILE_KEYS * LINES; i += 32)
-    if (first_key + i / LINES < min(w.end, args.cached_keys))
-      prefetch_to_l2(Cache::row(args, w.batch, w.key_head, first_key + i / LINES) + i % LINES * LINE);
+  constexpr int ROW_BYTES = Cache::CHANNELS * sizeof(typename Cache::Stored),
+                PIECES = (ROW_BYTES + PREFETCH_BYTES - 1) / PREFETCH_BYTES;
+  const int keys = min(min(w.end, args.cached_keys) - first_key, TILE_KEYS);
+  const auto row = [&](int key) { return (const u8 *)Cache::row(args, w.batch, w.key_head, key); };
+  if (keys <= 0) return;
+  if (row(1) - row(0) == ROW_BYTES) return prefetch_run(row(first_key), keys * ROW_BYTES);
+#pragma unroll 1
+  for (int i = threadIdx.x % 32; i < keys * PIECES; i += 32)
+    prefetch_to_l2(row(first_key + i / PIECES) + i % PIECES * PREFETCH_BYTES);
 }
 
 // The blocks after the splits share the rows that are not new.
@@ -145,18 +165,37 @@ template <class Cache> DEVICE Vector &new_vector(int place, int row, int channel
   return ((Vector *)(dynamic_shared() + place))[(row * Cache::CHANNELS + channel) / 8];
 }
 
-template <class Cache> DEVICE void compute_new(const Arguments &args, const Work &w, int place, int first_thread) {
-  constexpr int VECTORS = Cache::CHANNELS / 8;
+// Calls visit(row, channel) for the vectors of the new rows, which go to the threads from `first_thread` on.
+template <class Cache, class Visit> DEVICE void each_new_vector(const Arguments &args, int first_thread, Visit visit) {
+  constexpr u32 VECTORS = Cache::CHANNELS / 8;
 #pragma unroll 1
-  for (int i = (threadIdx.x + THREADS - first_thread) % THREADS; i < args.new_keys * VECTORS; i += THREADS) {
-    const int row = i / VECTORS, channel = i % VECTORS * 8;
+  for (u32 i = (threadIdx.x + THREADS - first_thread) % THREADS; i < args.new_keys * VECTORS; i += THREADS)
+    visit(i / VECTORS, i % VECTORS * 8);
+}
+
+template <class Cache>
+DEVICE void store_new(const Arguments &args, const Work &w, int row, int channel, const f32 (&x)[8]) {
+  if (!blockIdx.x && !w.first_query && (u32)(w.start + row) < (u32)args.keys)
+    Cache::store(args, w.batch, w.key_head, w.start + row, channel, x);
+}
+
+template <class Cache> DEVICE void compute_new(const Arguments &args, const Work &w, int place, int first_thread) {
+  each_new_vector<Cache>(args, first_thread, [&](int row, int channel) {
     f32 x[8];
     Cache::compute(args, w.batch, w.key_head, row, channel, x);
-    const Vector v = new_vector<Cache>(place, row, channel) = to_vector(x);
+    new_vector<Cache>(place, row, channel) = to_vector(x);
     Cache::check(args, x);
-    if (!blockIdx.x && !w.first_query && (u32)(w.start + row) < (u32)args.keys)
-      Cache::store(args, w.batch, w.key_head, w.start + row, channel, x);
-  }
+    if (!READS_EARLY) store_new<Cache>(args, w, row, channel, x);
+  });
+}
+
+// Rows that were computed before their place was known.
+template <class Cache> DEVICE void store_early(const Arguments &args, const Work &w, int place, int first_thread) {
+  each_new_vector<Cache>(args, first_thread, [&](int row, int channel) {
+    f32 x[8];
+    widen<Cache>((const typename Cache::Stored *)&new_vector<Cache>(place, row, channel), x);
+    store_new<Cache>(args, w, row, channel, x);
+  });
 }
 
 // Queries, keys and values go to different warps, so that their loads overlap. Queries past the last repeat it.
@@ -170,8 +209,8 @@ DEVICE void compute_operands(const Arguments &args, const Work &w) {
     check_query(args, x);
   }
   if constexpr (P.appends) {
-    compute_new<Keys>(args, w, SHARED.keys, THREADS / 2);
-    compute_new<Values>(args, w, SHARED.values, THREADS / 4 * 3);
+    compute_new<Keys>(args, w, SHARED.keys, KEY_THREAD);
+    compute_new<Values>(args, w, SHARED.values, VALUE_THREAD);
   }
   __syncthreads();
 }
@@ -325,39 +364,52 @@ DEVICE void leave_partial(Softmax s, const f32 (&sums)[VALUE_VECTORS][4][4]) {
   __syncthreads();
 }
 
+constexpr int TEAM = 4; // of lanes
+
 // Four channels of one query.
 struct Combined {
   Softmax softmax;
   f32 sums[4];
 };
 
-// `first` is the query's row of the first partial result. Those in global memory are read past L1.
+// A team of neighbouring lanes shares the partial results, and each member gets their combination. `first` is the
+// query's row of the first one. Those in global memory are read past L1.
 template <bool GLOBAL> DEVICE Combined combine(const f32 *first, int count, int channel) {
-  constexpr int BATCH = 8; // of loads in flight
+  constexpr int BATCH = GLOBAL ? 4 : (P.warps + TEAM - 1) / TEAM; // of loads in flight
   Combined all = {{float_infinity(1), 0.f}, {}};
 #pragma unroll 1
-  for (int done = 0; done < count; done += BATCH) {
+  for (int done = 0; done < count; done += BATCH * TEAM) {
+    const int own = done + threadIdx.x % TEAM;
     float2 softmax[BATCH];
     float4 sums[BATCH];
     f32 highest = float_infinity(1), base;
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {
-      const f32 *row = first + min(done + i, count - 1) * TILE_QUERIES * PARTIAL;
+      const f32 *row = first + min(own + i * TEAM, count - 1) * TILE_QUERIES * PARTIAL;
       softmax[i] = GLOBAL ? __ldcg((const float2 *)(row + P.width)) : *(const float2 *)(row + P.width);
       sums[i] = GLOBAL ? __ldcg((const float4 *)(row + channel)) : *(const float4 *)(row + channel);
       highest = fmaxf(highest, softmax[i].x);
     }
+#pragma unroll
+    for (int distance = 1; distance < TEAM; distance *= 2)
+      highest = fmaxf(highest, __shfl_xor_sync(~0u, highest, distance));
     const f32 fade = raise(all.softmax, highest, base);
 #pragma unroll
     for (int j = 0; j < 4; ++j) all.sums[j] *= fade;
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {
-      if (done + i >= count) continue;
+      if (own + i * TEAM >= count) continue;
       const f32 share = fast_exp2((softmax[i].x - base) * LOG2_E);
       all.softmax.total += share * softmax[i].y;
       all.sums[0] += share * sums[i].x, all.sums[1] += share * sums[i].y;
       all.sums[2] += share * sums[i].z, all.sums[3] += share * sums[i].w;
     }
+  }
+#pragma unroll
+  for (int distance = 1; distance < TEAM; distance *= 2) {
+    all.softmax.total += __shfl_xor_sync(~0u, all.softmax.total, distance);
+#pragma unroll
+    for (int j = 0; j < 4; ++j) all.sums[j] += __shfl_xor_sync(~0u, all.sums[j], distance);
   }
   return all;
 }
@@ -377,75 +429,104 @@ DEVICE void finish_query(const Arguments &args, const Work &w, int row, int chan
   finish(args, w.batch, head, number / P.group, channel, all.sums);
 }
 
+// Calls use(row, channel, combined) for every four channels of the block's queries.
+template <bool GLOBAL, class Use>
+DEVICE void combine_all(const Arguments &args, const Work &w, const f32 *partials, int count, Use use) {
+  constexpr u32 ITEMS = P.width / 4;
+  const u32 items = min(args.queries * P.group - w.first_query, TILE_QUERIES) * ITEMS;
+#pragma unroll 1
+  for (u32 first = threadIdx.x / 32 * (32 / TEAM); first < items; first += THREADS / TEAM) {
+    const u32 own = first + threadIdx.x % 32 / TEAM, i = min(own, items - 1), row = i / ITEMS, channel = i % ITEMS * 4;
+    const Combined all = combine<GLOBAL>(partials + row * PARTIAL, count, channel);
+    if (own < items && threadIdx.x % TEAM == 0) use(row, channel, all);
+  }
+}
+
 DEVICE void finish_block(const Arguments &args, const Work &w) {
-  constexpr int ITEMS = P.width / 4;
-  const int items = min(args.queries * P.group - w.first_query, TILE_QUERIES) * ITEMS;
   const u32 tile = blockIdx.z * gridDim.y + blockIdx.y;
   f32 *partials = args.partials + (w.splits > 1 ? (u64)tile * args.splits * TILE_QUERIES * PARTIAL : 0);
-#pragma unroll 1
-  for (int i = threadIdx.x; i < items; i += THREADS) {
-    const int row = i / ITEMS, channel = i % ITEMS * 4;
-    const Combined own =
-        combine<false>((const f32 *)(dynamic_shared() + SHARED.partials) + row * PARTIAL, P.warps, channel);
-    if (w.splits == 1) {
-      finish_query(args, w, row, channel, own);
-      continue;
-    }
+  const auto finish_here = [&](int row, int channel, Combined all) { finish_query(args, w, row, channel, all); };
+  const auto finish_or_leave = [&](int row, int channel, Combined own) {
+    if (w.splits == 1) return finish_here(row, channel, own);
     f32 *to = partials + (blockIdx.x * TILE_QUERIES + row) * PARTIAL;
     *(Pack<f32, 4> *)(to + channel) = {{own.sums[0], own.sums[1], own.sums[2], own.sums[3]}};
     if (!channel) *(Pack<f32, 2> *)(to + P.width) = {{own.softmax.highest, own.softmax.total}};
-  }
+  };
+  combine_all<false>(args, w, (const f32 *)(dynamic_shared() + SHARED.partials), P.warps, finish_or_leave);
   if (w.splits == 1) return;
 
   int &is_last = *(int *)(dynamic_shared() + SHARED.is_last);
   __syncthreads();
   if (!threadIdx.x) is_last = count_arrival(args.arrivals + tile, w.splits - 1) == (u32)w.splits - 1;
   __syncthreads();
-  if (!is_last) return;
-#pragma unroll 1
-  for (int i = threadIdx.x; i < items; i += THREADS)
-    finish_query(args, w, i / ITEMS, i % ITEMS * 4,
-                 combine<true>(partials + i / ITEMS * PARTIAL, w.splits, i % ITEMS * 4));
+  if (is_last) combine_all<true>(args, w, partials, w.splits, finish_here);
+}
+
+// What a warp loads for one round.
+struct Round {
+  Tile tile;
+  MaskEntries entries;
+};
+
+DEVICE Round load_round(const Arguments &args, const Work &w, int first_key) {
+  Round round;
+  load_tile(args, w, first_key, round.tile);
+  round.entries = load_mask(args, w, first_key);
+  return round;
+}
+
+DEVICE void prefetch_round(const Arguments &args, const Work &w, int first_key) {
+  prefetch_tile<Keys>(args, w, first_key);
+  prefetch_tile<Values>(args, w, first_key);
 }
 
 KERNEL(THREADS, P.occupancy) {
   release_successors();
   const int offset = threadIdx.x / 32 * TILE_KEYS;
-  const Work guess = find_work(args);
+  // The length has seldom changed since before the wait, so the first loads do not wait to hear.
+  Work w = find_work(args, bounded_length(args, key_count(args, blockIdx.z)));
 #pragma unroll 1
-  for (int round = 0; round <= PREFETCHED_ROUNDS; ++round) {
-    prefetch_tile<Keys>(args, guess, guess.first + offset + round * ROUND_KEYS);
-    prefetch_tile<Values>(args, guess, guess.first + offset + round * ROUND_KEYS);
-  }
+  for (int round = 0; round < PREFETCHED_ROUNDS; ++round)
+    prefetch_round(args, w, w.first + offset + round * ROUND_KEYS);
   await_predecessors();
 
-  const int start = P.appends ? start_of(args, blockIdx.z) : 0;
-  Work w = find_work(args);
-  w.start = start;
-  if constexpr (P.copies) {
-    if (blockIdx.x >= args.splits && !w.first_query) copy_cache<Keys>(args, w), copy_cache<Values>(args, w);
+  const int count = key_count(args, blockIdx.z);
+  Round round;
+  if constexpr (READS_EARLY) round = load_round(args, w, w.first + offset);
+  const i64 wanted_start = P.appends ? start_of(args, blockIdx.z) : 0;
+  if constexpr (READS_EARLY) compute_operands(args, w);
+  const int length = bounded_length(args, count), start = w.start = bounded_start(args, wanted_start);
+  if (READS_EARLY && P.appends && !blockIdx.x)
+    store_early<Keys>(args, w, SHARED.keys, KEY_THREAD), store_early<Values>(args, w, SHARED.values, VALUE_THREAD);
+  if (!READS_EARLY || length != w.length) {
+    w = find_work(args, length);
+    w.start = start;
+    if constexpr (P.copies) {
+      if (blockIdx.x >= args.splits && !w.first_query) copy_cache<Keys>(args, w), copy_cache<Values>(args, w);
+    }
+    if (blockIdx.x < w.splits) round = load_round(args, w, w.first + offset);
   }
   if (blockIdx.x >= w.splits) return;
+  if constexpr (!READS_EARLY) compute_operands(args, w);
 
-  Tile tile;
-  int first_key = w.first + offset;
-  load_tile(args, w, first_key, tile);
-  MaskEntries entries = load_mask(args, w, first_key);
-  compute_operands(args, w);
   Softmax softmax = {float_infinity(1), 0.f};
   f32 sums[VALUE_VECTORS][4][4] = {};
 #pragma unroll 1
-  while (first_key < w.end) {
+  for (int first_key = w.first + offset; first_key < w.end; first_key += ROUND_KEYS) {
+    const bool goes_on = first_key + ROUND_KEYS < w.end;
+    Tile next;
+    if (LOADS_AHEAD && goes_on) load_tile(args, w, first_key + ROUND_KEYS, next);
+    prefetch_round(args, w, first_key + PREFETCHED_ROUNDS * ROUND_KEYS);
     f32 scores[4];
-    add_new_rows(args, w, first_key, tile);
-    score_tile(args, w, first_key, tile, entries, scores);
-    add_tile(tile, scores, softmax, sums);
-    first_key += ROUND_KEYS;
-    if (first_key >= w.end) break;
-    load_tile(args, w, first_key, tile);
-    entries = load_mask(args, w, first_key);
-    prefetch_tile<Keys>(args, w, first_key + PREFETCHED_ROUNDS * ROUND_KEYS);
-    prefetch_tile<Values>(args, w, first_key + PREFETCHED_ROUNDS * ROUND_KEYS);
+    add_new_rows(args, w, first_key, round.tile);
+    score_tile(args, w, first_key, round.tile, round.entries, scores);
+    round.entries = load_mask(args, w, first_key + ROUND_KEYS);
+    add_tile(round.tile, scores, softmax, sums);
+    if (!goes_on) break;
+    if constexpr (LOADS_AHEAD)
+      round.tile = next;
+    else
+      load_tile(args, w, first_key + ROUND_KEYS, round.tile);
   }
   leave_partial(softmax, sums);
   finish_block(args, w);
