@@ -144,11 +144,22 @@ static bool is_recorded(const Enqueue *run) {
   return !schedule->steered;
 }
 
+// Once shapes outnumber the cache, as a growing cache's do, most never come again. Without a recording, the first
+// kernel starts before the later ones are worked out. A state's run is always recorded, so that a failure queues
+// nothing.
+static bool skips_recording(const Enqueue *run) {
+  Schedule *schedule = run->schedule;
+  const bool skips = run->executor->schedules->overflowed && !run->executor->program->plan->signature.state &&
+                     !run->capturing && !schedule->recording && !schedule->runs;
+  schedule->runs += skips;
+  return skips;
+}
+
 void executor_enqueue(Executor *executor, void *stream, LaunchMode mode) {
   Range range;
   range_open(&range, "ferrule_context_enqueue");
   const Enqueue run = start_run(executor, stream);
-  if (!is_recorded(&run))
+  if (skips_recording(&run) || !is_recorded(&run))
     steer(&run);
   else
     replay(&run, mode);

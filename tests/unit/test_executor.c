@@ -223,6 +223,13 @@ static void the_cache_of_graphs_is_bounded(Arena *arena) {
   assert_int_equal(objects[1], objects[0]);
 }
 
+static void past_the_cache_a_shape_gets_its_graph_on_the_fifth_run(Arena *arena) {
+  Rig rig = rig_create(arena, chain_plan(arena, 3));
+  for (int n = 100; n > 20; --n) assert_calls("cuLaunchKernel", 3, run(&rig, n, 3));
+  assert_calls("cuGraph", 0, for (int i = 0; i < 4; ++i) run(&rig, 7, 3));
+  assert_calls("cuGraphInstantiate", 1, run(&rig, 7, 3));
+}
+
 static void the_callers_memory_is_used_and_checked(Arena *arena) {
   Rig rig = rig_create(arena, chain_plan(arena, 3));
   for (int i = 0; i < 2; ++i) run(&rig, 64, 3);
@@ -533,6 +540,7 @@ int main(void) {
                                      UNIT_TEST(misaligned_addresses_are_staged),
                                      UNIT_TEST(only_empty_tensors_need_no_address),
                                      UNIT_TEST(the_cache_of_graphs_is_bounded),
+                                     UNIT_TEST(past_the_cache_a_shape_gets_its_graph_on_the_fifth_run),
                                      UNIT_TEST(the_callers_memory_is_used_and_checked),
                                      UNIT_TEST(the_run_counter_reaches_a_graph),
                                      UNIT_TEST(a_counted_loop_is_unrolled_into_the_graph),
