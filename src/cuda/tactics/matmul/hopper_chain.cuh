@@ -236,6 +236,9 @@ DEVICE void consume(const Arguments &args, SharedMemory shared, int units, int g
 #pragma unroll 1
   for (int round = 1; round < P.prefetch; ++round) prefetch(blockIdx.x, round);
 
+  // Without a bias, a round's first product overwrites the sums. If the assembler could see that, it would move
+  // registers between the products, and serialise them.
+  const bool starts_from_sums = P.has_bias || args.rows < 0;
   Position at;
   SetPosition set;
   for (int unit = blockIdx.x; unit < units; unit += gridDim.x, set.advance()) {
@@ -254,7 +257,8 @@ DEVICE void consume(const Arguments &args, SharedMemory shared, int units, int g
       for (int i = 0; i < STEPS * P.slices; ++i) {
         const int step = i / P.slices, slice = i % P.slices;
         mma(sums[0], swizzled_tile<P.step_bytes>(shared.rows(set.stage, step) + group * 64 * P.step_bytes) + 2 * slice,
-            swizzled_tile<P.step_bytes>(shared.stage(stage) + step * TILE_WEIGHT_BYTES) + 2 * slice, i || P.has_bias);
+            swizzled_tile<P.step_bytes>(shared.stage(stage) + step * TILE_WEIGHT_BYTES) + 2 * slice,
+            i || starts_from_sums);
       }
       wgmma_commit();
       wgmma_wait<0>();
