@@ -10,6 +10,9 @@
 // The operations that measuring the harm of all sites may take: some seconds on a many-core host, or on a GPU.
 #define HARM_OPERATIONS 2e12
 enum { MOST_HARM_UNITS = 8 };
+// The sites are chosen and judged on the same few rows, which flatters the mix. So the search goes on to this share
+// of the budget.
+#define AIM 0.9
 
 typedef struct Harming {
   Calibrator *c;
@@ -88,6 +91,29 @@ static double narrow_power(const Calibrator *c) {
   return power;
 }
 
+// Widens the worst bargains until the power of the rest is allowed. The last may be so large that earlier ones fit
+// again.
+static void widen_to(Calibrator *c, double allowed) {
+  typedef struct Widened {
+    Site *site;
+    Format format;
+  } Widened;
+  Vec(Widened) list = {0};
+  for (Site *site; (site = worst_bargain(c)) && narrow_power(c) > allowed; site->format = FORMAT_WIDE)
+    vec_push(c->arena, &list, (Widened){site, site->format});
+  for (int i = list.count - 2; i >= 0; --i)
+    if (narrow_power(c) + power_of(list.items[i].site) <= allowed) list.items[i].site->format = list.items[i].format;
+  vec_each (entry, &list) {
+    Site *site = entry->site;
+    if (site->format != FORMAT_WIDE) continue;
+    site->over_budget = true;
+    site->reason =
+        arena_printf(c->arena, "over the accuracy budget: alone it makes an error of %.2g, to save about %.2g us",
+                     site->harm, site->gain_us);
+    widen_partners(c, site);
+  }
+}
+
 static double error_now(const Calibrator *c) {
   Arena *scratch = arena_open();
   const double error = measure_error(c, assemble(scratch, c, NULL), c->held_out.count, c->request->reporter);
@@ -98,18 +124,13 @@ static double error_now(const Calibrator *c) {
 
 double meet_budget(Calibrator *c, double budget) {
   double error = error_now(c);
-  if (error > budget) measure_harm(c);
+  if (!(error > budget)) return error;
+  measure_harm(c);
+  budget *= AIM;
   // Each round that stays over the budget makes the next aim a little lower, which bounds the number of runs.
   for (int misses = 1; error > budget && count_narrow(c); ++misses) {
     const double allowed = narrow_power(c) * fmax(pow(budget / error, 2), 0.25) * pow(0.98, misses * misses);
-    for (Site *site; (site = worst_bargain(c)) && narrow_power(c) > allowed;) {
-      site->format = FORMAT_WIDE;
-      site->over_budget = true;
-      site->reason =
-          arena_printf(c->arena, "over the accuracy budget: alone it makes an error of %.2g, to save about %.2g us",
-                       site->harm, site->gain_us);
-      widen_partners(c, site);
-    }
+    widen_to(c, allowed);
     error = error_now(c);
   }
   return error;
