@@ -217,6 +217,7 @@ typedef struct Value {
   // The type to keep it in, should it reach memory: `type`, or float16 or bfloat16 for a float32 that may be rounded.
   // Graph inputs and outputs cross the API in `type` regardless.
   DType storage;
+  bool fits_f16; // no input can make an element of it overflow float16
   Shape shape;
   const char *name; // of the ONNX tensor that it equals, or NULL
   Use *uses;

@@ -101,6 +101,29 @@ def test_a_picture_that_overflows_is_a_fault(gpu: Ferrule) -> None:
     assert "tensor 'x' overflows FP16" in fault(gpu, engine, feed)
 
 
+@pytest.mark.parametrize(
+    ("gain", "norm", "checked"),
+    [(1, {}, False), (100, {}, True), (1, {"epsilon": 0.0}, True), (1, {"axis": 0}, True)],
+    ids=["bounded", "large_weights", "no_epsilon", "other_axes"],
+)
+def test_a_normalised_row_is_checked_unless_the_weights_bound_it(gpu: Ferrule, gain, norm, checked) -> None:
+    feed, signs = {"x": normal(4, 1024)}, np.sign(normal(1024, 16, seed=1))
+    nodes = [
+        node("LayerNormalization", ["x", "ones"], ["n"], **norm),
+        node("MatMul", ["n", "a"], ["h"]),
+        node("Relu", ["h"], ["r"]),
+        node("MatMul", ["r", "b"], ["y"]),
+    ]
+    weights = {"ones": np.ones(1024, "f"), "a": gain * signs, "b": normal(16, 8, seed=2)}
+    if "axis" in norm:  # One row of many may then hold all the energy.
+        feed = {"x": normal(512, 1024)}
+    engine = gpu.build(make_model(nodes, feed, ["y"], weights), *HALF, "--level", 0, "--guard", "off")
+    assert (b"tensor 'r' overflows FP16" in engine.read_bytes()) == checked
+    if gain > 1:
+        feed["x"][2] = signs[:, 5]
+        assert "tensor 'r' overflows FP16" in fault(gpu, engine, feed)
+
+
 def test_every_operator_that_takes_indices_checks_them(either: Ferrule) -> None:
     good = {
         "elements": np.array([[0, 4, -5]] * 3),

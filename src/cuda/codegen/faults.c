@@ -73,7 +73,7 @@ bool is_bounded_below_for_f16(Value *value) {
 }
 
 const char *kernel_overflow_fault(KernelWriter *k, Value *value, DType stored) {
-  if (value->type != DTYPE_F32 || stored != DTYPE_F16) return NULL;
+  if (value->type != DTYPE_F32 || stored != DTYPE_F16 || beneath_views(value)->fits_f16) return NULL;
   if (is_bounded_below_for_f16(value) && bounds_of(value, BOUNDS_DEPTH).high <= dtype_info(stored)->highest)
     return NULL;
   Value *made = beneath_views(value);

@@ -1,8 +1,11 @@
 // Chooses the arithmetic of each float32 convolution, matmul and attention, and the storage type of each value.
 //
 // Only activations are narrowed: the operands of those nodes, and what flows from one of them to another.
+#include <math.h>
+
 #include "ir/body.h"
 #include "passes/pass.h"
+#include "passes/precision/bounds.h"
 #include "passes/precision/source_facts.h"
 
 // What is known of a node's result. A view shares the record of its source.
@@ -101,6 +104,15 @@ static void find_weights(const Chooser *c, const Graph *graph) {
       if (!within && value_is_weight(beneath_views(node->inputs[i]))) input->weight = WHOLE_WEIGHT;
     }
   }
+}
+
+static const double *weight_magnitudes(const Chooser *c, const Graph *graph) {
+  double *magnitudes = arena_new(c->pass->scratch, double, graph->last->position + 1);
+  for_each_node (node, graph) {
+    const Traits *traits = &c->traits[node->position];
+    magnitudes[node->position] = traits->weight == WHOLE_WEIGHT && traits->measured ? traits->magnitude : INFINITY;
+  }
+  return magnitudes;
 }
 
 // A value that the reference did not see is judged by its source nodes and by its inputs.
@@ -257,6 +269,7 @@ void choose_precision(Pass *pass, Graph *graph) {
     for (int i = 0; i < node->output_count; ++i)
       if (node->outputs[i]->type == DTYPE_F32) measure(&c, node, node->outputs[i]);
   }
+  prove_bounds(pass, graph, weight_magnitudes(&c, graph));
   for_each_node (node, graph) {
     if (node->output_count && node->op != OP_VIEW) look_forwards(&c, node);
   }
