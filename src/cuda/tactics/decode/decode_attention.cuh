@@ -29,10 +29,6 @@ constexpr int WORDS = P.operand == OPERAND_TF32 ? 8 : 4;                        
 constexpr int KEY_VECTORS = (P.depth + 31) / 32, VALUE_VECTORS = (P.width + 63) / 64; // that a lane has of a row
 // Such a cache can be read before the place of the new rows is known, since whatever lies there is then replaced.
 constexpr bool READS_EARLY = Keys::IS_OPERAND && Values::IS_OPERAND && !P.copies;
-// A warp then loads its next keys before it uses the last, if both fit in its registers. On Blackwell they spill.
-constexpr bool LOADS_AHEAD =
-    READS_EARLY && (2 * KEY_VECTORS + 4 * VALUE_VECTORS) * WORDS * P.warps <= 256 && __CUDA_ARCH__ < 1000;
-constexpr int PREFETCHED_ROUNDS = 3;
 constexpr int KEY_THREAD = THREADS / 2, VALUE_THREAD = THREADS / 4 * 3; // the first that compute new rows
 constexpr f32 LOG2_E = 1.44269504f;
 static_assert(P.depth % 8 == 0 && P.width % 8 == 0, "rows are whole vectors");
@@ -475,6 +471,7 @@ DEVICE Round load_round(const Arguments &args, const Work &w, int first_key) {
   return round;
 }
 
+// Asking further ahead, or holding the next keys in registers, is slower on an H100.
 DEVICE void prefetch_round(const Arguments &args, const Work &w, int first_key) {
   prefetch_tile<Keys>(args, w, first_key);
   prefetch_tile<Values>(args, w, first_key);
@@ -485,9 +482,7 @@ KERNEL(THREADS, P.occupancy) {
   const int offset = threadIdx.x / 32 * TILE_KEYS;
   // The length has seldom changed since before the wait, so the first loads do not wait to hear.
   Work w = find_work(args, bounded_length(args, key_count(args, blockIdx.z)));
-#pragma unroll 1
-  for (int round = 0; round < PREFETCHED_ROUNDS; ++round)
-    prefetch_round(args, w, w.first + offset + round * ROUND_KEYS);
+  prefetch_round(args, w, w.first + offset);
   await_predecessors();
 
   const int count = key_count(args, blockIdx.z);
@@ -513,20 +508,13 @@ KERNEL(THREADS, P.occupancy) {
   f32 sums[VALUE_VECTORS][4][4] = {};
 #pragma unroll 1
   for (int first_key = w.first + offset; first_key < w.end; first_key += ROUND_KEYS) {
-    const bool goes_on = first_key + ROUND_KEYS < w.end;
-    Tile next;
-    if (LOADS_AHEAD && goes_on) load_tile(args, w, first_key + ROUND_KEYS, next);
-    prefetch_round(args, w, first_key + PREFETCHED_ROUNDS * ROUND_KEYS);
+    prefetch_round(args, w, first_key + ROUND_KEYS);
     f32 scores[4];
     add_new_rows(args, w, first_key, round.tile);
     score_tile(args, w, first_key, round.tile, round.entries, scores);
-    round.entries = load_mask(args, w, first_key + ROUND_KEYS);
     add_tile(round.tile, scores, softmax, sums);
-    if (!goes_on) break;
-    if constexpr (LOADS_AHEAD)
-      round.tile = next;
-    else
-      load_tile(args, w, first_key + ROUND_KEYS, round.tile);
+    if (first_key + ROUND_KEYS >= w.end) break;
+    round = load_round(args, w, first_key + ROUND_KEYS);
   }
   leave_partial(softmax, sums);
   finish_block(args, w);

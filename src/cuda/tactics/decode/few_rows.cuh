@@ -14,6 +14,7 @@
 //   void prefetch_constants(args)
 #pragma once
 
+#include "prefetch.cuh"
 #include "weight_units.cuh"
 
 constexpr FewRowsShared SHARED = few_rows_shared(P);
@@ -24,7 +25,7 @@ constexpr int UNITS = (P.depth + UNIT_DEPTH - 1) / UNIT_DEPTH, STEPS = (UNITS + 
 constexpr int STEP_DEPTH = P.stage_units * UNIT_DEPTH, STEP_SLICES = P.stage_units * UNIT_SLICES;
 static_assert(P.columns % P.width == 0, "threads take whole vectors");
 
-DEVICE u32 warp_start() { return FIRST_RING + threadIdx.x / 32 * SHARED.warp_bytes; }
+DEVICE u32 warp_start() { return STATISTICS_BYTES + threadIdx.x / 32 * SHARED.warp_bytes; }
 
 // ---- The weights ----
 
@@ -73,21 +74,9 @@ DEVICE void fetch(const Arguments &args, Ring &ring) {
   ring.place = ring.place + SHARED.stage_bytes < SHARED.panel ? ring.place + SHARED.stage_bytes : 0;
 }
 
-// What follows the ring's stages comes as far as L2.
-DEVICE void look_ahead(const Arguments &args, const Ring &ring) {
-  constexpr int STAGES = 4;
-  Cursor at = ring.next;
-#pragma unroll 1
-  for (int i = 0; i < STAGES && at.pass_tile < COLUMN_TILES; ++i, advance(at)) {
-    const u32 tile = tile_of(at.pass_tile, at.part);
-    if (tile < COLUMN_TILES && at.step < STEPS)
-      prefetch_units<P.stage_units, UNITS>(matrix_of(args, at.part), ring.expert_tile + tile, at.step * P.stage_units,
-                                           ring.expert_tile * UNIT_COLUMNS + P.columns);
-  }
-}
-
+// Asking for more than a few megabytes, or in any other kernel, is slower on an H100.
 template <class Args> DEVICE void look_past(const Args &args) {
-  constexpr u32 MOST_SHARE = 16 << 10;
+  constexpr u32 MOST_SHARE = 4 << 10;
   if constexpr (P.looks_past) {
     const u32 share = min((u32)args.next0_bytes / (P.blocks * ROW_WARPS), MOST_SHARE) & ~127;
     prefetch_run(args.next0 + (threadIdx.x / 32 * P.blocks + blockIdx.x) * share, share);
@@ -96,7 +85,6 @@ template <class Args> DEVICE void look_past(const Args &args) {
 
 // Fills the ring, and waits for the kernels before.
 DEVICE Ring start(const Arguments &args) {
-  release_successors();
   Ring ring = {{blockIdx.x, 0, threadIdx.x / 32}};
   if constexpr (P.routed) {
     await_predecessors();
@@ -105,7 +93,6 @@ DEVICE Ring start(const Arguments &args) {
   prefetch_constants(args);
 #pragma unroll 1
   for (int stage = 0; stage < P.stages; ++stage) fetch(args, ring);
-  look_ahead(args, ring);
   look_past(args);
   if constexpr (!P.routed) await_predecessors();
   return ring;
@@ -153,8 +140,8 @@ DEVICE auto expander(const Arguments &args) {
 
 // Columns are permuted against bank conflicts.
 DEVICE f32 *sum_at(u32 warp, u32 row, u32 part, u32 column) {
-  return (f32 *)(dynamic_shared() + FIRST_RING + warp * SHARED.warp_bytes + SHARED.sums) + row * PARTS * UNIT_COLUMNS +
-         ((part * UNIT_COLUMNS + column) ^ row / 2 * 8 % (PARTS % 2 ? 16 : 32));
+  return (f32 *)(dynamic_shared() + STATISTICS_BYTES + warp * SHARED.warp_bytes + SHARED.sums) +
+         row * PARTS * UNIT_COLUMNS + ((part * UNIT_COLUMNS + column) ^ row / 2 * 8 % (PARTS % 2 ? 16 : 32));
 }
 
 DEVICE void leave_sums(u32 part, const f32 (&sums)[ROW_TILES][4]) {

@@ -80,9 +80,10 @@ KERNEL(THREADS, P.occupancy) {
   const Rows rows = {P.routed ? (int)blockIdx.y : 0, (int)args.rows};
   const auto expand = expander(args);
   if (SPREADS && threadIdx.x % 32 == 0) *(Chunk *)(dynamic_shared() + warp_start() + SHARED.panel + ZEROS) = {};
+  if (!P.holds_back) release_successors();
   Ring ring = start(args);
-  warm_inputs(args, own_sink());
   fill_panel(args, rows, take_statistics(args, rows));
+  if (P.holds_back) release_successors();
   HeldStep step;
   if constexpr (SHARED.panel_steps == 1) step = load_step(0);
 #pragma unroll 1
@@ -113,6 +114,4 @@ KERNEL(THREADS, P.occupancy) {
     }
     finish_pass(args, pass_tile);
   }
-  commit_copies();
-  await_copies<0>();
 }

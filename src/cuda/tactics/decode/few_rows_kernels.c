@@ -125,24 +125,6 @@ static void write_prefetches(Emitter *e, const Group *group) {
   emit_close(e);
 }
 
-// A norm's gains and a residual are read late, and each would then cost a trip to L2.
-static void write_warming(Emitter *e, const Group *group) {
-  enum { LARGEST = 16 << 10 };
-  const Products *p = group->detail;
-  inlined_open(e, "void warm_inputs(const Arguments &args, u32 sink)", 1);
-  vec_each (input, &group->inputs) {
-    const Buffer *buffer = &e->context->backend->plan->buffers.items[input->at.buffer];
-    const bool is_gain = buffer->kind == BUFFER_WEIGHT && buffer->bytes.constant <= LARGEST;
-    const bool is_residual = buffer->kind == BUFFER_ACTIVATION && !p->statistic_count && !size_is_late(buffer->bytes) &&
-                             input->value != beneath_views(p->rows);
-    if (is_gain || is_residual)
-      emit_line(e, "warm_run(sink, %s, %s);",
-                kernel_address(e->k, NULL, DTYPE_U8, (Address){.buffer = input->at.buffer}, ACCESS_READ),
-                kernel_size(e->k, NULL, size_min(buffer->bytes, size_of(LARGEST))));
-  }
-  emit_close(e);
-}
-
 // ---- Sizing ----
 
 static bool is_held(const FewRows *p) { return p->rows <= MOST_HELD_ROWS; }
@@ -174,7 +156,7 @@ static void size_rings(const Target *target, FewRows *p) {
 }
 
 static void choose_parameters(const Backend *backend, const Group *group, int rows, FewRows *p) {
-  enum { WIDEST = 4, MOST_HELD_PARTS = 16, MOST_STREAMED_PARTS = 4 };
+  enum { WIDEST = 4, MOST_HELD_PARTS = 16, MOST_STREAMED_PARTS = 4, SMALL_SQUARE_BYTES = 3 << 20 };
   const Products *products = group->detail;
   const UnitWeights *first = products->weights[0];
   *p = (FewRows){.format = first->format,
@@ -185,6 +167,10 @@ static void choose_parameters(const Backend *backend, const Group *group, int ro
                  .statistics = rows <= MOST_HELD_ROWS ? products->statistic_count : 0,
                  .width = rows == 1 || first->columns % WIDEST ? 1 : WIDEST,
                  .rows = rows};
+  // In a layer of so few bytes, latency counts for more than bandwidth, and the next kernel's loads would delay the
+  // rows.
+  const int64_t side = min_i64(p->depth, p->columns);
+  p->holds_back = is_held(p) && p->format.code != CODE_NONE && side * side * p->format.bits / 8 <= SMALL_SQUARE_BYTES;
   // Memory is mostly idle while the attention of so few rows runs, and this kernel has started by then.
   p->looks_past = is_held(p) && !p->routed && backend->target.dependent_launch &&
                   value_is(beneath_views(products->rows), OP_ATTENTION);
@@ -208,7 +194,7 @@ static bool can_hold(const Backend *backend, const Group *group, int rows) {
 static Emitter *begin_kernel(Backend *backend, const Group *group, const char *name, FewRows *p) {
   Emitter *e = inlined_begin(backend, group, name, 32 * ROW_WARPS);
   kernel_parameters(e->k, "few_rows_parameters.cuh", FewRows, "P", p);
-  text_printf(&e->k->code, "constexpr UnitFormat F = P.format;\n#include \"prefetch.cuh\"\n");
+  text_printf(&e->k->code, "constexpr UnitFormat F = P.format;\n");
   return e;
 }
 
@@ -225,11 +211,10 @@ static Address emit_preparation(Backend *backend, Block *block, const Group *gro
   KernelWriter *k = e->k;
   kernel_address(k, "prepared", DTYPE_U8, prepared, ACCESS_WRITE);
   write_rows(e, products, p.format);
-  write_warming(e, group);
   inlined_end(e);
   text_printf(&k->code, "#include \"few_rows_prepare.cuh\"\n");
   k->launch.grid[0] = rows;
-  k->launch.shared_bytes = FIRST_RING;
+  k->launch.shared_bytes = STATISTICS_BYTES;
   Label *label = group_label(backend, group, p.statistics ? "normalising the rows" : "converting the rows");
   label->operations = size_of(0);
   kernel_finish(k, block, label);
@@ -252,7 +237,6 @@ static void emit_product(Backend *backend, Block *block, const Group *group, int
   for (int i = 0; i < MOST_MATRICES; ++i) unit_weights_write(k, products->weights[i % products->count], i);
   if (is_held(&p)) {
     write_rows(e, products, p.format);
-    write_warming(e, group);
   } else if (prepares) {
     write_prepared_rows(e, &p, prepared);
   } else {

@@ -3,7 +3,6 @@
 //   void term(args, index, row, channel, statistics, f32 (&x)[8])  what statistic `index` adds up
 //   void operand(args, row, channel, statistics, f32 (&x)[8])
 //   void check_operand(args, x)                                    records an overflow
-//   void warm_inputs(args, sink)                                   calls warm_run for what is read late
 #pragma once
 
 #include "weight_units.cuh"
@@ -11,8 +10,6 @@
 constexpr int THREADS = 32 * ROW_WARPS;
 constexpr int VECTOR_BATCH = P.rows < 4 ? 4 / P.rows : 1; // of each row, whose loads are in flight together
 static_assert(P.depth % 8 == 0, "threads take whole vectors");
-
-DEVICE u32 own_sink() { return shared_address(dynamic_shared()) + STATISTICS_BYTES + threadIdx.x % 32 * 16; }
 
 // The rows of a block. Those past the last repeat it.
 struct Rows {

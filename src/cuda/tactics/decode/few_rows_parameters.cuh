@@ -18,11 +18,12 @@ typedef struct FewRows {
   int tiles;       // of 16 columns, that a block takes of each matrix in one pass
   int stage_units; // along K
   int stages;      // in each warp's ring
+  int holds_back;  // 1 if the next kernel starts only once the rows have been computed
   int looks_past;  // 1 if it also asks for the first weights of the next kernel
 } FewRows;
 
-// Shared memory starts with the warps' parts of the statistics, and 16 bytes for each lane that nothing reads.
-enum { STATISTICS_BYTES = MOST_STATISTICS * MOST_HELD_ROWS * ROW_WARPS * 4, FIRST_RING = 1024 };
+// Shared memory starts with the warps' parts of the statistics.
+enum { STATISTICS_BYTES = MOST_STATISTICS * MOST_HELD_ROWS * ROW_WARPS * 4 };
 
 // Each warp has a ring of weights, a panel of `panel_steps` of the rows, and its sums of one pass, in that order.
 typedef struct FewRowsShared {
@@ -40,6 +41,6 @@ HOST_AND_KERNEL FewRowsShared few_rows_shared(FewRows p) {
   s.panel = p.stages * s.stage_bytes;
   s.sums = s.panel + p.rows * s.panel_pitch;
   s.warp_bytes = (s.sums + p.rows * parts * UNIT_COLUMNS * 4 + 127) / 128 * 128;
-  s.bytes = FIRST_RING + ROW_WARPS * s.warp_bytes;
+  s.bytes = STATISTICS_BYTES + ROW_WARPS * s.warp_bytes;
   return s;
 }

@@ -6,8 +6,6 @@
 KERNEL(THREADS, 1) {
   release_successors();
   await_predecessors();
-  warm_inputs(args, own_sink());
-  commit_copies();
   const Statistics statistics = take_statistics(args, {(int)blockIdx.x, 1});
 #pragma unroll 1
   for (int channel = threadIdx.x * 8; channel < P.depth; channel += THREADS * 8) {
@@ -15,5 +13,4 @@ KERNEL(THREADS, 1) {
     operand(args, blockIdx.x, channel, statistics.of[0], x);
     store_operand(args, args.prepared + ((u64)blockIdx.x * P.depth + channel) * OPERAND_BYTES, x);
   }
-  await_copies<0>();
 }

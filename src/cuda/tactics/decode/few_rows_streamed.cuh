@@ -40,8 +40,11 @@ DEVICE StepRows load_rows(u32 panel_step) {
 }
 
 KERNEL(32 * ROW_WARPS, P.occupancy) {
+  // With many rows, the next kernel is better started once this one has asked for all its weights.
+  if (P.routed || args.rows <= FEW_ROWS / 2) release_successors();
   const auto expand = expander(args);
   Ring ring = start(args);
+  if (ring.next.pass_tile >= COLUMN_TILES) release_successors();
   Cursor next_rows = {blockIdx.x, 0, threadIdx.x / 32};
 #pragma unroll 1
   for (int i = 0; i < SHARED.panel_steps; ++i) copy_rows(args, next_rows, i);
@@ -64,6 +67,7 @@ KERNEL(32 * ROW_WARPS, P.occupancy) {
         multiply_stage(ring, b, sums[part], expand);
         replace_stage(args, ring);
       }
+      if (ring.next.pass_tile >= COLUMN_TILES) release_successors();
     }
 #pragma unroll
     for (int part = 0; part < PARTS; ++part) leave_sums(part, sums[part][0]);

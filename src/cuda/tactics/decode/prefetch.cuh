@@ -17,11 +17,3 @@ DEVICE void prefetch_run(const u8 *from, u32 bytes) {
   for (u32 at = threadIdx.x % 32 * PREFETCH_BYTES; at < bytes; at += 32 * PREFETCH_BYTES) prefetch_to_l2(from + at);
 #endif
 }
-
-// A block brings these bytes into L1, by copying half of each sector to `sink`, in shared memory that nothing reads.
-DEVICE void warm_run(u32 sink, const u8 *from, u32 bytes) {
-#if __CUDA_ARCH__ >= 800
-#pragma unroll 1
-  for (u32 at = threadIdx.x * 32; at + 16 <= bytes; at += blockDim.x * 32) async_copy<true>(sink, from + at, 16);
-#endif
-}

@@ -10,7 +10,6 @@
 #pragma once
 
 #include "chunks.cuh"
-#include "prefetch.cuh"
 
 constexpr int UNIT_DEPTH = unit_depth(F), UNIT_SLICES = unit_slices(F), UNIT_BYTES = unit_bytes(F);
 constexpr int OPERAND_BYTES = operand_bytes(F);
@@ -75,20 +74,6 @@ DEVICE void copy_units(u32 to, const u8 *weights, u32 tile, u32 first, u32 end_c
       if (done + 32 * 16 <= COUNT * UNIT_BYTES || place < COUNT * UNIT_BYTES)
         copy_chunk<ONCE>(to + lane * 16 + done, there ? from + done : weights, there * 16);
     }
-  }
-}
-
-// Brings the same units into L2, where they lie in one piece. The columns of neighbouring tiles may be mixed.
-template <int COUNT, int UNITS> DEVICE void prefetch_units(const u8 *weights, u32 tile, u32 first, u32 end_column) {
-  if constexpr (F.code != CODE_NONE) {
-    prefetch_run(weights + ((u64)tile * UNITS + first) * UNIT_BYTES, min(COUNT, UNITS - first) * UNIT_BYTES);
-  } else if constexpr (F.row_stride == F.row_bytes) {
-    constexpr u32 UNIT_STEPS = UNIT_ROW_BYTES / (F.row_bytes ? F.row_bytes : 1);
-#pragma unroll
-    for (u32 i = 0, step = first * UNIT_STEPS; i < COUNT * UNIT_STEPS; ++i, ++step)
-      if (step < F.steps)
-        prefetch_run(weights + (u64)step * F.step_stride + tile * UNIT_COLUMNS * F.row_bytes,
-                     min(UNIT_COLUMNS, end_column - tile * UNIT_COLUMNS) * F.row_bytes);
   }
 }
 
