@@ -259,7 +259,8 @@ class Caller:
             raise InvalidArgumentError("the engine is called from within one of its own calls")
         try:
             self.is_busy, self.latest_stream = True, key[1]
-            outputs = Outputs(lane.run_in_place(inputs, out) if lane.in_place else lane.run_through_host(inputs, out))
+            with arrays.without_default_device():
+                outputs = Outputs((lane.run_in_place if lane.in_place else lane.run_through_host)(inputs, out))
         finally:
             self.is_busy = False
         outputs.names = self.names

@@ -23,6 +23,8 @@ from ._tensors import (
 )
 from .errors import InvalidArgumentError
 
+UNCHANGED = nullcontext()
+
 
 class Library:
     """NumPy, which also takes whatever NumPy can view."""
@@ -39,6 +41,10 @@ class Library:
     def on_device(self) -> AbstractContextManager[object]:
         """Makes the arrays' CUDA context the current one."""
         return nullcontext() if self.gpu is None else primary_context(self.gpu)
+
+    def without_default_device(self) -> AbstractContextManager[object]:
+        """Sets aside a default device that would slow every use of an array. Ours are made with their own."""
+        return UNCHANGED
 
     def dtype(self, info: TensorInfo) -> Any:
         return info.dtype
@@ -94,6 +100,12 @@ class Torch(Library):
     def on_stream(self, stream: int) -> Any:
         cuda = self.torch.cuda
         return cuda.stream(cuda.ExternalStream(stream, self.device) if stream else cuda.default_stream(self.device))
+
+    def without_default_device(self) -> Any:
+        # `with torch.device(...)` and `set_default_device` send each attribute of a tensor through Python.
+        overrides = self.torch.overrides
+        is_set = type(overrides._get_current_function_mode()).__name__ == "DeviceContext"
+        return overrides._pop_mode_temporarily() if is_set else UNCHANGED
 
     def dtype(self, info: TensorInfo) -> Any:
         return self._dtype_like(info.dtype)

@@ -160,6 +160,18 @@ def test_threads_share_an_engine(engine: ferrule.Engine) -> None:
         list(pool.map(call, range(200)))
 
 
+def test_a_default_device_neither_moves_the_outputs_nor_is_lost(engine: ferrule.Engine) -> None:
+    torch = require("torch")
+    x, counts = torch.tensor(X), torch.tensor(COUNTS)
+    expected = engine(x, counts)
+    with torch.device("meta"):
+        outputs = engine(x, counts)
+        with pytest.raises(ferrule.errors.InvalidArgumentError):
+            engine(x[None], counts)
+        assert torch.empty(1).device.type == "meta"
+    assert all(map(torch.equal, outputs, expected))
+
+
 def test_pytorch_tensors(engine: ferrule.Engine, device: str) -> None:
     torch = require("torch")
     for place in {"cpu", device}:
