@@ -5,6 +5,7 @@
 #include "cuda/cuda.h"
 
 typedef struct Group Group;
+typedef struct NormFold NormFold;
 
 // A group of the schedule. The tuner may replace the group with a merged one, or with NULL where it merges into a
 // later.
@@ -53,6 +54,7 @@ typedef struct Backend {
   Vec(PendingGroup) pending;
   Vec(Node *) generic_products; // the convolutions and matmuls that no tactic took
   Vec(const Group *) offers;    // see cuda/fuser.h
+  Vec(NormFold) norm_folds;     // see cuda/tactics/norm/folded_norms.h
   struct Compiler *compiler;
   struct Record *record;         // of this compilation; NULL in a fork
   const struct Record *replayed; // NULL unless it is a refit

@@ -131,6 +131,19 @@ const Group *fuser_writer(const Fuser *fuser, const Operand *input) {
   return NULL;
 }
 
+const Group *fuser_reader(const Fuser *fuser, int buffer, int index) {
+  const BufferUsers *users = users_of(fuser, buffer);
+  return index < users->readers.count ? users->readers.items[index]->group : NULL;
+}
+
+bool fuser_is_temporary(const Fuser *fuser, int buffer) {
+  const BufferUsers *users = users_of(fuser, buffer);
+  return fuser->backend->plan->buffers.items[buffer].kind == BUFFER_ACTIVATION && !users->outsider &&
+         users->readers.count && users->writers.count == 1;
+}
+
+int fuser_pending(const Fuser *fuser, const Group *group) { return entry_of(fuser, group)->pending; }
+
 static bool is_part(const Group *merged, const Entry *entry) {
   vec_each (part, &merged->parts) {
     if (part->group == entry->group) return true;
@@ -159,10 +172,9 @@ static bool may_wait(const Fuser *fuser, const Group *merged, const Entry *part,
 }
 
 static bool is_private(const Fuser *fuser, const Group *merged, int buffer) {
-  const BufferUsers *users = users_of(fuser, buffer);
-  bool private = fuser->backend->plan->buffers.items[buffer].kind == BUFFER_ACTIVATION && !users->outsider;
-  vec_each (reader, &users->readers) private &= is_part(merged, *reader);
-  return private && users->readers.count && users->writers.count == 1;
+  bool private = fuser_is_temporary(fuser, buffer);
+  vec_each (reader, &users_of(fuser, buffer)->readers) private &= is_part(merged, *reader);
+  return private;
 }
 
 // Adds the part's operands and nodes. False if it reads a buffer of which an earlier part writes only a stretch.
@@ -241,6 +253,7 @@ void fuser_offer(Fuser *fuser, const Group *merged) {
 Group group_part(Backend *backend, const Group *merged, int index) {
   const Part *part = &merged->parts.items[index];
   Group placed = *part->group;
+  placed.folding = merged->folding;
   placed.inputs.items = arena_new(backend->arena, Operand, placed.inputs.count);
   placed.inputs.capacity = placed.inputs.count;
   for (int i = 0; i < placed.inputs.count; ++i) {

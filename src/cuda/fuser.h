@@ -14,6 +14,13 @@
 // branch, a loop or a plugin comes between.
 const Group *fuser_writer(const Fuser *fuser, const Operand *input);
 
+// The groups that read a buffer, once for each of their inputs in it, and then NULL.
+const Group *fuser_reader(const Fuser *fuser, int buffer, int index);
+// True for an activation that one group writes and some read, and that nothing else uses.
+bool fuser_is_temporary(const Fuser *fuser, int buffer);
+// The group's index in backend->pending.
+int fuser_pending(const Fuser *fuser, const Group *group);
+
 // The group that does the work of these, which are in the order of the schedule, at the place of the last. It has all
 // their nodes and outputs, and the inputs that none of them writes. An output that no other group reads is `internal`.
 // Returns NULL if a group between them depends on their order, or if a size is late.

@@ -38,6 +38,7 @@ typedef struct Operand {
 
 typedef struct Tactic Tactic;
 typedef struct Fuser Fuser;
+typedef struct Folding Folding;
 
 // The parts of a merged group lie within this many groups of the schedule.
 enum { LONGEST_OFFER = 64 };
@@ -72,6 +73,7 @@ struct Group {
   // if that would raise the engine's peak.
   Size scratch_bytes;
   Vec(Size) requirements; // conditions that each run checks: see group_requires
+  const Folding *folding; // the norms whose work its kernel shares, or NULL: see cuda/tactics/norm/folded_norms.h
   void *detail;           // the tactic's own
 };
 

@@ -104,6 +104,12 @@
   "carried = MatMul sentences ~16x128\n"                                                                               \
   "self_attended = Attention asked offered carried q_num_heads=2 kv_num_heads=2\n"
 
+#define FOLDED_NORM                                                                                                    \
+  "words = input 200x32\n"                                                                                             \
+  "embedded = MatMul words ~32x352\n"                                                                                  \
+  "settled = RMSNormalization embedded ~352\n"                                                                         \
+  "answer = MatMul settled ~352x400\n"
+
 #define DECODER_STEP                                                                                                   \
   "token = input 2x1x512\n"                                                                                            \
   "past_keys = input 2x2x100x64 half\n"                                                                                \
@@ -131,7 +137,7 @@
 
 const Family checked_families[] = {
     {"convolutions", "fp16", RESIDUAL_BLOCK OTHER_CONVOLUTIONS POOLED_CONVOLUTION MOBILE_BLOCKS},
-    {"transformer", "fp16", TRANSFORMER_LAYER ATTENTION SHORT_SEQUENCES},
+    {"transformer", "fp16", TRANSFORMER_LAYER ATTENTION SHORT_SEQUENCES FOLDED_NORM},
     {"decoder", "fp16", DECODER_STEP},
     {"recurrent", "fp16", RECURRENT_LAYER},
     {"int8", "int8", RESIDUAL_BLOCK OTHER_CONVOLUTIONS LINEAR},

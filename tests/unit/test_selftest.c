@@ -28,6 +28,7 @@ void __wrap_tune_groups(Backend *backend, CudaOutcome *outcome) {
     if (candidates.list.count || !(*offer)->tactic->configure)
       table_put_string(reached, (*offer)->tactic->name, reached);
   }
+  if (backend->norm_folds.count) table_put_string(reached, "hopper_folded_norm", reached);
   fail(FERRULE_UNSUPPORTED, "stopped");
 }
 

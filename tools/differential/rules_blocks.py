@@ -119,9 +119,20 @@ def group_norm_block(g: Builder) -> Value:
     return pointwise(g, y, width(g))
 
 
+def row_norm(g: Builder, x: Value, centred_share: float) -> Value:
+    """A LayerNorm or an RMSNorm, most often along the columns."""
+    if g.chance(centred_share):
+        shape = [g.fixed_extent(x, axis) for axis in range(x.rank - g.choice([1, 1, 1, 2]), x.rank)]
+        return g.rounds(
+            "LayerNormalization", x, g.weights(F32, *shape), g.weights(F32, *shape), axis=-len(shape), epsilon=1e-2
+        )
+    mean = g.reduce("ReduceMean", g.rounds("Mul", x, x), [g.choice([-1, -1, -1, -2])])
+    return g.rounds("Div", x, g.rounds("Sqrt", g.rounds("Add", mean, g.constant(1e-2, F32))))
+
+
 @rule(2)
 def normed_layer(g: Builder) -> Value:
-    """A LayerNorm or an RMSNorm of a layer's result, most often along its columns."""
+    """A norm of a layer's result."""
     if g.chance(0.3):
         x = g.exact(
             "Transpose", feature_map(g), perm=g.choice([[0, 2, 3, 1], [0, 2, 3, 1], [0, 3, 2, 1], [0, 1, 2, 3]])
@@ -131,13 +142,27 @@ def normed_layer(g: Builder) -> Value:
         x = linear(g, x, g.choice([width(g), 264, 520]))
     if g.chance(0.4):
         x = g.rounds("Add", x, g.partner(x))
-    if g.chance(0.6):
-        shape = [g.fixed_extent(x, axis) for axis in range(x.rank - g.choice([1, 1, 1, 2]), x.rank)]
-        y = g.rounds(
-            "LayerNormalization", x, g.weights(F32, *shape), g.weights(F32, *shape), axis=-len(shape), epsilon=1e-2
-        )
-    else:
-        mean = g.reduce("ReduceMean", g.rounds("Mul", x, x), [g.choice([-1, -1, -1, -2])])
-        y = g.rounds("Div", x, g.rounds("Sqrt", g.rounds("Add", mean, g.constant(1e-2, F32))))
+    y = row_norm(g, x, 0.6)
     y = epilogue(g, y, per_channel=False) if g.chance(0.5) else y
     return linear(g, g.rounds("Add", x, y) if g.chance(0.2) else y, width(g))
+
+
+@rule(4)
+def residual_stream(g: Builder) -> Value:
+    """MLPs with a norm before each, which the matmuls round it may take over."""
+
+    def gentle(x: Value, columns: int) -> Value:
+        """Small weights keep so deep a chain well conditioned in FP16."""
+        channels = g.fixed_extent(x, -1)
+        y = g.rounds("MatMul", x, g.weights(F32, channels, columns, fan_in=16 * channels))
+        return g.rounds("Add", y, g.weights(F32, columns, fan_in=16))
+
+    columns = g.choice([32, 32, 64, 96, 160, 40])
+    x = gentle(g.input(F32, [g.extent(2), g.extent(33), *fixed(16)]), columns)
+    for _ in range(g.between(1, 2)):
+        y, hidden = row_norm(g, x, 0.15), width(g)
+        inner = activate(g, gentle(y, hidden))
+        if g.chance(0.3):
+            inner = g.rounds("Mul", inner, gentle(y, hidden))
+        x = g.rounds(g.choice(["Add", "Add", "Sub"]), *g.shuffled([gentle(inner, columns), g.choice([x, x, x, y])]))
+    return x

@@ -8,7 +8,7 @@ extern const Tactic hopper_pool_tactic, separable_tactic, excite_tactic, rotary_
 
 extern const Tactic append_tactic, decode_attention_tactic, few_rows_tactic, quantised_gemm_tactic;
 extern const Tactic mma_stem_tactic, mma_chain_tactic, hopper_gated_tactic;
-extern const Tactic wide_gemm_tactic, hopper_self_attention_tactic;
+extern const Tactic wide_gemm_tactic, hopper_self_attention_tactic, hopper_folded_norm_tactic;
 extern const Tactic recurrent_tactic;
 
 // Best first.
@@ -42,6 +42,7 @@ static const Tactic *const tactics[] = {
     &rotary_tactic,
     &hopper_rotary_tactic,
     &hopper_self_attention_tactic,
+    &hopper_folded_norm_tactic,
 };
 // clang-format on
 

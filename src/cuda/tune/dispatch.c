@@ -61,11 +61,17 @@ static bool same_cover(const Cover *a, const Cover *b) {
   return same;
 }
 
-static void emit_region(const Tuner *tuner, Block *block, const Series *region) {
-  Cover within = {0}, cover = {0};
+static Cover offers_within(const Tuner *tuner, const Series *region) {
+  Cover within = {0};
   vec_each (offer, &tuner->offers) {
     if (offer_is_within((*offer)->group, region->group)) vec_push(tuner->arena, &within.offers, *offer);
   }
+  return within;
+}
+
+static void emit_region(const Tuner *tuner, Block *block, const Series *region) {
+  const Cover within = offers_within(tuner, region);
+  Cover cover = {0};
   bool *reached = arena_new(tuner->arena, bool, tuner->points.list.count);
   vec_each (bucket, &region->buckets) {
     const Cover own = best_cover(tuner, &within, bucket->point);
@@ -80,17 +86,52 @@ static void emit_region(const Tuner *tuner, Block *block, const Series *region) 
   emit_cover(tuner, block, region->group, &cover, reached);
 }
 
-void emit_solutions(const Tuner *tuner) {
+// True if one configuration of the series, which may be a region, is the choice at all points.
+static bool is_settled(const Tuner *tuner, const Series *series) {
+  if (!series || !series->group->tactic->configure) return false;
+  const bool is_region = series->group->parts.count;
+  const Cover within = is_region ? offers_within(tuner, series) : (Cover){0};
+  for (int point = 0; point < tuner->points.list.count; ++point) {
+    const Cover cover = is_region ? best_cover(tuner, &within, point) : within;
+    if (is_region && (cover.offers.count != 1 || cover.offers.items[0] != series)) return false;
+    if (!same_configuration(&series->by_point[point]->best->configuration, &series->by_point[0]->best->configuration))
+      return false;
+  }
+  return true;
+}
+
+// Returns the groups that do the work of folded norms, by pending group.
+static const Group **folded_groups(Tuner *tuner, const Series *const *region_of) {
+  const Backend *backend = tuner->backend;
+  const Group **folded = arena_new(tuner->arena, const Group *, backend->pending.count);
+  if (!backend->norm_folds.count) return folded;
+  const Series **settled = arena_new(tuner->arena, const Series *, backend->pending.count);
+  for (int i = 0; i < backend->pending.count; ++i) {
+    const Series *series = region_of[i] ? region_of[i] : tuner->scheduled[i];
+    if (is_settled(tuner, series)) settled[i] = series;
+  }
+  choose_folds(tuner, settled, folded);
+  return folded;
+}
+
+void emit_solutions(Tuner *tuner) {
   Backend *backend = tuner->backend;
   const Cover regions = choose_regions(tuner);
   const Series **region_of = arena_new(tuner->arena, const Series *, backend->pending.count);
   vec_each (region, &regions.offers)
     vec_each (part, &(*region)->group->parts) region_of[part->pending] = *region;
+  const Group **folded = folded_groups(tuner, region_of);
   for (int i = 0; i < backend->pending.count; ++i) {
     PendingGroup *pending = &backend->pending.items[i];
     const Series *region = region_of[i];
+    if (folded[i]) {
+      pending->group = folded[i];
+      emit_problem(backend, pending->block, folded[i], (region ? region : tuner->scheduled[i])->by_point[0]);
+      continue;
+    }
     if (!region) {
-      if (pending->group->tactic->configure) emit_series(tuner, pending->block, tuner->scheduled[i], NULL);
+      if (pending->group && pending->group->tactic->configure)
+        emit_series(tuner, pending->block, tuner->scheduled[i], NULL);
       continue;
     }
     *pending->block = (Block){0};

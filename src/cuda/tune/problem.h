@@ -103,7 +103,13 @@ Cover choose_regions(const Tuner *tuner);
 // True if each part of `inner` is one of `outer`.
 bool offer_is_within(const Group *inner, const Group *outer);
 
+// ---- folds.c ----
+
+// Both arrays are by pending group. `settled` has the series whose one kernel serves it at all points, or NULL. Removes
+// the norms that are folded, and puts the groups that take over their work into `folded`, at the place where each runs.
+void choose_folds(Tuner *tuner, const Series *const *settled, const Group **folded);
+
 // ---- dispatch.c ----
 
 // Fills the pending groups' blocks with the solutions.
-void emit_solutions(const Tuner *tuner);
+void emit_solutions(Tuner *tuner);

@@ -3,6 +3,8 @@
 // no faster.
 #include "cuda/tactics/matmul/hopper_gemm.h"
 
+#include "cuda/tactics/norm/folded_norms.h"
+
 // ---- Weights ----
 
 int64_t gemm_padded_columns(const Gemm *gemm) {
@@ -204,20 +206,23 @@ static Size row_step(const Operand *operand, int column_axis) {
   return step;
 }
 
+bool have_same_rows(const Operand *a, int a_axis, const Operand *b, int b_axis) {
+  const Size step = row_step(a, a_axis);
+  return a->at.type == b->at.type && size_same(a->at.walk.offset, b->at.walk.offset) &&
+         size_same(a->value->shape.dims[a_axis], b->value->shape.dims[b_axis]) &&
+         size_same(shape_count(&a->value->shape), shape_count(&b->value->shape)) &&
+         size_is(a->at.walk.strides[a_axis], 1) && size_is(b->at.walk.strides[b_axis], 1) && !size_is(step, -1) &&
+         size_same(step, row_step(b, b_axis));
+}
+
 bool gemm_writes_rows_of(const Group *group, const Operand *operand, int column_axis) {
   const Gemm *gemm = group->detail;
   const Operand *output = group->outputs.items;
-  const Shape *shape = &operand->value->shape;
-  const int own_axis = gemm->epilogue.column_axis;
   if (gemm->batched || gemm->slabs.groups || gemm->sum.products[0].transposed || output->value->type != DTYPE_F32 ||
       beneath_views(operand->value) != output->value)
     return false;
-  const Size step = row_step(output, own_axis);
-  return operand->at.buffer == output->at.buffer && size_same(operand->at.walk.offset, output->at.walk.offset) &&
-         size_same(shape->dims[column_axis], gemm->columns) &&
-         size_same(shape_count(shape), shape_count(&output->value->shape)) &&
-         size_is(operand->at.walk.strides[column_axis], 1) && size_is(output->at.walk.strides[own_axis], 1) &&
-         !size_is(step, -1) && size_same(step, row_step(operand, column_axis));
+  return operand->at.buffer == output->at.buffer &&
+         have_same_rows(output, gemm->epilogue.column_axis, operand, column_axis);
 }
 
 KernelWriter *gemm_begin_kernel(Backend *backend, const char *name, const Group *group, const GemmParameters *given) {
@@ -258,7 +263,9 @@ void gemm_finish_kernel(KernelWriter *k, Block *block, const Group *group, const
   Backend *backend = k->backend;
   const Gemm *gemm = group->detail;
   const Tiling *t = &p->tiling;
-  text_printf(&k->code, "%s#include \"hopper_gemm.cuh\"\n", p->gated ? "" : no_gate);
+  text_printf(&k->code, "%s", p->gated ? "" : no_gate);
+  if (group->folding) folding_write(k, group);
+  text_printf(&k->code, "#include \"hopper_gemm.cuh\"\n");
 
   const int cluster = gemm_cluster(*p);
   const int64_t most = gemm_most_clusters(backend, gemm, t);
@@ -269,7 +276,9 @@ void gemm_finish_kernel(KernelWriter *k, Block *block, const Group *group, const
   k->launch.shared_bytes = gemm_shared(*p).bytes;
   if (t->tail) product_write_workspace(k, most * cluster * p->rows * t->columns, most * cluster * p->threads / 32);
 
-  Label *label = group_label(backend, whole, gemm_describe(backend->arena, gemm, p));
+  Label *label = group_label(
+      backend, whole,
+      kernel_text(k, "%s%s", gemm_describe(backend->arena, gemm, p), folding_describe(backend->arena, group->folding)));
   label->bytes = size_plus(label->bytes, (int64_t)gemm->packed->weights.size << p->gated);
   const int chunks = (t->blocks * t->columns / 2 / p->width >> p->gated) / t->split;
   const bool addition_overwrites = whole->overwriter >= group->outputs.count; // which it does after the last load

@@ -125,6 +125,9 @@ void gemm_configure(Backend *backend, const Group *group, Bindings *shapes, Cand
 
 // ---- hopper_gemm.c ----
 
+// True if both are the same matrix, with its columns innermost and on these axes, but for the buffer that they are in.
+bool have_same_rows(const Operand *a, int a_axis, const Operand *b, int b_axis);
+
 // True if the operand shows just the group's first output, in floats, with the same rows in the same order and its
 // columns on that axis; and if the kernel's tiles have those rows and columns in order.
 bool gemm_writes_rows_of(const Group *group, const Operand *operand, int column_axis);
