@@ -101,3 +101,11 @@ def test_statistics_survive_a_large_mean_and_an_outlier(gpu: Ferrule, rng: Rng) 
     exact = x.astype(np.float64)
     expected = (exact - exact.mean((2, 3), keepdims=True)) / np.sqrt(exact.var((2, 3), keepdims=True) + 1e-5) + 1
     np.testing.assert_allclose(gpu.run(engine, {"x": x})[0], expected, rtol=2e-5, atol=1e-3)
+
+
+@pytest.mark.parametrize("width", [328, 768])
+def test_a_constant_row_normalises_to_zeros(gpu: Ferrule, width: int) -> None:
+    feed = {"x": np.arange(992, 1008, 0.5, dtype="f")[:, None].repeat(width, 1)}
+    norm = node("LayerNormalization", ["x", "ones"], ["y"], epsilon=1e-12)
+    engine = gpu.build(make_model([norm], feed, ["y"], {"ones": np.ones(width, "f")}), "--precision", "fp16")
+    assert not gpu.run(engine, feed)[0].any()

@@ -1,5 +1,6 @@
 // Turns division by a constant, or by a square root that a whole row shares, into multiplication. Unless the divisor is
-// a power of two that can change the last place, so it is not done in FP32, nor on the way to a rounding or a test.
+// a power of two that can change the last place, so it is not done in FP32, nor to a mean that is subtracted, nor on
+// the way to a rounding or a test.
 #include <math.h>
 
 #include "passes/pass.h"
@@ -46,12 +47,25 @@ static Value *reciprocal_of(Graph *g, Value *divisor, bool exactly) {
                  &divisor->node->as.view);
 }
 
+static bool is_subtracted(const Value *value) {
+  for_each_use (use, value)
+    if (node_is_map(use->node, SCALAR_SUB) || (use->node->op == OP_VIEW && is_subtracted(use->node->outputs[0])))
+      return true;
+  return false;
+}
+
+// A constant row less its mean must be exactly 0, since a norm would blow up any remainder to about 1.
+static bool is_centring_mean(const Node *quotient) {
+  return value_is(beneath_views(quotient->inputs[0]), OP_REDUCE) && is_subtracted(quotient->outputs[0]);
+}
+
 void multiply_by_reciprocals(Pass *pass, Graph *graph) {
   const bool *decisive = find_decisive(pass, graph);
   for_each_node (node, graph) {
     if (!node_is_map(node, SCALAR_DIV) || node->outputs[0]->type != DTYPE_F32) continue;
     Graph *g = rewrite_at(node);
-    Value *reciprocal = reciprocal_of(g, node->inputs[1], decisive[node->position] || !may_round(pass, node));
+    const bool exactly = decisive[node->position] || !may_round(pass, node) || is_centring_mean(node);
+    Value *reciprocal = reciprocal_of(g, node->inputs[1], exactly);
     if (reciprocal) replace_node(pass, node, op_mul(g, node->inputs[0], reciprocal));
   }
 }

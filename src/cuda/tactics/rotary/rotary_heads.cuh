@@ -29,7 +29,7 @@ template <class S, int TEAM, int N> DEVICE void normalise(f32 (&x)[N][8], bool a
     if (!active) sum = 0;
 #pragma unroll
     for (int distance = 1; distance < TEAM; distance *= 2) sum += __shfl_xor_sync(~0u, sum, distance);
-    return sum * (1.f / R.head);
+    return squares ? sum * (1.f / R.head) : sum / R.head; // a constant head must equal its mean exactly
   };
   const f32 mean = R.centres ? mean_of(false) : 0.f;
 #pragma unroll
