@@ -31,3 +31,14 @@ struct NoAddition {
 #else
 typedef NoAddition Addition;
 #endif
+
+// Any of those kernels, or a plain one, may also do a share of the norms round it.
+#ifdef INPUT_SLOTS
+#include "hopper_folded_norms.cuh"
+#else
+struct FoldedNorms {
+  __device__ __forceinline__ FoldedNorms(const Arguments &, Sums &, int place, int column, int chunk, bool with_bias) {}
+  __device__ __forceinline__ void scale(int chunk, f32 (&results)[P.width]) const {}
+  __device__ __forceinline__ void note(int chunk, Packed packed) {}
+};
+#endif

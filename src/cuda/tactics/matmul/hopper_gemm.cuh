@@ -337,6 +337,7 @@ DEVICE void consume(const Arguments &args, SharedMemory shared, const Work &work
     // The watches for overflow end with this scope. If they outlasted it, they could keep every sum in its register.
     {
       EpilogueShared common;
+      FoldedNorms norms(args, sums, row, column, first_chunk, with_bias);
       GateShared gate_common;
       // Loads return in order, so those that L1 can answer go first.
       if (has_columns(first_chunk)) kept.share(args, 0, column + result_column(first_chunk), common);
@@ -381,8 +382,10 @@ DEVICE void consume(const Arguments &args, SharedMemory shared, const Work &work
         Packed packed = {};
         if (is_inside(chunk)) {
           repair_columns(args, row_of(chunk), place, results);
+          norms.scale(c, results), norms.scale(c, gates);
           if (P.gated) finish_gate(args, row_of(chunk), place, gates, gate_common, loaded[c % P.ahead]);
           packed = epilogue_finish(args, row_of(chunk), place, results, loaded[c % P.ahead], common);
+          norms.note(c, packed);
         }
         if (c + P.ahead < OWN_CHUNKS) fetch(c + P.ahead);
         addition.note(args, c, place, packed);

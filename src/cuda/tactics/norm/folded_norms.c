@@ -135,8 +135,7 @@ void folding_write(KernelWriter *k, const Group *product) {
               "#define EPSILON %s\n"
               "DEVICE const f32 *input_squares(const Arguments &args) { return %s; }\n"
               "DEVICE f32 *output_squares(const Arguments &args) { return %s; }\n"
-              "template <class Packed> DEVICE f32 decode_output(const Packed &packed, int i) { return %s; }\n"
-              "#include \"hopper_folded_norms.cuh\"\n",
+              "template <class Packed> DEVICE f32 decode_output(const Packed &packed, int i) { return %s; }\n",
               input ? kernel_literal(k, DTYPE_F32, &input->epsilon) : "0", read, written,
               output ? column_as_float(k, product->outputs.items[0].at.type, "packed") : "0");
 }

@@ -7,15 +7,8 @@
 // A row's slots are added in a fixed order. The four threads that share the row each take every fourth.
 //
 // The host defines INPUT_COLUMNS and INPUT_SLOTS, which are 0 without a norm in front, EPSILON, and
-// OUTPUT_SLOT_COLUMNS, which is 0 without one behind; and input_squares, output_squares and decode_output. It includes
-// this file first.
+// OUTPUT_SLOT_COLUMNS, which is 0 without one behind; and input_squares, output_squares and decode_output.
 #include "moments.cuh"
-
-namespace folded {
-
-#include "hopper_tile.cuh"
-
-#include "hopper_gemm_units.cuh"
 
 // Where K is split, a block finishes only some of the chunks, and perhaps only one of a thread's rows.
 constexpr int OWN_ROWS = CHUNKS / T.split < THREAD_ROWS ? 1 : THREAD_ROWS;
@@ -51,15 +44,15 @@ DEVICE void start_from_scaled_bias(const Arguments &args, Sums &sums, int column
 }
 
 // Lasts for one unit, from before its products until after its epilogue.
-struct Norms {
+struct FoldedNorms {
   const Arguments &args;
   int first_place, slot; // of what the block finishes
   bool finished = false; // false in those pieces of a split tile that leave the epilogue to another
   f32 scales[THREAD_ROWS], squares[OWN_ROWS] = {};
 
   // `place` and `column` are those of the thread's first chunk in the tile.
-  __device__ __forceinline__ Norms(const Arguments &args, Sums &sums, int place, int column, int first_chunk,
-                                   bool with_bias)
+  __device__ __forceinline__ FoldedNorms(const Arguments &args, Sums &sums, int place, int column, int first_chunk,
+                                         bool with_bias)
       : args(args), first_place(place + chunk_row(first_chunk)),
         slot((column + chunk_column(first_chunk)) / OWN_COLUMNS) {
     if constexpr (INPUT_SLOTS > 0) {
@@ -83,15 +76,14 @@ struct Norms {
     for (int i = 0; INPUT_SLOTS && i < P.width; ++i) results[i] *= scales[chunk % THREAD_ROWS];
   }
 
-  template <class Packed> __device__ __forceinline__ Packed note(int chunk, Packed packed) {
+  __device__ __forceinline__ void note(int chunk, Packed packed) {
 #pragma unroll
     for (int i = 0; OUTPUT_SLOT_COLUMNS && i < P.width; ++i)
       squares[chunk % OWN_ROWS] += decode_output(packed, i) * decode_output(packed, i);
     finished = true;
-    return packed;
   }
 
-  __device__ __forceinline__ ~Norms() {
+  __device__ __forceinline__ ~FoldedNorms() {
 #pragma unroll
     for (int r = 0; OUTPUT_SLOT_COLUMNS && r < OWN_ROWS; ++r) {
       const f32 sum = team_sum<4>(squares[r]);
@@ -101,18 +93,3 @@ struct Norms {
     }
   }
 };
-
-} // namespace folded
-
-// A kernel may have an Addition as well, so these take the places of two names that `consume` leaves to the host, and
-// use its variables. The first comes before a unit's products. The second comes before each chunk's epilogue, and only
-// grouped convolutions need it otherwise.
-#define GateShared                                                                                                     \
-  folded::Norms norms(args, sums, row, column, first_chunk, with_bias);                                                \
-  GateShared
-#define repair_columns(...)                                                                                            \
-  norms.scale(c, results), norms.scale(c, gates);                                                                      \
-  const auto epilogue_finish = [&](const Arguments &, int row, int column, const f32 *results,                         \
-                                   const EpilogueLoaded &loaded, const EpilogueShared &shared) {                       \
-    return norms.note(c, ::epilogue_finish(args, row, column, results, loaded, shared));                               \
-  }
