@@ -97,6 +97,15 @@ def test_8_bit_kernels_compile_without_spills(ferrule: Ferrule, arch: int, preci
     assert re.search(r"tactic (hopper|mma)_gemm " + ("[iu]8" if precision == "int8" else "e4m3fn"), log)
 
 
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_stride_that_equals_the_outputs_height_compiles(ferrule: Ferrule, depth: int) -> None:
+    """See `hidden` in generic/contraction.c."""
+    rng = np.random.default_rng(0)
+    feed = {"x": normal(rng, 2, 32 * depth, 7, 3), "w": normal(rng, 96, depth, 5, 3)}
+    layer = helper.make_node("Conv", ["x", "w"], ["y"], group=32, pads=[2, 0, 2, 0], strides=[3, 2])
+    assert "generic_conv" in compile_for(ferrule, make_model([layer], feed, ["y"]), 90, "fp16")
+
+
 def test_copies_with_a_cache_policy_get_an_encoding_that_hopper_runs(ferrule: Ferrule, tmp_path: Path) -> None:
     """See async_copy_once. The patterns are LDGSTS with one address register, and with a uniform one and no policy."""
     decoder = Decoder(layers=1, width=256, hidden=8192, fused=True, bits=4, dtype=np.float16)

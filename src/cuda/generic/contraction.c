@@ -31,6 +31,14 @@ static void add_product(Emitter *e, Expression total, Expression a, Expression b
   emit_guarded(e, guard, total.varies, "%s = Sum::of(%s, Product::of(%s, %s))", total.text, total.text, a.text, b.text);
 }
 
+// NVRTC 13.0 crashes on some loops over taps that multiply a remainder by its own divisor, as a stride of 3 does for
+// an output of three rows.
+static Index hidden(Emitter *e, Index coordinate, Size extent) {
+  const Expression text = index_text(e, coordinate);
+  return !coordinate.count || text.varies ? coordinate
+                                          : index_define(e, extent, "hidden_from_optimiser<Index>(%s)", text.text);
+}
+
 // Opens a loop over each axis of the window. Sets the spatial coordinates of the input, and returns where they are
 // within it.
 static Expression open_taps(Emitter *e, const Node *node, const Window *window, const Index *at, Index *input,
@@ -38,6 +46,11 @@ static Expression open_taps(Emitter *e, const Node *node, const Window *window, 
   const bool transposed = node->op == OP_CONV && node->as.conv.transposed;
   double count = 1;
   for (int i = 0; i < window->rank; ++i) count *= (double)window->taps[i];
+  Index places[MAX_SPATIAL];
+  for (int i = 0; i < window->rank; ++i) {
+    const bool hides = window->stride[i] > 1 && !transposed && (node->op == OP_CONV || count > MOST_UNROLLED_TAPS);
+    places[i] = hides ? hidden(e, at[i + 2], node->outputs[0]->shape.dims[i + 2]) : at[i + 2];
+  }
   Expression inside = ALWAYS;
   for (int i = 0; i < window->rank; ++i) {
     const Size extent = node->inputs[0]->shape.dims[i + 2], stride = size_of(window->stride[i]);
@@ -46,7 +59,7 @@ static Expression open_taps(Emitter *e, const Node *node, const Window *window, 
     const Index shift =
         index_add(e, index_of(size_times(window->before[i], -1)), taps[i], size_of(window->dilation[i]));
     if (!transposed) {
-      input[i + 2] = index_add(e, shift, at[i + 2], stride);
+      input[i + 2] = index_add(e, shift, places[i], stride);
       inside = emit_both(e, inside, index_within(e, input[i + 2], extent));
       continue;
     }

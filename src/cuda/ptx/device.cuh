@@ -189,6 +189,15 @@ DEVICE f32 fast_exp2(f32 x) {
   return x;
 }
 
+// Hides from the optimiser how a number was computed.
+template <class T> DEVICE T hidden_from_optimiser(T x) {
+  if constexpr (sizeof(T) == 8)
+    asm("" : "+l"(x));
+  else
+    asm("" : "+r"(x));
+  return x;
+}
+
 DEVICE f32 fast_reciprocal(f32 x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

@@ -67,6 +67,8 @@ DEVICE u32 min_or_nan_f16x2(u32 a, u32 b) {
 DEVICE u32 round_to_tf32(f32 x) { return x != x ? 0x7FFFE000u : (bits_of_float(x) + 0x1000) & ~0x1FFFu; }
 #endif
 
+template <class T> DEVICE T hidden_from_optimiser(T x) { return x; }
+
 DEVICE f32 standin_flush(f32 x) { return fabs(x) < 0x1p-126f ? copysign(0.f, x) : x; }
 DEVICE f32 fast_exp2(f32 x) { return standin_flush(exp2(x)); }
 DEVICE f32 fast_reciprocal(f32 x) { return standin_flush(1 / standin_flush(x)); }
