@@ -268,6 +268,12 @@ Group group_part(Backend *backend, const Group *merged, int index) {
   return placed;
 }
 
+Group group_part_as(Backend *backend, const Group *merged, int index, void *detail) {
+  Group part = group_part(backend, merged, index);
+  part.detail = detail;
+  return part;
+}
+
 double streaming_microseconds(const Backend *backend, double bytes) {
   const double launch = 2, cache_speedup = 1.5, efficiency = 0.85;
   const double cached = fmin(bytes, (double)backend->target.l2_bytes / 3);

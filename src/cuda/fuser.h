@@ -16,6 +16,8 @@ const Group *fuser_writer(const Fuser *fuser, const Operand *input);
 
 // The groups that read a buffer, once for each of their inputs in it, and then NULL.
 const Group *fuser_reader(const Fuser *fuser, int buffer, int index);
+// The same, with the description that the merged group's tactic has made of it.
+Group group_part_as(Backend *backend, const Group *merged, int index, void *detail);
 // True for an activation that one group writes and some read, and that nothing else uses.
 bool fuser_is_temporary(const Fuser *fuser, int buffer);
 // The group's index in backend->pending.

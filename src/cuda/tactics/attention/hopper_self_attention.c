@@ -72,20 +72,14 @@ static void offer(Backend *backend, Fuser *fuser, const Group *attention) {
   fuser_offer(fuser, group);
 }
 
-static Group product_of_group(Backend *backend, const Group *group) {
-  Group product = group_part(backend, group, 0);
-  product.detail = group->detail;
-  return product;
-}
-
 static void configure(Backend *backend, const Group *group, Bindings *shapes, Candidates *candidates) {
-  const Group product = product_of_group(backend, group);
+  const Group product = group_part_as(backend, group, 0, group->detail);
   gemm_configure(backend, &product, shapes, candidates);
 }
 
 static void emit(Backend *backend, Block *block, const Group *group, const Configuration *configuration) {
   const GemmHeads *heads = &((const Gemm *)group->detail)->additions.heads;
-  const Group product = product_of_group(backend, group), attention = group_part(backend, group, 1);
+  const Group product = group_part_as(backend, group, 0, group->detail), attention = group_part(backend, group, 1);
   const Tiling tiling = tiling_of(configuration);
   GemmParameters p;
   ensure(gemm_resources(backend, &product, &tiling, &p));

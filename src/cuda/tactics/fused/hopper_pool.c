@@ -78,20 +78,15 @@ static void offer(Backend *backend, Fuser *fuser, const Group *generic) {
   fuser_offer(fuser, group);
 }
 
-static Group product_of_group(Backend *backend, const Group *group) {
-  Group product = group_part(backend, group, 0);
-  product.detail = &((Pooled *)group->detail)->gemm;
-  return product;
-}
-
 static void configure(Backend *backend, const Group *group, Bindings *shapes, Candidates *candidates) {
-  const Group product = product_of_group(backend, group);
+  const Group product = group_part_as(backend, group, 0, &((Pooled *)group->detail)->gemm);
   gemm_configure(backend, &product, shapes, candidates);
 }
 
 static void emit(Backend *backend, Block *block, const Group *group, const Configuration *configuration) {
   const Node *pool = ((const Pooled *)group->detail)->pool;
-  const Group product = product_of_group(backend, group), generic = group_part(backend, group, 1);
+  const Group product = group_part_as(backend, group, 0, &((Pooled *)group->detail)->gemm),
+              generic = group_part(backend, group, 1);
   const Tiling tiling = tiling_of(configuration);
   GemmParameters p;
   Adopted after;

@@ -16,16 +16,9 @@ typedef struct Both {
 } Both;
 
 static Group product_of_group(Backend *backend, const Group *group) {
-  Group product = group_part(backend, group, 0);
-  product.detail = &((Both *)group->detail)->gemm;
+  Group product = group_part_as(backend, group, 0, &((Both *)group->detail)->gemm);
   product.outputs.items[0].internal = false;
   return product;
-}
-
-static Group norm_of_group(Backend *backend, const Group *group) {
-  Group norm = group_part(backend, group, 1);
-  norm.detail = &((Both *)group->detail)->norm;
-  return norm;
 }
 
 static Size slots_of(const Both *both, const Tiling *t) {
@@ -75,7 +68,8 @@ static void offer(Backend *backend, Fuser *fuser, const Group *last) {
 }
 
 static void configure(Backend *backend, const Group *group, Bindings *shapes, Candidates *candidates) {
-  const Group product = product_of_group(backend, group), norm = norm_of_group(backend, group);
+  const Group product = product_of_group(backend, group),
+              norm = group_part_as(backend, group, 1, &((Both *)group->detail)->norm);
   gemm_configure(backend, &product, shapes, candidates);
   vec_each (candidate, &candidates->list) {
     const Tiling t = tiling_of(&candidate->configuration);
@@ -85,7 +79,8 @@ static void configure(Backend *backend, const Group *group, Bindings *shapes, Ca
 
 static void emit(Backend *backend, Block *block, const Group *group, const Configuration *configuration) {
   const Both *both = group->detail;
-  const Group product = product_of_group(backend, group), norm = norm_of_group(backend, group);
+  const Group product = product_of_group(backend, group),
+              norm = group_part_as(backend, group, 1, &((Both *)group->detail)->norm);
   if (group->outputs.items[0].internal)
     product.outputs.items[0].at.buffer = norm.inputs.items[0].at.buffer = norm.outputs.items[0].at.buffer;
   const Tiling t = tiling_of(configuration);

@@ -146,14 +146,8 @@ static void offer(Backend *backend, Fuser *fuser, const Group *last) {
   fuser_offer(fuser, group);
 }
 
-static Group product_of_group(Backend *backend, const Group *group) {
-  Group product = group_part(backend, group, 0);
-  product.detail = &((Projection *)group->detail)->gemm;
-  return product;
-}
-
 static void configure(Backend *backend, const Group *group, Bindings *shapes, Candidates *candidates) {
-  const Group product = product_of_group(backend, group);
+  const Group product = group_part_as(backend, group, 0, &((Projection *)group->detail)->gemm);
   Candidates all = {0};
   gemm_configure(backend, &product, shapes, &all);
   vec_each (candidate, &all.list) {
@@ -204,7 +198,7 @@ static void write_rest(KernelWriter *k, const Group *group) {
 
 static void emit(Backend *backend, Block *block, const Group *group, const Configuration *configuration) {
   _Static_assert(MOST_SIBLINGS == 2, "the kernel has a first section and a last");
-  const Group product = product_of_group(backend, group);
+  const Group product = group_part_as(backend, group, 0, &((Projection *)group->detail)->gemm);
   const Tiling tiling = tiling_of(configuration);
   GemmParameters p;
   ensure(gemm_resources(backend, &product, &tiling, &p));
