@@ -4,50 +4,19 @@
 
 #include <math.h>
 
+#include "ir/composites/norm.h"
+
 // On finite magnitudes: that of each element, and their sum along the last axis. NaN says as little as infinity does.
 typedef struct Bound {
   double each, row;
 } Bound;
 
-// If `root` is sqrt(share * sum(x * x) + epsilon) along x's last axis, returns the share, and otherwise 0.
-static double share_of_squares(Value *root, const Value *x) {
-  const double least_epsilon = 1e-15; // which outweighs the square of anything that float16 would flush to 0
-  double epsilon, share;
-  Value *mean = is_map(root, SCALAR_SQRT) ? match_with_number(operand(root, 0), SCALAR_ADD, &epsilon) : NULL;
-  Value *sum = mean && epsilon >= least_epsilon ? match_with_number(mean, SCALAR_MUL, &share) : NULL;
-  if (!sum || !value_is(sum, OP_REDUCE)) return 0;
-  const ReduceAttributes *reduce = &sum->node->as.reduce;
-  Value *square = sum->node->inputs[0];
-  return reduce->kind == REDUCE_SUM && reduce->axes == 1u << (x->shape.rank - 1) && is_map(square, SCALAR_MUL) &&
-                 operand(square, 0) == x && operand(square, 1) == x
-             ? share
-             : 0;
-}
-
-// The value with one number for each row, if this one only repeats that along its rows.
-static Value *spread_along_rows(Value *value) {
-  if (!value_is(value, OP_VIEW)) return NULL;
-  Value *source = value->node->inputs[0];
-  const Strided *walk = &value->node->as.view;
-  const int last = value->shape.rank - 1;
-  if (last < 0 || source->shape.rank != last + 1 || !size_is(walk->offset, 0) || !size_is(walk->strides[last], 0))
-    return NULL;
-  for (int axis = 0; axis < last; ++axis) {
-    const Size extent = source->shape.dims[axis], stride = shape_product(&source->shape, axis + 1, last + 1);
-    if (!size_same(value->shape.dims[axis], extent) || !(size_is(extent, 1) || size_same(walk->strides[axis], stride)))
-      return NULL;
-  }
-  return source;
-}
-
-// The bound on the Euclidean length of a row that is divided by its root mean square.
-static double normalised_length(Value *value) {
-  for (int i = 0; is_map(value, SCALAR_MUL) && i < 2; ++i) {
-    Value *factor = spread_along_rows(operand(value, i));
-    if (factor && is_map(factor, SCALAR_DIV) && value_is_uniform(operand(factor, 0), 1))
-      return 1 / sqrt(share_of_squares(operand(factor, 1), operand(value, !i)));
-  }
-  return INFINITY;
+// True of rows that are divided by their root mean square.
+static bool is_normalised(Value *value) {
+  const float least_epsilon = 1e-15f; // which outweighs the square of anything that float16 would flush to 0
+  Norm norm;
+  return value->shape.rank && match_norm(value, &norm) && norm.axes == 1u << (value->shape.rank - 1) &&
+         norm.epsilon >= least_epsilon;
 }
 
 static double row_length(const Value *value) {
@@ -67,8 +36,7 @@ static Bound derive(const Bound *bounds, const Node *node) {
   const Bound a = bound_of(bounds, node->inputs[0]), b = bound_of(bounds, node->inputs[node->input_count > 1]);
   if (node->op == OP_MATMUL) return (Bound){a.row * b.each, INFINITY};
   if (node->op != OP_MAP) return none;
-  const double length = normalised_length(result);
-  if (isfinite(length)) return (Bound){length, length * sqrt(row_length(result))};
+  if (is_normalised(result)) return (Bound){sqrt(row_length(result)), row_length(result)};
   switch (node->as.scalar) {
   case SCALAR_ADD:
   case SCALAR_SUB:
