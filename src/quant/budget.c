@@ -5,14 +5,12 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "quant/aim.h"
 #include "quant/calibrator.h"
 
 // The operations that measuring the harm of all sites may take: some seconds on a many-core host, or on a GPU.
 #define HARM_OPERATIONS 2e12
 enum { MOST_HARM_UNITS = 8 };
-// The sites are chosen and judged on the same few rows, which flatters the mix. So the search goes on to this share
-// of the budget.
-#define AIM 0.9
 
 typedef struct Harming {
   Calibrator *c;
@@ -126,11 +124,9 @@ double meet_budget(Calibrator *c, double budget) {
   double error = error_now(c);
   if (!(error > budget)) return error;
   measure_harm(c);
-  budget *= AIM;
-  // Each round that stays over the budget makes the next aim a little lower, which bounds the number of runs.
-  for (int misses = 1; error > budget && count_narrow(c); ++misses) {
-    const double allowed = narrow_power(c) * fmax(pow(budget / error, 2), 0.25) * pow(0.98, misses * misses);
-    widen_to(c, allowed);
+  const double aim = BUDGET_AIM * budget;
+  for (int misses = 1; error > aim && count_narrow(c); ++misses) {
+    widen_to(c, narrow_power(c) * share_of_power_kept(error, aim, misses));
     error = error_now(c);
   }
   return error;

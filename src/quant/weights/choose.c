@@ -4,6 +4,7 @@
 #include <math.h>
 
 #include "passes/precision/source_facts.h"
+#include "quant/aim.h"
 #include "quant/weights/search.h"
 
 // ---- Sites ----
@@ -99,12 +100,12 @@ static double error_now(WeightSearch *s) {
 }
 
 static double fit_budget(WeightSearch *s) {
-  const double budget = s->request->max_error;
+  const double aim = BUDGET_AIM * s->request->max_error;
   double error = error_now(s), power;
-  if (error > budget) search_powers(s, error);
-  // Each round that stays over the budget makes the next aim lower, which bounds the number of runs.
-  for (int misses = 1; error > budget && best_to_widen(s, &power); ++misses) {
-    const double allowed = power * fmax(pow(budget / error, 2), 0.2) * pow(0.98, misses * misses);
+  if (!(error > s->request->max_error)) return error;
+  search_powers(s, error);
+  for (int misses = 1; error > aim && best_to_widen(s, &power); ++misses) {
+    const double allowed = power * share_of_power_kept(error, aim, misses);
     for (WeightSite *site; (site = best_to_widen(s, &power)) && power > allowed;) widen(s, site);
     error = error_now(s);
   }
