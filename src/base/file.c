@@ -109,7 +109,11 @@ static void take_over_permissions(const Writing *w, int descriptor) {
 
 static void fill(const Writing *w, int descriptor) {
   if (w->old) take_over_permissions(w, descriptor);
-  write_pieces(descriptor, w->pieces, w->count, w->path);
+  for (int i = 0; i < w->count; ++i) {
+    write_pieces(descriptor, &w->pieces[i], 1, w->path);
+    // The disk takes a large piece while the next ones are copied.
+    if (w->durable && w->pieces[i].size >= 1 << 20) sync_file_range(descriptor, 0, 0, SYNC_FILE_RANGE_WRITE);
+  }
   if (w->durable && fsync(descriptor) && errno != EINVAL) fail_on_file("write", w->path);
 }
 
