@@ -140,3 +140,10 @@ Plan *cuda_compile(Module *module, const CudaOptions *options, CudaOutcome *outc
   list_tactics(arena, &backend->plan->main, &(Table){.arena = arena}, outcome);
   return backend->plan;
 }
+
+int64_t network_weight_bytes(const Backend *backend) {
+  int64_t bytes = 0;
+  for_each_node (node, backend->module->graph)
+    if (node->op == OP_CONSTANT) bytes += shape_count(&node->outputs[0]->shape).constant * 2;
+  return bytes;
+}

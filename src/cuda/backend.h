@@ -108,3 +108,6 @@ void backend_finish(Backend *backend);
 
 // Lets independent steps of the finished plan run at once, if that is faster. (branches.c)
 void tune_branches(Backend *backend);
+
+// An estimate for the whole model, which takes its weights to be packed as half floats.
+int64_t network_weight_bytes(const Backend *backend);

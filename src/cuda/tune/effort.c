@@ -16,8 +16,9 @@ typedef struct Budget {
   double largest_share;
 } Budget;
 
-// An engine that is built only to be timed, for the choice of a precision, need not be quite as fast as it can be.
-static const Budget usual_budget = {400, 0.1}, budget_for_timing = {200, 0.4};
+static const Budget usual_budget = {400, 0.1}, lean_budget = {200, 0.4};
+// To pack, check and write this many bytes of weights takes as long as the trials that the lean budget spares.
+static const int64_t HEAVY_WEIGHT_BYTES = 1 << 30;
 // Shapes other than the tuned ones count for this much.
 static const double FURTHER_WEIGHT = 0.25;
 
@@ -64,6 +65,11 @@ static int count_trials(const Tuner *tuner, double full_share) {
   return trials;
 }
 
+// An engine that is built only to be timed, for the choice of a precision, need not be quite as fast as it can be.
+static Budget budget_of(const Backend *backend) {
+  return backend->options->one_point || network_weight_bytes(backend) > HEAVY_WEIGHT_BYTES ? lean_budget : usual_budget;
+}
+
 static void weigh_point(const Tuner *tuner, const Table *looped, int point) {
   const double run = estimate_of_run(tuner, point);
   vec_each (problem, &tuner->problems) (*problem)->share = 0;
@@ -71,7 +77,7 @@ static void weigh_point(const Tuner *tuner, const Table *looped, int point) {
     if (tuner->scheduled[i]) add_share(tuner, looped, tuner->scheduled[i], i, point, run);
   vec_each (offer, &tuner->offers)
     add_share(tuner, looped, *offer, (*offer)->group->parts.items[0].pending, point, run);
-  const Budget budget = tuner->backend->options->one_point ? budget_for_timing : usual_budget;
+  const Budget budget = budget_of(tuner->backend);
   const double points = 1 + 0.1 * (tuner->points.list.count - 1);
   double full_share = FULL_SHARE;
   while (full_share < budget.largest_share && points * count_trials(tuner, full_share) > budget.trials)

@@ -257,22 +257,13 @@ static size_t buffer_bytes(Trial *trial, int buffer) {
   return (size_t)size_eval(trial->backend->plan->buffers.items[buffer].bytes, executor_bindings(trial->executor));
 }
 
-static int64_t network_weight_bytes(const Graph *graph) {
-  int64_t bytes = 0;
-  for_each_node (node, graph) {
-    // Most are packed as half floats.
-    if (node->op == OP_CONSTANT) bytes += shape_count(&node->outputs[0]->shape).constant * 2;
-  }
-  return bytes;
-}
-
 // A network that does not fit in L2 reads its weights from memory, unless the kernel before has prefetched them. Timed
 // alone, a kernel would find them in L2. So it takes turns among enough copies of them to push one another out.
 static int cold_copies(const Trial *trial, size_t most_prefetched) {
   const Backend *backend = trial->backend;
   size_t largest = 0;
   vec_each (weight, &backend->plan->weights) largest = weight->size > largest ? weight->size : largest;
-  if (largest <= most_prefetched || network_weight_bytes(backend->module->graph) < backend->target.l2_bytes) return 1;
+  if (largest <= most_prefetched || network_weight_bytes(backend) < backend->target.l2_bytes) return 1;
   return (int)ceil_div(2 * backend->target.l2_bytes, (int64_t)largest);
 }
 
