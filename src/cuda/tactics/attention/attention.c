@@ -66,6 +66,10 @@ void attention_claim(Backend *backend, Node *anchor, Group *const *owners, Group
 
 // ---- Tiling ----
 
+int64_t attention_most_keys(const Group *group) {
+  return size_upper_bound(group->anchor->inputs[ATTENTION_KEYS]->shape.dims[2]);
+}
+
 AttentionParameters attention_parameters(const Group *group, int keys, int slices) {
   const Node *node = group->anchor;
   const AttentionOperands o = attention_operands(node, node->inputs);

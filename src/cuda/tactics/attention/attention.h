@@ -19,6 +19,8 @@ bool attention_fits(const Node *node);
 // `storage` is the type in which the kernel reads the queries, the keys and the values.
 void attention_claim(Backend *backend, Node *anchor, Group *const *owners, Group *group, DType storage);
 
+int64_t attention_most_keys(const Group *group);
+
 // For a kernel that takes `keys` at a time, and shares the result's columns between `slices` thread blocks.
 AttentionParameters attention_parameters(const Group *group, int keys, int slices);
 

@@ -14,15 +14,12 @@ enum {
 
 // ---- What follows from a blocking ----
 
-static int64_t most_keys(const Group *group) {
-  return size_upper_bound(group->anchor->inputs[ATTENTION_KEYS]->shape.dims[2]);
-}
-
 bool hopper_attention_suits_projection(Backend *backend, const Group *group) {
   enum { MOST_TOKENS = 128 };
   const Shape *keys = &group->anchor->inputs[ATTENTION_KEYS]->shape;
   return (size_is(keys->dims[3], 32) || size_is(keys->dims[3], 64)) && size_lower_bound(keys->dims[2]) > 0 &&
-         most_keys(group) <= MOST_TOKENS && size_same(keys->dims[2], group->anchor->outputs[0]->shape.dims[2]) &&
+         attention_most_keys(group) <= MOST_TOKENS &&
+         size_same(keys->dims[2], group->anchor->outputs[0]->shape.dims[2]) &&
          2 * backend_typical(backend, shape_product(keys, 0, 2)) >= backend->target.processors;
 }
 
@@ -30,12 +27,12 @@ static void fit_short_kernel(const Backend *backend, const Group *group, HopperB
   enum { SPARE_REGISTERS = 40, LARGE_STAGE_BYTES = 16 << 10 };
   const HopperAttentionShared one = hopper_attention_shared(t->a, t->p);
   const int64_t queries = size_upper_bound(group->anchor->outputs[0]->shape.dims[2]);
-  t->p.stages = (int)max_i64(1, min_i64(ceil_div(most_keys(group), b.keys),
+  t->p.stages = (int)max_i64(1, min_i64(ceil_div(attention_most_keys(group), b.keys),
                                         one.key_bytes + one.value_bytes > LARGE_STAGE_BYTES ? 2 : MOST_STAGES));
   t->p.query_sets = b.tiles > 1 ? 2 : 1;
   t->p.tiles = b.tiles;
   t->shared = hopper_attention_shared(t->a, t->p);
-  if (b.tiles > 1 && (t->a.causal || t->a.windowed || most_keys(group) > (int64_t)t->p.stages * b.keys ||
+  if (b.tiles > 1 && (t->a.causal || t->a.windowed || attention_most_keys(group) > (int64_t)t->p.stages * b.keys ||
                       queries <= 32ll * b.groups * b.tiles))
     return;
   const int64_t registers = round_up(b.keys / 2 + max_i64(mask_elements(group, b.keys), b.keys / 8) +
@@ -267,7 +264,7 @@ void hopper_attention_configure(Backend *backend, const Group *group, Bindings *
     const Candidates family = short_kernels(&problem, &a, (few && !thrifty) || small);
     share_out(backend->arena, &family, few ? 7 + thrifty : outrun ? 0 : 2, candidates, &back);
   }
-  if (!narrow || most_keys(group) > FEWEST_PIPELINED_KEYS) {
+  if (!narrow || attention_most_keys(group) > FEWEST_PIPELINED_KEYS) {
     const Candidates family = pipelines(&problem, (int)ceil_div(a.width, MOST_COLUMNS));
     share_out(backend->arena, &family, few ? 2 : 5, candidates, &back);
     const Candidates others = variations(&problem, family.list.items);

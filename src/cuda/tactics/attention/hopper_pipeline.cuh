@@ -53,7 +53,8 @@ DEVICE void produce(const Arguments &args, SharedLayout shared) {
   QueryPosition set;
   for (Work work; work.remains(args); work.advance(), set.advance()) {
     const Tile tile = work.tile(args);
-    KeyWalk<CLUSTER * QUERIES> walk(args, tile);
+    const int queries = min(CLUSTER * QUERIES, args.queries - tile.first_query);
+    KeyWalk<CLUSTER * QUERIES> walk(args, tile, key_range(band_of(args, tile.batch), tile.first_query, queries));
 #pragma unroll 1
     for (bool first = true; first || !walk.done(); first = false, at.advance()) {
       // A tile that sees nothing takes one step, on a block from before the first key.

@@ -55,8 +55,7 @@ struct KeyBlock {
 // Goes through a tile's blocks. All the lanes of a warp take each step together, and classify 32 blocks at a time.
 template <int QUERIES> class KeyWalk {
 public:
-  __device__ KeyWalk(const Arguments &args, Tile tile) : args(args), tile(tile) {
-    range = key_range(band_of(args, tile.batch), tile.first_query, min(QUERIES, args.queries - tile.first_query));
+  __device__ KeyWalk(const Arguments &args, Tile tile, KeyRange range) : args(args), tile(tile), range(range) {
     next = find(0);
   }
 

@@ -103,25 +103,34 @@ static bool has_work_for_teams(const Backend *backend, const AttentionExtents *e
          extents->heads * ceil_div(extents->queries, 16) * b.slices < 8ll * backend->target.processors;
 }
 
+// Offers the blocking with one stage and with two, as far as those fit and are of use.
+static void offer_stages(Backend *backend, const Group *group, const AttentionExtents *extents, Blocking b,
+                         Candidates *candidates) {
+  const int teams = 1 + b.further_teams;
+  if (teams > 1 ? !has_work_for_teams(backend, extents, b) : b.warps == 1) return;
+  const bool wants_stages =
+      b.parts > 1 || (backend->target.async_copies && attention_most_keys(group) > (int64_t)teams * b.keys);
+  for (b.stages = b.parts > 1 ? 2 : 1; b.stages <= (wants_stages ? 2 : 1); ++b.stages) {
+    const Tiling t = tiling_of(backend, group, b);
+    if (!t.p.occupancy) continue;
+    vec_push(backend->arena, &candidates->list,
+             (Candidate){.configuration = {{b.warps, b.tiles, b.keys, b.stages, b.slices, b.parts, b.further_teams}},
+                         .microseconds = estimate(backend, group, &t, extents)});
+  }
+}
+
 static void list_blockings(Backend *backend, const Group *group, const AttentionExtents *extents, int slices, int parts,
                            Candidates *candidates) {
-  static const int rows[][2] = {{1, 1}, {2, 1}, {4, 1}, {8, 1}, {4, 2}}, key_counts[] = {16, 32, 64, 80, 112, 128},
-                   team_counts[] = {1, 2, 4};
-  const int64_t most_keys = size_upper_bound(group->anchor->inputs[ATTENTION_KEYS]->shape.dims[2]);
+  enum { MOST_TEAMS = 4 };
+  static const int rows[][2] = {{1, 1}, {2, 1}, {4, 1}, {8, 1}, {4, 2}}, key_counts[] = {16, 32, 64, 80, 112, 128};
+  // Blocks grow only until one holds all the keys.
+  int sizes = 1;
+  while (sizes < COUNT_OF(key_counts) && key_counts[sizes - 1] < attention_most_keys(group)) ++sizes;
   for (int r = 0; r < COUNT_OF(rows); ++r)
-    for (int n = 0; n < 2 * COUNT_OF(key_counts) * COUNT_OF(team_counts); ++n) {
-      const int i = n % (2 * COUNT_OF(key_counts)), teams = team_counts[n / (2 * COUNT_OF(key_counts))];
-      const Blocking b = {rows[r][0], rows[r][1], key_counts[i / 2], 1 + i % 2, slices, parts, teams - 1};
-      if (teams > 1 ? !has_work_for_teams(backend, extents, b) : b.warps == 1) continue;
-      const Tiling t = tiling_of(backend, group, b);
-      const bool wants_stages = parts > 1 || (backend->target.async_copies && most_keys > (int64_t)teams * b.keys);
-      if (!t.p.occupancy || (b.stages > 1 ? !wants_stages : parts > 1) ||
-          (i >= 2 && most_keys <= key_counts[i / 2 - 1]))
-        continue;
-      vec_push(backend->arena, &candidates->list,
-               (Candidate){.configuration = {{b.warps, b.tiles, b.keys, b.stages, slices, parts, b.further_teams}},
-                           .microseconds = estimate(backend, group, &t, extents)});
-    }
+    for (int teams = 1; teams <= MOST_TEAMS; teams *= 2)
+      for (int i = 0; i < sizes; ++i)
+        offer_stages(backend, group, extents,
+                     (Blocking){rows[r][0], rows[r][1], key_counts[i], 1, slices, parts, teams - 1}, candidates);
 }
 
 static void configure(Backend *backend, const Group *group, Bindings *shapes, Candidates *candidates) {

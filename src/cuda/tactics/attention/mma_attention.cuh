@@ -309,7 +309,7 @@ KERNEL(BLOCK_THREADS, P.occupancy) {
   const KeyRange range = key_range(band, tile.first_query, min(QUERIES, args.queries - tile.first_query));
   const int likely_key = range.start + own_team() * A.keys;
   if ((int)own_team() < range.count) copy_step(args, from, tile, band, 0, likely_key, 0);
-  KeyWalk<QUERIES> walk(args, tile);
+  KeyWalk<QUERIES> walk(args, tile, range);
   bool more = !walk.done();
   Turn next = take_turn(walk);
   if (A.summarised && (!more || next.block.key != likely_key)) {
