@@ -7,7 +7,7 @@ import onnx
 import onnx.parser
 import pytest
 from harness import Array, Ferrule
-from kernel_checks import check_engine
+from kernel_checks import check_engine, normal
 from onnx import helper, numpy_helper
 
 WIDTH = 64
@@ -97,6 +97,38 @@ def test_only_the_rows_that_are_read_are_computed(
     products = [line for line in last_graph(tmp_path / "graphs").splitlines() if "= matmul" in line]
     whole = {name for line in products if "length" in line for name in line.split("# ")[1].split(", ")}
     assert whole == ({"q0", "k0", "v0", "o0"} if others_read else {"k0", "v0"})
+
+
+PARALLEL_BLOCK = """
+<ir_version: 9, opset_import: ["": 17]>
+block (float[BATCH, 1400, 64] x) => (float[BATCH, ?, 64] y)
+<int64[4] split = {0, 0, 2, 32}, int64[3] joined = {0, 0, 64}, int64[1] first = {FIRST}, int64[1] end = {1400},
+ int64[1] tokens = {1}>
+{
+    q0 = MatMul(x, wq)  q1 = Reshape(q0, split)  q = Transpose<perm = [0, 2, 1, 3]>(q1)
+    k0 = MatMul(x, wk)  k1 = Reshape(k0, split)  k = Transpose<perm = [0, 2, 3, 1]>(k1)
+    v0 = MatMul(x, wv)  v1 = Reshape(v0, split)  v = Transpose<perm = [0, 2, 1, 3]>(v1)
+    s = MatMul(q, k)  p = Softmax(s)  heads = MatMul(p, v)
+    rows = Transpose<perm = [0, 2, 1, 3]>(heads)  mixed = Reshape(rows, joined)
+    u0 = MatMul(x, wu)  u = Relu(u0)  both = Concat<axis = 2>(mixed, u, x)
+    o0 = MatMul(both, wo)  o = Add(o0, x)  y = Slice(o, first, end, tokens)
+}
+"""
+
+
+@pytest.mark.parametrize(
+    ("batch", "dropped", "crops"), [(1, 301, True), (1, 77, False), (2, 301, False), (2, 999, True)]
+)
+def test_a_dropped_prompt_is_left_out_of_the_last_block(
+    ferrule: Ferrule, rng: np.random.Generator, tmp_path: Path, batch: int, dropped: int, crops: bool
+) -> None:
+    model = onnx.parser.parse_model(PARALLEL_BLOCK.replace("BATCH", str(batch)).replace("FIRST", str(dropped)))
+    for name, rows in {"wq": WIDTH, "wk": WIDTH, "wv": WIDTH, "wu": WIDTH, "wo": 3 * WIDTH}.items():
+        model.graph.initializer.append(numpy_helper.from_array(normal(rng, rows, WIDTH, scale=1 / 16), name))
+    ferrule.compare(model, {"x": normal(rng, batch, 1400, WIDTH)}, flags=["--dump", str(tmp_path / "graphs")])
+    products = [line for line in last_graph(tmp_path / "graphs").splitlines() if "= matmul" in line]
+    whole = {name for line in products if "1400" in line for name in line.split("# ")[1].split(", ")}
+    assert whole == ({"k0", "v0"} if crops else {"q0", "k0", "v0", "u0", "o0"})
 
 
 NORMED = """
