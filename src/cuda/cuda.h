@@ -13,8 +13,10 @@ typedef struct CudaOptions {
   int arch;     // 90 for sm_90
   bool use_gpu; // the current CUDA context is on such a GPU: candidates are checked and timed on it
   Tier tier;
-  int level;                // how many candidates are checked and timed: none at 0, all at 5
-  bool one_point;           // only the tuned shapes are tuned for, and the rest of a range takes their choices
+  int level; // how many candidates are checked and timed: none at 0, all at 5
+  // The plan is only to be timed. Its candidates are not checked, and the rest of a range takes the choices of the
+  // tuned shapes. At level 1 each layer and each fusion is timed in one configuration.
+  bool for_timing;
   bool strict;              // a candidate that gives a wrong result fails the build, and is not just passed over
   bool unchecked;           // kernels record no faults
   bool check_nans;          // a run fails at the first kernel that writes a NaN

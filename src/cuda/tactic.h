@@ -31,6 +31,7 @@ typedef struct Operand {
   // An output of a merged group that only its own parts read, and so need not be stored; or an input of an epilogue
   // that the kernel itself puts into EpilogueLoaded.
   bool internal;
+  bool unrounded; // an internal output that the kernel keeps in float32, whatever type it would be stored in
   // An integer input that decides how much work there is. The tuner gives each element `in_trials`, not a random value.
   bool steers;
   int in_trials;
@@ -120,6 +121,9 @@ struct Tactic {
 
   // If it is not 0, the tuner times only one in this many of its usual number of configurations.
   int thrift;
+
+  // Where one of its offers is estimated to be far faster than the parts, the tuner spends little on those.
+  bool outclasses;
 
   // It has no configurations, and is emitted after the tuner's choices, so that it can read the weights they packed.
   bool emits_last;

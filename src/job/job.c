@@ -84,7 +84,7 @@ Job *job_create(Arena *arena, Model model, const Options *options, Place place, 
 }
 
 unsigned job_abilities(const Job *job, const Choices *choices) {
-  if (!job->arch) return ABILITY_INT8 | ABILITY_FP8 | ABILITY_FP8_ATTENTION;
+  if (!job->arch) return ABILITY_INT8 | ABILITY_FP8 | ABILITY_FP8_ATTENTION | ABILITY_GATED_CODES;
   return cuda_abilities(
       &(CudaOptions){.arch = job->arch, .tier = job->options->tier, .disabled = choices->disabled_tactics});
 }
@@ -155,7 +155,7 @@ void candidate_compile(const Job *job, Candidate *candidate) {
                             .tier = options->tier,
                             .level = candidate->tuning == TUNING_NONE ? 0 : options->level,
                             .audit = candidate->audit,
-                            .one_point = candidate->tuning == TUNING_FOR_TIMING,
+                            .for_timing = candidate->tuning == TUNING_FOR_TIMING,
                             .strict = options->strict && candidate->is_final,
                             .unchecked = options->unchecked,
                             .check_nans = candidate->checks_nans,

@@ -62,4 +62,5 @@ typedef enum Ability {
   ABILITY_INT8 = 2,
   ABILITY_FP8 = 4,
   ABILITY_FP8_ATTENTION = 8, // scores from queries and keys in FP8
+  ABILITY_GATED_CODES = 16,  // a convolution in FP16 that dequantises its input and applies a gate to it
 } Ability;

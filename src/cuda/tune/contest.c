@@ -33,6 +33,7 @@ typedef struct Contests {
 
 static int shortlist_length(const Tuner *tuner, const Problem *problem) {
   const int level = tuner->backend->options->level, thrift = problem->group->tactic->thrift;
+  if (problem->effort == TOKEN_EFFORT || (tuner->backend->options->for_timing && level == 1)) return 1;
   const int64_t full = ceil_div(shortlist_lengths[level], thrift && level < EXHAUSTIVE_LEVEL ? thrift : 1);
   return (int)max_i64(ceil_div(full * problem->effort, FULL_EFFORT), min_i64(full, 2));
 }
@@ -98,6 +99,7 @@ static void enter(Tuner *tuner, Contests *contests, Problem *problem) {
   const int wanted = shortlist_length(tuner, problem);
   Shortlist shortlist = {.length = contest->problems.count ? (wanted + 2) / 3 : wanted};
   vec_push(tuner->arena, &contest->problems, problem);
+  if (problem->effort == TOKEN_EFFORT && contest->problems.count > 1) return;
   if (problem->effort < FULL_EFFORT && contest->problems.count > 1 &&
       count_promising_entries(contest, problem) >= shortlist.length)
     return;
@@ -154,7 +156,7 @@ static const char *first_node(const Label *label) { return label->nodes.count ? 
 static bool passes_check(const Contest *contest, int entry) {
   const CudaOptions *options = contest->tuner->backend->options;
   const Tactic *tactic = contest->problem->group->tactic;
-  const bool right = tactic == &generic_tactic || trial_check(contest->trial, entry);
+  const bool right = tactic == &generic_tactic || options->for_timing || trial_check(contest->trial, entry);
   Audit *audit = options->audit;
   if (audit) audit_entry(audit, tactic->name)->checked += 1;
   if (right) return true;

@@ -22,6 +22,9 @@ static const int64_t HEAVY_WEIGHT_BYTES = 1 << 30;
 // Shapes other than the tuned ones count for this much.
 static const double FURTHER_WEIGHT = 0.25;
 
+// An offer outclasses its parts if it is estimated to take this share of their time.
+static const double OUTCLASSING = 0.8;
+
 // A kernel this long has filled the card many times over.
 static const double SATURATED_MICROSECONDS = 100;
 
@@ -52,7 +55,21 @@ static void add_share(const Tuner *tuner, const Table *looped, const Series *ser
       table_get_pointer(looped, tuner->backend->pending.items[pending].block) ? 1 : estimate_of(problem) / run;
 }
 
-static int effort_for(double share) { return (int)fmax(ceil(FULL_EFFORT * sqrt(fmin(share, 1))), LEAST_EFFORT); }
+static int effort_for(double share) {
+  return share > 0 ? (int)fmax(ceil(FULL_EFFORT * sqrt(fmin(share, 1))), LEAST_EFFORT) : TOKEN_EFFORT;
+}
+
+// The groups that an offer is all but sure to replace.
+static Table find_outclassed(const Tuner *tuner, int point) {
+  Table groups = {.arena = tuner->arena};
+  vec_each (offer, &tuner->offers) {
+    const Problem *problem = (*offer)->by_point[point];
+    if (!problem->group->tactic->outclasses || estimate_of(problem) > OUTCLASSING * estimate_of_parts(problem))
+      continue;
+    vec_each (part, &(*offer)->group->parts) table_put_pointer(&groups, part->group, part->group);
+  }
+  return groups;
+}
 
 // At the default level, where a whole shortlist is about as long as the full effort.
 static int count_trials(const Tuner *tuner, double full_share) {
@@ -67,16 +84,21 @@ static int count_trials(const Tuner *tuner, double full_share) {
 
 // An engine that is built only to be timed, for the choice of a precision, need not be quite as fast as it can be.
 static Budget budget_of(const Backend *backend) {
-  return backend->options->one_point || network_weight_bytes(backend) > HEAVY_WEIGHT_BYTES ? lean_budget : usual_budget;
+  return backend->options->for_timing || network_weight_bytes(backend) > HEAVY_WEIGHT_BYTES ? lean_budget
+                                                                                            : usual_budget;
 }
 
 static void weigh_point(const Tuner *tuner, const Table *looped, int point) {
   const double run = estimate_of_run(tuner, point);
   vec_each (problem, &tuner->problems) (*problem)->share = 0;
+  const Table outclassed = find_outclassed(tuner, point);
   for (int i = 0; i < tuner->backend->pending.count; ++i)
-    if (tuner->scheduled[i]) add_share(tuner, looped, tuner->scheduled[i], i, point, run);
-  vec_each (offer, &tuner->offers)
-    add_share(tuner, looped, *offer, (*offer)->group->parts.items[0].pending, point, run);
+    if (tuner->scheduled[i] && !table_get_pointer(&outclassed, tuner->scheduled[i]->group))
+      add_share(tuner, looped, tuner->scheduled[i], i, point, run);
+  vec_each (offer, &tuner->offers) {
+    if (!table_get_pointer(&outclassed, (*offer)->group->model))
+      add_share(tuner, looped, *offer, (*offer)->group->parts.items[0].pending, point, run);
+  }
   const Budget budget = budget_of(tuner->backend);
   const double points = 1 + 0.1 * (tuner->points.list.count - 1);
   double full_share = FULL_SHARE;

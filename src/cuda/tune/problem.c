@@ -48,6 +48,7 @@ static Digest problem_key(const Tuner *tuner, Sample sample, Bindings *point) {
   text_append(&text, &identity, sizeof identity);
   text_printf(&text, "%d %d %d", backend->target.processors, backend->options->level,
               (int)(backend->target.l2_bytes >> 20));
+  if (backend->options->for_timing) text_printf(&text, " unchecked");
   vec_each (step, &sample.block->steps) {
     if ((*step)->kind != STEP_LAUNCH) continue;
     const char *source = sample.backend->sources.items[(*step)->launch.kernel]->text;

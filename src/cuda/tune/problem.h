@@ -10,7 +10,8 @@
 // The time of an offer that gave wrong results in every configuration.
 static const double REJECTED_MICROSECONDS = 1e9;
 
-enum { FULL_EFFORT = 10, DEFAULT_LEVEL = 3, EXHAUSTIVE_LEVEL = 5 };
+// With a token effort, one configuration is tried.
+enum { TOKEN_EFFORT = 1, FULL_EFFORT = 10, DEFAULT_LEVEL = 3, EXHAUSTIVE_LEVEL = 5 };
 
 typedef struct Problem {
   Digest key;

@@ -171,8 +171,12 @@ static void round_weights(const Trial *trial, Disguise *disguise, Node *product)
 static void emit_reference(Trial *trial, Block *block) {
   Arena *arena = trial->backend->arena;
   Group *generic = arena_copy(arena, &trial->group, sizeof trial->group);
-  generic->outputs.items = arena_copy(arena, generic->outputs.items, (size_t)generic->outputs.count * sizeof(Operand));
-  for (int i = 0; i < trial->outputs.count; ++i) generic->outputs.items[i].at.buffer = trial->outputs.items[i].expected;
+  memset(&generic->outputs, 0, sizeof generic->outputs);
+  for (int i = 0; i < trial->outputs.count; ++i) {
+    Operand output = trial->group.outputs.items[i];
+    output.at.buffer = trial->outputs.items[i].expected;
+    if (!output.unrounded) vec_push(arena, &generic->outputs, output);
+  }
 
   Disguise disguise = {0};
   Cleanup disguised;
@@ -220,6 +224,7 @@ Trial *trial_create(Backend *backend, Arena *arena, const Group *group) {
     vec_push(arena, &trial->group.outputs, *operand);
     trial->group.outputs.items[trial->group.outputs.count - 1].at.buffer = output.actual;
   }
+  if (backend->options->for_timing) return trial;
   emit_reference(trial, reference);
   for (int i = 0; i < trial->outputs.count; ++i) {
     if (group->outputs.items[i].internal) continue;

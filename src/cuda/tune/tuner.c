@@ -79,7 +79,7 @@ void tune_groups(Backend *backend, CudaOutcome *outcome) {
                  .arena = arena,
                  .outcome = outcome,
                  .cache = tuner_open_timings(arena, backend),
-                 .points = tuning_points(arena, backend->module, options->one_point ? 0 : range_steps[options->level]),
+                 .points = tuning_points(arena, backend->module, options->for_timing ? 0 : range_steps[options->level]),
                  .by_key.arena = arena};
   pose_problems(&tuner);
   if (options->use_gpu && options->level > 0 && !backend->replayed) hold_contests(&tuner);
