@@ -55,6 +55,26 @@
   "group_relu = Relu group_norm\n"                                                                                     \
   "after_norm = Conv group_relu ~32x128x3x3 pads=1,1,1,1\n"
 
+#define QUANTISED_BLOCK                                                                                                \
+  "narrow = input 3x24x13x19\n"                                                                                        \
+  "narrow_codes = QuantizeLinear narrow 0.03125 output_dtype=3\n"                                                      \
+  "narrow_values = DequantizeLinear narrow_codes 0.03125\n"                                                            \
+  "widening = DequantizeLinear %72x24x1x1 0.001953125\n"                                                               \
+  "wide = Conv narrow_values widening\n"                                                                               \
+  "wide_codes = QuantizeLinear wide 0.03125 output_dtype=3\n"                                                          \
+  "wide_values = DequantizeLinear wide_codes 0.03125\n"                                                                \
+  "filters = DequantizeLinear %72x1x5x5 0.001953125\n"                                                                 \
+  "filtered = Conv wide_values filters group=72 pads=2,2,2,2\n"                                                        \
+  "filtered_codes = QuantizeLinear filtered 0.03125 output_dtype=3\n"                                                  \
+  "filtered_values = DequantizeLinear filtered_codes 0.03125\n"                                                        \
+  "means = GlobalAveragePool filtered_values\n"                                                                        \
+  "squeezed = Conv means ~8x72x1x1 ~8\n"                                                                               \
+  "squeezed_relu = Relu squeezed\n"                                                                                    \
+  "unsqueezed = Conv squeezed_relu ~72x8x1x1 ~72\n"                                                                    \
+  "gate = Sigmoid unsqueezed\n"                                                                                        \
+  "gated = Mul filtered_values gate\n"                                                                                 \
+  "projected = Conv gated ~40x72x1x1 ~40\n"
+
 #define ATTENTION                                                                                                      \
   "queries = input 2x4x150x64\n"                                                                                       \
   "keys = input 2x2x333x64\n"                                                                                          \
@@ -141,6 +161,7 @@ const Family checked_families[] = {
     {"decoder", "fp16", DECODER_STEP},
     {"recurrent", "fp16", RECURRENT_LAYER},
     {"int8", "int8", RESIDUAL_BLOCK OTHER_CONVOLUTIONS LINEAR},
+    {"quantised", "fp16", QUANTISED_BLOCK},
     {"fp8", "fp8", RESIDUAL_BLOCK LINEAR},
     {"bf16", "bf16", ATTENTION LINEAR},
     {"tf32", "tf32", OTHER_CONVOLUTIONS ATTENTION LINEAR},

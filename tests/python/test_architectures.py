@@ -11,6 +11,8 @@ from harness import Array, Ferrule, make_model
 from kernel_checks import conv, normal
 from onnx import helper
 from seeded_decoders import Decoder
+from test_kernels_8_bit_blocks import expand_and_filter, squeeze
+from test_quantised_models import Builder
 
 pytestmark = pytest.mark.slow
 
@@ -113,6 +115,15 @@ def test_copies_with_a_cache_policy_get_an_encoding_that_hopper_runs(ferrule: Fe
     (engine,) = (path.read_bytes() for path in tmp_path.glob("*.engine"))
     assert re.search(rb"\xae\x7f.{7}\x1d\x90\x0b", engine, re.DOTALL)
     assert not re.search(rb"\xae\x7d.{6}\x40\x1d\x90\x0b", engine, re.DOTALL)
+
+
+@pytest.mark.parametrize("arch", [80, 120])
+def test_8_bit_blocks_compile_without_spills(ferrule: Ferrule, arch: int) -> None:
+    b = Builder(np.random.default_rng(0))
+    y = b.round_trip(expand_and_filter(b, 24, 144, (5, 5), (np.int8, np.int8), pads=[2] * 4), 1 / 8)
+    b.add("Conv", b.add("Mul", y, squeeze(b, y, 144)), normal(b.rng, 40, 144, 1, 1))
+    log = compile_for(ferrule, b.model(np.zeros((128, 24, 28, 28), np.float32)), arch, "fp16")
+    assert {"expanded_int8", "gated_codes"} <= set(re.findall(r"tactic (\w+)", log))
 
 
 @pytest.mark.parametrize(("arch", "precision"), [(75, "fp16"), (90, "fp16")])

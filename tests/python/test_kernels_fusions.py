@@ -124,6 +124,19 @@ def test_squeeze_and_excite_is_one_kernel_and_a_prologue(gpu: Ferrule, rng: Rng,
     assert_fused(gpu, kernels, "generic", 1)
 
 
+def test_a_gate_that_magnifies_rounding_passes_the_tuner_s_check(gpu: Ferrule, rng: Rng) -> None:
+    """The two hidden values are near 700, where FP16 has steps of a half, and their difference makes the gate."""
+    n = Network(rng)
+    x = n.add("Conv", "x", normal(rng, 32, 8, 1, 1), np.full(32, 22, np.float32))
+    weights = 1 + np.round(normal(rng, 2, 32, 1, 1)) / 1024
+    hidden = n.add("Relu", n.add("Conv", n.add("GlobalAveragePool", x), weights))
+    gate = n.add("Sigmoid", n.add("Conv", hidden, np.tile(np.float32([1, -1]), 32).reshape(32, 2, 1, 1)))
+    y = n.conv(n.add("Mul", x, gate), 32, 8)
+    model = make_model(n.nodes, {"x": normal(rng, 16, 8, 3, 3)}, [y], n.constants)
+    engine = gpu.build(model, "--precision", "fp16", "--level", "1", "--strict", "--guard", "off")
+    assert_fused(gpu, [kernel["tactic"] for kernel in gpu.report("inspect", engine)["kernels"]], "excite")
+
+
 # ---- Prologues ----
 
 

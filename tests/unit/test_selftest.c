@@ -71,7 +71,7 @@ static void every_tactic_has_a_layer(Arena *arena) {
   arena_defer(arena, restore, NULL);
   reached = arena_copy(arena, &(Table){.arena = arena}, sizeof(Table));
   char *text = NULL;
-  const char *parts = "convolutions,transformer,decoder,recurrent,int8,fp8,bf16,tf32,fp32";
+  const char *parts = "convolutions,transformer,decoder,recurrent,int8,quantised,fp8,bf16,tf32,fp32";
   assert_refused(ferrule_selftest(NULL, parts, &text), FERRULE_CHECK_FAILED, "stopped");
   const json_t *failures = report_at(parse_report(arena, text), "failures");
   for (size_t i = 0; i < json_array_size(failures); ++i)

@@ -356,11 +356,11 @@ static void write_finish(KernelWriter *k, Text *finish, Text *shared_fields, con
     approximate &= output->at.type == DTYPE_F16 || output->at.type == DTYPE_BF16 ||
                    (unrounded && group->anchor->arithmetic != ARITHMETIC_EXACT);
     text_printf(finish, "  %s out%d[%d];\n", device_type(kept->type), i, width);
-    const char *fault = kernel_overflow_fault(k, kept, output->at.type);
-    const void *cap = fault ? NULL : cap_after_rounding(epilogue, output);
+    const DType stored = epilogue->unrounded ? kept->type : output->at.type;
+    const char *fault = kernel_overflow_fault(k, kept, stored);
+    const void *cap = fault || epilogue->unrounded ? NULL : cap_after_rounding(epilogue, output);
     text_printf(&keep, "    out%d[i] = %s;\n", i, element_of(k, group, epilogue, cap ? kept->node->inputs[0] : kept));
-    const char *packed =
-        kernel_text(k, "%s_columns(out%d)", output->at.type == kept->type ? "same" : device_type(output->at.type), i);
+    const char *packed = kernel_text(k, "%s_columns(out%d)", stored == kept->type ? "same" : device_type(stored), i);
     if (cap) packed = kernel_text(k, "capped_columns(%s, %s)", packed, kernel_literal(k, DTYPE_F32, cap));
     text_printf(&store, "  const auto packed%d = %s;\n%s", i, packed,
                 output->internal ? ""

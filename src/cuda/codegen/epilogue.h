@@ -23,6 +23,7 @@ typedef struct Epilogue {
   int column_axis;
   Vec(Node *) nodes;
   int first_input; // the group's inputs from here on are the epilogue's
+  bool unrounded;  // its outputs are internal, and the kernel takes them as float32
 } Epilogue;
 
 // Also the most columns. It leaves room for the tiles that hang over the end.

@@ -9,7 +9,7 @@ extern const Tactic hopper_pool_tactic, separable_tactic, excite_tactic, rotary_
 extern const Tactic append_tactic, decode_attention_tactic, few_rows_tactic, quantised_gemm_tactic;
 extern const Tactic mma_stem_tactic, mma_chain_tactic, hopper_gated_tactic;
 extern const Tactic wide_gemm_tactic, hopper_self_attention_tactic, hopper_folded_norm_tactic;
-extern const Tactic recurrent_tactic;
+extern const Tactic recurrent_tactic, expanded_int8_tactic, gated_codes_tactic;
 
 // Best first.
 // clang-format off
@@ -36,6 +36,8 @@ static const Tactic *const tactics[] = {
     &hopper_moments_tactic,
     &hopper_row_norm_tactic,
     &hopper_prologue_tactic,
+    &gated_codes_tactic,
+    &expanded_int8_tactic,
     &hopper_pool_tactic,
     &separable_tactic,
     &excite_tactic,
@@ -77,6 +79,7 @@ unsigned cuda_abilities(const CudaOptions *options) {
     if (is_allowed(options, &target, tactics[i])) abilities |= tactics[i]->abilities;
   if (!target_multiplies(&target, DTYPE_I8)) abilities &= ~(unsigned)ABILITY_INT8;
   if (!target_multiplies(&target, DTYPE_F8_E4M3FN)) abilities &= ~(unsigned)ABILITY_FP8;
+  if (!target.async_copies) abilities &= ~(unsigned)ABILITY_GATED_CODES;
   return abilities;
 }
 

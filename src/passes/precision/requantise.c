@@ -339,7 +339,7 @@ static void privatise_operands(Node *node) {
 
 void shape_requantising(Pass *pass, Graph *graph) {
   bool any = false;
-  for_each_node (node, graph) any |= node_is_8_bit(node);
+  for_each_node (node, graph) any |= node_is_8_bit(node) || (node->op == OP_QUANTIZE && pass->options->calibrated);
   if (!any) return;
   graph_number_nodes(graph);
   const int first_new = pass->module->node_count;

@@ -25,7 +25,7 @@ static Blocking blocking_of(const Configuration *configuration) {
 
 static int64_t all_columns(const Depthwise *d) { return d->filter.groups * d->filter.columns; }
 
-static bool is_dotted(const Depthwise *d) {
+bool depthwise_is_dotted(const Depthwise *d) {
   const DType storage = product_format(d->filter.node).storage;
   return (storage == DTYPE_I8 || storage == DTYPE_U8) && d->filter.channels == 1 && d->filter.columns == 1 &&
          d->filter.tap_count <= LONGEST_DOTTED_SUM && d->taps[1] * 4 <= MOST_ROW_WEIGHTS;
@@ -33,7 +33,7 @@ static bool is_dotted(const Depthwise *d) {
 
 // The 32-bit weights of one column in a row of taps.
 static int row_weights(const Depthwise *d) {
-  return (int)(is_dotted(d) ? ceil_div(d->taps[1], 4) : d->taps[1] * d->filter.channels);
+  return (int)(depthwise_is_dotted(d) ? ceil_div(d->taps[1], 4) : d->taps[1] * d->filter.channels);
 }
 
 static Size tiles_along(const Depthwise *d, int which, int tile) {
@@ -128,7 +128,7 @@ static double estimate(const Backend *backend, const Group *group, const Blockin
   const double outputs = b->tile_y * b->tile_x * b->width, bands = (double)d->taps[0] / b->band;
   const double loads = bands * span(d, b, 0) * span(d, b, 1), bytes = input_bytes(group, b->width);
   const double converted = group->inputs.items[0].at.type == DTYPE_F32 ? 0 : inputs_for_width(d, b->width);
-  const double products = is_dotted(d) ? 2 * weights : weights; // dp4a runs at half the rate
+  const double products = depthwise_is_dotted(d) ? 2 * weights : weights; // dp4a runs at half the rate
   const double instructions = 60 + outputs * (products + 1 + 2.0 * d->epilogue.nodes.count + 4.0 / b->width) +
                               loads * (2 + bytes / 8 + converted) + weights * ceil(b->width / 4.0);
   const double cached = loads * fmax(bytes, 4) + weights * 4 * b->width + outputs * 4;
@@ -183,7 +183,7 @@ static void pack(const Depthwise *d) {
     for (int64_t i = 0; i < f->tap_count * f->channels; ++i) {
       const int64_t tap = i / f->channels, x = tap % d->taps[1], four = tap / d->taps[1] * row_weights(d) + x / 4;
       const float weight = all[(tap * all_columns(d) + column) * f->channels + i % f->channels];
-      if (is_dotted(d))
+      if (depthwise_is_dotted(d))
         ((int8_t *)&weights[four * padded + column])[tap_byte(d, x, column)] = (int8_t)weight;
       else
         weights[i * padded + column] = weight;
@@ -194,7 +194,7 @@ static void pack(const Depthwise *d) {
   d->packed->bias = (Bytes){(const uint8_t *)bias, (size_t)padded * sizeof *bias};
 }
 
-static void write_sums(KernelWriter *k, DType type, int sums) {
+void depthwise_write_sums(KernelWriter *k, DType type, int sums) {
   kernel_address(k, "sums", DTYPE_F32, (Address){.buffer = sums}, ACCESS_WRITE);
   const bool bytes = type == DTYPE_I8 || type == DTYPE_U8;
   text_printf(&k->code, "typedef %s Total;\n#define ADD_RESULT(sum, packed, i) %s\n", bytes ? "i32" : "f32",
@@ -207,7 +207,7 @@ void depthwise_emit_with_sums(Backend *backend, Block *block, const Group *group
   const Depthwise *d = group->detail;
   const Placement *input = &group->inputs.items[0].at;
   const Blocking b = blocking_of(configuration);
-  const DType number = is_dotted(d) ? DTYPE_I32 : DTYPE_F32;
+  const DType number = depthwise_is_dotted(d) ? DTYPE_I32 : DTYPE_F32;
   if (!d->packed->weights.size) pack(d);
 
   KernelWriter *k = kernel_begin(backend, "depthwise_conv");
@@ -221,11 +221,11 @@ void depthwise_emit_with_sums(Backend *backend, Block *block, const Group *group
                                  .columns = (int)all_columns(d),
                                  .padded_columns = (int)round_up(all_columns(d), WIDEST),
                                  .has_bias = d->sum.bias_count > 0,
-                                 .dotted = is_dotted(d),
+                                 .dotted = depthwise_is_dotted(d),
                                  .threads = THREADS,
                                  .occupancy = (int)max_i64(occupancy(group, &b), 1)};
   kernel_parameters(k, "depthwise_parameters.cuh", DepthwiseParameters, "P", &p);
-  if (sums >= 0) write_sums(k, group->outputs.items[0].at.type, sums);
+  if (sums >= 0) depthwise_write_sums(k, group->outputs.items[0].at.type, sums);
   kernel_pointer(k, "input", input, ACCESS_READ);
   kernel_weights(k, "weights", number, d->packed->weights);
   kernel_weights(k, "bias", DTYPE_F32, d->packed->bias);

@@ -6,6 +6,7 @@
 #include "cuda/generic/fusion.h"
 #include "cuda/layout.h"
 #include "cuda/tactics/depthwise/depthwise.h"
+#include "cuda/tactics/fused/codings.h"
 #include "cuda/tactics/fused/pointwise.h"
 #include "ir/composites/norm.h"
 
@@ -15,13 +16,15 @@ extern const Tactic excite_tactic;
 
 enum { LARGEST_CLUSTER = 8, WIDEST_LAYER = 1 << 14 };
 
-// The group's last three parts are the pool and the layers. A part before them is the convolution.
+// The group's last three parts are the pool and the layers. Before them may be the convolution, and before that
+// its expansion.
 typedef struct Excite {
   Pointwise layers[2];
   Size images, pixels;
-  int pixel_axis; // the innermost of the pooled axes that moves
-  int pooled;     // which of the pool's inputs has the pixels
-  float *codings; // if those are quantised: each channel's scale, and what is then added
+  int pixel_axis;                   // the innermost of the pooled axes that moves
+  int pooled;                       // which of the pool's inputs has the pixels
+  ChannelCoding *codings;           // if those are quantised
+  const ExpandingKernel *expanding; // NULL without an expansion
 } Excite;
 
 // The knobs of a Configuration, unless it has those of the convolution.
@@ -42,39 +45,11 @@ static const Group *source_of(const Fuser *fuser, const Group *layer) {
   return value == source->outputs.items[0].value ? source : NULL;
 }
 
-// Follows a value back through a dequantisation by constants for each channel. Returns the codes, or NULL.
-static const Value *find_codes(const Value *value, int axis, float *codings) {
-  const int64_t channels = value->shape.dims[axis].constant;
-  for (int64_t c = 0; c < channels; ++c) codings[2 * c] = 1;
-  for (; node_is_map(value->node, SCALAR_MUL) || node_is_map(value->node, SCALAR_SUB); value = value->node->inputs[0]) {
-    Strided walk;
-    Value *constant = value->node->inputs[1];
-    if (node_is_map(constant->node, SCALAR_CAST) && dtype_bytes(constant->node->inputs[0]->type) == 1)
-      constant = constant->node->inputs[0];
-    const void *numbers = value_constant_data(constant, &walk);
-    if (!numbers || value->type != DTYPE_F32 || !strided_is_constant(&walk, value->shape.rank)) return NULL;
-    for (int other = 0; other < value->shape.rank; ++other)
-      if (other != axis && !size_is(value->shape.dims[other], 1) && !size_is(walk.strides[other], 0)) return NULL;
-    for (int64_t c = 0; c < channels; ++c) {
-      const float number =
-          (float)element_get_double(constant->type, numbers, walk.offset.constant + c * walk.strides[axis].constant);
-      if (node_is_map(value->node, SCALAR_MUL))
-        codings[2 * c] *= number;
-      else
-        codings[2 * c + 1] -= number * codings[2 * c];
-    }
-  }
-  return node_is_map(value->node, SCALAR_CAST) && value->type == DTYPE_F32 &&
-                 dtype_bytes(value->node->inputs[0]->type) == 1
-             ? value->node->inputs[0]
-             : NULL;
-}
-
 static bool find_pixels(const Backend *backend, const Group *pool, const Value *summed, int axis, Excite *e) {
   const Value *pixels = summed;
   if (pool->inputs.count != 1 || pool->inputs.items[0].value != summed) {
-    e->codings = arena_new(backend->arena, float, 2 * summed->shape.dims[axis].constant);
-    pixels = find_codes(summed, axis, e->codings);
+    e->codings = arena_new(backend->arena, ChannelCoding, summed->shape.dims[axis].constant);
+    pixels = codings_find(summed, axis, e->codings);
   }
   while (e->pooled < pool->inputs.count && pool->inputs.items[e->pooled].value != pixels) ++e->pooled;
   return e->pooled < pool->inputs.count;
@@ -106,9 +81,27 @@ static bool pools_channels(const Backend *backend, const Group *pool, Excite *e)
 static Group *merge(Backend *backend, Fuser *fuser, const Group *const *parts, int count, const Excite *e) {
   Group *group = fuser_merge(fuser, &excite_tactic, parts, count);
   if (!group || fuser_links(group) != count - 1) return NULL;
-  const Operand *means = &group->outputs.items[group->parts.items[count - 3].first_output];
+  Operand *means = &group->outputs.items[group->parts.items[count - 3].first_output];
   group->detail = arena_copy(backend->arena, e, sizeof *e);
+  // A gate can magnify the rounding of the few hidden values many times over.
+  means[0].unrounded = means[1].unrounded = true;
   return means[0].internal && means[1].internal ? group : NULL;
+}
+
+// `inner` begins with the convolution.
+static void offer_with_expansion(Backend *backend, Fuser *fuser, const Group *inner) {
+  static const ExpandingKernel *const kernels[] = {&expanded_int8_kernel};
+  Excite e = *(const Excite *)inner->detail;
+  const Group *parts[5];
+  for (int i = 0; i < 4; ++i) parts[1 + i] = inner->parts.items[i].group;
+  for (int i = 0; i < COUNT_OF(kernels); ++i) {
+    e.expanding = kernels[i];
+    parts[0] = e.expanding->find(backend, fuser, parts[1]);
+    Group *group = parts[0] ? merge(backend, fuser, parts, 5, &e) : NULL;
+    if (!group || !group->outputs.items[0].internal) continue;
+    group->scratch_bytes = inner->scratch_bytes;
+    fuser_offer(fuser, group);
+  }
 }
 
 static void offer(Backend *backend, Fuser *fuser, const Group *last) {
@@ -134,6 +127,7 @@ static void offer(Backend *backend, Fuser *fuser, const Group *last) {
   // The sums of tiles of 8 pixels.
   group->scratch_bytes = size_div(shape_count(&pooled->value->shape), size_of(2));
   fuser_offer(fuser, group);
+  offer_with_expansion(backend, fuser, group);
 }
 
 // ---- Configurations ----
@@ -179,13 +173,22 @@ static Crew crew_after_convolution(Backend *backend, const Group *group) {
   return best;
 }
 
+// The sums that the convolution leaves for each image.
+static Size summed_tiles(const Group *group, const Configuration *configuration) {
+  const ExpandingKernel *expanding = ((const Excite *)group->detail)->expanding;
+  return expanding ? expanding->tiles(group, configuration) : depthwise_tiles(group->model, configuration);
+}
+
 static void configure_with_convolution(Backend *backend, const Group *group, Bindings *shapes, Candidates *candidates) {
   const Crew crew = crew_after_convolution(backend, group);
   if (isinf(gate_microseconds(backend, group, crew, 1, shapes))) return;
-  depthwise_tactic.configure(backend, group->model, shapes, candidates);
+  const ExpandingKernel *expanding = ((const Excite *)group->detail)->expanding;
+  if (expanding)
+    expanding->configure(backend, group, shapes, candidates);
+  else
+    depthwise_tactic.configure(backend, group->model, shapes, candidates);
   vec_each (candidate, &candidates->list) {
-    const double tiles =
-        (double)backend_extent(backend, depthwise_tiles(group->model, &candidate->configuration), shapes);
+    const double tiles = (double)backend_extent(backend, summed_tiles(group, &candidate->configuration), shapes);
     candidate->microseconds = 1.08 * candidate->microseconds + gate_microseconds(backend, group, crew, tiles, shapes);
   }
 }
@@ -257,9 +260,11 @@ static void emit_gate(Backend *backend, Block *block, const Group *group, Crew c
   if (e->codings) {
     kernel_define(k, "POOLS_CODES", 1);
     kernel_weights(k, "codings", DTYPE_F32,
-                   (Bytes){(const uint8_t *)e->codings, 2 * sizeof(float) * (size_t)p.channels});
+                   (Bytes){(const uint8_t *)e->codings, sizeof *e->codings * (size_t)p.channels});
   }
-  epilogue_write_in(k, "squeeze", &first, e->layers[0].epilogue, 4);
+  Epilogue squeeze = *e->layers[0].epilogue;
+  squeeze.unrounded = true;
+  epilogue_write_in(k, "squeeze", &first, &squeeze, 4);
   epilogue_write(k, &second, e->layers[1].epilogue, 4);
   text_printf(&k->code,
               "typedef %s Pooled;\n#define DECODE_POOLED(vector, i) %s\n#define DECODE(vector, i) %s\n#include "
@@ -272,7 +277,7 @@ static void emit_gate(Backend *backend, Block *block, const Group *group, Crew c
   k->launch.cluster = p.cluster > 1 ? p.cluster : 0;
 
   Group shown = {.tactic = group->tactic, .outputs = second.outputs};
-  for (int i = has_convolution(group); i < group->parts.count; ++i)
+  for (int i = group->parts.count - 3; i < group->parts.count; ++i)
     vec_each (node, &group->parts.items[i].group->nodes) group_add_node(backend, &shown, *node);
   if (!has_convolution(group)) vec_push(backend->arena, &shown.inputs, group->inputs.items[e->pooled]);
   kernel_finish(
@@ -293,10 +298,13 @@ static void emit(Backend *backend, Block *block, const Group *group, const Confi
     return;
   }
   const Group convolution = group_part(backend, group, 0);
-  const Size tiles = depthwise_tiles(&convolution, configuration), channels = size_of(e->layers[0].product->channels);
+  const Size tiles = summed_tiles(group, configuration), channels = size_of(e->layers[0].product->channels);
   const Size image_step = size_mul(tiles, channels);
   const int sums = scratch_buffer(backend, block, size_times(size_mul(e->images, image_step), 4));
-  depthwise_emit_with_sums(backend, block, &convolution, configuration, sums);
+  if (e->expanding)
+    e->expanding->emit_with_sums(backend, block, group, configuration, sums);
+  else
+    depthwise_emit_with_sums(backend, block, &convolution, configuration, sums);
   emit_gate(backend, block, group, crew_after_convolution(backend, group),
             &(Placement){sums, DTYPE_F32, {.strides = {image_step, channels}}}, tiles);
 }

@@ -158,7 +158,7 @@ DEVICE void finish_hidden(const Arguments &args, int image, Quad sums) {
     squeeze::epilogue_load(args, image, column, loaded);
     const auto packed = squeeze::epilogue_finish(args, image, column, sums.at, loaded, shared);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) values.at[i] = column + i < P.hidden ? DECODE(packed, i) : 0;
+    for (int i = 0; i < 4; ++i) values.at[i] = column + i < P.hidden ? column_at(packed, i) : 0;
   }
   shared_at<Quad>(SHARED.hidden + 4 * column) = values;
 }
