@@ -46,6 +46,23 @@ static void quantise_ungated(const SchemeTensor *tensor, Value *x) {
   }
 }
 
+static void store_ungated(const SchemeTensor *tensor, Value *x) {
+  Graph *g = rewrite_at(x->node->next);
+  Arena *arena = g->module->arena;
+  Value *scales = op_along(g, arena_copy(arena, tensor->ungated_scales, (size_t)tensor->channels * sizeof(float)),
+                           tensor->channels, 1, x->shape.rank);
+  Value *zeros = op_constant(g, tensor->ungated_type, &scales->shape,
+                             arena_copy(arena, tensor->stored_zeros, (size_t)tensor->channels));
+  g->module->origin = x->node->origin;
+  Value *codes = op_quantize(g, x, scales, zeros, true);
+  if (x->name) codes->name = arena_printf(arena, "%s (quantised)", x->name);
+  g->module->origin = (Origin){0}; // each reader decodes for itself
+  for (Use *use = x->uses, *next; use; use = next) {
+    next = use->next;
+    if (use->node != codes->node) node_set_input(use->node, use->index, op_dequantize(g, codes, scales, zeros));
+  }
+}
+
 // Returns what the layers read in place of the tensor.
 static Value *quantise_tensor(const SchemeTensor *tensor, const Layer *layer) {
   Value *x = layer->node->inputs[0];
@@ -74,6 +91,16 @@ static void add_bias(Node *product, const Layer *layer, const float *bias) {
   node_set_input(corrected->node, 0, y);
 }
 
+// A constant that broadcasts to the layer's weights, which have this shape.
+static Value *scales_of_weights(Graph *g, const Layer *layer, const SchemeLayer *entry, Shape shape) {
+  Arena *arena = g->module->arena;
+  if (weights_stacked_groups(layer->node) == 1)
+    return op_along(g, arena_copy(arena, entry->scales, (size_t)layer->columns * sizeof(float)), layer->columns,
+                    weights_column_axis(layer->node, shape.rank), shape.rank);
+  for (int axis = 2; axis < shape.rank; ++axis) shape.dims[axis] = size_of(1);
+  return op_constant(g, DTYPE_F32, &shape, weights_stacked_scales(arena, layer, entry));
+}
+
 static void quantise_layer(const Layer *layer, const SchemeTensor *tensor, const SchemeLayer *entry, Value *decoded) {
   Node *product = layer->node;
   Graph *g = rewrite_at(product);
@@ -81,10 +108,8 @@ static void quantise_layer(const Layer *layer, const SchemeTensor *tensor, const
   const RoundedWeights rounded = weights_round(arena, layer, tensor, entry);
   const bool conv = product->op == OP_CONV;
   const Shape shape = conv ? product->inputs[1]->shape : SHAPE(size_of(layer->channels), size_of(layer->columns));
-  const float *scales = arena_copy(arena, entry->scales, (size_t)layer->columns * sizeof(float));
   const DType type = weight_type(tensor->type);
-  Value *w = op_dequantize(g, op_constant(g, type, &shape, rounded.codes),
-                           op_along(g, scales, layer->columns, weights_column_axis(product, shape.rank), shape.rank),
+  Value *w = op_dequantize(g, op_constant(g, type, &shape, rounded.codes), scales_of_weights(g, layer, entry, shape),
                            op_number(g, type, 0));
   node_set_input(product, 0, decoded);
   node_set_input(product, 1, op_broadcast(g, w, &product->inputs[1]->shape));
@@ -122,6 +147,10 @@ void scheme_apply(const Scheme *scheme, Module *module) {
       const Value *x = layer->node->inputs[0];
       if (layer->scores) {
         quantise_scores(layer->node, tensor->type, (float[]){tensor->scale, entry->scales[0]});
+        continue;
+      }
+      if (tensor->stored_zeros) {
+        store_ungated(tensor, layer_ungated_input(layer));
         continue;
       }
       if (!table_get_pointer(&decodings, x)) table_put_pointer(&decodings, x, quantise_tensor(tensor, layer));

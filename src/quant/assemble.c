@@ -100,7 +100,7 @@ Scheme *assemble(Arena *arena, const Calibrator *c, const Site *only) {
         arena_copy(arena, proposed->layers.items, (size_t)proposed->layers.count * sizeof(SchemeLayer));
     tensor.layers.capacity = 0;
     vec_push(arena, &scheme->tensors, tensor);
-    for (int i = 0; i < site->layers.count && !site_is_attention(site); ++i) {
+    for (int i = 0; i < site->layers.count && !site_is_attention(site) && !site->only_stored; ++i) {
       const Member member = {site->layers.items[i], site, proposed, &tensor.layers.items[i], NULL};
       table_put_pointer(&members, member.layer->node, arena_copy(arena, &member, sizeof member));
     }

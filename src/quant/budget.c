@@ -17,15 +17,31 @@ typedef struct Harming {
   int units, lanes;
 } Harming;
 
+static double harm_of(const Harming *h, const Site *site) {
+  Arena *scratch = arena_open();
+  const double harm = measure_error(h->c, assemble(scratch, h->c, site), h->units, NULL);
+  arena_close(scratch);
+  return harm;
+}
+
+// Where a tensor is only stored in 8 bits, the formats are equally fast, and which does less harm is hard to predict.
+static void measure_site(const Harming *h, Site *site) {
+  site->harm = harm_of(h, site);
+  if (!site->only_stored || site->format != FORMAT_INT8 || !site->proposals[FORMAT_FP8].tensor.type) return;
+  site->format = FORMAT_FP8;
+  const double harm = harm_of(h, site);
+  if (harm < site->harm)
+    site->harm = harm;
+  else
+    site->format = FORMAT_INT8;
+}
+
 static void measure_lane(void *argument, int64_t lane) {
   const Harming *h = argument;
   for (int64_t i = lane; i < h->c->sites.count; i += h->lanes) {
     Site *site = &h->c->sites.items[i];
     if (!lane) report_progress(h->c->request->reporter, "measuring layers", i, h->c->sites.count);
-    if (site->format == FORMAT_WIDE) continue;
-    Arena *scratch = arena_open();
-    site->harm = measure_error(h->c, assemble(scratch, h->c, site), h->units, NULL);
-    arena_close(scratch);
+    if (site->format != FORMAT_WIDE) measure_site(h, site);
   }
 }
 
@@ -83,6 +99,21 @@ static void widen_partners(Calibrator *c, const Site *widened) {
   }
 }
 
+// A pointwise layer shares a kernel with the depthwise one after it, but not if it alone is in 8 bits.
+static void widen_expansion(Calibrator *c, const Site *widened) {
+  const Value *value = widened->value;
+  while (value_is(value, OP_MAP)) value = value->node->inputs[0];
+  vec_each (site, &c->sites) {
+    const Layer *layer = site->layers.items[0];
+    if (!layer_is_depthwise(widened->layers.items[0]) || site->format == FORMAT_WIDE || site->layers.count != 1 ||
+        layer->node != value->node || layer->taps != 1 || site->ungated)
+      continue;
+    site->format = FORMAT_WIDE;
+    site->over_budget = true;
+    site->reason = "it shares a kernel with a depthwise layer that is over the accuracy budget";
+  }
+}
+
 static double narrow_power(const Calibrator *c) {
   double power = 0;
   vec_each (site, &c->sites) power += site->format == FORMAT_WIDE ? 0 : power_of(site);
@@ -109,6 +140,7 @@ static void widen_to(Calibrator *c, double allowed) {
         arena_printf(c->arena, "over the accuracy budget: alone it makes an error of %.2g, to save about %.2g us",
                      site->harm, site->gain_us);
     widen_partners(c, site);
+    widen_expansion(c, site);
   }
 }
 

@@ -12,6 +12,7 @@
 // A given range that causes this much error in its own tensor cannot have been measured on this model, since no
 // calibration method comes near it.
 #define MISFIT 0.4
+enum { MOST_GATED_COLUMNS = 320 };
 
 const char *method_name(Method method) {
   static const char *const names[] = {"least-error", "min-max", "percentile", "entropy"};
@@ -243,6 +244,22 @@ typedef struct Proposing {
   Arena **arenas; // one for each site
 } Proposing;
 
+// A narrow pointwise layer after a gate is bound by reading its input, which 8-bit products would not hasten. Rounding
+// that input again after the gate would add much error, since one scale must then serve every value of the gate.
+static bool gains_by_storage_alone(const Calibrator *c, const Site *site) {
+  const Layer *layer = site->layers.items[0];
+  return c->request->options->goal == GOAL_BEST && c->request->abilities & ABILITY_GATED_CODES && site->statistics &&
+         site->ungated && !site->limit && site->value->use_count == 1 && layer->taps == 1 && layer->groups == 1 &&
+         layer->channels % 8 == 0 && layer->columns <= MOST_GATED_COLUMNS;
+}
+
+// A depthwise convolution multiplies four integers at once, but FP8 values one by one.
+static bool may_take_fp8(const Calibrator *c, const Site *site) {
+  const Layer *layer = site->layers.items[0];
+  return c->request->options->goal == GOAL_BEST && c->request->abilities & ABILITY_FP8 && !site->limit &&
+         !layer_reads_picture(layer) && !layer_is_depthwise(layer);
+}
+
 static void propose_site(void *argument, int64_t index) {
   const Proposing *p = argument;
   const QuantOptions *options = p->c->request->options;
@@ -252,10 +269,9 @@ static void propose_site(void *argument, int64_t index) {
                  : options->goal == GOAL_FP8 || site_is_attention(site) ? FORMAT_FP8
                                                                         : FORMAT_INT8;
   if (site->format == FORMAT_WIDE) return;
+  site->only_stored = gains_by_storage_alone(p->c, site);
   propose(p->arenas[index], site, site->format, options->method);
-  if (options->goal != GOAL_BEST || site->format == FORMAT_FP8 || site->limit ||
-      layer_reads_picture(site->layers.items[0]) || !(p->c->request->abilities & ABILITY_FP8))
-    return;
+  if (site->format == FORMAT_FP8 || !may_take_fp8(p->c, site)) return;
   // FP8 is as fast as INT8, so the format with less error wins. FP8 leaves a residual in FP16, which is slower, so at
   // such a site it must halve the error.
   propose(p->arenas[index], site, FORMAT_FP8, options->method);
@@ -281,8 +297,10 @@ static void write_result(Arena *arena, const Calibrator *c, Calibration *result)
   result->notes.arena = arena;
   vec_each (layer, &c->layers.all) add_note(arena, result, layer, (LayerNote){layer->unfit, NAN, NAN, false});
   vec_each (site, &c->sites) {
+    const bool stored = site->only_stored && site->format != FORMAT_WIDE;
+    const char *reason = stored ? "its input is kept in 8 bits, and decoded as it is read" : site->reason;
     vec_each (layer, &site->layers)
-      add_note(arena, result, *layer, (LayerNote){site->reason, site->harm, site->gain_us, site->over_budget});
+      add_note(arena, result, *layer, (LayerNote){reason, site->harm, site->gain_us, site->over_budget});
   }
   // The scheme goes through the JSON that an engine stores, so that a later build from the engine gets exactly this
   // one.

@@ -26,6 +26,7 @@ typedef struct Site {
   bool residual;          // see SchemeTensor
   Statistics *statistics; // NULL without samples
   Statistics *ungated;    // those of layer_ungated_input(), or NULL
+  bool only_stored;       // that tensor alone is quantised: see SchemeTensor
   double limit;           // a magnitude that was given, not measured; or 0
   // Where its one layer computes attention scores, the same two for the keys.
   Statistics *key_statistics;

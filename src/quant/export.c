@@ -85,15 +85,34 @@ static const char *ungated(Exporter *e, const Quantised *q, const char *x) {
   if (recall(e, x, "ungated")) return recall(e, x, "ungated");
   const SchemeTensor *tensor = q->tensor;
   const char *scales = floats(e, x, "scale", tensor->ungated_scales, tensor->channels, 1);
-  NewNode node = {
-      "QuantizeLinear",
-      e->domain,
-      {cast(e, x, declared_type(q), DTYPE_F32), scales, zeros(e, x, tensor->ungated_type, tensor->channels, 1)},
-      .attribute = "axis",
-      .value = 1};
+  const char *zero_points = tensor->stored_zeros ? edit_add_constant(e->edit, x, "zero_point", tensor->ungated_type, 1,
+                                                                     &tensor->channels, tensor->stored_zeros)
+                                                 : zeros(e, x, tensor->ungated_type, tensor->channels, 1);
+  NewNode node = {"QuantizeLinear",
+                  e->domain,
+                  {cast(e, x, declared_type(q), DTYPE_F32), scales, zero_points},
+                  .attribute = "axis",
+                  .value = 1};
   node.inputs[0] = edit_add_node(e->edit, &node);
   node.op_type = "DequantizeLinear";
   return remember(e, x, "ungated", cast(e, edit_add_node(e->edit, &node), DTYPE_F32, declared_type(q)));
+}
+
+// The filters are dequantised as rows of taps, each with its own scale, and then get their shape.
+static const char *stacked_weights(const Exporter *e, const Quantised *q, const char *name, const int64_t *dims,
+                                   int64_t rank, const uint8_t *codes) {
+  const int64_t rows[] = {dims[0] * dims[1], q->layer->taps};
+  const DType type = weight_type(q->tensor->type);
+  const NewNode dequantize = {
+      "DequantizeLinear",
+      e->domain,
+      {edit_add_constant(e->edit, name, "codes", type, 2, rows, codes),
+       floats(e, name, "scale", weights_stacked_scales(e->edit->arena, q->layer, q->entry), rows[0], 1),
+       zeros(e, name, type, rows[0], 1)},
+      .attribute = "axis",
+      .value = 0};
+  const char *flat = edit_add_node(e->edit, &dequantize);
+  return plain_node(e, "Reshape", flat, edit_add_constant(e->edit, name, "shape", DTYPE_I64, 1, &rank, dims));
 }
 
 static const char *weights(const Exporter *e, const Quantised *q, const OnnxNode *node, const uint8_t *codes) {
@@ -108,6 +127,8 @@ static const char *weights(const Exporter *e, const Quantised *q, const OnnxNode
     memcpy(dims, stored->dims, (size_t)(rank = stored->rank) * sizeof *dims);
   const DType type = weight_type(q->tensor->type);
   const char *name = node->inputs[1];
+  if (weights_stacked_groups(layer->node) > 1)
+    return cast(e, stacked_weights(e, q, name, dims, rank, codes), DTYPE_F32, declared_type(q));
   const NewNode dequantize = {"DequantizeLinear",
                               e->domain,
                               {edit_add_constant(e->edit, name, "codes", type, rank, dims, codes),
@@ -224,7 +245,7 @@ static bool place_layers(Exporter *e, const Scheme *scheme, const Module *module
              entry->key);
       const Quantised *q =
           arena_copy(arena, &(Quantised){tensor, entry, scheme_find_layer(&layers, tensor, entry)}, sizeof *q);
-      table_put_pointer(&e->layers, node, q);
+      if (!tensor->stored_zeros) table_put_pointer(&e->layers, node, q);
       if (tensor->residual) table_put_string(&e->residuals, node->inputs[0], q);
       const char *gated = tensor->ungated_scales ? layer_ungated_input(q->layer)->name : NULL;
       if (gated) table_put_string(&e->ungated, gated, q);

@@ -25,11 +25,14 @@ static bool describe_filters(Arena *arena, Layer *layer, const Shape *shape, con
   if (!shape_is_constant(shape)) return false;
   const int across = weights_column_axis(layer->node, shape->rank);
   layer->groups = layer->node->as.conv.groups;
-  layer->columns = shape->dims[across].constant;
-  layer->depth = shape->dims[!across].constant;
+  const int64_t stacked = weights_stacked_groups(layer->node);
+  layer->columns = shape->dims[across].constant * stacked;
+  layer->depth = shape->dims[!across].constant / stacked;
   layer->channels = layer->depth * layer->groups;
   layer->column_stride = walk->strides[across].constant;
   layer->channel_stride = walk->strides[!across].constant;
+  if (stacked > 1)
+    layer->group_stride = layer->depth * layer->channel_stride - shape->dims[across].constant * layer->column_stride;
   layer->taps = shape_product(shape, 2, shape->rank).constant;
   int64_t *offsets = arena_new(arena, int64_t, layer->taps);
   for (int64_t tap = 0; tap < layer->taps; ++tap) {

@@ -15,6 +15,7 @@ typedef struct Layer {
   int64_t columns, channels, groups, depth, taps;
   const float *weights;
   int64_t column_stride, channel_stride; // the second is that of a channel within its group
+  int64_t group_stride;                  // added for each group, where the columns' stride does not reach the next
   const int64_t *tap_offsets;
 } Layer;
 
@@ -36,11 +37,15 @@ static inline int64_t layer_first_column(const Layer *layer, int64_t channel) {
 
 // `channel` counts from the column's first.
 static inline float layer_weight(const Layer *layer, int64_t column, int64_t channel, int64_t tap) {
-  return layer->weights[column * layer->column_stride + channel * layer->channel_stride + layer->tap_offsets[tap]];
+  const int64_t start = layer->group_stride ? column / (layer->columns / layer->groups) * layer->group_stride : 0;
+  return layer
+      ->weights[start + column * layer->column_stride + channel * layer->channel_stride + layer->tap_offsets[tap]];
 }
 
 // The largest magnitude among the taps.
 float layer_peak(const Layer *layer, int64_t column, int64_t channel);
+
+static inline bool layer_is_depthwise(const Layer *layer) { return layer->groups > 1 && layer->depth == 1; }
 
 // True for a convolution of a few channels, which gains from signed integer codes alone.
 bool layer_reads_picture(const Layer *layer);

@@ -127,12 +127,13 @@ static void add_weight_noise(const Layer *layer, const Worth *worth, double sign
 }
 
 // Nothing sums over this tensor's channels, so each has a scale of its own.
-static void propose_ungated(Arena *arena, const Statistics *statistics, Method method, SchemeTensor *tensor) {
+static void propose_ungated(Arena *arena, const Statistics *statistics, Method method, DType type,
+                            SchemeTensor *tensor) {
   Arena *scratch = arena_open();
   const Worth worth = {.peak = arena_new(scratch, double, tensor->channels)};
   float *spreads[SPREADS], *surprises[SPREADS];
   make_spreads(scratch, statistics, &worth, spreads, surprises);
-  tensor->ungated_type = statistics->has_negatives ? DTYPE_I8 : DTYPE_U8;
+  tensor->ungated_type = type;
   const int steps = (int)dtype_info(tensor->ungated_type)->highest;
   const Range range =
       range_choose(statistics, method, steps, (Weighting){spreads[BY_RANGE], surprises[BY_RANGE], NULL});
@@ -167,7 +168,8 @@ static void propose_measured(Arena *arena, const Site *site, Method method, Prop
   }
   if (best) tensor->spread = arena_copy(arena, spreads[best], (size_t)tensor->channels * sizeof(float));
   proposal->noise = noise[best];
-  if (site->ungated) propose_ungated(arena, site->ungated, method, tensor);
+  if (site->ungated)
+    propose_ungated(arena, site->ungated, method, site->ungated->has_negatives ? DTYPE_I8 : DTYPE_U8, tensor);
   arena_close(scratch);
 }
 
@@ -217,20 +219,52 @@ static SchemeLayer scale_weights(Arena *arena, const Layer *layer, const SchemeT
   return entry;
 }
 
+// Stretches each channel's unsigned codes down to its lowest value, with the headroom that its largest one has.
+static void add_zero_points(const Statistics *statistics, SchemeTensor *tensor) {
+  for (int64_t c = 0; c < tensor->channels; ++c) {
+    const ChannelStatistics *channel = &statistics->channels[c];
+    const double limit = (double)tensor->ungated_scales[c] * UINT8_MAX;
+    const double depth = fmin(-channel->lowest * fmax(limit / fmax(channel->largest, QUIETEST * limit), 1), limit);
+    const double zero = ceil(UINT8_MAX * depth / (limit + depth));
+    tensor->stored_zeros[c] = (uint8_t)zero;
+    tensor->ungated_scales[c] = (float)(limit / (UINT8_MAX - zero));
+  }
+}
+
+static void propose_ungated_fp8(Arena *arena, const Statistics *statistics, SchemeTensor *tensor) {
+  tensor->ungated_type = DTYPE_F8_E4M3FN;
+  tensor->ungated_scales = arena_new(arena, float, tensor->channels);
+  for (int64_t c = 0; c < tensor->channels; ++c) tensor->ungated_scales[c] = fp8_scale(statistics, 0);
+}
+
+static void propose_stored(Arena *arena, const Site *site, Format format, Method method, SchemeTensor *tensor) {
+  const Layer *layer = site->layers.items[0];
+  tensor->stored_zeros = arena_new(arena, uint8_t, tensor->channels);
+  if (format == FORMAT_FP8) {
+    propose_ungated_fp8(arena, site->ungated, tensor);
+  } else {
+    propose_ungated(arena, site->ungated, method, DTYPE_U8, tensor);
+    add_zero_points(site->ungated, tensor);
+  }
+  tensor->type = tensor->ungated_type;
+  tensor->scale = 1;
+  vec_push(arena, &tensor->layers, (SchemeLayer){layer->key, layer->columns, NULL});
+}
+
 void propose(Arena *arena, Site *site, Format format, Method method) {
   Proposal *proposal = &site->proposals[format];
   SchemeTensor *tensor = &proposal->tensor;
   *proposal = (Proposal){
       .tensor = {.channels = site->layers.items[0]->channels, .residual = site->residual && format == FORMAT_INT8}};
+  if (site->only_stored) {
+    propose_stored(arena, site, format, method, tensor);
+    return;
+  }
   if (format == FORMAT_FP8) {
     tensor->type = DTYPE_F8_E4M3FN;
     tensor->scale = fp8_scale(site->statistics, site->limit);
     proposal->noise = FP8_NOISE * site->layers.count;
-    if (site->statistics && site->ungated) {
-      tensor->ungated_type = tensor->type;
-      tensor->ungated_scales = arena_new(arena, float, tensor->channels);
-      for (int64_t c = 0; c < tensor->channels; ++c) tensor->ungated_scales[c] = fp8_scale(site->ungated, 0);
-    }
+    if (site->statistics && site->ungated) propose_ungated_fp8(arena, site->ungated, tensor);
   } else if (site->limit) {
     tensor->type =
         is_never_negative(site->value, 0) && !layer_reads_picture(site->layers.items[0]) ? DTYPE_U8 : DTYPE_I8;

@@ -59,6 +59,7 @@ static void round_columns(void *argument, int64_t block) {
   const SchemeTensor *tensor = r->tensor;
   const int64_t first = block * COLUMNS_AT_ONCE, end = min_i64(first + COLUMNS_AT_ONCE, layer->columns);
   const bool by_columns = !weights_column_axis(layer->node, 2);
+  const int64_t across = layer->columns / layer->groups;
   int64_t first_channels[COLUMNS_AT_ONCE] = {0};
   for (int64_t column = first; column < end; ++column)
     first_channels[column - first] = layer_first_channel(layer, column);
@@ -67,10 +68,19 @@ static void round_columns(void *argument, int64_t block) {
       const int64_t input = first_channels[column - first] + channel;
       const float spread = tensor->spread ? tensor->spread[input] : 1;
       const int64_t place =
-          (by_columns ? column * layer->depth + channel : channel * layer->columns + column) * layer->taps;
+          (by_columns ? column * layer->depth + channel : input * across + column % across) * layer->taps;
       const float lack = round_taps(r, column, channel, spread / r->scales[column], r->result.codes + place);
       if (tensor->means) r->result.bias[column] += r->share * lack * r->scales[column] * tensor->means[input] / spread;
     }
+}
+
+float *weights_stacked_scales(Arena *arena, const Layer *layer, const SchemeLayer *scales) {
+  const int64_t across = layer->columns / layer->groups;
+  float *stacked = arena_new(arena, float, layer->channels *across);
+  for (int64_t channel = 0; channel < layer->channels; ++channel)
+    memcpy(stacked + channel * across, scales->scales + layer_first_column(layer, channel),
+           (size_t)across * sizeof *stacked);
+  return stacked;
 }
 
 RoundedWeights weights_round(Arena *arena, const Layer *layer, const SchemeTensor *tensor, const SchemeLayer *scales) {

@@ -23,6 +23,9 @@ typedef struct SchemeTensor {
   // NULL.
   float *ungated_scales;
   DType ungated_type;
+  // NULL unless only that one is quantised. Then these are its channels' zero points, the one layer multiplies floats,
+  // and nothing else here counts but the layer's key and columns.
+  uint8_t *stored_zeros;
   bool residual; // the additions that read the tensor read the codes too
   Vec(SchemeLayer) layers;
 } SchemeTensor;
@@ -51,3 +54,7 @@ typedef struct RoundedWeights {
 } RoundedWeights;
 
 RoundedWeights weights_round(Arena *arena, const Layer *layer, const SchemeTensor *tensor, const SchemeLayer *scales);
+
+// For a transposed convolution in groups, whose columns lie along no one axis of its filters: the scale of each pair of
+// a channel and a column of its group.
+float *weights_stacked_scales(Arena *arena, const Layer *layer, const SchemeLayer *scales);

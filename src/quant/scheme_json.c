@@ -18,6 +18,8 @@ void scheme_write(json_t *list, const Scheme *scheme) {
     put_floats(object, "means", tensor->means, tensor->channels);
     put_floats(object, "ungated_scales", tensor->ungated_scales, tensor->channels);
     if (tensor->ungated_scales) json_put(object, "ungated_type", json_integer(tensor->ungated_type));
+    if (tensor->stored_zeros)
+      json_put(object, "stored_zeros", json_hex(tensor->stored_zeros, (size_t)tensor->channels));
     json_put(object, "residual", json_boolean(tensor->residual));
     json_t *layers = json_put(object, "layers", json_array());
     vec_each (layer, &tensor->layers) {
@@ -57,13 +59,15 @@ static SchemeTensor read_tensor(Arena *arena, const json_t *object) {
     tensor.ungated_type = (DType)count_field(object, "ungated_type");
     if (tensor.ungated_type != DTYPE_I8 && tensor.ungated_type != DTYPE_U8 && tensor.ungated_type != DTYPE_F8_E4M3FN)
       damaged();
+    if (json_object_get(object, "stored_zeros"))
+      tensor.stored_zeros = json_hex_field(arena, object, "stored_zeros", (size_t)tensor.channels);
   }
   const json_t *layers = json_field(object, "layers", JSON_ARRAY);
   for (size_t i = 0; i < json_array_size(layers); ++i) {
     const json_t *entry = json_array_get(layers, i);
     const int64_t columns = count_field(entry, "columns");
-    vec_push(arena, &tensor.layers,
-             (SchemeLayer){json_text_field(entry, "key"), columns, floats_field(arena, entry, "scales", columns, 0)});
+    float *scales = tensor.stored_zeros ? NULL : floats_field(arena, entry, "scales", columns, 0);
+    vec_push(arena, &tensor.layers, (SchemeLayer){json_text_field(entry, "key"), columns, scales});
   }
   return tensor;
 }

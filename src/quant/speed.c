@@ -10,7 +10,7 @@
 // Two engines' times must differ by this factor to count as different.
 #define MEASURABLE 1.02
 // Trial engines are tuned briefly. If their times differ by less than this factor, full tuning might reverse them.
-#define BEYOND_DOUBT 1.05
+#define BEYOND_DOUBT 1.1
 // A layer's measured gain counts as at least this share of its estimate, because its own time does not show what an
 // 8-bit input saves the kernel that writes that input.
 #define LEAST_OF_ESTIMATE 0.2
@@ -72,25 +72,50 @@ void estimate_gains(Calibrator *c) {
 typedef struct Clocked {
   double total;  // microseconds; NaN if the engine could not be timed
   double *sites; // each one's share
+  int *mates;    // for each, an earlier one that shares a kernel with it, or itself
 } Clocked;
 
 // A kernel's time is shared among the sites whose layers it computes. One that has none, such as a norm that also
 // quantises, counts towards the next that has.
-static void share_out_times(const Calibrator *c, const EngineTimes *times, double *shares) {
+static void share_out_times(const Calibrator *c, const EngineTimes *times, const Clocked *clocked) {
   Table sites = {.arena = c->arena};
   vec_each (site, &c->sites)
     vec_each (layer, &site->layers)
       if ((*layer)->node->origin.count) table_put_string(&sites, (*layer)->node->origin.sources[0]->name, site);
+  for (int i = 0; i < c->sites.count; ++i) clocked->mates[i] = i;
   double waiting = 0;
   vec_each (kernel, &times->kernels) {
-    int count = 0;
-    vec_each (name, &kernel->nodes) count += table_get_string(&sites, *name) != NULL;
+    int count = 0, first = INT32_MAX;
+    vec_each (name, &kernel->nodes) {
+      const Site *site = table_get_string(&sites, *name);
+      if (site) ++count, first = (int)min_i64(first, site - c->sites.items);
+    }
     waiting += kernel->microseconds;
     vec_each (name, &kernel->nodes) {
       const Site *site = table_get_string(&sites, *name);
-      if (site) shares[site - c->sites.items] += waiting / count;
+      if (!site) continue;
+      const int64_t i = site - c->sites.items;
+      clocked->sites[i] += waiting / count;
+      clocked->mates[i] = (int)min_i64(clocked->mates[i], first);
     }
     if (count) waiting = 0;
+  }
+}
+
+// Sites that share a kernel in either engine can only be judged together, so each gets the mean of their times.
+static void pool_times(const Calibrator *c, const Clocked *wide, const Clocked *narrow) {
+  int *heads = arena_new(c->arena, int, c->sites.count), *sizes = arena_new(c->arena, int, c->sites.count);
+  for (int i = 0; i < c->sites.count; ++i) {
+    const int mate = (int)min_i64(wide->mates[i], narrow->mates[i]);
+    heads[i] = mate == i ? i : heads[mate];
+    ++sizes[heads[i]];
+    if (mate == i) continue;
+    wide->sites[heads[i]] += wide->sites[i];
+    narrow->sites[heads[i]] += narrow->sites[i];
+  }
+  for (int i = c->sites.count - 1; i >= 0; --i) {
+    wide->sites[i] = wide->sites[heads[i]] / sizes[heads[i]];
+    narrow->sites[i] = narrow->sites[heads[i]] / sizes[heads[i]];
   }
 }
 
@@ -101,8 +126,9 @@ static Clocked clock_mix(const Calibrator *c, bool narrow, Care care) {
   Arena *scratch = arena_open();
   const EngineTimes times =
       request->time_engine(request->user, scratch, narrow ? assemble(scratch, c, NULL) : NULL, care == THOROUGH);
-  const Clocked clocked = {times.total, arena_new(c->arena, double, c->sites.count)};
-  share_out_times(c, &times, clocked.sites);
+  const Clocked clocked = {times.total, arena_new(c->arena, double, c->sites.count),
+                           arena_new(c->arena, int, c->sites.count)};
+  share_out_times(c, &times, &clocked);
   arena_close(scratch);
   report_log(request->reporter, FERRULE_LOG_VERBOSE, "with 8 bits in %d of %d tensors, a run takes %.1f us",
              narrow ? count_narrow(c) : 0, c->sites.count, clocked.total);
@@ -169,9 +195,10 @@ static Mix find_mix(Calibrator *c, double budget, const Clocked *wide, const Clo
 }
 
 double choose_fastest(Calibrator *c, double budget, Calibration *result) {
-  Clocked wide = count_narrow(c) ? clock_mix(c, false, BRIEF) : (Clocked){NAN, NULL};
+  Clocked wide = count_narrow(c) ? clock_mix(c, false, BRIEF) : (Clocked){NAN, NULL, NULL};
   const Clocked narrow = isnan(wide.total) ? wide : clock_mix(c, true, BRIEF);
   if (isnan(narrow.total) || !wide.sites || !narrow.sites) return meet_budget(c, budget);
+  pool_times(c, &wide, &narrow);
   for (int i = 0; i < c->sites.count; ++i) {
     Site *site = &c->sites.items[i];
     site->gain_us = fmax(wide.sites[i] - narrow.sites[i], LEAST_OF_ESTIMATE * site->gain_us);

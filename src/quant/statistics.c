@@ -64,6 +64,7 @@ static void add_channels(void *argument, int64_t block) {
       const float magnitude = fmaxf(-bounds[0], bounds[1]);
       channel->runner_up = fmaxf(channel->runner_up, fminf(channel->largest, magnitude));
       channel->largest = fmaxf(channel->largest, magnitude);
+      channel->lowest = fminf(channel->lowest, bounds[0]);
       if (bounds[0] < 0 && !a->has_negatives) a->has_negatives = true;
       for (int first = a->first_unfinite; !isfinite(channel->squares) && sample < first;)
         atomic_compare_exchange_weak(&a->first_unfinite, &first, sample);

@@ -11,6 +11,7 @@ enum { MAGNITUDE_BINS = 48 * 8 };
 
 typedef struct ChannelStatistics {
   float largest, runner_up; // magnitudes; the second is the largest of any other sample than the first's
+  float lowest;             // of the values and 0
   double sum, squares;
   uint32_t bins[MAGNITUDE_BINS]; // without zeros
 } ChannelStatistics;

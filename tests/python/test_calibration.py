@@ -446,8 +446,8 @@ def test_mobile_layers_stay_narrow(gpu: Ferrule, rng: Random, tmp_path: Path, ti
     report = gpu.report("inspect", engine)
     assert list(reasons(report)) == ["squeeze", "excite"]
     between = [text for kernel in report["kernels"][:-1] for text in kernel["outputs"] if ", 6, 6]" in text]
-    gates_on_the_way = any(kernel["tactic"] == "hopper_prologue" for kernel in report["kernels"])
-    assert len(between) == 6 - gates_on_the_way and all(text.startswith("int8") for text in between)
+    fused = sum(kernel["tactic"] in ("hopper_prologue", "expanded_int8") for kernel in report["kernels"])
+    assert len(between) == 6 - fused and all(text.startswith("int8") for text in between)
     products = [
         kernel["tactic"] for kernel in report["kernels"] if {"depthwise", "grouped", "y"} & set(kernel["nodes"])
     ]
@@ -470,6 +470,43 @@ def test_a_gate_multiplies_fp8(gpu: Ferrule, rng: Random, tmp_path: Path) -> Non
     ours = gpu.run(engine, feed)[0]
     assert spread_error(ours, onnxruntime_outputs(model, feed)[0]) < 0.15
     assert spread_error(gpu.on("cpu").run(onnx.load(tmp_path / "q.onnx"), feed)[0], ours) < 0.05
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    ("precision", "groups", "depth", "columns", "limit"),
+    [("int8", 3, 16, 35, 0.03), ("int8", 48, 1, 1, 0.03), ("fp8", 2, 5, 3, 0.08)],
+)
+def test_transposed_groups_in_8_bits(
+    gpu: Ferrule, rng: Random, tmp_path: Path, precision: str, groups: int, depth: int, columns: int, limit: float
+) -> None:
+    """The columns differ a thousandfold, so each of each group needs its own scale."""
+    feed = {"x": normal(rng, 2, groups * depth, 3, 5)}
+    gains = np.float32(10) ** rng.uniform(-3, 0, (groups, 1, columns, 1, 1)).astype(np.float32)
+    weights = (normal(rng, groups, depth, columns, 4, 3) * gains).reshape(-1, columns, 4, 3)
+    layer = node("ConvTranspose", ["x", "w", "b"], ["y"], group=groups, strides=[2, 2], pads=[1, 0, 1, 1])
+    model = make_model([layer], feed, ["y"], {"w": weights, "b": gains.ravel()}, 17)
+    samples = save_samples(tmp_path / "s", normal(rng, 200, groups * depth, 3, 5))
+    engine = gpu.build(model, "--precision", precision, "--samples", samples, "--export-quantised", "q.onnx")
+    assert narrow_kernels(gpu.report("inspect", engine))[-1]["tactic"] == "mma_gemm"
+    ours, evened = gpu.run(engine, feed)[0], 1 / gains.reshape(-1, 1, 1)
+    assert spread_error(ours * evened, onnxruntime_outputs(model, feed)[0] * evened) < limit
+    exported = onnx.load(tmp_path / "q.onnx")
+    assert spread_error(onnxruntime_outputs(exported, feed)[0] * evened, ours * evened) < 0.005
+    assert not reasons(gpu.on("cpu").report("inspect", exported))
+
+
+def test_best_stores_a_gated_tensor_with_zero_points(cpu: Ferrule, rng: Random, tmp_path: Path) -> None:
+    model, feed = mobile_block(rng), {"x": normal(rng, 2, 16, 6, 6)}
+    samples = save_samples(tmp_path / "s", normal(rng, 40, 16, 6, 6))
+    engine = cpu.build(model, "--precision", "best", "--samples", samples, "--export-quantised", "q.onnx")
+    assert "kept in 8 bits" in reasons(cpu.report("inspect", engine))["project"]
+    exported = onnx.load(tmp_path / "q.onnx")
+    zeros = next(t for t in exported.graph.initializer if t.name == "depthwise_silu_zero_point")
+    assert 0 < onnx.numpy_helper.to_array(zeros).min() < onnx.numpy_helper.to_array(zeros).max() < 128
+    ours = cpu.run(engine, feed)[0]
+    assert spread_error(ours, onnxruntime_outputs(model, feed)[0]) < 0.05
+    assert spread_error(onnxruntime_outputs(exported, feed)[0], ours) < 0.015
 
 
 @pytest.mark.kernels

@@ -119,16 +119,19 @@ static int column_axis_of(const Match *m) { return weights_column_axis(m->produc
 
 enum { BAND_COLUMNS = 32 };
 
-// Returns [columns][depth] of a band of the weights' columns.
+// Returns [columns][depth] of a band of the weights' columns, which lies within one of any stacked groups.
 static const float *read_band(Memory *memory, const Match *m, Value *value, int64_t first, int64_t count) {
   const int axis = column_axis_of(m), rank = value->shape.rank;
   Tensor band = {.rank = rank};
   for (int i = 0; i < rank; ++i) band.dims[i] = i == axis ? count : value->shape.dims[i].constant;
+  const int64_t groups = weights_stacked_groups(m->product), across = m->columns / groups;
+  band.dims[0] /= groups;
+  WeightPart part = {0};
+  part.start[0] = first / across * band.dims[0];
+  part.start[axis] = first % across;
   const int outer = axis ? axis - 1 : 0; // only a matrix's axes of extent 1 are before it
   band = tensor_swap_axes(band, axis, outer);
   band = tensor_swap_axes(tensor_new(memory, DTYPE_F32, &band), axis, outer);
-  WeightPart part = {0};
-  part.start[axis] = first;
   weight_read(memory, value, WEIGHT_VALUES, &part, &band);
   return (const float *)band.data;
 }
@@ -137,7 +140,9 @@ static void survey_band(void *argument, int64_t band) {
   const Match *m = argument;
   Arena *arena = arena_open();
   Memory *memory = memory_create(arena);
-  const int64_t first = band * BAND_COLUMNS, count = min_i64(BAND_COLUMNS, m->columns - first);
+  const int64_t groups = weights_stacked_groups(m->product), across = m->columns / groups;
+  const int64_t within = band / groups * BAND_COLUMNS, count = min_i64(BAND_COLUMNS, across - within);
+  const int64_t first = band % groups * across + within;
   const float *codes = read_band(memory, m, m->weights, first, count);
   const float *scales = read_band(memory, m, m->scales, first, count);
   for (int64_t i = 0; i < count; ++i, codes += m->depth, scales += m->depth) {
@@ -157,7 +162,8 @@ static bool is_transposed(const Node *product) { return product->op == OP_CONV &
 
 static const char *fit_columns(Arena *arena, Match *m, bool integers) {
   m->by_column = arena_new(arena, Column, m->columns);
-  parallel_for(ceil_div(m->columns, BAND_COLUMNS), survey_band, m);
+  const int64_t groups = weights_stacked_groups(m->product);
+  parallel_for(groups * ceil_div(m->columns / groups, BAND_COLUMNS), survey_band, m);
   for (Column *column = m->by_column; column < m->by_column + m->columns; ++column) {
     if (column->several_scales) return "its weights have several scales within one sum";
     if (!integers || (column->low >= INT8_MIN && column->high <= INT8_MAX)) continue;
@@ -196,7 +202,7 @@ static const char *match_weights(Arena *arena, Match *m) {
   if (!value_is_uniform(zero_points, 0)) m->weights = op_sub(g, m->weights, op_cast(g, zero_points, DTYPE_F32));
   m->scales = viewed_alike(g, w, 1);
   if (!as_weight(g, &m->weights) || !as_weight(g, &m->scales)) return "its second operand is not a constant matrix";
-  m->columns = w->shape.dims[column_axis_of(m)].constant;
+  m->columns = w->shape.dims[column_axis_of(m)].constant * weights_stacked_groups(m->product);
   m->depth = shape_count(&w->shape).constant / m->columns;
   if (integers && m->depth > MOST_INTEGER_DEPTH) return "its sums could overflow 32 bits";
   return fit_columns(arena, m, integers);

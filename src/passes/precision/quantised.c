@@ -11,7 +11,6 @@ bool reads_few_channels(const Node *node) {
 const char *product_unfit_for_8_bits(const Node *product, bool given) {
   if (product->op != OP_CONV) return NULL;
   const ConvAttributes *conv = &product->as.conv;
-  if (conv->transposed && conv->groups > 1) return "transposed convolutions in groups are not run in 8 bits";
   if (conv->window.rank > 3) return "convolutions over four or more axes are not run in 8 bits";
   // A network's first layer is bound by memory, unless its window is large. If the model has quantised it, it still
   // multiplies the quantised values exactly, because one result that rounds differently there changes many in later

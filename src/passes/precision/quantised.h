@@ -13,8 +13,14 @@ static inline int product_column_axis(const Node *node) {
   return node->op == OP_CONV ? 1 : node->outputs[0]->shape.rank - 1;
 }
 
+// A transposed convolution's filters have the columns of one group along this axis, and the groups along the other.
 static inline int weights_column_axis(const Node *product, int rank) {
   return product->op == OP_CONV ? product->as.conv.transposed : rank - 1;
+}
+
+// How many groups share the positions along that axis.
+static inline int64_t weights_stacked_groups(const Node *product) {
+  return product->op == OP_CONV && product->as.conv.transposed ? product->as.conv.groups : 1;
 }
 
 // True for a convolution of a picture.
