@@ -276,6 +276,26 @@ static Value *gate_codes(Graph *g, Linear *sum, Quantiser *quantiser, Value *val
   return value;
 }
 
+// A SiLU of x is h + h * tanh(h), where h is half of x. After an 8-bit product the half joins its scales, which saves
+// an instruction.
+static Value *halve_silu(Graph *g, Linear *sum, Value *value) {
+  for (int i = 0; i < 2 && value->use_count == 1 && is_map(value, SCALAR_MUL); ++i) {
+    Value *x = operand(value, i), *gate = operand(value, !i);
+    if (!is_map(gate, SCALAR_SIGMOID) || operand(gate, 0) != x || gate->use_count != 1 || x->use_count != 2 ||
+        !value_is(x, OP_MAP) || !leads_to_codes(operand(x, 0), false, 0))
+      continue;
+    Linear own = {
+        .arena = sum->arena, .axis = -1, .promised = 1, .shift = uniform(sum->arena, 0), .storage = x->storage};
+    if (!collect_map(&own, x, uniform(sum->arena, 0.5), 0)) continue;
+    absorb(sum, value), absorb(sum, gate);
+    g->module->origin = own.origin;
+    Value *half = write_sum(g, &own);
+    g->module->origin = sum->origin;
+    return op_add(g, op_mul(g, half, op_unary(g, SCALAR_TANH, half)), half);
+  }
+  return value;
+}
+
 static Value *write_codes(Graph *g, Linear *sum, Value *value, Quantiser quantiser) {
   for (Value *x; value->use_count == 1 && (x = peel(sum, &quantiser, value)); value = x) absorb(sum, value);
   if (value->use_count == 1 && value_is(value, OP_VIEW) && sum->axis < 0 && only_rearranges(value))
@@ -286,7 +306,7 @@ static Value *write_codes(Graph *g, Linear *sum, Value *value, Quantiser quantis
     g->module->origin = value->node->origin;
     return op_window(g, codes, &value->node->as.pool, value->shape.dims + 2);
   }
-  value = gate_codes(g, sum, &quantiser, value);
+  value = halve_silu(g, sum, gate_codes(g, sum, &quantiser, value));
   sum->shift = quantiser.zero_point;
   collect(sum, value, quantiser.factor, 0);
   g->module->origin = sum->origin;
