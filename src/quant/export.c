@@ -41,8 +41,18 @@ static const char *cast(const Exporter *e, const char *x, DType from, DType to) 
              : edit_add_node(e->edit, &(NewNode){.op_type = "Cast", .inputs = {x}, .attribute = "to", .value = to});
 }
 
-// float16 or bfloat16 if the model computes the layer in that.
-static DType declared_type(const Quantised *q) { return q->layer->node->outputs[0]->storage; }
+static bool same_source(const Node *a, const Node *b) {
+  return a->origin.count && b->origin.count && a->origin.sources[0] == b->origin.sources[0];
+}
+
+// float16 or bfloat16 if the model computes the layer in that. Only the result after any bias says so.
+static DType declared_type(const Quantised *q) {
+  const Value *result = q->layer->node->outputs[0];
+  while (result->storage == DTYPE_F32 && result->uses && result->uses->node->output_count &&
+         same_source(result->node, result->uses->node))
+    result = result->uses->node->outputs[0];
+  return result->storage;
+}
 
 // The rank of a constant that broadcasts along the channels of the layer's input, or the columns of its result.
 static int channel_rank(const Layer *layer) { return layer->node->outputs[0]->shape.rank - layer->axis; }

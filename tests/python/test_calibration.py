@@ -407,7 +407,7 @@ def test_best_is_never_slower_than_fp16(gpu: Ferrule, rng: Random, tmp_path: Pat
     assert ("chose FP16, since 8 bits gain nothing" in done.stderr) == (account["share_in_8_bits"] == 0)
 
 
-def mobile_block(rng: Random) -> onnx.ModelProto:
+def mobile_block(rng: Random, dtype: Any = np.float32) -> onnx.ModelProto:
     """Expands, filters depthwise through SiLU, squeezes and excites, and then has a grouped and a transposed layer."""
     constants: dict[str, Any] = {}
     nodes: list[onnx.NodeProto] = []
@@ -432,7 +432,8 @@ def mobile_block(rng: Random) -> onnx.ModelProto:
     layer("ConvTranspose", "grouped", "y", (48, 16, 4, 4), 16, strides=[2, 2], pads=[1] * 4)
     constants["expand_w"][5] *= 50  # an outlier channel, which only equalising saves
     constants["depthwise_w"][5] /= 50
-    return make_model(nodes, {"x": normal(rng, 2, 16, 6, 6)}, ["y"], constants, 17)
+    constants = {name: array.astype(dtype) for name, array in constants.items()}
+    return make_model(nodes, {"x": normal(rng, 2, 16, 6, 6).astype(dtype)}, ["y"], constants, 17)
 
 
 @pytest.mark.kernels
@@ -496,9 +497,10 @@ def test_transposed_groups_in_8_bits(
     assert not reasons(gpu.on("cpu").report("inspect", exported))
 
 
-def test_best_stores_a_gated_tensor_with_zero_points(cpu: Ferrule, rng: Random, tmp_path: Path) -> None:
-    model, feed = mobile_block(rng), {"x": normal(rng, 2, 16, 6, 6)}
-    samples = save_samples(tmp_path / "s", normal(rng, 40, 16, 6, 6))
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_best_stores_a_gated_tensor_with_zero_points(cpu: Ferrule, rng: Random, tmp_path: Path, dtype: Any) -> None:
+    model, feed = mobile_block(rng, dtype), {"x": normal(rng, 2, 16, 6, 6).astype(dtype)}
+    samples = save_samples(tmp_path / "s", normal(rng, 40, 16, 6, 6).astype(dtype))
     engine = cpu.build(model, "--precision", "best", "--samples", samples, "--export-quantised", "q.onnx")
     assert "kept in 8 bits" in reasons(cpu.report("inspect", engine))["project"]
     exported = onnx.load(tmp_path / "q.onnx")
