@@ -75,6 +75,13 @@
   "gated = Mul filtered_values gate\n"                                                                                 \
   "projected = Conv gated ~40x72x1x1 ~40\n"
 
+// Large enough to give every multiprocessor a few tiles.
+#define NARROW_CONVOLUTIONS                                                                                            \
+  "canvas = input 3x24x91x91\n"                                                                                        \
+  "spread = Conv canvas ~48x24x3x3 ~48 pads=1,1,1,1\n"                                                                 \
+  "spread_relu = Relu spread\n"                                                                                        \
+  "gathered = Conv spread_relu ~16x48x1x1 ~16\n"
+
 #define ATTENTION                                                                                                      \
   "queries = input 2x4x150x64\n"                                                                                       \
   "keys = input 2x2x333x64\n"                                                                                          \
@@ -156,7 +163,7 @@
   "gated = GRU steps ~1x192x64 ~1x192x64 hidden_size=64 linear_before_reset=1\n"
 
 const Family checked_families[] = {
-    {"convolutions", "fp16", RESIDUAL_BLOCK OTHER_CONVOLUTIONS POOLED_CONVOLUTION MOBILE_BLOCKS},
+    {"convolutions", "fp16", RESIDUAL_BLOCK OTHER_CONVOLUTIONS POOLED_CONVOLUTION MOBILE_BLOCKS NARROW_CONVOLUTIONS},
     {"transformer", "fp16", TRANSFORMER_LAYER ATTENTION SHORT_SEQUENCES FOLDED_NORM},
     {"decoder", "fp16", DECODER_STEP},
     {"recurrent", "fp16", RECURRENT_LAYER},

@@ -145,3 +145,22 @@ def test_merged_kernels_compile_without_spills(ferrule: Ferrule, arch: int, prec
     log = compile_for(ferrule, make_model(nodes, {"x": normal(rng, 16, 16, 28, 28)}, ["y"], constants), arch, precision)
     expected = {"separable", "group_norm", "excite"} | ({"hopper_prologue"} if arch == 90 else set())
     assert expected <= set(re.findall(r"tactic (\w+)", log))
+
+
+@pytest.mark.parametrize("arch", [75, 86, 90])
+def test_mobile_blocks_compile_without_spills(ferrule: Ferrule, arch: int) -> None:
+    rng = np.random.default_rng(0)
+    constants: dict[str, Array] = {}
+    nodes = [
+        conv(rng, constants, "x", "spread", 24, 96, (3, 3), pads=[1] * 4),
+        helper.make_node("Relu", ["spread"], ["positive"]),
+        conv(rng, constants, "positive", "narrow", 96, 16, (1, 1)),
+        helper.make_node("Tanh", ["narrow"], ["bounded"]),
+        conv(rng, constants, "bounded", "wide", 16, 96, (1, 1)),
+        conv(rng, constants, "wide", "convolved", 96, 96, (3, 3), pads=[1] * 4, group=96),
+        conv(rng, constants, "convolved", "y", 96, 8, (3, 3), strides=[4, 4]),
+    ]
+    model = make_model(nodes, {"x": normal(rng, 16, 24, 56, 56)}, ["y"], constants)
+    log = compile_for(ferrule, model, arch, "fp16", "--disable-tactics", "mma_chain")
+    expected = {"expanded_depthwise"} | ({"hopper_patch"} if arch == 90 else set())
+    assert expected <= set(re.findall(r"tactic (\w+)", log))

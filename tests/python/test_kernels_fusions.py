@@ -98,7 +98,7 @@ def test_a_tensor_that_others_read_is_not_fused_away(gpu: Ferrule, rng: Rng) -> 
     ranges = ["--min-shape", "x=1x8x1x1", "--opt-shape", "x=2x8x8x16", "--max-shape", "x=2x8x20x20"]
     kernels = n.check(gpu, feeds, [y], "fp16", *ranges, "--tier", "portable", x=["n", 8, "h", "w"])
     assert_fused(gpu, kernels, "separable: projecting")
-    assert_fused(gpu, kernels, "separable: expanding,")
+    assert_fused(gpu, kernels, "separable: expanding", 0)
 
 
 # ---- Squeeze and excite ----
@@ -247,6 +247,6 @@ def test_a_convolution_leaves_moments_for_group_norm(gpu: Ferrule, rng: Rng, cha
     b = n.add("GroupNormalization", a, normal(rng, channels), normal(rng, channels), num_groups=groups)
     y = n.conv(n.add("Add", a, n.silu(b)) if groups == 4 else n.add("Relu", b), channels, 8)
     gpu.environment |= {"STANDIN_PROCESSORS": "1", "STANDIN_SLOW_KERNEL": "hopper_conv", "STANDIN_SKIP_REPLAYS": "1"}
-    flags = ["--level", "1", "--guard", "off", "--disable-tactics", "hopper_prologue,hopper_chain"]
+    flags = ["--level", "1", "--guard", "off", "--disable-tactics", "hopper_prologue,hopper_chain,hopper_patch"]
     kernels = n.check(gpu, [{"x": normal(rng, 5, 8, 23, 19)}], [y], "fp16", *flags)
     assert_fused(gpu, kernels, "hopper_moments")

@@ -90,8 +90,9 @@ def test_windows_that_lie_mostly_in_the_padding(
     feed = {"x": normal(rng, 2, 16, 20, 40)}
     window = {"dilations": [dilation, 1], "pads": [pad, 1, pad, 1], "strides": [stride, 1]}
     nodes = [conv(rng, constants, "x", "y", 16, 64, [3, 3], transposed=False, **window)]
-    report = check_engine(gpu, make_model(nodes, feed, ["y"], constants), [feed], "fp16")
-    assert "hopper_gemm" in tactics_of(report)
+    model = make_model(nodes, feed, ["y"], constants)
+    check_engine(gpu, model, [feed], "fp16")
+    assert "hopper_gemm" in tactics_of(check_engine(gpu, model, [feed], "fp16", "--disable-tactics", "hopper_patch"))
 
 
 def test_a_mask_is_transposed_before_it_is_enlarged(gpu: Ferrule, rng: np.random.Generator) -> None:

@@ -18,6 +18,12 @@ bool conv_may_leave_input(const Node *node, int axis) {
          !size_proves_le(size_plus(last, 1), node->inputs[0]->shape.dims[2 + axis]);
 }
 
+int conv_plane_bytes(int bytes, int planes) {
+  enum { ALL_BANKS = 128 };
+  const int shift = 16 * (planes % 2 ? planes % 8 : planes <= 4 ? 8 / planes : 1);
+  return (int)round_up(bytes + ALL_BANKS - shift, ALL_BANKS) - ALL_BANKS + shift;
+}
+
 static const char *spell_axis(KernelWriter *k, const Node *node, const Placement *input, int axis, int unit) {
   const ConvAttributes *conv = &node->as.conv;
   const Window *window = &conv->window;

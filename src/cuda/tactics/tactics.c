@@ -10,6 +10,7 @@ extern const Tactic append_tactic, decode_attention_tactic, few_rows_tactic, qua
 extern const Tactic mma_stem_tactic, mma_chain_tactic, hopper_gated_tactic;
 extern const Tactic wide_gemm_tactic, hopper_self_attention_tactic, hopper_folded_norm_tactic;
 extern const Tactic recurrent_tactic, expanded_int8_tactic, gated_codes_tactic;
+extern const Tactic expanded_tactic, hopper_patch_tactic;
 
 // Best first.
 // clang-format off
@@ -21,6 +22,7 @@ static const Tactic *const tactics[] = {
     &hopper_attention_tactic,
     &hopper_stem_tactic,
     &hopper_chain_tactic,
+    &hopper_patch_tactic,
     &hopper_gated_tactic,
     &hopper_gemm_tactic,
     &mma_attention_tactic,
@@ -40,6 +42,7 @@ static const Tactic *const tactics[] = {
     &expanded_int8_tactic,
     &hopper_pool_tactic,
     &separable_tactic,
+    &expanded_tactic,
     &excite_tactic,
     &rotary_tactic,
     &hopper_rotary_tactic,

@@ -39,4 +39,4 @@ typedef struct ExpandingKernel {
                          int sums);
 } ExpandingKernel;
 
-extern const ExpandingKernel expanded_int8_kernel;
+extern const ExpandingKernel expanded_kernel, expanded_int8_kernel;

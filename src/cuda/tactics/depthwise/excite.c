@@ -90,7 +90,7 @@ static Group *merge(Backend *backend, Fuser *fuser, const Group *const *parts, i
 
 // `inner` begins with the convolution.
 static void offer_with_expansion(Backend *backend, Fuser *fuser, const Group *inner) {
-  static const ExpandingKernel *const kernels[] = {&expanded_int8_kernel};
+  static const ExpandingKernel *const kernels[] = {&expanded_kernel, &expanded_int8_kernel};
   Excite e = *(const Excite *)inner->detail;
   const Group *parts[5];
   for (int i = 0; i < 4; ++i) parts[1 + i] = inner->parts.items[i].group;

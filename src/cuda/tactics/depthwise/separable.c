@@ -11,8 +11,8 @@ enum { MOST_INPUTS = 256, MOST_OUTPUTS = 512, MOST_TAPS = 25, LONGEST_STRIDE = 2
 
 // ---- Offering ----
 
-static bool suits(const Group *group) {
-  if (!group || group->tactic != &depthwise_tactic) return false;
+bool separable_suits(const Group *group) {
+  if (group->tactic != &depthwise_tactic) return false;
   const Depthwise *d = group->detail;
   return d->filter.spatial == 2 && d->filter.channels == 1 && d->filter.columns == 1 && d->filter.groups % 8 == 0 &&
          d->filter.tap_count <= MOST_TAPS && d->dilation[0] == 1 && d->dilation[1] == 1 &&
@@ -25,7 +25,7 @@ static bool is_convolution_in(const Group *group, DType type, Pointwise *pointwi
 }
 
 // The expansion of a border is computed by several blocks, and so must be nothing but a function of its own pixel.
-static const Group *find_expansion(const Fuser *fuser, const Group *middle, Pointwise *expansion) {
+const Group *separable_find_expansion(const Fuser *fuser, const Group *middle, Pointwise *expansion) {
   const Group *group = fuser_writer(fuser, &middle->inputs.items[0]);
   return is_convolution_in(group, middle->inputs.items[0].at.type, expansion) && feeds_first_input(group, middle) &&
                  expansion->product->channels <= MOST_INPUTS && expansion->product->channels % 8 == 0 &&
@@ -45,21 +45,15 @@ static void offer_parts(Backend *backend, Fuser *fuser, const Group *const *part
 }
 
 static void offer(Backend *backend, Fuser *fuser, const Group *last) {
-  Separable s = {0};
-  const Group *middle = suits(last) || !last->inputs.count ? last : fuser_writer(fuser, &last->inputs.items[0]);
-  if (!suits(middle)) return;
-  s.depthwise = middle->detail;
-  s.type = middle->inputs.items[0].at.type;
-  if (!target_multiplies(&backend->target, s.type)) return;
+  const Group *middle = last->inputs.count ? fuser_writer(fuser, &last->inputs.items[0]) : NULL;
+  if (!middle || !separable_suits(middle)) return;
+  Separable s = {.depthwise = middle->detail, .type = middle->inputs.items[0].at.type};
+  if (!target_multiplies(&backend->target, s.type) || !is_convolution_in(last, s.type, &s.projection) ||
+      !feeds_first_input(middle, last) || s.projection.product->columns > MOST_OUTPUTS)
+    return;
   const Group *parts[] = {NULL, middle, last};
-  const bool projects = last != middle;
-  if (projects) {
-    if (!is_convolution_in(last, s.type, &s.projection) || !feeds_first_input(middle, last) ||
-        s.projection.product->columns > MOST_OUTPUTS)
-      return;
-    offer_parts(backend, fuser, parts + 1, 2, &s);
-  }
-  if ((parts[0] = find_expansion(fuser, middle, &s.expansion))) offer_parts(backend, fuser, parts, 2 + projects, &s);
+  offer_parts(backend, fuser, parts + 1, 2, &s);
+  if ((parts[0] = separable_find_expansion(fuser, middle, &s.expansion))) offer_parts(backend, fuser, parts, 3, &s);
 }
 
 // ---- Weights ----
@@ -123,10 +117,10 @@ static void pack_floats(const Packer *packer, const Separable *s, const float *w
 
 static Bytes pack(Arena *arena, const Separable *s, const SeparableParameters *p) {
   const size_t size = (size_t)(separable_shape(*p).chunks + 1) * (size_t)separable_round(*p).bytes;
-  const Packer packer = {p, (p->inputs ? s->expansion : s->projection).format, arena_alloc(arena, size, 1)};
+  const Packer packer = {p, s->projection.format, arena_alloc(arena, size, 1)};
   Arena *scratch = arena_open();
   if (p->inputs) pack_expansion(&packer, product_weights(scratch, s->expansion.product));
-  if (p->outputs) pack_projection(&packer, product_weights(scratch, s->projection.product));
+  pack_projection(&packer, product_weights(scratch, s->projection.product));
   pack_floats(&packer, s, product_weights(scratch, &s->depthwise->filter));
   arena_close(scratch);
   return (Bytes){packer.bytes, size};
@@ -153,9 +147,8 @@ static void emit(Backend *backend, Block *block, const Group *group, const Confi
 
   KernelWriter *k = kernel_begin(backend, "separable_conv");
   kernel_parameters(k, "separable_parameters.cuh", SeparableParameters, "P", &p);
-  // These leave out the code whose epilogues the kernel lacks.
+  // This leaves out the code whose epilogue the kernel may lack.
   kernel_define(k, "EXPANDS", p.inputs > 0);
-  kernel_define(k, "PROJECTS", p.outputs > 0);
   kernel_pointer(k, "input", input, ACCESS_READ);
   kernel_size(k, "image_step", input->walk.strides[0]);
   const Bytes weights = pack(backend->arena, s, &p);
@@ -163,22 +156,17 @@ static void emit(Backend *backend, Block *block, const Group *group, const Confi
   conv_write_axes(k, middle.anchor, input, 2, 1);
   if (p.inputs) epilogue_write_in(k, "expansion", &first, s->expansion.epilogue, 8);
   epilogue_write_in(k, "depthwise", &middle, &s->depthwise->epilogue, p.width);
-  if (p.outputs) {
-    kernel_weights(k, "bias", DTYPE_F32, pack_bias(backend->arena, s, &p));
-    epilogue_write(k, &last, s->projection.epilogue, 4);
-  }
+  kernel_weights(k, "bias", DTYPE_F32, pack_bias(backend->arena, s, &p));
+  epilogue_write(k, &last, s->projection.epilogue, 4);
   text_printf(&k->code, "#define MMA mma_%s\n#define DECODE(loaded, i) %s\n#include \"separable.cuh\"\n",
               device_type(s->type), kernel_cast(k, s->type, DTYPE_F32, "column_at(loaded, i)"));
   k->launch.grid[0] = separable_blocks(s, &t);
   k->launch.threads = t.threads;
   k->launch.shared_bytes = separable_shared(p).bytes;
   Label *label = group_label(backend, group,
-                             kernel_text(k, "%s, %dx%d tiles, %d channels at a time, strips of %d, %d threads%s",
-                                         !p.outputs ? "expanding"
-                                         : p.inputs ? "expanding and projecting"
-                                                    : "projecting",
-                                         t.tile_y, t.tile_x, t.planes * PLANE_CHANNELS, t.strip, t.threads,
-                                         t.splits > 1 ? kernel_text(k, ", split %d ways", t.splits) : ""));
+                             kernel_text(k, "%s, %dx%d tiles, %d channels at a time, strips of %d, %d threads",
+                                         p.inputs ? "expanding and projecting" : "projecting", t.tile_y, t.tile_x,
+                                         t.planes * PLANE_CHANNELS, t.strip, t.threads));
   label->bytes = size_plus(label->bytes, (int64_t)weights.size);
   kernel_finish(k, block, label);
 }

@@ -1,12 +1,11 @@
-// A depthwise convolution with the pointwise one before it (the expansion), the one after it (the projection), or both,
-// as in an inverted residual block. The wide tensors between them never leave the multiprocessor.
+// A depthwise convolution with the pointwise one after it (the projection), and perhaps the one before it (the
+// expansion), as in an inverted residual block. The wide tensors between them never leave the multiprocessor.
 //
 // A block takes a tile of one image's outputs, and goes through the depthwise channels in chunks of a few planes of 32.
 // For each chunk it
 //   1. expands the span of pixels under the tile's windows, by mma.sync, into shared memory. Only the window of the
-//   span
-//      that lies within the image is computed, and the padding round it stays zero. Neighbouring tiles repeat each
-//      other's borders. Without an expansion, the span is copied in by cp.async;
+//      span that lies within the image is computed, and the padding round it stays zero. Neighbouring tiles repeat
+//      each other's borders. Without an expansion, the span is copied in by cp.async;
 //   2. convolves that in FP32, each thread a strip of outputs for a few channels, into shared memory again;
 //   3. adds the chunk's share of the projection to sums that stay in registers.
 // Each step rounds as the kernel that it replaces would. A line of the span holds its pixels in the order of their
@@ -24,7 +23,7 @@ constexpr SeparableShared SHARED = separable_shared(P);
 constexpr int WARPS = T.threads / 32, CHUNK = T.planes * PLANE_CHANNELS, PIXELS = T.tile_y * T.tile_x;
 static_assert(P.inputs % 8 == 0 && P.channels % 8 == 0, "pixels are whole vectors");
 static_assert(T.tile_y % T.strip == 0 && PLANE_CHANNELS % P.width == 0, "threads share a tile evenly");
-static_assert(!P.outputs || (T.splits == 1 && SHAPE.output_rows >= PIXELS), "one block has all of a tile's sums");
+static_assert(SHAPE.output_rows >= PIXELS, "one block has all of a tile's sums");
 static_assert(SHAPE.slots < 1 << 16, "a slot's number has 16 bits");
 
 typedef Pack<u32, 4> Words;
@@ -58,21 +57,14 @@ template <int COUNT, class Visit> DEVICE void share_out(Visit visit) {
 struct Tile {
   int image, top, left; // of its outputs
   int span_y, span_x;   // where its span starts in the input
-  int first_chunk, end_chunk;
 };
 
 DEVICE Tile find_tile(const Arguments &args) {
   const Axis down = axis_of(args, 0), across = axis_of(args, 1);
   const u32 tiles_y = divide_up(down.output, T.tile_y), tiles_x = divide_up(across.output, T.tile_x);
-  const u32 split = blockIdx.x % T.splits, index = blockIdx.x / T.splits;
+  const u32 index = blockIdx.x;
   const int top = index / tiles_x % tiles_y * T.tile_y, left = index % tiles_x * T.tile_x;
-  return {int(index / tiles_x / tiles_y),
-          top,
-          left,
-          top * P.stride_y - down.before,
-          left * P.stride_x - across.before,
-          int(SHAPE.chunks * split / T.splits),
-          int(SHAPE.chunks * (split + 1) / T.splits)};
+  return {int(index / tiles_x / tiles_y), top, left, top * P.stride_y - down.before, left * P.stride_x - across.before};
 }
 
 DEVICE int slot_of(u32 y, u32 x) {
@@ -212,7 +204,7 @@ DEVICE void convolve_strip(const Arguments &args, Tile tile, int chunk, int plan
   const int to =
       SHARED.convolved + (plane * SHAPE.output_rows + top * T.tile_x + x) * PIXEL_BYTES + vector * sizeof(Halves);
   if (!has_channel(channel)) {
-    for (int y = 0; P.outputs && y < T.strip; ++y) shared_at<Halves>(to + y * T.tile_x * PIXEL_BYTES) = {};
+    for (int y = 0; y < T.strip; ++y) shared_at<Halves>(to + y * T.tile_x * PIXEL_BYTES) = {};
     return;
   }
   Floats weights[P.taps_y * P.taps_x], sums[T.strip];
@@ -240,7 +232,7 @@ DEVICE void convolve_strip(const Arguments &args, Tile tile, int chunk, int plan
     if (!has_output(args, tile, top + y, x)) break;
     const auto packed =
         depthwise::epilogue_finish(args, output_row(args, tile, top + y, x), channel, sums[y].at, {}, shared);
-    if constexpr (P.outputs) shared_at<decltype(packed.words)>(to + y * T.tile_x * PIXEL_BYTES) = packed.words;
+    shared_at<decltype(packed.words)>(to + y * T.tile_x * PIXEL_BYTES) = packed.words;
   }
 }
 
@@ -256,7 +248,6 @@ DEVICE void convolve(const Arguments &args, Tile tile, int chunk) {
 
 // ---- Step 3 ----
 
-#if PROJECTS
 // A thread has 4 neighbouring columns of each 16, in rows 8 apart. Rows past the tile's outputs hold anything.
 struct Projection {
   f32 sums[P.warp_blocks][2 * P.warp_16s][4];
@@ -314,7 +305,7 @@ DEVICE void finish_projection(const Arguments &args, Tile tile, Projection &p) {
     for (int n = 0; n < P.warp_16s; ++n)
       if (rows[r] >= 0 && p.column + 16 * n < P.outputs) epilogue_load(args, rows[r], p.column + 16 * n, loaded[n][r]);
   }
-  project(tile.end_chunk, p);
+  project(SHAPE.chunks, p);
   EpilogueShared shared;
 #pragma unroll
   for (int n = 0; n < P.warp_16s; ++n) {
@@ -329,15 +320,12 @@ DEVICE void finish_projection(const Arguments &args, Tile tile, Projection &p) {
     }
   }
 }
-#endif
 
 KERNEL(T.threads, P.occupancy) {
   const Tile tile = find_tile(args);
-  fetch_weights<ROUND.expansion, ROUND.bytes>(args, tile.first_chunk);
-#if PROJECTS
+  fetch_weights<ROUND.expansion, ROUND.bytes>(args, 0);
   Projection projection;
   start_projection(args, projection);
-#endif
 #if EXPANDS
   prepare_span(args, tile);
 #endif
@@ -346,27 +334,23 @@ KERNEL(T.threads, P.occupancy) {
 #if EXPANDS
   fetch_inputs(args, tile);
 #else
-  fetch_span(args, tile, tile.first_chunk);
+  fetch_span(args, tile, 0);
 #endif
   await_copies();
 
 #pragma unroll 1
-  for (int chunk = tile.first_chunk; chunk < tile.end_chunk; ++chunk) {
+  for (int chunk = 0; chunk < SHAPE.chunks; ++chunk) {
     fetch_weights<ROUND.projection, ROUND.expansion>(args, chunk + 1);
-    if (chunk + 1 < tile.end_chunk) fetch_weights<ROUND.expansion, ROUND.bytes>(args, chunk + 1);
-#if PROJECTS
+    if (chunk + 1 < SHAPE.chunks) fetch_weights<ROUND.expansion, ROUND.bytes>(args, chunk + 1);
     if (chunk) project(chunk, projection);
-#endif
 #if EXPANDS
     expand(args, chunk);
 #else
-    if (chunk + 1 < tile.end_chunk) fetch_span(args, tile, chunk + 1);
+    if (chunk + 1 < SHAPE.chunks) fetch_span(args, tile, chunk + 1);
 #endif
     __syncthreads();
     convolve(args, tile, chunk);
     await_copies();
   }
-#if PROJECTS
   finish_projection(args, tile, projection);
-#endif
 }

@@ -6,12 +6,18 @@
 
 #include "cuda/tactics/depthwise/separable_parameters.cuh"
 
-// The group's parts are the expansion, the depthwise convolution and the projection, without any that is missing.
+// The group's parts are the expansion, the depthwise convolution and the projection, of which the first may be missing.
 typedef struct Separable {
-  Pointwise expansion, projection; // all zeros if missing
+  Pointwise expansion; // all zeros if missing
+  Pointwise projection;
   const Depthwise *depthwise;
   DType type; // of the tensors between them
 } Separable;
+
+// True for a depthwise convolution that a kernel with its neighbours can do.
+bool separable_suits(const Group *group);
+// The pointwise layer before such a convolution, or NULL if that cannot join it.
+const Group *separable_find_expansion(const Fuser *fuser, const Group *middle, Pointwise *expansion);
 
 // False if the tiling cannot serve the group.
 bool separable_parameters(const Backend *backend, const Group *group, const SeparableTiling *tiling,

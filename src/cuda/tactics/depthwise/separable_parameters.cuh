@@ -7,7 +7,6 @@ typedef struct SeparableTiling {
   int threads;
   int planes; // in a chunk
   int strip;  // the outputs, one above the other, that a thread convolves at once
-  int splits; // without a projection: among how many blocks a tile's chunks are divided
 } SeparableTiling;
 
 typedef struct SeparableParameters {
@@ -16,7 +15,7 @@ typedef struct SeparableParameters {
   // ---- The problem ----
   int inputs;   // the channels that are expanded; 0 without an expansion
   int channels; // of the depthwise convolution
-  int outputs;  // the columns of the projection; 0 without one
+  int outputs;  // the columns of the projection
   int taps_y, taps_x, stride_y, stride_x;
 
   // ---- What follows from both ----
@@ -49,8 +48,8 @@ HOST_AND_KERNEL SeparableShape separable_shape(SeparableParameters p) {
   s.chunks = divide_up(p.channels, p.tiling.planes * PLANE_CHANNELS);
   s.input_steps = divide_up(p.inputs, 16);
   if (p.inputs) s.input_rows = divide_up(p.window_y * p.window_x, 16 * p.expanded_blocks) * 16 * p.expanded_blocks;
-  if (p.outputs) s.output_16s = divide_up(p.outputs, 16 * p.warp_16s) * p.warp_16s;
-  if (p.outputs) s.output_rows = p.warps_down * p.warp_blocks * 16;
+  s.output_16s = divide_up(p.outputs, 16 * p.warp_16s) * p.warp_16s;
+  s.output_rows = p.warps_down * p.warp_blocks * 16;
   return s;
 }
 

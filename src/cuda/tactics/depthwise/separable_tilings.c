@@ -13,7 +13,7 @@ static Size output_extent(const Separable *s, int which) {
 Size separable_blocks(const Separable *s, const SeparableTiling *t) {
   const Size tiles = size_mul(size_ceil_div(output_extent(s, 0), size_of(t->tile_y)),
                               size_ceil_div(output_extent(s, 1), size_of(t->tile_x)));
-  return size_times(size_mul(s->depthwise->sum.root->shape.dims[0], tiles), t->splits);
+  return size_mul(s->depthwise->sum.root->shape.dims[0], tiles);
 }
 
 // The most inputs along an axis that lie both in one tile's span and in the image.
@@ -56,7 +56,7 @@ static int depthwise_tasks(const SeparableParameters *p) {
 static double depthwise_task(const Separable *s, const SeparableParameters *p) {
   const double taps = p->taps_y * p->taps_x, loads = ((p->tiling.strip - 1) * p->stride_y + p->taps_y) * p->taps_x;
   return 30 + 2 * taps + loads * (p->width + 1.5) +
-         p->tiling.strip * (p->width * (taps + epilogue_instructions(&s->depthwise->epilogue)) + (p->outputs ? 1 : 6));
+         p->tiling.strip * (p->width * (taps + epilogue_instructions(&s->depthwise->epilogue)) + 1);
 }
 
 static double projection_task(const SeparableParameters *p) {
@@ -95,10 +95,9 @@ static int registers(const Group *group, const SeparableParameters *p) {
   const Separable *s = group->detail;
   const int vectors = 2 * p->warp_blocks * p->warp_16s;
   const int convolving = p->width * (p->taps_y * p->taps_x + (int)min_i64(p->tiling.strip, 6));
-  const int ending = p->outputs ? vectors * epilogue_loaded_registers(group->parts.items[group->parts.count - 1].group,
-                                                                      s->projection.epilogue, 4) +
-                                      10 * p->warp_blocks
-                                : 0;
+  const int ending =
+      vectors * epilogue_loaded_registers(group->parts.items[group->parts.count - 1].group, s->projection.epilogue, 4) +
+      10 * p->warp_blocks;
   return 4 * vectors + (int)max_i64(max_i64(convolving, 16 * p->expanded_blocks + 12), ending) + WORKING_REGISTERS;
 }
 
@@ -109,7 +108,7 @@ bool separable_parameters(const Backend *backend, const Group *group, const Sepa
   *p = (SeparableParameters){.tiling = *t,
                              .inputs = s->expansion.product ? (int)s->expansion.product->channels : 0,
                              .channels = (int)d->filter.groups,
-                             .outputs = s->projection.product ? (int)s->projection.product->columns : 0,
+                             .outputs = (int)s->projection.product->columns,
                              .taps_y = d->taps[0],
                              .taps_x = d->taps[1],
                              .stride_y = d->stride[0],
@@ -119,12 +118,12 @@ bool separable_parameters(const Backend *backend, const Group *group, const Sepa
                              .ragged = !size_divides(output_extent(s, 0), size_of(t->tile_y), NULL) ||
                                        !size_divides(output_extent(s, 1), size_of(t->tile_x), NULL),
                              .width = d->filter.tap_count > 9 ? 2 : 4};
-  if (p->outputs && !arrange_projection(p)) return false;
+  if (!arrange_projection(p)) return false;
   if (p->inputs) arrange_expansion(s, p);
   p->occupancy =
       (int)min_i64(min_i64(PROCESSOR_REGISTERS / round_up(registers(group, p), 8), MOST_RESIDENT_THREADS) / t->threads,
                    target_blocks_that_fit(&backend->target, separable_shared(*p).bytes));
-  return p->occupancy && t->planes <= divide_up(p->channels, PLANE_CHANNELS) && t->splits <= separable_shape(*p).chunks;
+  return p->occupancy && t->planes <= divide_up(p->channels, PLANE_CHANNELS);
 }
 
 // ---- The cost model ----
@@ -141,13 +140,12 @@ static double estimate(Backend *backend, const Group *group, const SeparablePara
   const Separable *s = group->detail;
   const SeparableShape shape = separable_shape(*p);
   const int warps = p->tiling.threads / 32;
-  const double chunks = divide_up(shape.chunks, p->tiling.splits), round_bytes = separable_round(*p).bytes;
+  const double chunks = shape.chunks, round_bytes = separable_round(*p).bytes;
   const double span_bytes = p->inputs ? 0 : separable_shared(*p).span_bytes,
                input_bytes = 32.0 * shape.input_rows * shape.input_steps;
   // A copy of 16 bytes for each lane takes about 4 instructions, or 20 if its pixel must be found.
   const double copying = (4 * round_bytes + 20 * span_bytes) / FRAGMENT_BYTES;
-  const double ending =
-      p->outputs ? 8.0 * p->warp_blocks * p->warp_16s * (epilogue_instructions(s->projection.epilogue) + 3) : 0;
+  const double ending = 8.0 * p->warp_blocks * p->warp_16s * (epilogue_instructions(s->projection.epilogue) + 3);
   const double once = warps * (START_INSTRUCTIONS + ending) + 24 * input_bytes / FRAGMENT_BYTES;
   const double work = once + chunks * (copying + expansion_tasks(p) * expansion_task(s, p) +
                                        depthwise_tasks(p) * depthwise_task(s, p) + warps * projection_task(p));
@@ -182,17 +180,14 @@ static bool choose_strip(const Backend *backend, const Group *group, SeparableTi
 void separable_configure(Backend *backend, const Group *group, Bindings *shapes, Candidates *candidates) {
   static const int tiles[][2] = {{4, 4},  {4, 7},  {4, 8},   {7, 7},   {8, 8},   {7, 14},  {14, 7},
                                  {8, 14}, {8, 16}, {10, 10}, {12, 12}, {14, 14}, {16, 16}, {14, 28}};
-  const Separable *s = group->detail;
   for (int i = 0; i < COUNT_OF(tiles); ++i)
     for (int threads = 128; threads <= 512; threads *= 2)
-      for (int planes = 1; planes <= 4; ++planes)
-        for (int splits = 1; splits <= (s->projection.product ? 1 : 16); splits *= 2) {
-          SeparableParameters p = {0};
-          if (!choose_strip(backend, group, (SeparableTiling){tiles[i][0], tiles[i][1], threads, planes, 0, splits},
-                            &p))
-            continue;
-          Candidate candidate = {.microseconds = estimate(backend, group, &p, shapes)};
-          memcpy(candidate.configuration.knobs, &p.tiling, sizeof p.tiling);
-          vec_push(backend->arena, &candidates->list, candidate);
-        }
+      for (int planes = 1; planes <= 4; ++planes) {
+        SeparableParameters p = {0};
+        if (!choose_strip(backend, group, (SeparableTiling){tiles[i][0], tiles[i][1], threads, planes, 0}, &p))
+          continue;
+        Candidate candidate = {.microseconds = estimate(backend, group, &p, shapes)};
+        memcpy(candidate.configuration.knobs, &p.tiling, sizeof p.tiling);
+        vec_push(backend->arena, &candidates->list, candidate);
+      }
 }
