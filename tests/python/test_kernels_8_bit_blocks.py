@@ -98,11 +98,22 @@ def test_a_block_keeps_its_tensors_in_8_bits_at_any_shape(gpu: Ferrule, rng: Ran
     assert_used(gpu, kernels, "gated_codes")
 
 
+@pytest.mark.slow
+def test_an_expansion_in_fp16_leaves_codes_and_their_sums(gpu: Ferrule, rng: Random) -> None:
+    b = Builder(rng)
+    y = b.add("Conv", b.add("Relu", b.add("Conv", "x", coarse(rng, 72, 16, 1, 1))), coarse(rng, 72, 1, 3, 3), group=72)
+    y = b.round_trip(y, 1 / 4, 100, np.uint8)
+    y = b.add("Conv", b.add("Mul", y, squeeze(b, y, 72)), normal(rng, 16, 72, 1, 1))
+    b.add("Add", y, b.add("Conv", b.round_trip("x", 1 / 8), b.round_trip(coarse(rng, 16, 16, 3, 3), 1 / 8)))
+    kernels = kernels_that_agree(gpu, b, [coarse(rng, 3, 16, 9, 12)], "--level", "1", limit=5e-3)
+    assert_used(gpu, kernels, "expanded_depthwise", "with sums")
+
+
 # Input, columns, the type of the codes, and the least of the scales.
 GATES: dict[str, Any] = {
     "half_a_step": ((3, 8, 5, 3), 21, np.int8, 2**-6),
-    "many_chunks": ((2, 744, 3, 5), 200, np.uint8, 2**-6),
-    "fp8": ((2, 168, 23, 13), 40, FP8, 2**-6),
+    "many_chunks": ((2, 744, 3, 5), 104, np.uint8, 2**-6),
+    "fp8": ((2, 168, 13, 11), 40, FP8, 2**-6),
     "small_scales": ((1, 48, 150), 16, np.uint8, 2**-20),
 }
 
@@ -111,25 +122,14 @@ GATES: dict[str, Any] = {
 def test_codes_are_gated_on_their_way_into_a_convolution(gpu: Ferrule, rng: Random, case: str) -> None:
     shape, columns, dtype, least = GATES[case]
     b, channels, window = Builder(rng), shape[1], (1,) * (len(shape) - 2)
-    identity = np.eye(channels, dtype=np.float32).reshape(channels, channels, *window)
-    x = b.add("Conv", b.round_trip("x", 1 / 8), b.round_trip(identity * np.float32(least * 64), least))
+    gains = b.round_trip(np.full((channels, 1, *window), least * 64, np.float32), least)
+    x = b.add("Conv", b.round_trip("x", 1 / 8), gains, group=channels)
     zero_points = 0 if dtype is FP8 else 2 * rng.integers(np.iinfo(dtype).min // 2, np.iinfo(dtype).max // 2, channels)
     decoded = b.round_trip(x, least * 2.0 ** rng.integers(0, 3, channels), zero_points, dtype, axis=1)
-    mixed = b.add("Conv", b.add("GlobalAveragePool", decoded), identity * np.float32(0.1 / least))
+    hidden = b.add("Conv", b.add("GlobalAveragePool", decoded), normal(rng, 8, channels, *window, scale=1e-3 / least))
+    mixed = b.add("Conv", b.add("Tanh", hidden), normal(rng, channels, 8, *window))
     weights = normal(rng, columns, channels, *window, scale=channels**-0.5 / (least * 64))
     y = b.add("Conv", b.add("Mul", b.add("Sigmoid", mixed), decoded), weights, normal(rng, columns))
     b.add("Add", y, b.add("Slice", "x", np.array([0]), np.array([1]), np.array([1])))
-    assert_used(
-        gpu,
-        kernels_that_agree(
-            gpu,
-            b,
-            [coarse(rng, *shape)],
-            "--level",
-            "1",
-            "--disable-tactics",
-            "hopper_chain,mma_chain,excite",
-            limit=4e-3,
-        ),
-        "gated_codes",
-    )
+    flags = ["--level", "1", "--disable-tactics", "hopper_chain,mma_chain,excite"]
+    assert_used(gpu, kernels_that_agree(gpu, b, [coarse(rng, *shape)], *flags, limit=4e-3), "gated_codes")

@@ -98,9 +98,8 @@ static void offer_with_expansion(Backend *backend, Fuser *fuser, const Group *in
     e.expanding = kernels[i];
     parts[0] = e.expanding->find(backend, fuser, parts[1]);
     Group *group = parts[0] ? merge(backend, fuser, parts, 5, &e) : NULL;
-    if (!group || !group->outputs.items[0].internal) continue;
-    group->scratch_bytes = inner->scratch_bytes;
-    fuser_offer(fuser, group);
+    // The sums take less memory than the expanded tensor would.
+    if (group && group->outputs.items[0].internal) fuser_offer(fuser, group);
   }
 }
 

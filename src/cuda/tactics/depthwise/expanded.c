@@ -17,8 +17,7 @@ static const Group *find(const Backend *backend, const Fuser *fuser, const Group
   const Depthwise *d = convolution->detail;
   Pointwise expansion;
   const Group *group = separable_find_expansion(fuser, convolution, &expansion);
-  if (!group || !target_multiplies(&backend->target, expansion.format.storage) || d->taps[0] < d->stride[0] ||
-      dtype_bytes(convolution->outputs.items[0].at.type) == 1)
+  if (!group || !target_multiplies(&backend->target, expansion.format.storage) || d->taps[0] < d->stride[0])
     return NULL;
   const int64_t bytes = backend_typical(backend, group_bytes(convolution));
   return expansion.product->channels <= FEW_INPUTS || bytes > backend->target.l2_bytes ? group : NULL;

@@ -226,7 +226,7 @@ DEVICE void convolve_chunk(const Arguments &args, Tile tile, Place place, int ch
   EpilogueShared shared;
   epilogue_share(args, stores ? channel : 0, shared);
 #ifdef ADD_RESULT
-  Floats total = {};
+  Total total[2] = {};
 #endif
 
   Line lines[P.taps_y];
@@ -257,7 +257,7 @@ DEVICE void convolve_chunk(const Arguments &args, Tile tile, Place place, int ch
       const auto packed = epilogue_finish(args, row + x, channel, sums[x].at, {}, shared);
 #ifdef ADD_RESULT
 #pragma unroll
-      for (int i = 0; i < 2; ++i) total.at[i] = ADD_RESULT(total.at[i], packed, i);
+      for (int i = 0; i < 2; ++i) total[i] = ADD_RESULT(total[i], packed, i);
 #endif
     }
   };
@@ -272,7 +272,7 @@ DEVICE void convolve_chunk(const Arguments &args, Tile tile, Place place, int ch
   }
 done:;
 #ifdef ADD_RESULT
-  if (stores) *(Floats *)(args.sums + (i64)tile.number * P.channels + channel) = total;
+  if (stores) *(Floats *)(args.sums + (i64)tile.number * P.channels + channel) = {(f32)total[0], (f32)total[1]};
 #endif
 }
 

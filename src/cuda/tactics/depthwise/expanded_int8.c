@@ -148,29 +148,27 @@ static DottedParameters parameters_of(const Backend *backend, const Dotted *e, D
   return p;
 }
 
-// Counts the cycles for which a warp keeps its scheduler.
+// In cycles of a scheduler, fitted to an H200's timings. A warp by itself mostly waits for its own results, and the
+// warps of a large block wait for each other.
 static double estimate(Backend *backend, const Dotted *e, DottedTiling t, const DottedParameters *p, Bindings *shapes) {
-  static const double START = 350, ROW = 45, MMA_CYCLES = 2.5, LONE_WARP = 1.3, FIRST_LOAD = 1500;
+  static const double ROW = 150, COPY = 4, MMA = 0.5, DOT = 0.92, MAP = 0.4, LONE_WARP = 2.45, CROWDING = 0.06;
   const double pixels = p->end - p->first, tall = p->taps_y > COLUMN_TAPS;
   const double height = (double)backend_extent(backend, output_extent(e, AXIS_Y), shapes);
   const double outputs = fmin(t.band_rows, fmax(height, 1)), rows = (outputs - 1) * p->stride_y + p->taps_y;
   const double expanded_rows = outputs < height ? rows : outputs * p->stride_y;
   const double copies = ceil(pixels * p->input_bytes / (128.0 * t.warps));
-  const double expanding = ceil(pixels / 2) * (MMA_CYCLES * dotted_weights(*p).steps +
-                                               2 * fmax(epilogue_map_work(e->expansion.epilogue), 8));
-  const double convolving = tall * pixels + t.tile_x * (2.6 * (p->taps_x + 2 * tall) + 3 +
-                                                        fmax(epilogue_map_work(&e->depthwise->epilogue), 8));
-  const double warp = START + rows * (ROW + 2 * pixels + 4 * copies) + expanded_rows * expanding + outputs * convolving;
+  const double expanding = ceil(pixels / 2) * MMA * dotted_weights(*p).steps +
+                           2 * pixels * (2 + MAP * epilogue_map_work(e->expansion.epilogue));
+  const double convolving =
+      2 * t.tile_x * (DOT * (p->taps_x + 2 * tall) + 2 + MAP * epilogue_map_work(&e->depthwise->epilogue));
+  const double warp = rows * (ROW + COPY * copies) + expanded_rows * expanding + outputs * convolving;
   const double load = (double)ceil_div(backend_extent(backend, block_count(e, t), shapes), backend->target.processors);
-  const double busy = ceil(load * t.warps / 4) * warp;
-  const double waiting = ceil(load / p->occupancy) * (FIRST_LOAD + LONE_WARP * warp);
+  const double busy = ceil(load * t.warps / 4) * warp * (1 + CROWDING * fmax(t.warps - 4, 0));
+  const double waiting = ceil(load / p->occupancy) * LONE_WARP * warp;
   const Size bytes = size_add(size_times(shape_count(&e->depthwise->sum.root->shape), p->output_bytes),
-                              size_times(shape_count(&e->first->inputs.items[0].value->shape), 1));
-  const double launch = streaming_microseconds(backend, 0);
-  const double memory = streaming_microseconds(backend, (double)backend_extent(backend, bytes, shapes)) - launch;
-  // A block whose results are not whole sectors shares them with its neighbour.
-  const double sharing = t.warps * p->output_bytes % 2 ? 1.04 : 1;
-  return launch + sharing * hypot(hypot(busy, waiting) / backend->target.clock_hertz * 1e6, memory);
+                              shape_count(&e->first->inputs.items[0].value->shape));
+  const double memory = streaming_microseconds(backend, (double)backend_extent(backend, bytes, shapes));
+  return fmax(streaming_microseconds(backend, 0) + hypot(busy, waiting) / backend->target.clock_hertz * 1e6, memory);
 }
 
 static void configure(Backend *backend, const Group *merged, Bindings *shapes, Candidates *candidates) {
@@ -181,6 +179,8 @@ static void configure(Backend *backend, const Group *merged, Bindings *shapes, C
     for (int warps = 2; warps <= 8; ++warps) {
       DottedTiling t = {0, widths[i], warps};
       const DottedParameters p = parameters_of(backend, &e, t);
+      // A strip that is wider than the picture is no better than a narrower one.
+      if (i && size_upper_bound(output_extent(&e, AXIS_X)) <= widths[i - 1]) break;
       for (int j = 0; p.occupancy && j < COUNT_OF(heights) && t.band_rows < height; ++j) {
         t.band_rows = heights[j];
         Candidate candidate = {.microseconds = estimate(backend, &e, t, &p, shapes)};

@@ -10,7 +10,7 @@
 
 extern const Tactic gated_codes_tactic;
 
-enum { MOST_COLUMNS = 1024, MOST_WARPS = 16, MOST_STAGES = 4, MOST_REGISTERS = 232, MOST_RESIDENT_WARPS = 48 };
+enum { MOST_COLUMNS = 1024, MOST_WARPS = 16, MOST_STAGES = 4, MOST_REGISTERS = 248, MOST_RESIDENT_WARPS = 48 };
 
 // The group's parts are the generic kernel and the convolution.
 typedef struct Gated {
@@ -80,7 +80,7 @@ static void offer(Backend *backend, Fuser *fuser, const Group *last) {
 
 static Size pixels_of(const Gated *g) { return shape_product(&g->codes->shape, 2, g->codes->shape.rank); }
 static int warps_of(const GatedTiling *t) { return t->warps_down * t->warps_across; }
-static int64_t rows_of(const GatedTiling *t) { return 16 * (int64_t)t->warps_down * t->warp_blocks; }
+static int64_t rows_of(const GatedTiling *t) { return (int64_t)t->warps_down * WARP_ROWS; }
 
 static Size block_count(const Gated *g, const GatedParameters *p) {
   const Size tiles = size_ceil_div(pixels_of(g), size_of(rows_of(&p->tiling)));
@@ -89,7 +89,7 @@ static Size block_count(const Gated *g, const GatedParameters *p) {
 
 // The occupancy is 0 if the tiling cannot serve.
 static GatedParameters parameters_of(const Backend *backend, const Group *group, GatedTiling t) {
-  enum { WORKING_REGISTERS = 44 };
+  enum { WORKING_REGISTERS = 36 };
   const Gated *g = group->detail;
   GatedParameters p = {t, (int)g->layer.product->channels, (int)g->layer.product->columns, 0, 0, 0, 0};
   p.chunks = (int)ceil_div(p.channels, (int64_t)t.steps * STEP_CHANNELS);
@@ -97,8 +97,10 @@ static GatedParameters parameters_of(const Backend *backend, const Group *group,
   p.stages = (int)min_i64(p.chunks, MOST_STAGES);
   const int64_t copies = ceil_div(rows_of(&t) * t.steps, 32 * (int64_t)warps_of(&t));
   const int loaded = epilogue_loaded_registers(group->parts.items[1].group, g->layer.epilogue, 4);
-  const int64_t registers = round_up(
-      t.warp_blocks * (4 + 2 * t.warp_16s * (4 + loaded)) + (p.chunks > 1 ? 3 * copies : 0) + WORKING_REGISTERS, 8);
+  const int constants = 8 + epilogue_shared_registers(group->parts.items[1].group, g->layer.epilogue, 4);
+  const int64_t registers = round_up(WARP_ROWS / 8 * t.warp_16s * (4 + loaded) + constants * min_i64(t.warp_16s, 2) +
+                                         (p.chunks > 1 ? 3 * copies : 0) + WORKING_REGISTERS,
+                                     8);
   // Each of a multiprocessor's four schedulers has its own quarter of the registers.
   const int64_t warps = min_i64(4 * (PROCESSOR_REGISTERS / 128 / registers), MOST_RESIDENT_WARPS);
   if (registers <= MOST_REGISTERS)
@@ -110,15 +112,16 @@ static GatedParameters parameters_of(const Backend *backend, const Group *group,
 // Counts the cycles for which a warp keeps its scheduler, its tensor core or its share of shared memory.
 static double estimate(Backend *backend, const Group *group, const GatedParameters *p, Bindings *shapes) {
   static const double START = 120, CHUNK = 60, STEP_LATENCY = 40, FIRST_LOAD = 1500, L2_BYTES_PER_CYCLE = 45;
-  static const double MMA_REACH = 0.65; // of the tensor cores' peak
+  static const double CROWDING = 0.01;  // for each warp that waits at a barrier
+  static const double MMA_REACH = 0.45; // of the tensor cores' peak
   const Gated *g = group->detail;
   const GatedTiling *t = &p->tiling;
   const GatedStage stage = gated_stage(*t);
   const double mma_cycles = 4.0 * 16 * 8 * 16 / (MMA_REACH * backend->target.half_rate);
-  const double products = 2.0 * t->warp_blocks * t->warp_16s;
+  const double products = 4.0 * t->warp_16s;
   const double pixels = fmax((double)backend_extent(backend, pixels_of(g), shapes), 1);
-  const double filled = ceil(pixels / (16 * t->warp_blocks)) / ceil(pixels / (double)rows_of(t)) / t->warps_down;
-  const double step = fmax(hypot(products * mma_cycles, 18 * t->warp_blocks), 16 * t->warp_16s + 8 * t->warp_blocks);
+  const double filled = ceil(pixels / WARP_ROWS) / ceil(pixels / (double)rows_of(t)) / t->warps_down;
+  const double step = fmax(hypot(products * mma_cycles, 36), 16 * t->warp_16s + 16);
   const double copying = 6 * ceil((double)stage.bytes / GROUP_BYTES / warps_of(t));
   const double warp = START + 4 * products * (3 + epilogue_map_work(g->layer.epilogue)) +
                       p->chunks * (CHUNK + copying + t->steps * step * filled);
@@ -127,7 +130,9 @@ static double estimate(Backend *backend, const Group *group, const GatedParamete
   const double waiting = ceil(load / p->occupancy) * (FIRST_LOAD + warp + p->chunks * t->steps * STEP_LATENCY);
   const Size bytes = size_add(shape_count(&g->codes->shape), size_times(shape_count(&g->layer.sum->root->shape), 2));
   const double launch = streaming_microseconds(backend, 0);
-  const double memory = streaming_microseconds(backend, (double)backend_extent(backend, bytes, shapes)) - launch;
+  // A chunk that ends within a sector of 32 bytes leaves it to be fetched again.
+  const double memory = (streaming_microseconds(backend, (double)backend_extent(backend, bytes, shapes)) - launch) *
+                        (p->chunks > 1 && t->steps % 2 ? 1 + 1.0 / t->steps : 1) * (1 + CROWDING * warps_of(t));
   return launch + cbrt((pow(busy, 3) + pow(waiting, 3)) * pow(1e6 / backend->target.clock_hertz, 3) + pow(memory, 3));
 }
 
@@ -152,8 +157,7 @@ static void configure(Backend *backend, const Group *group, Bindings *shapes, Ca
     for (t.warps_across = 1; t.warps_across <= MOST_WARPS_ACROSS; ++t.warps_across) {
       if (6 * round_up(groups, (int64_t)t.warps_across * t.warp_16s) > 7 * groups) continue;
       for (t.warps_down = 1; t.warps_down <= MOST_WARPS_DOWN && warps_of(&t) <= MOST_WARPS; ++t.warps_down)
-        for (t.warp_blocks = 2; t.warp_blocks <= 4 && warps_of(&t) > 1; t.warp_blocks += 2)
-          list_chunks(backend, group, t, shapes, candidates);
+        if (warps_of(&t) > 1) list_chunks(backend, group, t, shapes, candidates);
     }
 }
 
@@ -242,11 +246,11 @@ static void emit(Backend *backend, Block *block, const Group *group, const Confi
   k->launch.grid[0] = block_count(g, &p);
   k->launch.threads = 32 * warps_of(&t);
   k->launch.shared_bytes = p.stages * gated_stage(t).bytes;
-  kernel_finish(k, block,
-                group_label(backend, group,
-                            kernel_text(k, "%s, %dx%d warps of %dx%d, %d channels at a time", device_type(codes.type),
-                                        t.warps_down, t.warps_across, 16 * t.warp_blocks, 16 * t.warp_16s,
-                                        t.steps * STEP_CHANNELS)));
+  kernel_finish(
+      k, block,
+      group_label(backend, group,
+                  kernel_text(k, "%s, %dx%d warps of %dx%d, %d channels at a time", device_type(codes.type),
+                              t.warps_down, t.warps_across, WARP_ROWS, 16 * t.warp_16s, t.steps * STEP_CHANNELS)));
 }
 
 const Tactic gated_codes_tactic = {.name = "gated_codes",

@@ -14,12 +14,13 @@
 constexpr GatedTiling T = P.tiling;
 constexpr GatedStage STAGE = gated_stage(T);
 constexpr int THREADS = 32 * T.warps_down * T.warps_across, CHUNK = T.steps * STEP_CHANNELS;
-constexpr int WARP_ROWS = 16 * T.warp_blocks, ROWS = T.warps_down * WARP_ROWS;
-static_assert(T.warp_blocks % 2 == 0 && P.channels % 8 == 0, "ldmatrix takes 32 pixels, and gates come in vectors");
+constexpr int ROWS = T.warps_down * WARP_ROWS, COLUMNS = T.warps_across * T.warp_16s * 16;
+constexpr int OWN_ROWS = WARP_ROWS / 8;
+static_assert(P.channels % 8 == 0, "gates come in vectors");
 static_assert(P.stages > 1 || P.chunks == 1, "");
 
 typedef Pack<u32, 2> Halves; // of a thread's four channels in a step
-typedef f32 Sums[T.warp_blocks][2 * T.warp_16s][4];
+typedef f32 Sums[WARP_ROWS / 16][2 * T.warp_16s][4];
 
 template <class Type> DEVICE Type &shared_at(int offset) { return *(Type *)(dynamic_shared() + offset); }
 
@@ -92,22 +93,72 @@ DEVICE void multiply(int stage, int first_row, int first_group, Sums &sums) {
     const int channels = stage + 2 * (step * STEP_CHANNELS + lane % 4 * 4);
     const Halves gates = shared_at<Halves>(channels + STAGE.gates);
     const Halves offsets = INTEGER_CODES ? shared_at<Halves>(channels + STAGE.offsets) : Halves{};
-    u32 a[T.warp_blocks][4];
+    u32 codes[4], a[2][4];
+    load_matrices<false>(codes, pixels + step * STEP_CHANNELS);
 #pragma unroll
-    for (int m = 0; m < T.warp_blocks; m += 2) {
-      u32 codes[4];
-      load_matrices<false>(codes, pixels + 16 * m * STAGE.pitch + step * STEP_CHANNELS);
-#pragma unroll
-      for (int i = 0; i < 8; ++i)
-        a[m + i / 4][i % 2 + i / 2 % 2 * 2] =
-            decode(codes[i / 4 * 2 + i % 2], i / 2 % 2, offsets.at[i / 2 % 2], gates.at[i / 2 % 2]);
-    }
+    for (int i = 0; i < 8; ++i)
+      a[i / 4][i % 4] = decode(codes[i / 4 * 2 + i % 2], i / 2 % 2, offsets.at[i / 2 % 2], gates.at[i / 2 % 2]);
 #pragma unroll
     for (int n = 0; n < T.warp_16s; ++n) {
       const Chunk b = shared_at<Chunk>(fragments + (step * T.warps_across * T.warp_16s + n) * GROUP_BYTES);
 #pragma unroll
-      for (int i = 0; i < 2 * T.warp_blocks; ++i)
-        mma_f16(sums[i / 2][2 * n + i % 2], a[i / 2], b.at[i % 2 * 2], b.at[i % 2 * 2 + 1]);
+      for (int i = 0; i < 4; ++i) mma_f16(sums[i / 2][2 * n + i % 2], a[i / 2], b.at[i % 2 * 2], b.at[i % 2 * 2 + 1]);
+    }
+  }
+}
+
+// ---- Finishing ----
+
+// A thread has 4 neighbouring columns of each 16, in rows 8 apart. What it loads for those past the edges is dropped,
+// since a load under a condition would be waited for before the next one starts.
+struct Ending {
+  int row, rows; // its first among all images', and how many from there on are the tile's
+  int column;
+  EpilogueLoaded loaded[T.warp_16s][OWN_ROWS];
+
+  __device__ __forceinline__ bool has_column(int n) const {
+    return P.columns % COLUMNS == 0 || column + 16 * n < P.columns;
+  }
+  __device__ __forceinline__ int safe_column(int n) const { return has_column(n) ? column + 16 * n : 0; }
+};
+
+struct ColumnConstants {
+  Pack<f32, 4> unit, bias;
+  EpilogueShared shared;
+};
+
+DEVICE void load_constants(const Arguments &args, int column, ColumnConstants &constants) {
+  constants.unit = *(const Pack<f32, 4> *)(args.units + column);
+  constants.bias = *(const Pack<f32, 4> *)(args.bias + column);
+  epilogue_share(args, column, constants.shared);
+}
+
+DEVICE void start_ending(const Arguments &args, Tile tile, int first_row, int first_group, Ending &e) {
+  const int own_row = first_row + threadIdx.x % 32 / 4;
+  e.row = tile.image * args.pixels + tile.first + own_row;
+  e.rows = tile.rows - own_row;
+  e.column = tile.slice * COLUMNS + first_group * 16 + threadIdx.x % 4 * 4;
+#pragma unroll
+  for (int i = 0; i < T.warp_16s * OWN_ROWS; ++i) {
+    const int n = i % T.warp_16s, r = i / T.warp_16s;
+    epilogue_load(args, e.row + min(8 * r, e.rows - 1), e.safe_column(n), e.loaded[n][r]);
+  }
+}
+
+// The next columns' constants are on their way while these are finished.
+DEVICE void finish(const Arguments &args, const Ending &e, const Sums &sums, ColumnConstants (&constants)[2]) {
+#pragma unroll
+  for (int n = 0; n < T.warp_16s; ++n) {
+    if (n + 1 < T.warp_16s) load_constants(args, e.safe_column(n + 1), constants[(n + 1) % 2]);
+    const ColumnConstants &own = constants[n % 2];
+#pragma unroll
+    for (int r = 0; r < OWN_ROWS; ++r) {
+      f32 results[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        results[i] = sums[r / 2][2 * n + i / 2][r % 2 * 2 + i % 2] * own.unit.at[i] + own.bias.at[i];
+      if (8 * r < e.rows && e.has_column(n))
+        epilogue_finish(args, e.row + 8 * r, e.column + 16 * n, results, e.loaded[n][r], own.shared);
     }
   }
 }
@@ -128,16 +179,10 @@ KERNEL(THREADS, P.occupancy) {
     async_commit();
   }
 
-  // A thread has 4 neighbouring columns of each 16, in rows 8 apart.
-  const int own_row = first_row + threadIdx.x % 32 / 4, row = tile.image * args.pixels + tile.first + own_row;
-  const int column = (tile.slice * T.warps_across * T.warp_16s + first_group) * 16 + threadIdx.x % 4 * 4;
-  EpilogueLoaded loaded[T.warp_16s][2 * T.warp_blocks];
-#pragma unroll
-  for (int i = 0; i < T.warp_16s * 2 * T.warp_blocks; ++i) {
-    const int n = i % T.warp_16s, r = i / T.warp_16s;
-    if (own_row + 8 * r < tile.rows && column + 16 * n < P.columns)
-      epilogue_load(args, row + 8 * r, column + 16 * n, loaded[n][r]);
-  }
+  Ending ending;
+  start_ending(args, tile, first_row, first_group, ending);
+  ColumnConstants constants[2];
+  load_constants(args, ending.safe_column(0), constants[0]);
 
   Sums sums = {};
 #pragma unroll 1
@@ -151,21 +196,5 @@ KERNEL(THREADS, P.occupancy) {
     async_commit();
     if (first_row < tile.rows) multiply(stage_of(chunk), first_row, first_group, sums);
   }
-
-  EpilogueShared shared;
-#pragma unroll
-  for (int n = 0; n < T.warp_16s; ++n) {
-    if (column + 16 * n >= P.columns) break;
-    const Pack<f32, 4> unit = *(const Pack<f32, 4> *)(args.units + column + 16 * n);
-    const Pack<f32, 4> bias = *(const Pack<f32, 4> *)(args.bias + column + 16 * n);
-    epilogue_share(args, column + 16 * n, shared);
-#pragma unroll
-    for (int r = 0; r < 2 * T.warp_blocks; ++r) {
-      f32 results[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) results[i] = sums[r / 2][2 * n + i / 2][r % 2 * 2 + i % 2] * unit.at[i] + bias.at[i];
-      if (own_row + 8 * r < tile.rows)
-        epilogue_finish(args, row + 8 * r, column + 16 * n, results, loaded[n][r], shared);
-    }
-  }
+  finish(args, ending, sums, constants);
 }

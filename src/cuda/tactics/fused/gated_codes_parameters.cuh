@@ -5,8 +5,8 @@
 // The tuner's knobs.
 typedef struct GatedTiling {
   int warps_down, warps_across;
-  int warp_blocks, warp_16s; // a warp has blocks of 16 pixels by groups of 16 columns
-  int steps;                 // in a chunk
+  int warp_16s; // a warp has WARP_ROWS pixels by this many groups of 16 columns
+  int steps;    // in a chunk
 } GatedTiling;
 
 typedef struct GatedParameters {
@@ -17,7 +17,7 @@ typedef struct GatedParameters {
   int occupancy;
 } GatedParameters;
 
-enum { STEP_CHANNELS = 16, GROUP_BYTES = 32 * 16 };
+enum { WARP_ROWS = 32, STEP_CHANNELS = 16, GROUP_BYTES = 32 * 16 };
 // A decoded value is this many powers of two smaller than its code, and so below 1.
 enum { DECODING_SHIFT = 9 };
 
@@ -36,6 +36,6 @@ HOST_AND_KERNEL GatedStage gated_stage(GatedTiling t) {
   s.gates = s.offsets + t.steps * STEP_CHANNELS * 2;
   s.pixels = s.gates + t.steps * STEP_CHANNELS * 2;
   s.pitch = (t.steps | 1) * STEP_CHANNELS;
-  s.bytes = s.pixels + t.warps_down * t.warp_blocks * 16 * s.pitch;
+  s.bytes = s.pixels + t.warps_down * WARP_ROWS * s.pitch;
   return s;
 }
