@@ -8,8 +8,9 @@
 #include "runner/tensors.h"
 
 enum { QUICK_SAMPLES = 8, MOST_UNUSUAL = 4, UNUSUAL_RATIO = 16 };
-// Calibration has run the model on all of its samples already.
-enum { QUICK_CALIBRATED_SAMPLES = 2, FULL_CALIBRATED_SAMPLES = 16 };
+// Calibration has run the model on all of its samples already. Judging a calibrated engine usually takes several runs,
+// and a copy of every quantised tensor.
+enum { QUICK_CALIBRATED_SAMPLES = 2, QUICK_CALIBRATED_ROWS = 16, FULL_CALIBRATED_SAMPLES = 16 };
 
 typedef struct Intake {
   Job *job;
@@ -69,7 +70,7 @@ static bool is_wanted_as_case(const Intake *intake) {
   const bool full = job->options->guard == GUARD_FULL;
   if (job_is_calibrated(job))
     return job->cases.count < (full ? FULL_CALIBRATED_SAMPLES : QUICK_CALIBRATED_SAMPLES) &&
-           (full || intake->operations <= CHEAP_OPERATIONS);
+           (full || intake->operations <= CHEAP_OPERATIONS / 4);
   return full || (job->cases.count < QUICK_SAMPLES && intake->operations <= CHEAP_OPERATIONS);
 }
 
@@ -119,7 +120,7 @@ static bool take_sample(Arena *scratch, Intake *intake, Case *c, Error *error) {
   return true;
 }
 
-// Those that were chosen by default too.
+// Those that were chosen by default too. They make a large sample be dealt into batches that the guard can afford.
 static ImportOptions ranges_in_force(const Job *job) {
   const Signature *signature = &job->subject.reference->signature;
   Vec(NamedRange) ranges = {0};
@@ -128,6 +129,11 @@ static ImportOptions ranges_in_force(const Job *job) {
       if (signature->inputs.items[i].kind == FERRULE_TENSOR)
         vec_push(job->arena, &ranges,
                  (NamedRange){signature->inputs.items[i].name, profile, signature->profiles.items[profile][i]});
+  if (job_is_calibrated(job) && job->options->guard != GUARD_FULL && signature->inputs.count == 1)
+    vec_each (named, &ranges) {
+      ShapeRange *range = &named->range;
+      range->max[0] = min_i64(range->max[0], max_i64(range->min[0], QUICK_CALIBRATED_ROWS));
+    }
   return (ImportOptions){.ranges = ranges.items, .range_count = ranges.count};
 }
 

@@ -53,6 +53,27 @@ static Tally count_bytes(Arena *arena, const HostTensor *expected, const HostTen
   return total;
 }
 
+typedef struct Widening {
+  const HostTensor *expected, *actual;
+  float *wanted, *got; // the second equals the first wherever the codes are within a step
+} Widening;
+
+static void widen_chunk(void *argument, int64_t chunk) {
+  const Widening *w = argument;
+  const HostTensor *expected = w->expected, *actual = w->actual;
+  const bool real = dtype_is_float(expected->type);
+  const int64_t end = min_i64((chunk + 1) * CHUNK, host_tensor_count(expected));
+  for (int64_t i = chunk * CHUNK; i < end; ++i) {
+    const float x = (float)element_get_double(expected->type, expected->data, i);
+    const float y = (float)element_get_double(actual->type, actual->data, i);
+    const bool near = real ? abs(rank_of(((const uint8_t *)expected->data)[i], 0, true) -
+                                 rank_of(((const uint8_t *)actual->data)[i], 0, true)) <= 1
+                           : fabsf(y - x) <= 1;
+    w->wanted[i] = x;
+    w->got[i] = near ? x : y;
+  }
+}
+
 // What is left of each error after one step must be within the limits for floats.
 static Difference compare_beyond_a_step(Arena *arena, const HostTensor *expected, const HostTensor *actual,
                                         Limits limits) {
@@ -60,16 +81,9 @@ static Difference compare_beyond_a_step(Arena *arena, const HostTensor *expected
   Arena *scratch = arena_open();
   HostTensor wanted = *expected, got = *expected;
   wanted.type = got.type = DTYPE_F32;
-  float *x = wanted.data = arena_new(scratch, float, count), *y = got.data = arena_new(scratch, float, count);
-  for (int64_t i = 0; i < count; ++i) {
-    x[i] = (float)element_get_double(expected->type, expected->data, i);
-    y[i] = (float)element_get_double(actual->type, actual->data, i);
-    const bool real = dtype_is_float(expected->type);
-    if (real ? abs(rank_of(((const uint8_t *)expected->data)[i], 0, true) -
-                   rank_of(((const uint8_t *)actual->data)[i], 0, true)) <= 1
-             : fabsf(y[i] - x[i]) <= 1)
-      y[i] = x[i];
-  }
+  wanted.data = arena_new(scratch, float, count);
+  got.data = arena_new(scratch, float, count);
+  parallel_for(ceil_div(count, CHUNK), widen_chunk, &(Widening){expected, actual, wanted.data, got.data});
   const Difference difference = compare(arena, &(Expected){.tensor = wanted}, &got, limits);
   arena_close(scratch);
   return difference;

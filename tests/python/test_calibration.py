@@ -407,6 +407,21 @@ def test_best_is_never_slower_than_fp16(gpu: Ferrule, rng: Random, tmp_path: Pat
     assert ("chose FP16, since 8 bits gain nothing" in done.stderr) == (account["share_in_8_bits"] == 0)
 
 
+def test_the_quick_guard_takes_a_few_rows_of_a_large_sample(cpu: Ferrule, rng: Random, tmp_path: Path) -> None:
+    model = make_model(
+        [node("MatMul", ["x", "w"], ["y"])],
+        {"x": normal(rng, 4, 32)},
+        ["y"],
+        {"w": normal(rng, 32, 32)},
+        shapes={"x": ["n", 32]},
+    )
+    flags = ["--precision", "int8", "--samples", save_samples(tmp_path / "s", normal(rng, 100, 32))]
+    for guard, is_whole in ("quick", False), ("full", True):
+        verdict = cpu.report("inspect", cpu.build(model, *flags, "--guard", guard))["verdict"]
+        assert verdict["status"] == "passed"
+        assert any("the first ones alone" in note for note in verdict["unchecked"]) != is_whole
+
+
 def mobile_block(rng: Random, dtype: Any = np.float32) -> onnx.ModelProto:
     """Expands, filters depthwise through SiLU, squeezes and excites, and then has a grouped and a transposed layer."""
     constants: dict[str, Any] = {}
