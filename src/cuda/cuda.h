@@ -17,6 +17,7 @@ typedef struct CudaOptions {
   // The plan is only to be timed. Its candidates are not checked, and the rest of a range takes the choices of the
   // tuned shapes. At level 1 each layer and each fusion is timed in one configuration.
   bool for_timing;
+  bool follows_trials;      // such plans have used up part of the time that a build may take
   bool strict;              // a candidate that gives a wrong result fails the build, and is not just passed over
   bool unchecked;           // kernels record no faults
   bool check_nans;          // a run fails at the first kernel that writes a NaN

@@ -122,7 +122,7 @@ struct Tactic {
   // If it is not 0, the tuner times only one in this many of its usual number of configurations.
   int thrift;
 
-  // Where one of its offers is estimated to be far faster than the parts, the tuner spends little on those.
+  // Where one of its offers is estimated to be faster than the parts, the tuner spends little on those.
   bool outclasses;
 
   // It has no configurations, and is emitted after the tuner's choices, so that it can read the weights they packed.

@@ -156,6 +156,7 @@ void candidate_compile(const Job *job, Candidate *candidate) {
                             .level = candidate->tuning == TUNING_NONE ? 0 : options->level,
                             .audit = candidate->audit,
                             .for_timing = candidate->tuning == TUNING_FOR_TIMING,
+                            .follows_trials = job->scheme && job->calibration && !isnan(job->calibration->chosen_us),
                             .strict = options->strict && candidate->is_final,
                             .unchecked = options->unchecked,
                             .check_nans = candidate->checks_nans,

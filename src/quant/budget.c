@@ -11,6 +11,8 @@
 // The operations that measuring the harm of all sites may take: some seconds on a many-core host, or on a GPU.
 #define HARM_OPERATIONS 2e12
 enum { MOST_HARM_UNITS = 8 };
+// Integers are a little quicker to pool, so FP8 must bring the harm down to this share.
+#define FP8_MARGIN 0.7
 
 typedef struct Harming {
   Calibrator *c;
@@ -24,13 +26,13 @@ static double harm_of(const Harming *h, const Site *site) {
   return harm;
 }
 
-// Where a tensor is only stored in 8 bits, the formats are equally fast, and which does less harm is hard to predict.
+// Where a tensor is only stored in 8 bits, either format serves, and which does less harm is hard to predict.
 static void measure_site(const Harming *h, Site *site) {
   site->harm = harm_of(h, site);
   if (!site->only_stored || site->format != FORMAT_INT8 || !site->proposals[FORMAT_FP8].tensor.type) return;
   site->format = FORMAT_FP8;
   const double harm = harm_of(h, site);
-  if (harm < site->harm)
+  if (harm < FP8_MARGIN * site->harm)
     site->harm = harm;
   else
     site->format = FORMAT_INT8;
@@ -41,7 +43,7 @@ static void measure_lane(void *argument, int64_t lane) {
   for (int64_t i = lane; i < h->c->sites.count; i += h->lanes) {
     Site *site = &h->c->sites.items[i];
     if (!lane) report_progress(h->c->request->reporter, "measuring layers", i, h->c->sites.count);
-    if (site->format != FORMAT_WIDE) measure_site(h, site);
+    if (site->format != FORMAT_WIDE && isnan(site->harm)) measure_site(h, site);
   }
 }
 
@@ -152,10 +154,22 @@ static double error_now(const Calibrator *c) {
   return error;
 }
 
+static int count_fp8(const Calibrator *c) {
+  int count = 0;
+  vec_each (site, &c->sites) count += site->format == FORMAT_FP8;
+  return count;
+}
+
+void weigh_harms(Calibrator *c, double budget) {
+  if (error_now(c) > budget) measure_harm(c);
+}
+
 double meet_budget(Calibrator *c, double budget) {
   double error = error_now(c);
   if (!(error > budget)) return error;
+  const int in_fp8 = count_fp8(c);
   measure_harm(c);
+  if (count_fp8(c) != in_fp8) error = error_now(c);
   const double aim = BUDGET_AIM * budget;
   for (int misses = 1; error > aim && count_narrow(c); ++misses) {
     widen_to(c, narrow_power(c) * share_of_power_kept(error, aim, misses));

@@ -90,6 +90,9 @@ Scheme *assemble(Arena *arena, const Calibrator *c, const Site *only);
 // (measure.c)
 double measure_error(const Calibrator *c, const Scheme *scheme, int count, Reporter *reporter);
 
+// If the error is over the budget, measures each site's harm, and may give it a format that does less. meet_budget then
+// need not. (budget.c)
+void weigh_harms(Calibrator *c, double budget);
 // Widens sites until the error is within the budget, and returns that error. (budget.c)
 double meet_budget(Calibrator *c, double budget);
 

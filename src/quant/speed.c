@@ -195,6 +195,7 @@ static Mix find_mix(Calibrator *c, double budget, const Clocked *wide, const Clo
 }
 
 double choose_fastest(Calibrator *c, double budget, Calibration *result) {
+  weigh_harms(c, budget); // so that the formats that are timed are the final ones
   Clocked wide = count_narrow(c) ? clock_mix(c, false, BRIEF) : (Clocked){NAN, NULL, NULL};
   const Clocked narrow = isnan(wide.total) ? wide : clock_mix(c, true, BRIEF);
   if (isnan(narrow.total) || !wide.sites || !narrow.sites) return meet_budget(c, budget);

@@ -22,9 +22,6 @@ static const int64_t HEAVY_WEIGHT_BYTES = 1 << 30;
 // Shapes other than the tuned ones count for this much.
 static const double FURTHER_WEIGHT = 0.25;
 
-// An offer outclasses its parts if it is estimated to take this share of their time.
-static const double OUTCLASSING = 0.8;
-
 // A kernel this long has filled the card many times over.
 static const double SATURATED_MICROSECONDS = 100;
 
@@ -59,13 +56,12 @@ static int effort_for(double share) {
   return share > 0 ? (int)fmax(ceil(FULL_EFFORT * sqrt(fmin(share, 1))), LEAST_EFFORT) : TOKEN_EFFORT;
 }
 
-// The groups that an offer is all but sure to replace.
+// The groups that an offer is expected to replace.
 static Table find_outclassed(const Tuner *tuner, int point) {
   Table groups = {.arena = tuner->arena};
   vec_each (offer, &tuner->offers) {
     const Problem *problem = (*offer)->by_point[point];
-    if (!problem->group->tactic->outclasses || estimate_of(problem) > OUTCLASSING * estimate_of_parts(problem))
-      continue;
+    if (!problem->group->tactic->outclasses || estimate_of(problem) > estimate_of_parts(problem)) continue;
     vec_each (part, &(*offer)->group->parts) table_put_pointer(&groups, part->group, part->group);
   }
   return groups;
@@ -83,9 +79,12 @@ static int count_trials(const Tuner *tuner, double full_share) {
 }
 
 // An engine that is built only to be timed, for the choice of a precision, need not be quite as fast as it can be.
+// The one that follows such engines has less time left.
 static Budget budget_of(const Backend *backend) {
-  return backend->options->for_timing || network_weight_bytes(backend) > HEAVY_WEIGHT_BYTES ? lean_budget
-                                                                                            : usual_budget;
+  const CudaOptions *options = backend->options;
+  return options->for_timing || options->follows_trials || network_weight_bytes(backend) > HEAVY_WEIGHT_BYTES
+             ? lean_budget
+             : usual_budget;
 }
 
 static void weigh_point(const Tuner *tuner, const Table *looped, int point) {
