@@ -24,6 +24,7 @@ typedef enum PassId {
   BLOCKS,
   COPIES,
   CROPS,
+  SELECTIONS,
   PADDING,
   INTEGERS,
   PATCHES,
@@ -36,6 +37,8 @@ typedef enum PassId {
   NORMS,
   HOIST,
   SCALES,
+  PARALLELS,
+  SIBLINGS,
   POOLS,
   GROUP_COUNTS,
   CONCATS,
@@ -79,6 +82,7 @@ static const struct {
     [BLOCKS] = {"blocks", summarise_masks, true},
     [COPIES] = {"copies", copy_masks, true},
     [CROPS] = {"crops", crop_products, false},
+    [SELECTIONS] = {"selections", select_before_products, false},
     [PADDING] = {"padding", absorb_padding, false},
     [INTEGERS] = {"integers", multiply_codes, false},
     [PATCHES] = {"patches", multiply_patches, true},
@@ -91,6 +95,8 @@ static const struct {
     [NORMS] = {"norms", fold_norms, true},
     [HOIST] = {"hoist", hoist_epilogues, false},
     [SCALES] = {"scales", fold_scales, false},
+    [PARALLELS] = {"parallels", merge_parallel_convolutions, false},
+    [SIBLINGS] = {"siblings", merge_siblings, true},
     [POOLS] = {"pools", pool_before_products, true},
     [GROUP_COUNTS] = {"group_counts", pad_groups, true},
     [CONCATS] = {"concats", fold_concats, true},
@@ -112,17 +118,18 @@ static const PassId schedule[] = {
     BROADCASTS, FOLD, INDICES, SIMPLIFY, POWERS, COMMON,   // and what that uncovered
     READS,                                                 // wait for the GPU less often
     GELU, SOFTMAX, ATTENTION, MASKS, GROUPS,               // recover what exporters took apart
-    CROPS,                                                 // leave out rows that nothing reads
+    CROPS, SELECTIONS,                                     // leave out rows that nothing reads
     STATE,                                                 // keep caches in place
     LOOKUPS, BROADCASTS, DIAGONALS, BLOCKS,                // make attention masks cheap
     PADDING, INTEGERS, BROADCASTS, FOLD,                   // multiply quantised operands as they are
     JOINS, PICTURES, BATCHES,                              // leave less to copy
     UPSAMPLING, HALVES, PATCHES, HOIST, NORMS, SCALES,     // shape each product and its epilogue
+    PARALLELS, SCALES,                                     // make one convolution of a sum of them
     POOLS, CONCATS,                                        // give pointwise layers less to read
     GROUP_COUNTS,                                          // let a tactic take any number of groups
     BROADCASTS, FOLD, COMMON, MATMULS, RECIPROCALS,        // merge products
     BROADCASTS, FOLD, SIMPLIFY, COMMON,                    // tidy again
-    PRECISION, STATE_TYPES, ROUNDING, PAIRS, REQUANTISE, ORDER, COPIES};
+    PRECISION, STATE_TYPES, ROUNDING, PAIRS, REQUANTISE, SIBLINGS, ORDER, COPIES};
 // clang-format on
 
 int passes_count(void) { return PASS_COUNT; }

@@ -97,9 +97,12 @@ static Value *concatenated(Graph *g, int variant) {
 }
 
 static void only_a_part_that_would_be_copied_is_read_apart(Arena *arena) {
-  for (int variant = 0; variant < 6; ++variant)
-    assert_int_equal(count_ops(rewritten(arena, concatenated, variant, GPU(PRECISION_FP32), 1e-6), OP_CONV),
-                     variant < 2 ? 4 : 3);
+  for (int variant = 0; variant < 6; ++variant) {
+    const Module *module = rewritten(arena, concatenated, variant, GPU(PRECISION_FP32), 1e-6);
+    int readers = 0;
+    for_each_node (node, module->graph) readers += node->op == OP_CONV && !value_is(node->inputs[0], OP_INPUT);
+    assert_int_equal(readers, variant < 2 ? 2 : 1);
+  }
 }
 
 int main(void) {
