@@ -3,7 +3,7 @@
 #include "cuda/generic/fusion.h"
 
 enum { LARGEST_TILE = 2048, FEWEST_SLOTS = 512, MOST_THREADS = 512, MERGE_THREADS = 256, WAYS = 8 };
-enum { SELECT_THREADS = 512, EACH = 16, CHUNK = SELECT_THREADS * EACH };
+enum { SELECT_THREADS = 512, MOST_EACH = 16 };
 
 static const int64_t LONGEST_ROW = INT64_C(1) << 35; // more than a card can hold
 
@@ -13,6 +13,8 @@ typedef struct Sorter {
   Size rows, length, wanted;
   const char *key_type;
   int tile;
+  int threads, each; // of a block that selects, and the entries for each
+  int position_bytes;
   int buffers[2]; // of entries, if a row can be longer than a tile
 } Sorter;
 
@@ -88,11 +90,11 @@ static void emit_merge(Context *context, Block *block, const Sorter *s, int64_t 
 // One round: each block keeps the best of a chunk of `count` entries. A row's only chunk sorts those, and is done.
 // `from` is -1 in the first round, which reads the keys.
 static void emit_selection(Context *context, Block *block, const Sorter *s, Size count, Size needed, int from, int to) {
-  Emitter *e = begin(context, s, "generic_select", SELECT_THREADS);
-  const int room = s->tile;
-  emit_line(e, "const Index count = (Index)%s, chunks = (count + %d) / %d;", kernel_size(e->k, NULL, count), CHUNK - 1,
-            CHUNK);
-  emit_line(e, "const Index row = blockIdx.x / chunks, first = blockIdx.x %% chunks * %d;", CHUNK);
+  Emitter *e = begin(context, s, "generic_select", s->threads);
+  const int room = s->tile, chunk = s->threads * s->each;
+  emit_line(e, "const Index count = (Index)%s, chunks = (count + %d) / %d;", kernel_size(e->k, NULL, count), chunk - 1,
+            chunk);
+  emit_line(e, "const Index row = blockIdx.x / chunks, first = blockIdx.x %% chunks * %d;", chunk);
   if (from < 0) emit_key_reader(e, s);
   emit_line(e, "__shared__ Item best[%d];", room);
   emit_open(e, "const auto read_entry = [&](Index i) -> Item");
@@ -103,34 +105,40 @@ static void emit_selection(Context *context, Block *block, const Sorter *s, Size
     emit_line(e, "return %s[(u64)row * count + first + i];", entries(e, from, ACCESS_READ));
   emit_close_function(e);
   enum { LONG_READ_CHARACTERS = 2500 };
-  emit_line(e, "select_best<%s, %d, %d, %d, %d>((u32)%s, best, read_entry);", s->key_type, EACH, room, SELECT_THREADS,
-            e->body.length > LONG_READ_CHARACTERS, emit_size(e, s->wanted));
+  emit_line(e, "select_best<%s, %d, %d, %d, %d, %d>((u32)%s, best, read_entry);", s->key_type, s->each, room,
+            s->threads, s->position_bytes, e->body.length > LONG_READ_CHARACTERS, emit_size(e, s->wanted));
   if (to >= 0) {
     emit_open(e, "if (chunks > 1)");
-    emit_line(e, "for (int i = threadIdx.x; i < %d; i += %d) %s[(u64)blockIdx.x * %d + i] = best[i];", room,
-              SELECT_THREADS, entries(e, to, ACCESS_WRITE), room);
+    emit_line(e, "for (int i = threadIdx.x; i < %d; i += %d) %s[(u64)blockIdx.x * %d + i] = best[i];", room, s->threads,
+              entries(e, to, ACCESS_WRITE), room);
     emit_line(e, "return;");
     emit_close(e);
   }
-  emit_line(e, "sort_shared<%d, %d, %d>(best);", room, room, SELECT_THREADS);
-  emit_open(e, "for (Index place = threadIdx.x; place < %d; place += %d)", room, SELECT_THREADS);
+  emit_line(e, "sort_shared<%d, %d, %d>(best);", room, room, s->threads);
+  emit_open(e, "for (Index place = threadIdx.x; place < %d; place += %d)", room, s->threads);
   emit_line(e, "const Item entry = best[place];");
   emit_delivery(e, s, "length", -1);
   emit_close(e);
-  emitter_finish(e, block, "sort.cuh", size_mul(needed, size_mul(s->rows, size_ceil_div(count, size_of(CHUNK)))),
-                 emit_text(e, "the best %d of each %d", room, CHUNK));
+  emitter_finish(e, block, "sort.cuh", size_mul(needed, size_mul(s->rows, size_ceil_div(count, size_of(chunk)))),
+                 emit_text(e, "the best %d of each %d", room, chunk));
 }
 
 static void emit_selections(Context *context, Block *block, Sorter *s, int64_t longest, int entry_bytes) {
   s->tile = (int)power_of_two_from(max_i64(size_upper_bound(s->wanted), 1));
+  // A block of twice the threads can save the second round, if its registers hold the entries.
+  const int usual_chunk = SELECT_THREADS * MOST_EACH;
+  s->threads = SELECT_THREADS << (longest > usual_chunk && longest <= 2ll * usual_chunk && entry_bytes <= 8);
+  s->each = (int)min_i64(ceil_div(longest, s->threads), MOST_EACH);
+  s->position_bytes = (64 - __builtin_clzll((uint64_t)longest - 1) + 7) / 8;
+  const int chunk = s->threads * s->each;
   Size count = s->length, needed = size_of(1);
   for (int from = -1; longest;) {
-    const Size next = size_times(size_ceil_div(count, size_of(CHUNK)), s->tile);
-    longest = longest > CHUNK ? ceil_div(longest, CHUNK) * s->tile : 0;
+    const Size next = size_times(size_ceil_div(count, size_of(chunk)), s->tile);
+    longest = longest > chunk ? ceil_div(longest, chunk) * s->tile : 0;
     const int to =
         longest ? scratch_buffer(context->backend, block, size_times(size_mul(s->rows, next), entry_bytes)) : -1;
     emit_selection(context, block, s, count, needed, from, to);
-    needed = size_less(size_of(CHUNK), count);
+    needed = size_less(size_of(chunk), count);
     count = next;
     from = to;
   }
