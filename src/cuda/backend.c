@@ -56,6 +56,11 @@ int64_t backend_extent(const Backend *backend, Size size, Bindings *shapes) {
   return size_try_eval(size, shapes, &value) ? value : backend_typical(backend, size);
 }
 
+bool backend_is_small(const Backend *backend, const Shape *shape) {
+  enum { ELEMENTS_PER_PROCESSOR = 4096 };
+  return backend_typical(backend, shape_count(shape)) <= backend->target.processors * (int64_t)ELEMENTS_PER_PROCESSOR;
+}
+
 // Replaces each branch whose condition is known with its steps.
 static void flatten(Plan *plan, Block *block) {
   const Block nested = *block;

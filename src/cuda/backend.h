@@ -74,6 +74,9 @@ int64_t backend_typical(const Backend *backend, Size size);
 // Likewise at other shapes, where those decide it.
 int64_t backend_extent(const Backend *backend, Size size, Bindings *shapes);
 
+// True if, at the typical shapes, a pass over so many elements takes less time than a launch.
+bool backend_is_small(const Backend *backend, const Shape *shape);
+
 // ---- Stages ----
 
 // Splits the module's graph into groups, places its values in buffers, and fills plan->main. (lower.c)

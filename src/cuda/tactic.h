@@ -64,6 +64,7 @@ struct Group {
   // written straight into a concatenation or a graph output.
   Vec(Operand) inputs, outputs;
   bool any_output_layout;
+  bool writes_copies; // it may be given further outputs, which repeat one of its own in another place
   // The inputs in this range may share the place of the output with index `overwriter`: each element is read by the
   // thread that then writes its counterpart, and by no other.
   int first_overwritable, end_overwritable, overwriter;

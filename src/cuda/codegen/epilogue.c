@@ -3,8 +3,9 @@
 #include <math.h>
 
 #include "cuda/codegen/faults.h"
+#include "ir/weight.h"
 
-enum { MOST_MAPS = 64, MOST_WIDENING = 4, MOST_INPUTS = 6 };
+enum { MOST_MAPS = 64, MOST_WIDENING = 4, MOST_SIDE_MAPS = 12, MOST_INPUTS = 6 };
 
 static Size rows_of(const Shape *shape, int column_axis) {
   return size_mul(shape_product(shape, 0, column_axis), shape_product(shape, column_axis + 1, shape->rank));
@@ -81,6 +82,56 @@ static bool reaches_chain(const Chain *chain, const Value *value, int count) {
   return chain_find(chain, value->node) >= 0 || (count > 0 && reaches_chain(chain, value->node->inputs[0], count - 1));
 }
 
+static bool is_read_only_within(const Chain *chain, const Value *value, const Node *reader) {
+  for_each_use (use, value) {
+    if (use->node != reader && chain_find(chain, use->node) < 0) return false;
+  }
+  return true;
+}
+
+// The maps, last first, that make an operand of `reader` alone out of one tensor that others read too. They would be a
+// kernel of their own. None if the operand is not made so.
+static Chain find_side_maps(Group *const *owners, const Chain *chain, const Node *reader, Value *operand) {
+  Chain side = {0};
+  Value *source = NULL;
+  for (int i = -1; i < side.count; ++i)
+    for (int j = 0; j < (i < 0 ? 1 : side.values[i]->node->input_count); ++j) {
+      Value *value = i < 0 ? operand : side.values[i]->node->inputs[j];
+      if (value_is(value, OP_MAP) && !value->node->fault && !owners[value->node->id] && side.count < MOST_SIDE_MAPS &&
+          needs_loading(chain, value) && needs_loading(&side, value) && !value_is_weight(value) &&
+          is_read_only_within(&side, value, i < 0 ? reader : NULL))
+        side.values[side.count++] = value;
+    }
+  for (int i = 0; i < side.count; ++i)
+    for (int j = 0; j < side.values[i]->node->input_count; ++j) {
+      Value *value = side.values[i]->node->inputs[j];
+      if (!needs_loading(&side, value)) continue;
+      if ((source && source != value) || !is_read_outside(&side, value) || !needs_loading(chain, value))
+        return (Chain){0};
+      source = value;
+    }
+  return side;
+}
+
+// Adds the maps in front of an operand that are better done here, and returns how many operands they load.
+static int chain_add_before(Group *const *owners, Chain *chain, const Node *reader, Value *operand, bool small) {
+  const int count = widening_maps(owners, operand);
+  if (count) return reaches_chain(chain, operand, count) ? 0 : chain_add(chain, operand, count);
+  if (!small || chain->count + MOST_SIDE_MAPS >= MOST_MAPS - 3 * MOST_WIDENING) return 0;
+  const Chain side = find_side_maps(owners, chain, reader, operand);
+  for (int i = side.count - 1; i >= 0; --i) chain->values[chain->count++] = side.values[i];
+  return side.count > 0;
+}
+
+// True if the map joins the chain to another activation, for a product to read.
+static bool joins_for_product(const Chain *chain, const Node *map) {
+  bool joins = false, feeds = false;
+  for (int i = 0; i < map->input_count; ++i)
+    joins |= needs_loading(chain, map->inputs[i]) && !value_is_weight(map->inputs[i]);
+  for_each_use (use, map->outputs[0]) feeds |= use->node->op == OP_MATMUL || use->node->op == OP_CONV;
+  return joins && feeds;
+}
+
 // The cast in front of an 8-bit product is that product's own.
 static bool feeds_8_bit_product(const Node *node) {
   const Node *reader = value_sole_user(node->outputs[0]);
@@ -95,16 +146,14 @@ static bool is_read_by_8_bit_product(const Value *codes) {
 }
 
 // Takes readers in graph order, which keeps all the others after the group. Of the possible ends it picks the last of
-// those that leave the fewest values to store.
-static Chain find_chain(Group *const *owners, Value *root) {
+// those that leave the fewest values to store. A `small` result takes less time than a launch, so it takes more maps.
+static Chain find_chain(Group *const *owners, Value *root, bool small) {
   Chain chain = {{root}, 1};
   int best_count = 1, fewest_outputs = 1, inputs = 0;
   for (Node *next; chain.count < MOST_MAPS - 3 * MOST_WIDENING && (next = first_outside_reader(&chain));) {
     if (next->op != OP_MAP || next->fault || owners[next->id] || feeds_8_bit_product(next)) break;
-    for (int i = 0; i < next->input_count; ++i) {
-      const int count = widening_maps(owners, next->inputs[i]);
-      if (count && !reaches_chain(&chain, next->inputs[i], count)) inputs += chain_add(&chain, next->inputs[i], count);
-    }
+    for (int i = 0; i < next->input_count; ++i)
+      inputs += chain_add_before(owners, &chain, next, next->inputs[i], small);
     inputs += chain_add(&chain, next->outputs[0], 1);
     if (inputs > MOST_INPUTS) break;
     int outputs = 0;
@@ -112,7 +161,8 @@ static Chain find_chain(Group *const *owners, Value *root) {
     // Codes are worth one more store, beside the floats that a residual reads: it saves a kernel.
     const bool quantises = dtype_bytes(next->outputs[0]->type) == 1 && node_is_map(next, SCALAR_CAST) &&
                            is_read_by_8_bit_product(next->outputs[0]);
-    if (outputs && outputs <= fewest_outputs + quantises) best_count = chain.count, fewest_outputs = outputs;
+    const bool saves_kernel = quantises || (small && joins_for_product(&chain, next));
+    if (outputs && outputs <= fewest_outputs + saves_kernel) best_count = chain.count, fewest_outputs = outputs;
   }
   chain.count = best_count;
   return chain;
@@ -129,7 +179,7 @@ void epilogue_claim(Backend *backend, Group *group, Group *const *owners, Value 
   *epilogue = (Epilogue){.root = root, .column_axis = column_axis, .first_input = group->inputs.count};
   group_checks_at_most(backend, group, epilogue_rows(epilogue), MOST_EPILOGUE_ROWS);
   group_checks_at_most(backend, group, root->shape.dims[column_axis], MOST_EPILOGUE_ROWS);
-  const Chain chain = find_chain(owners, root);
+  const Chain chain = find_chain(owners, root, backend_is_small(backend, &root->shape));
   for (int i = 1; i < chain.count; ++i) {
     Node *map = chain.values[i]->node;
     group_add_node(backend, group, map);

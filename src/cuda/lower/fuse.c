@@ -117,7 +117,7 @@ static bool same_innermost_axis(Lowering *l, const Result *a, const Result *b) {
   for (int axis = 0; axis < shape->rank; ++axis)
     if (size_is(a->at.walk.strides[axis], 1) != size_is(b->at.walk.strides[axis], 1) && !size_is(shape->dims[axis], 1))
       return false;
-  return backend_typical(l->backend, shape_count(shape)) <= l->backend->target.processors * (int64_t)4096;
+  return backend_is_small(l->backend, shape);
 }
 
 // True if joining would save reading something large twice, or a launch: for one of many small copies, or for a map

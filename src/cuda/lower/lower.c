@@ -55,6 +55,11 @@ static void schedule_group(Lowering *l, Group *group) {
                         l->backend->plan->buffers.items[output->at.buffer].bytes))
       placement_tidy(&output->at, &value->shape, &output->demand);
   }
+  for (int i = 0, count = group->outputs.count; i < count; ++i) {
+    Operand copy = group->outputs.items[i];
+    if (place_copy_for_reader(l, group, &group->outputs.items[i], &copy.at))
+      vec_push(l->backend->arena, &group->outputs, copy);
+  }
   vec_push(l->context.arena, &l->tasks, (Task){.group = group});
 }
 

@@ -18,7 +18,7 @@ typedef struct Destinations {
 // A further place that holds a value.
 typedef struct Copy {
   Placement at;
-  Result *result; // NULL for a weight
+  Result *result; // NULL for a weight, and for what a tactic writes
 } Copy;
 
 // What is known of a value.
@@ -102,6 +102,9 @@ bool placement_beneath_views(Backend *backend, const Value *value, const Placeme
 // Chooses and records the place of a value that is about to be computed. `natural` is the layout that suits its
 // producer; `group` is that producer, if it is a tactic's, and `demand` is then what it asks.
 Placement place_output(Lowering *l, Value *value, Layout natural, const Group *group, const Demand *demand);
+// If a tactic's small output is not as the tactic that reads it needs, records a place for a copy that is, which the
+// producer must then write too.
+bool place_copy_for_reader(Lowering *l, const Group *group, const Operand *output, Placement *at);
 Placement place_in_new_buffer(Lowering *l, const Layout *layout, const Shape *shape);
 // These make the value ready for a task that is about to be scheduled, copying it if they must.
 Placement place_operand(Lowering *l, Value *value, const Demand *demand);

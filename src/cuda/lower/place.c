@@ -86,16 +86,28 @@ static bool is_only_read_once(const Value *part) {
   return part->use_count == 1;
 }
 
+static bool suits_reader(Lowering *l, const Value *value, const Placement *at) {
+  const ValueState *slot = slot_of(l, value);
+  Placement viewed;
+  return !slot->demanded || serves(slot->demanded, &slot->demand, value, at, buffer_bytes(l, at->buffer), &viewed);
+}
+
+// True if one more store in the group's kernel would serve the value's reader, and cost less than a launch.
+static bool can_copy_for_reader(Lowering *l, const Value *value, const Group *group, const Demand *demand) {
+  const ValueState *slot = slot_of(l, value);
+  return group && group->writes_copies && slot->demand.vector_rows && value->type == DTYPE_F32 &&
+         !shape_is_late(&value->shape) && backend_is_small(l->backend, &value->shape) &&
+         slot->wish.order.at[value->shape.rank - 1] == demand->inner_axis;
+}
+
 // True if the value can be computed straight into a place that was not made for it.
 static bool can_lodge(Lowering *l, const Value *value, const Placement *at, const Group *group, const Demand *demand) {
-  const ValueState *slot = slot_of(l, value);
-  const Size bytes = buffer_bytes(l, at->buffer);
-  Placement viewed;
-  if (slot->demanded && !serves(slot->demanded, &slot->demand, value, at, bytes, &viewed)) return false;
+  const bool copied = can_copy_for_reader(l, value, group, demand) && size_is(at->walk.strides[demand->inner_axis], 1);
+  if (!suits_reader(l, value, at) && !copied) return false;
   if (!group || group->any_output_layout) return true;
   // A tactic might write whole vectors past the end of a row.
   const Size vector = size_of(16 / dtype_bytes(at->type));
-  return placement_meets(at, &value->shape, demand, bytes) &&
+  return placement_meets(at, &value->shape, demand, buffer_bytes(l, at->buffer)) &&
          (!demand->vector_rows || size_divides(value->shape.dims[demand->inner_axis], vector, NULL));
 }
 
@@ -224,6 +236,15 @@ Placement place_operand(Lowering *l, Value *value, const Demand *demand) {
   }
   fuse_settle(l, copy.result);
   return copy.at;
+}
+
+bool place_copy_for_reader(Lowering *l, const Group *group, const Operand *output, Placement *at) {
+  Value *value = output->value;
+  ValueState *slot = slot_of(l, value);
+  if (suits_reader(l, value, &output->at) || !can_copy_for_reader(l, value, group, &output->demand)) return false;
+  *at = place_in_new_buffer(l, &slot->wish, &value->shape);
+  vec_push(l->context.arena, &slot->copies, (Copy){*at, NULL});
+  return true;
 }
 
 Placement place_densely(Lowering *l, Value *value, DType type) {

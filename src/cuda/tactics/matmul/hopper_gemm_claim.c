@@ -274,6 +274,7 @@ bool gemm_claim(Backend *backend, Node *anchor, Group *const *owners, Group *gro
   choose_steps(gemm);
   gemm->strips = find_strips(gemm);
   epilogue_claim(backend, group, owners, gemm->sum.root, p.column_axis, &gemm->epilogue);
+  group->writes_copies = true;
   if (gemm->strips.taps) group_checks_at_most(backend, group, gemm_places(gemm, true), MOST_PLACES);
   group->first_overwritable = gemm->epilogue.first_input;
   group->end_overwritable = group->inputs.count;

@@ -120,6 +120,7 @@ static bool claim(Backend *backend, Node *anchor, Group *const *owners, Group *g
   gemm->arena = backend->arena;
   claim_inputs(backend, group, gemm);
   epilogue_claim(backend, group, owners, gemm->sum.root, column_axis_of(anchor), &gemm->epilogue);
+  group->writes_copies = true;
   group->first_overwritable = gemm->epilogue.first_input;
   group->end_overwritable = group->inputs.count;
   return true;
