@@ -153,6 +153,20 @@ def test_dense_layers_normalise_in_their_prologues(gpu: Ferrule, rng: Rng) -> No
     assert_fused(gpu, n.check(gpu, [{"x": normal(rng, 2, 8, 11, 9)}], [y], "fp16"), "hopper_prologue", 3)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("precision", "channels"), [("fp16", 232), ("fp16", 96), ("bf16", 24)])
+def test_a_gated_prologue_passes_the_tuners_checks(gpu: Ferrule, rng: Rng, precision: str, channels: int) -> None:
+    """A gate for each image, in steps of two parts or one. Rows and channels end within a tile."""
+    n = Network(rng)
+    x = n.conv("x", 8, channels)
+    beside = n.conv(x, channels, 8, (3, 3))
+    y = n.conv(n.add("Mul", n.add("Relu", n.add("Add", x, normal(rng, channels, 1, 1))), "gate"), channels, 32)
+    feed = {"x": normal(rng, 3, 8, 13, 7), "gate": normal(rng, 3, channels, 1, 1)}
+    gpu.environment |= {"STANDIN_PROCESSORS": "2", "STANDIN_SKIP_REPLAYS": "1"}
+    flags = ["--level", "3", "--guard", "off", "--strict"]
+    assert_fused(gpu, n.check(gpu, [feed], [y, beside], precision, *flags), "hopper_prologue")
+
+
 def test_a_prologue_reports_overflow_in_real_rows_alone(gpu: Ferrule, rng: Rng) -> None:
     """The maps overflow on 0, which is what a tile holds past the last row."""
     n = Network(rng)

@@ -8,8 +8,13 @@ struct NoAddition {
   // Once, and then before each unit. `first_row` is the warpgroup's first place.
   __device__ __forceinline__ void start(const Arguments &, SharedMemory) {}
   __device__ __forceinline__ void begin(const Arguments &, const Unit &, int first_row) {}
-  // When a step's rows have come, before they are multiplied. `rows` is the address of the warpgroup's first.
-  __device__ __forceinline__ void prepare_rows(const Arguments &, SharedMemory, u32 rows) {}
+  // When a step's operands have come. `rows` is the address of the warpgroup's first. The caller commits the products.
+  __device__ __forceinline__ void start_products(const Arguments &, Sums &sums, u32 rows, u32 weights) {
+    wgmma_fence();
+#pragma unroll
+    for (int tap = 0; tap < P.strip_taps; ++tap)
+      multiply_step(sums, rows + tap * P.first.x.dilation * P.step_bytes, weights + tap * TILE_WEIGHT_BYTES);
+  }
   // After each chunk's epilogue, in all threads. `packed` is zeros if the chunk has no result.
   __device__ __forceinline__ void note(const Arguments &, int chunk, int column, Packed packed) {}
   // After the last chunk's. `row` and `column` are those of the thread's first.

@@ -8,6 +8,7 @@ extern const Tactic hopper_prologue_tactic;
 
 // Each tile of columns repeats the maps.
 enum { MOST_COLUMNS = 1024, LARGEST_TABLE = 32 << 10, MOST_LOADED_REGISTERS = 8 };
+enum { OPERAND_REGISTERS = 16 }; // for a block of 64 rows: those being multiplied, and those in the making
 
 // The group's parts are the generic kernel and the product.
 typedef struct Prologue {
@@ -63,10 +64,18 @@ static void offer(Backend *backend, Fuser *fuser, const Group *product) {
                      ? fuser_merge(fuser, &hopper_prologue_tactic, (const Group *[]){maps, product}, 2)
                      : NULL;
   if (!group || !group->outputs.items[0].internal) return;
-  prologue.gemm.additions =
+  Gemm *gemm = &prologue.gemm;
+  // Each of a row's four threads takes whole vectors.
+  if (gemm->step_bytes < 64) {
+    gemm->step_bytes = 64;
+    gemm->steps[0] = gemm->channel_steps[0] = (int)ceil_div(p->channels, 4ll * vector);
+  }
+  gemm->packed = arena_copy(backend->arena, &(GemmPacked){.arena = backend->arena}, sizeof(GemmPacked));
+  gemm->additions =
       (GemmAdditions){.table_bytes = (int)table_bytes,
+                      .thread_bytes = gemm->step_bytes / 4,
                       .registers = shared + vector,
-                      .block_registers = prologue.gemm.step_bytes / 32 * (4 + 16 / vector * loaded),
+                      .block_registers = OPERAND_REGISTERS + gemm->step_bytes / 32 * (int)max_i64(loaded, 2),
                       .prologue_work = 2 + epilogue_map_work(&adopted.epilogue)};
   group->detail = arena_copy(backend->arena, &prologue, sizeof prologue);
   group->model = product;
@@ -91,12 +100,11 @@ static Group product_of_root(Backend *backend, const Group *group, Adopted *maps
 }
 
 // The product's smallest tiles are allowed whatever they need, which in 8 bits is often too much.
-static bool would_spill(const Backend *backend, const Group *product, const Candidate *candidate) {
+static bool would_spill(const Group *product, GemmParameters p) {
   enum { FEWEST_WORKING_REGISTERS = 24 };
   const Gemm *gemm = product->detail;
-  const Tiling t = tiling_of(&candidate->configuration);
-  GemmParameters p;
-  if (!format_is_8_bit(gemm->format) || !gemm_resources(backend, product, &t, &p)) return false;
+  const Tiling t = p.tiling;
+  if (!format_is_8_bit(gemm->format)) return false;
   const int sums = t.blocks * t.columns / (p.promotion ? 1 : 2);
   return sums + epilogue_shared_registers(product, &gemm->epilogue, p.width) + gemm->additions.registers +
              t.blocks * gemm->additions.block_registers + FEWEST_WORKING_REGISTERS >
@@ -109,7 +117,11 @@ static void configure(Backend *backend, const Group *group, Bindings *shapes, Ca
   gemm_configure(backend, &product, shapes, candidates);
   int kept = 0;
   vec_each (candidate, &candidates->list) {
-    if (!would_spill(backend, &product, candidate)) candidates->list.items[kept++] = *candidate;
+    const Tiling tiling = tiling_of(&candidate->configuration);
+    GemmParameters p;
+    ensure(gemm_resources(backend, &product, &tiling, &p));
+    // The last pair's second tile could be without a real row.
+    if (!would_spill(&product, p) && (!tiling.paired || p.full_tiles)) candidates->list.items[kept++] = *candidate;
   }
   candidates->list.count = kept;
 }
@@ -122,6 +134,7 @@ static void emit(Backend *backend, Block *block, const Group *group, const Confi
   GemmParameters p;
   ensure(gemm_resources(backend, &product, &tiling, &p));
   KernelWriter *k = gemm_begin_kernel(backend, "hopper_prologue", &product, &p);
+  wgmma_define(k, "mma_from_registers", gemm->format, tiling.columns, true, false);
   epilogue_write_in(k, "prologue", &maps.group, &maps.epilogue, vector_of(gemm));
   const DType fetched = product.inputs.items[0].at.type;
   text_printf(&k->code, "typedef %s Fetched;\n", device_type(fetched));

@@ -169,7 +169,7 @@ static void configure(Backend *backend, const Group *group, Bindings *shapes, Ca
 
 static void write_follower(KernelWriter *k, Chain *chain, const Group *part, const ChainParameters *p) {
   const Gemm *gemm = part->detail;
-  if (!chain->weights.size) chain->weights = gemm_pack_weights(gemm, p->width, CHAIN_SLAB_BYTES, true);
+  if (!chain->weights.size) chain->weights = gemm_pack_weights(gemm, p->width, CHAIN_SLAB_BYTES, 16);
   kernel_parameters(k, "hopper_chain_parameters.cuh", ChainParameters, "CHAIN", p);
   kernel_weights(k, "follower_weights", DTYPE_U8, chain->weights);
   kernel_weights(k, "follower_bias", DTYPE_F32, gemm_pack(gemm, p->width)->bias);

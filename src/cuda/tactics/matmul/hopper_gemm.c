@@ -12,20 +12,20 @@ int64_t gemm_padded_columns(const Gemm *gemm) {
   return gemm->batched ? 0 : round_up(gemm->columns.constant, COLUMN_MULTIPLE);
 }
 
-static PackedLayout layout_of(const Gemm *gemm, int width, int step_bytes, bool from_registers) {
+static PackedLayout layout_of(const Gemm *gemm, int width, int step_bytes, int thread_bytes) {
   return (PackedLayout){.step_bytes = step_bytes,
                         .step_stride = gemm_padded_columns(gemm) * step_bytes,
                         .row_stride = step_bytes,
                         .swizzled = true,
                         .width = width,
-                        .from_registers = from_registers,
+                        .thread_bytes = thread_bytes,
                         .slab_groups = gemm->slabs.groups,
                         .slab_rows = gemm->slabs.tile_columns};
 }
 
 // Each tap of each product starts a step.
-Bytes gemm_pack_weights(const Gemm *gemm, int width, int step_bytes, bool from_registers) {
-  const PackedLayout layout = layout_of(gemm, width, step_bytes, from_registers);
+Bytes gemm_pack_weights(const Gemm *gemm, int width, int step_bytes, int thread_bytes) {
+  const PackedLayout layout = layout_of(gemm, width, step_bytes, thread_bytes);
   Arena *scratch = arena_open();
   TapPlace *taps[MOST_PRODUCTS];
   int64_t depth = 0;
@@ -61,13 +61,13 @@ const GemmPacked *gemm_pack(const Gemm *gemm, int width) {
   const int size = dtype_bytes(gemm->format.storage);
   if (slabs->groups > 1 || slabs->channels * size % gemm->step_bytes)
     packed->repair = repair_prepare(packed->arena, &gemm->sum, gemm->format);
-  packed->layout = layout_of(gemm, width, gemm->step_bytes, false);
-  packed->weights = gemm_pack_weights(gemm, width, gemm->step_bytes, false);
+  packed->layout = layout_of(gemm, width, gemm->step_bytes, gemm->additions.thread_bytes);
+  packed->weights = gemm_pack_weights(gemm, width, gemm->step_bytes, gemm->additions.thread_bytes);
   return packed;
 }
 
 void gemm_note_packed(Backend *backend, const Gemm *gemm) {
-  if (gemm->sum.product_count == 1)
+  if (gemm->sum.product_count == 1 && !gemm->additions.thread_bytes)
     product_note_packed(backend, gemm->sum.products,
                         (PackedMatrix){gemm->packed->weights, gemm->format.storage, gemm->packed->layout});
 }

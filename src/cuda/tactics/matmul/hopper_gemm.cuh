@@ -216,10 +216,9 @@ DEVICE void release_stage(SharedMemory shared, u32 stage) {
 }
 
 // Leaves the last step's products in flight, and returns its stage.
-template <class Prepare>
+template <class Start>
 DEVICE u32 multiply(Sums &sums, SharedMemory shared, Position &at, int first_step, int steps, int first_row,
-                    Prepare prepare_step) {
-  constexpr int TAP_BYTES = P.first.x.dilation * P.step_bytes;
+                    Start start_step) {
   u32 previous = 0;
   pin_sums(sums);
 #pragma unroll 1
@@ -227,11 +226,7 @@ DEVICE u32 multiply(Sums &sums, SharedMemory shared, Position &at, int first_ste
     const u32 rows = shared.rows(at.stage) + first_row * P.step_bytes;
     const u32 weights = shared.weights(at.stage, first_step + step);
     barrier_wait(shared.full(at.stage), at.parity);
-    prepare_step(step, rows);
-    wgmma_fence();
-#pragma unroll
-    for (int tap = 0; tap < P.strip_taps; ++tap)
-      multiply_step(sums, rows + tap * TAP_BYTES, weights + tap * TILE_WEIGHT_BYTES);
+    start_step(step, sums, rows, weights);
     wgmma_commit();
     wgmma_wait<1>();
     if (step) release_stage(shared, previous);
@@ -247,15 +242,15 @@ DEVICE void finish_products(Sums &sums, SharedMemory shared, u32 last_stage) {
 }
 
 // While one warpgroup adds, the tensor cores work for another.
-template <class Prepare>
+template <class Start>
 DEVICE void multiply_and_promote(Sums &sums, SharedMemory shared, Position &at, int steps, int first_row,
-                                 Prepare prepare_step) {
+                                 Start start_step) {
   static_assert(!P.promotion || !T.turns, "in ping-pong, no other warpgroup would have products ready");
 #pragma unroll 1
   for (int step = 0; step < steps; step += P.promotion) {
     Sums partial = {};
     finish_products(partial, shared,
-                    multiply(partial, shared, at, step, min(P.promotion, steps - step), first_row, prepare_step));
+                    multiply(partial, shared, at, step, min(P.promotion, steps - step), first_row, start_step));
 #pragma unroll
     for (int i = 0; i < T.blocks * T.columns / 2; ++i)
       sums[i % T.blocks][i / T.blocks] += partial[i % T.blocks][i / T.blocks];
@@ -349,15 +344,15 @@ DEVICE void consume(const Arguments &args, SharedMemory shared, const Work &work
         prefetch_unit(args, work, index + (1 + P.keeping) * stride, own_row);
       }
 
-      const auto prepare_step = [&](int step, u32 rows) {
+      const auto start_step = [&](int step, Sums &into, u32 rows, u32 weights) {
         if (P.stagger && group && step == steps - P.stagger) named_barrier_sync(1 + group, 256);
-        addition.prepare_rows(args, shared, rows);
+        addition.start_products(args, into, rows, weights);
       };
       if constexpr (P.promotion) {
-        multiply_and_promote(sums, shared, at, steps, first_row, prepare_step);
+        multiply_and_promote(sums, shared, at, steps, first_row, start_step);
       } else {
         if (T.turns && index != work.first) named_barrier_sync(1 + group, 256);
-        const u32 last_stage = multiply(sums, shared, at, 0, steps, first_row, prepare_step);
+        const u32 last_stage = multiply(sums, shared, at, 0, steps, first_row, start_step);
         if (P.stagger && group + 1 < T.groups) named_barrier_arrive(2 + group, 256);
         if (T.turns && index + work.stride < work.units) named_barrier_arrive(1 + (group + 1) % T.groups, 256);
         finish_products(sums, shared, last_stage);

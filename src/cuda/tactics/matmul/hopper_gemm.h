@@ -42,6 +42,7 @@ typedef struct GemmHeads {
 typedef struct GemmAdditions {
   int table_bytes;                // of shared memory
   int registers, block_registers; // of a consumer, and more for each of its blocks of 64 rows
+  int thread_bytes;               // of a step, if the input is multiplied from registers: see PackedLayout
   double prologue_work;           // instructions for each element of the input
   double map_work, moved_bytes;   // and for each of the result
   int pool_y, pool_z;             // see GemmParameters
@@ -134,7 +135,7 @@ bool gemm_writes_rows_of(const Group *group, const Operand *operand, int column_
 
 int64_t gemm_padded_columns(const Gemm *gemm);
 // The weights, in steps of `step_bytes`. See PackedLayout for the rest.
-Bytes gemm_pack_weights(const Gemm *gemm, int width, int step_bytes, bool from_registers);
+Bytes gemm_pack_weights(const Gemm *gemm, int width, int step_bytes, int thread_bytes);
 const GemmPacked *gemm_pack(const Gemm *gemm, int width);
 // See product_note_packed.
 void gemm_note_packed(Backend *backend, const Gemm *gemm);

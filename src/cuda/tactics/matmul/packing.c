@@ -5,6 +5,7 @@
 
 // A task's weights should stay in a core's cache, and its columns should fill the cache lines of a [K, N] matrix.
 enum { TASK_ELEMENTS = 1 << 17, FEWEST_TASK_COLUMNS = 32, MOST_TASK_CHANNELS = 4096 };
+enum { CHUNK_BYTES = 16, WORD_BYTES = 4 };
 
 typedef struct Packing {
   const Product *product;
@@ -24,18 +25,22 @@ static int64_t row_of_column(const Packing *packing, int64_t column) {
   return column - within + i / 2 * 8 + within / width * 2 + i % 2;
 }
 
+static int64_t place_of_byte(const PackedLayout *layout, int64_t byte) {
+  const int own = layout->thread_bytes;
+  if (!own) return byte;
+  const int within = (int)byte & (4 * own - 1), thread = within / own, word = within % own / WORD_BYTES;
+  return byte - within + (4 * word + thread) * WORD_BYTES + byte % WORD_BYTES;
+}
+
 // Copies a run of one row, from byte `start` of K on, in the pieces that stay together.
 static void store_run(const Packing *packing, int64_t row, int64_t start, const uint8_t *run, int64_t size) {
-  enum { CHUNK_BYTES = 16, WORD_BYTES = 4 };
   const PackedLayout *layout = packing->layout;
-  const int64_t piece = layout->from_registers ? WORD_BYTES : CHUNK_BYTES;
+  const int64_t piece = layout->thread_bytes ? WORD_BYTES : CHUNK_BYTES;
   uint8_t *step = packing->bytes + start / layout->step_bytes * layout->step_stride;
   for (int64_t done = 0, byte = start % layout->step_bytes, count; done < size; done += count, byte += count) {
     if (byte == layout->step_bytes) byte = 0, step += layout->step_stride;
     count = min_i64(size - done, piece - (byte & (piece - 1)));
-    // Of 64 bytes, a thread has four neighbouring words, where the tensor cores expect it to have every fourth.
-    int64_t place = layout->from_registers ? (byte & ~60) | (byte & 12) << 2 | (byte & 48) >> 2 : byte;
-    place += row * layout->row_stride;
+    const int64_t place = row * layout->row_stride + place_of_byte(layout, byte);
     uint8_t *to = step + (layout->swizzled ? swizzled_offset(place, layout->step_bytes) : place);
     if (count == CHUNK_BYTES)
       memcpy(to, run + done, CHUNK_BYTES);

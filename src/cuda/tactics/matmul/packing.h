@@ -13,7 +13,9 @@ typedef struct PackedLayout {
   // Tensor cores leave results 2q and 2q + 1 of every 8 with the q-th thread of four. Unless this is 0, the rows are
   // ordered so that each thread gets this many neighbouring columns.
   int width;
-  bool from_registers; // K is ordered for an operand that is another product's result, as its epilogue left it
+  // Tensor cores expect each of four threads to have every fourth word of an operand in registers. Unless this is 0, K
+  // is ordered for threads that have this many neighbouring bytes, such as an epilogue's vector.
+  int thread_bytes;
   // Of a grouped convolution: this many groups share a stretch of K, with zeros beside each one's channels, and take
   // `slab_rows` rows together. Both may be 0 if there is one group.
   int64_t slab_groups, slab_rows;

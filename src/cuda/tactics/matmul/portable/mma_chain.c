@@ -126,7 +126,7 @@ static void pack(Chain *chain, const Group *parts, const MmaChainShared *shared)
                                  .step_stride = (int64_t)chain->links[i].padded_columns * SPAN_BYTES,
                                  .row_stride = SPAN_BYTES,
                                  .swizzled = true,
-                                 .from_registers = true,
+                                 .thread_bytes = 16,
                                  .width = chain->links[i].width};
     chain->weights[i] =
         tiled_pack_weights(parts[i].detail, &layout, i ? shared->bytes - shared->follower : shared->follower);
