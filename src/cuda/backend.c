@@ -140,6 +140,7 @@ Plan *cuda_compile(Module *module, const CudaOptions *options, CudaOutcome *outc
   emit_fault_report(backend);
   overwrite_dead_operands(backend);
   backend_finish(backend);
+  spread_blocks(backend);
   tune_branches(backend);
   outcome->record = record_write(backend);
   list_tactics(arena, &backend->plan->main, &(Table){.arena = arena}, outcome);

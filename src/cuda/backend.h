@@ -26,6 +26,7 @@ typedef struct KernelSource {
 enum { UPCOMING_WEIGHTS = 5 };
 typedef struct NeighbourSlots {
   int first_argument;
+  bool takes_idle_blocks; // its grid may be made larger than its work: see spread_blocks
 } NeighbourSlots;
 
 // The buffers of a part of the state that each run replaces.
@@ -105,6 +106,9 @@ static inline int64_t most_prefetched_bytes(const Backend *backend) { return bac
 
 // Tells each launch that asked about the ones round it. (neighbours.c)
 void link_neighbours(Backend *backend);
+
+// Has launches that do not fill the card put at most one block on each multiprocessor. (spread.c)
+void spread_blocks(Backend *backend);
 
 // Compiles the plan's kernels and plans its memory, after which it can run.
 void backend_finish(Backend *backend);

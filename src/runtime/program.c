@@ -73,7 +73,15 @@ static void survey_interface(Arena *arena, Program *program) {
 
 static void unload_module(void *module) { driver()->ModuleUnload(module); }
 
-static CudaFunction load_kernel(Arena *arena, const Kernel *kernel, KernelNeeds needs) {
+// A kernel that takes just too much shared memory for two of its blocks leaves the rest to the next kernel. The driver
+// would give that to L1.
+static bool leaves_half(KernelNeeds needs, const DeviceProperties *device) {
+  enum { RESERVED_BYTES = 1024 };
+  const int half = device->processor_shared_bytes / 2;
+  return needs.shared_bytes > half - RESERVED_BYTES && needs.shared_bytes <= half;
+}
+
+static CudaFunction load_kernel(Arena *arena, const Kernel *kernel, KernelNeeds needs, const DeviceProperties *device) {
   ensure(kernel->cubin.size);
   CudaModule module;
   const CudaResult result = driver()->ModuleLoadData(&module, kernel->cubin.data);
@@ -90,6 +98,7 @@ static CudaFunction load_kernel(Arena *arena, const Kernel *kernel, KernelNeeds 
   DRIVER_CALL(ModuleGetFunction, &function, module, kernel->name);
   if (needs.shared_bytes)
     DRIVER_CALL(FuncSetAttribute, function, FUNCTION_MAX_DYNAMIC_SHARED_BYTES, needs.shared_bytes);
+  if (leaves_half(needs, device)) DRIVER_CALL(FuncSetAttribute, function, FUNCTION_CARVEOUT, 100);
   if (needs.cluster > LARGEST_PORTABLE_CLUSTER) DRIVER_CALL(FuncSetAttribute, function, FUNCTION_LARGE_CLUSTERS, 1);
   cleanup_pop(&note);
   return function;
@@ -134,7 +143,7 @@ Program *program_load(Arena *arena, const Plan *plan) {
   plan_each_step(&plan->main, survey_step, &survey);
   program->functions = arena_new(owner, CudaFunction, plan->kernels.count);
   for (int i = 0; i < plan->kernels.count; ++i)
-    program->functions[i] = load_kernel(owner, &plan->kernels.items[i], survey.needs[i]);
+    program->functions[i] = load_kernel(owner, &plan->kernels.items[i], survey.needs[i], &device);
   load_weights(owner, scratch, program);
   arena_close(scratch);
   arena_keep(owner);

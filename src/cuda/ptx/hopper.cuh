@@ -61,6 +61,11 @@ DEVICE void store_remote(u32 remote_address, u32 a, u32 b, u32 c, u32 d, u32 rem
                : "memory");
 }
 
+DEVICE void pause_for(u32 cycles) {
+  const u32 start = clock();
+  while ((u32)clock() - start < cycles) __nanosleep(32);
+}
+
 // ---- The copy engine ----
 
 DEVICE void tensor_map_prefetch(const TensorMap &map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }

@@ -7,7 +7,7 @@
 
 #include "driver/state.h"
 
-enum { USUAL_SHARED_BYTES = 48 << 10, FUNCTION_CARVEOUT = 9 };
+enum { USUAL_SHARED_BYTES = 48 << 10 };
 
 struct CUmod_st {
   Handle handle;

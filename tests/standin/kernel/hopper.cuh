@@ -54,6 +54,8 @@ DEVICE void tma_load_im2col(u32 to, const TensorMap &map, u32 barrier, int c, in
   standin_tma_load(to, &map, barrier, -1, &box);
 }
 
+DEVICE void pause_for(u32) {}
+
 template <int REGISTERS> DEVICE void registers_lower() { standin_set_registers(REGISTERS, 0); }
 template <int REGISTERS> DEVICE void registers_raise() { standin_set_registers(REGISTERS, 1); }
 

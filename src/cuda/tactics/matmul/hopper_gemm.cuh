@@ -391,9 +391,20 @@ DEVICE void consume(const Arguments &args, SharedMemory shared, const Work &work
   }
 }
 
+// A block without work holds its multiprocessor until the next kernel's blocks have found their places.
+DEVICE void stand_by(const Arguments &args) {
+  constexpr u32 LAUNCH_CYCLES = 2200;
+  if (threadIdx.x) return;
+  await_predecessors();
+  release_successors();
+  prefetch_share(args);
+  pause_for(LAUNCH_CYCLES);
+}
+
 KERNEL(P.threads, T.occupancy) {
   const SharedMemory shared = {(shared_address(dynamic_shared()) + GEMM_ALIGNMENT - 1) & -(u32)GEMM_ALIGNMENT};
   const Work work = work_of_block(args);
+  if (!T.tail && work.first >= work.units) return stand_by(args);
   const int group = __shfl_sync(~0u, threadIdx.x / 128, 0);
 
   set_up(args, shared);
