@@ -121,7 +121,8 @@ def test_copies_with_a_cache_policy_get_an_encoding_that_hopper_runs(ferrule: Fe
 def test_8_bit_blocks_compile_without_spills(ferrule: Ferrule, arch: int) -> None:
     b = Builder(np.random.default_rng(0))
     y = b.round_trip(expand_and_filter(b, 24, 144, (5, 5), (np.int8, np.int8), pads=[2] * 4), 1 / 8)
-    b.add("Conv", b.add("Mul", y, squeeze(b, y, 144)), normal(b.rng, 40, 144, 1, 1))
+    y = b.add("Conv", b.add("Mul", y, squeeze(b, y, 144)), normal(b.rng, 40, 144, 1, 1))
+    b.add("Conv", y, normal(b.rng, 8, 40, 3, 3))  # so that y is stored in FP16, and watched for overflow
     log = compile_for(ferrule, b.model(np.zeros((128, 24, 28, 28), np.float32)), arch, "fp16")
     assert {"expanded_int8", "gated_codes"} <= set(re.findall(r"tactic (\w+)", log))
 

@@ -146,11 +146,12 @@ DEVICE void start_ending(const Arguments &args, Tile tile, int first_row, int fi
 }
 
 // The next columns' constants are on their way while these are finished.
-DEVICE void finish(const Arguments &args, const Ending &e, const Sums &sums, ColumnConstants (&constants)[2]) {
+DEVICE void finish(const Arguments &args, const Ending &e, const Sums &sums, ColumnConstants &even) {
+  ColumnConstants odd; // NVRTC cannot link the destructor of an array of these
 #pragma unroll
   for (int n = 0; n < T.warp_16s; ++n) {
-    if (n + 1 < T.warp_16s) load_constants(args, e.safe_column(n + 1), constants[(n + 1) % 2]);
-    const ColumnConstants &own = constants[n % 2];
+    if (n + 1 < T.warp_16s) load_constants(args, e.safe_column(n + 1), n % 2 ? even : odd);
+    const ColumnConstants &own = n % 2 ? odd : even;
 #pragma unroll
     for (int r = 0; r < OWN_ROWS; ++r) {
       f32 results[4];
@@ -181,8 +182,8 @@ KERNEL(THREADS, P.occupancy) {
 
   Ending ending;
   start_ending(args, tile, first_row, first_group, ending);
-  ColumnConstants constants[2];
-  load_constants(args, ending.safe_column(0), constants[0]);
+  ColumnConstants constants;
+  load_constants(args, ending.safe_column(0), constants);
 
   Sums sums = {};
 #pragma unroll 1
