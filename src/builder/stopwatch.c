@@ -84,7 +84,7 @@ EngineTimes stopwatch_time(void *job, Arena *arena, const Scheme *scheme, bool t
   if (attempt(time_candidate, &watch, &error)) return watch.times;
   if (error.status == FERRULE_CANCELLED || error.status == FERRULE_DEVICE_ERROR)
     fail(error.status, "%s", error.message);
-  report_log(watch.job.options->reporter, FERRULE_LOG_INFO,
-             "precision 'best' goes by estimated times, since a trial engine failed: %s", error.message);
+  report_log(watch.job.options->reporter, FERRULE_LOG_INFO, "precision 'best' could not time a trial engine: %s",
+             error.message);
   return (EngineTimes){.total = NAN};
 }

@@ -220,6 +220,7 @@ double choose_fastest(Calibrator *c, double budget, Calibration *result) {
   const char *reason = arena_printf(
       c->arena, "8 bits gain nothing: a run took %.4g us with them%s, and %.4g us in FP16",
       count_narrow(c) ? total : narrow.total, cut && count_narrow(c) ? " within the budget" : "", wide.total);
+  if (isnan(total)) reason = "the mix within the budget could not be timed";
   vec_each (site, &c->sites) {
     if (site->format != FORMAT_WIDE) site->reason = reason;
     site->format = FORMAT_WIDE;
