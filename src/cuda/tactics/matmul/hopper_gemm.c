@@ -274,7 +274,8 @@ void gemm_finish_kernel(KernelWriter *k, Block *block, const Group *group, const
       p->across > 1 ? units : size_times(t->split > 1 ? units : size_min(units, size_of(most)), cluster);
   k->launch.cluster = cluster > 1 ? cluster : 0;
   k->launch.shared_bytes = gemm_shared(*p).bytes;
-  k->neighbour_slots->takes_idle_blocks = !t->tail;
+  // Where blocks take several units, their number decides which, and resident weights depend on that.
+  k->neighbour_slots->takes_idle_blocks = !t->tail && size_proves_le(units, size_of(most));
   if (t->tail) product_write_workspace(k, most * cluster * p->rows * t->columns, most * cluster * p->threads / 32);
 
   Label *label = group_label(
