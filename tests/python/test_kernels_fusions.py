@@ -118,7 +118,7 @@ def test_squeeze_and_excite_is_one_kernel_and_a_prologue(gpu: Ferrule, rng: Rng,
         gate = n.linear(n.add("Relu", n.linear(means, channels, hidden)), hidden, channels)
         gate = n.add("Unsqueeze", n.add("HardSigmoid", gate), np.array([2, 3]))
     y = n.conv(n.add("Mul", x, n.add("Sigmoid", gate) if depthwise else gate), channels, 40)
-    kernels = n.check(gpu, [{"x": normal(rng, 3, 8, 9, 7)}], [y], "fp16")
+    kernels = n.check(gpu, [{"x": normal(rng, 3, 8, 9, 7)}], [y], "fp16", "--disable-tactics", "hopper_channel_gate")
     assert_fused(gpu, kernels, "excite: pooling")
     assert_fused(gpu, kernels, "hopper_prologue")
     assert_fused(gpu, kernels, "generic", 1)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import pytest
-from harness import Ferrule
+from harness import Ferrule, make_model
 from kernel_checks import normal
 from test_kernels_fusions import Network, Rng, assert_fused
 
@@ -50,6 +50,45 @@ def test_an_expansion_leaves_sums_for_its_gate(gpu: Ferrule, rng: Rng) -> None:
     )
 
 
+# ---- Gates in the convolution after them ----
+
+# Input, gated channels, filters, and the gate's function. Steps of K are 32, 64 and 128 bytes, the last one partly full.
+GATES: dict[str, Any] = {
+    "whole_warps": ((5, 8, 12, 4), 200, 72, "Sigmoid"),
+    "one_step": ((7, 8, 4, 4), 16, 40, "HardSigmoid"),
+    "small_images": ((23, 8, 3, 5), 24, 24, "Tanh"),
+    "one_image": ((1, 8, 13, 11), 264, 21, "Sigmoid"),
+}
+
+
+def gated_convolution(n: Network, channels: int, filters: int, function: str) -> str:
+    """The images' gates differ widely. The result has a residual."""
+    x = n.add("Relu", n.conv("x", 8, channels, (3, 3)))
+    gate = n.add(function, n.add("Add", n.conv(n.add("GlobalAveragePool", x), channels, channels), "levels"))
+    return n.add("Add", n.conv(n.add("Mul", gate, x), channels, filters), "skip")
+
+
+@pytest.mark.parametrize("case", GATES)
+def test_a_gate_joins_the_convolution_after_it(gpu: Ferrule, rng: Rng, case: str) -> None:
+    shape, channels, filters, function = GATES[case]
+    n = Network(rng)
+    y = gated_convolution(n, channels, filters, function)
+    feed = {"x": normal(rng, *shape), "levels": normal(rng, shape[0], channels, 1, 1, scale=3)}
+    feed["skip"] = normal(rng, shape[0], filters, *shape[2:])
+    gpu.environment["STANDIN_PROCESSORS"] = "2"
+    kernels = n.check(gpu, [feed], [y], "fp16", "--guard", "off", "--strict", "--disable-tactics", "hopper_prologue")
+    assert_fused(gpu, kernels, "hopper_channel_gate")
+
+
+def test_an_unbounded_gate_is_still_checked_for_overflow(gpu: Ferrule, rng: Rng) -> None:
+    n = Network(rng)
+    y = gated_convolution(n, 16, 8, "Relu")
+    feed = {"x": normal(rng, 3, 8, 4, 4), "levels": normal(rng, 3, 16, 1, 1), "skip": normal(rng, 3, 8, 4, 4)}
+    engine = gpu.build(make_model(n.nodes, feed, [y], n.constants), "--precision", "fp16", "--guard", "off")
+    large = {name: 1000 * values for name, values in feed.items()}
+    assert "(Mul)" in gpu("run", engine, *gpu.input_flags(large), status=1).stderr
+
+
 # ---- Convolutions that read patches in place ----
 
 # Precision, input, filters, taps, attributes, and the columns of a pointwise layer after it.
@@ -65,6 +104,7 @@ PATCHES: dict[str, Any] = {
 @pytest.mark.slow
 def test_a_convolution_reads_its_patch_in_place(gpu: Ferrule, rng: Rng, case: str) -> None:
     precision, shape, filters, taps, attributes, columns = PATCHES[case]
+    shape = (40 * shape[0], *shape[1:]) if gpu.device == "cuda" else shape  # a card has more multiprocessors to fill
     n = Network(rng)
     x = n.add("Relu", n.conv("x", shape[1], shape[1]))
     y = n.silu(n.conv(x, shape[1], filters, taps, **attributes))

@@ -72,6 +72,11 @@ bool is_bounded_below_for_f16(Value *value) {
   return bounds_of(value, BOUNDS_DEPTH).low >= dtype_info(DTYPE_F16)->lowest;
 }
 
+bool is_at_most_one_in_size(Value *value) {
+  const Interval bounds = bounds_of(value, BOUNDS_DEPTH);
+  return bounds.low >= -1 && bounds.high <= 1;
+}
+
 const char *kernel_overflow_fault(KernelWriter *k, Value *value, DType stored) {
   if (value->type != DTYPE_F32 || stored != DTYPE_F16 || beneath_views(value)->fits_f16) return NULL;
   if (is_bounded_below_for_f16(value) && bounds_of(value, BOUNDS_DEPTH).high <= dtype_info(stored)->highest)

@@ -10,7 +10,7 @@ extern const Tactic append_tactic, decode_attention_tactic, few_rows_tactic, qua
 extern const Tactic mma_stem_tactic, mma_chain_tactic, hopper_gated_tactic;
 extern const Tactic wide_gemm_tactic, hopper_self_attention_tactic, hopper_folded_norm_tactic;
 extern const Tactic recurrent_tactic, expanded_int8_tactic, gated_codes_tactic;
-extern const Tactic expanded_tactic, hopper_patch_tactic;
+extern const Tactic expanded_tactic, hopper_patch_tactic, hopper_channel_gate_tactic;
 
 // Best first.
 // clang-format off
@@ -38,6 +38,7 @@ static const Tactic *const tactics[] = {
     &hopper_moments_tactic,
     &hopper_row_norm_tactic,
     &hopper_prologue_tactic,
+    &hopper_channel_gate_tactic,
     &gated_codes_tactic,
     &expanded_int8_tactic,
     &hopper_pool_tactic,

@@ -43,17 +43,6 @@ static bool reads_codes(const Backend *backend, const Group *maps, const Gated *
   return fits;
 }
 
-static bool reads_gates(const Group *maps, const Value *gates) {
-  Placement at;
-  if (!group_find_operand(maps, gates, &at)) return false;
-  const Strided *walk = &at.walk;
-  bool fits = at.type == DTYPE_F16 && size_is(walk->strides[1], 1) && size_divides(walk->offset, size_of(8), NULL) &&
-              (size_is(gates->shape.dims[0], 1) || size_divides(walk->strides[0], size_of(8), NULL));
-  for (int axis = 2; axis < gates->shape.rank; ++axis)
-    fits &= size_is(gates->shape.dims[axis], 1) || size_is(walk->strides[axis], 0);
-  return fits;
-}
-
 static void offer(Backend *backend, Fuser *fuser, const Group *last) {
   Gated g = {0};
   if (!backend->target.async_copies || !pointwise_of(last, &g.layer) || g.layer.format.storage != DTYPE_F16) return;
@@ -67,7 +56,7 @@ static void offer(Backend *backend, Fuser *fuser, const Group *last) {
   for (int i = 0; i < 2; ++i) {
     g.codes = codings_find(gating->inputs[i], 1, g.codings);
     g.gates = gating->inputs[!i];
-    if (!g.codes || !reads_codes(backend, maps, &g) || !reads_gates(maps, g.gates)) continue;
+    if (!g.codes || !reads_codes(backend, maps, &g) || !is_gate_for_channels(maps, g.gates)) continue;
     Group *group = fuser_merge(fuser, &gated_codes_tactic, (const Group *[]){maps, last}, 2);
     if (!group || !group->outputs.items[0].internal) return;
     group->detail = arena_copy(backend->arena, &g, sizeof g);

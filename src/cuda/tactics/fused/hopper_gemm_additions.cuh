@@ -23,6 +23,8 @@ struct NoAddition {
 
 #if defined(PROLOGUE)
 #include "hopper_prologue.cuh"
+#elif defined(GATED_CHANNELS)
+#include "hopper_channel_gate.cuh"
 #elif defined(MOMENTS)
 #include "hopper_moments.cuh"
 #elif defined(ROW_NORM)

@@ -30,3 +30,14 @@ bool feeds_first_input(const Group *group, const Group *reader) {
     if (reader->inputs.items[i].at.buffer == output->at.buffer) return false;
   return group->outputs.count == 1 && output->value == reader->inputs.items[0].value;
 }
+
+bool is_gate_for_channels(const Group *maps, const Value *gates) {
+  Placement at;
+  if (!group_find_operand(maps, gates, &at)) return false;
+  const Strided *walk = &at.walk;
+  bool fits = at.type == DTYPE_F16 && size_is(walk->strides[1], 1) && size_divides(walk->offset, size_of(8), NULL) &&
+              (size_is(gates->shape.dims[0], 1) || size_divides(walk->strides[0], size_of(8), NULL));
+  for (int axis = 2; axis < gates->shape.rank; ++axis)
+    fits &= size_is(gates->shape.dims[axis], 1) || size_is(walk->strides[axis], 0);
+  return fits;
+}

@@ -20,3 +20,6 @@ bool pointwise_of(const Group *group, Pointwise *pointwise);
 
 // True if the group stores one value, `reader` takes that as its first input, and takes it nowhere else.
 bool feeds_first_input(const Group *group, const Group *reader);
+
+// True if a generic kernel reads the value as float16 vectors that vary only by image and by channel.
+bool is_gate_for_channels(const Group *maps, const Value *gates);
