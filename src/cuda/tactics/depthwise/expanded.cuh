@@ -53,7 +53,9 @@ DEVICE bool has_column(const Arguments &args, Tile tile, int x) {
   return (u32)(tile.span_x + x) < (u32)axis_of(args, 1).input;
 }
 
-DEVICE void copy_chunk_or_zeros(u8 *to, const Chunk *from, bool wanted) {
+// A copy of no bytes still gets an address within the input.
+DEVICE void copy_chunk_or_zeros(const Arguments &args, u8 *to, const u16 *place, bool wanted) {
+  const Chunk *from = (const Chunk *)(wanted ? place : args.input);
 #if __CUDA_ARCH__ >= 800
   async_copy<false>(shared_address(to), from, wanted ? 16 : 0);
 #else
@@ -77,7 +79,7 @@ template <int START, int END> DEVICE void fetch_lines(const Arguments &args) {
 #pragma unroll
     for (int y = START; y < END; y += LINES_AT_ONCE)
       if (y + LINES_AT_ONCE <= END || first + y < END)
-        copy_chunk_or_zeros(to + y * P.line_bytes, (const Chunk *)(from + y * axis_of(args, 0).step),
+        copy_chunk_or_zeros(args, to + y * P.line_bytes, from + y * axis_of(args, 0).step,
                             wanted && has_line(args, tile.span_y + first + y));
   }
 #if __CUDA_ARCH__ >= 800

@@ -53,10 +53,12 @@ DEVICE void fetch_patch(const Arguments &args, u32 patch, int index) {
     const u16 *from = args.input + (i64)tile.image * args.image_step + y * down.step + x * across.step + 8 * vector;
     const u32 to = patch + vector * P.plane_bytes + patch_cell(P, first, column) * PATCH_CELL_BYTES;
 #pragma unroll
-    for (int line = 0; line < P.span_y; line += LINES_AT_ONCE)
+    for (int line = 0; line < P.span_y; line += LINES_AT_ONCE) {
+      const bool inside = (u32)x < (u32)across.input && (u32)(y + line) < (u32)down.input;
       if (line + LINES_AT_ONCE <= P.span_y || first + line < P.span_y)
-        async_copy<false>(to + line * P.pitch * PATCH_CELL_BYTES, from + line * down.step,
-                          (u32)x < (u32)across.input && (u32)(y + line) < (u32)down.input ? 16 : 0);
+        async_copy<false>(to + line * P.pitch * PATCH_CELL_BYTES, inside ? from + line * down.step : args.input,
+                          inside ? 16 : 0);
+    }
   }
   async_commit();
 }
