@@ -338,13 +338,22 @@ const char *column_as_float(KernelWriter *k, DType type, const char *columns) {
   return kernel_cast(k, type, DTYPE_F32, kernel_text(k, "column_at(%s, i)", columns));
 }
 
-// x, if the map is x * sigmoid(x) in float32; else NULL.
-static Value *operand_of_silu(const Node *map) {
-  for (int i = 0; i < 2 && node_is_map(map, SCALAR_MUL) && map->outputs[0]->type == DTYPE_F32; ++i) {
-    const Node *other = map->inputs[!i]->node;
-    if (node_is_map(other, SCALAR_SIGMOID) && other->inputs[0] == map->inputs[i]) return map->inputs[i];
+// The first operand of the epilogue's map that makes `value`, if that map is `op`; else NULL.
+static Value *operand_of(const Epilogue *epilogue, const Value *value, ScalarOp op) {
+  vec_each (node, &epilogue->nodes) {
+    if (value && *node == value->node && node_is_map(*node, op)) return (*node)->inputs[0];
   }
   return NULL;
+}
+
+// Which operand is x, if the map is x * sigmoid(x) in float32, or x * sigmoid(x * y) as in two forms of GELU; else -1.
+static int self_gated_operand(const Epilogue *epilogue, const Node *map) {
+  for (int i = 0; i < 2 && node_is_map(map, SCALAR_MUL) && map->outputs[0]->type == DTYPE_F32; ++i) {
+    const Value *x = map->inputs[i], *gate = operand_of(epilogue, map->inputs[!i], SCALAR_SIGMOID);
+    if (gate == x) return i;
+    if (operand_of(epilogue, gate, SCALAR_MUL) && (gate->node->inputs[0] == x || gate->node->inputs[1] == x)) return i;
+  }
+  return -1;
 }
 
 static const char *map_of(KernelWriter *k, const Group *group, const Epilogue *epilogue, const Node *map,
@@ -354,19 +363,13 @@ static const char *map_of(KernelWriter *k, const Group *group, const Epilogue *e
   if (node_is_map(map, SCALAR_CAST) && input >= 0 && dtype_bytes(from) == 1 &&
       group->inputs.items[input].at.type == from && map->outputs[0]->type == DTYPE_F32)
     return column_as_float(k, from, holder_of(k, group, epilogue, input));
-  Value *gated = approximate ? operand_of_silu(map) : NULL;
-  if (gated) return kernel_text(k, "rough_silu(%s)", element_of(k, group, epilogue, gated));
+  const int gated = approximate ? self_gated_operand(epilogue, map) : -1;
+  if (gated >= 0)
+    return kernel_text(k, "rough_gating(%s, %s)", element_of(k, group, epilogue, map->inputs[gated]),
+                       element_of(k, group, epilogue, map->inputs[!gated]->node->inputs[0]));
   const char *operands[3];
   for (int j = 0; j < map->input_count; ++j) operands[j] = element_of(k, group, epilogue, map->inputs[j]);
   return kernel_map(k, map, operands, approximate);
-}
-
-// The first operand of the epilogue's map that makes `value`, if that map is `op`; else NULL.
-static Value *operand_of(const Epilogue *epilogue, const Value *value, ScalarOp op) {
-  vec_each (node, &epilogue->nodes) {
-    if (value && *node == value->node && node_is_map(*node, op)) return (*node)->inputs[0];
-  }
-  return NULL;
 }
 
 // One instruction rounds, clamps and packs, where an output is the cast of a float32 that was rounded and clamped to

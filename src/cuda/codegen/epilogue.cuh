@@ -84,8 +84,9 @@ template <int N> DEVICE f32 e4m3fn_as_float(const Columns<e4m3fn, N> &columns, i
   return f16_decode(widen_e4m3fn(columns.words.at[i / 4] >> i / 2 % 2 * 16) >> i % 2 * 16);
 }
 
-// One instruction of the special-function unit, where a sigmoid takes two. The error is that of GELU's approximation.
-DEVICE f32 rough_silu(f32 x) { return 0.5f * x + 0.5f * x * fast_tanh(0.5f * x); }
+// x * sigmoid(gate), with one instruction of the special-function unit where a sigmoid takes two. The error is that of
+// GELU's approximation.
+DEVICE f32 rough_gating(f32 x, f32 gate) { return 0.5f * x + 0.5f * x * fast_tanh(0.5f * gate); }
 
 // `left` is the number of columns from the first of these to the row's end. VECTOR says that the stride is 1 and the
 // address aligned, and ONCE that no other row reads the same.

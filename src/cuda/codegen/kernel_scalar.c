@@ -9,16 +9,17 @@ static const char *exact_shortcut(ScalarOp op) {
   return op == SCALAR_MAX ? "max_or_nan(a, b)" : op == SCALAR_MIN ? "min_or_nan(a, b)" : NULL;
 }
 
-// Spellings for float32 whose error is lost in a rounding to float16. GELU is a * (1 + tanh(p(a))) / 2, for an odd
-// polynomial fitted to within 3e-5 of it; its square is capped where tanh has long been flat.
+// Spellings for float32 whose error is lost in a rounding to float16. GELU is h * (1 + tanh(p(h))), where h is a / 2,
+// for an odd polynomial fitted to within 3e-5 of it. One instruction squares h, scales it, and caps it where tanh has
+// long been flat.
 static const char *approximation(ScalarOp op) {
   switch (op) {
   case SCALAR_EXP: return "fast_exp2(a * 1.44269504f)";
   case SCALAR_SIGMOID: return "fast_reciprocal(1.f + fast_exp2(a * -1.44269504f))";
   case SCALAR_TANH: return "fast_tanh(a)";
   case SCALAR_GELU:
-    return "0.5f * a + 0.5f * a * fast_tanh(a * (0.79750789f + fminf(a * a, 49.f) * (0.03700565f - fminf(a * a, 49.f) "
-           "* 0.00035152f)))";
+    return "[](f32 h) { const f32 s = __saturatef(h * h * 0.125f); "
+           "return h + h * fast_tanh(h * (1.59501578f + s * (2.3683616f - s * 0.71991296f))); }(0.5f * a)";
   default: return NULL;
   }
 }
