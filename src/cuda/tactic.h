@@ -35,6 +35,8 @@ typedef struct Operand {
   // An integer input that decides how much work there is. The tuner gives each element `in_trials`, not a random value.
   bool steers;
   int in_trials;
+  // If it is not 0, each of its bytes is this while a kernel is timed: what is usual, though untrue of the seeded data.
+  uint8_t in_timings;
 } Operand;
 
 typedef struct Tactic Tactic;
@@ -88,6 +90,8 @@ typedef struct Candidate {
   Configuration configuration;
   double microseconds; // the cost model's estimate
   double handicap; // the part of that which comes from other kernels, so that timing this one alone does not show it
+  // What it fetches from L2, if it keeps the tensor cores busy enough to reach the card's power limit; else 0.
+  double fetched_bytes;
   // It is of a kind that the cost model was not fitted to, so it is timed beside the usual number, not in their place.
   bool unfitted;
 } Candidate;

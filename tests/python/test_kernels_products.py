@@ -79,6 +79,30 @@ def test_warpgroups_end_each_of_several_tiles_one_after_another(gpu: Ferrule, rn
     assert gpu.device == "cuda" or "staggered" in kernels[0]["configuration"]
 
 
+# Each makes `y` of the biased product `p`.
+LONG_EPILOGUES = {
+    "gelu_and_residual": "g = Gelu(p)  y = Add(g, skip)",
+    "tanh_gelu": 'y = Gelu<approximate = "tanh">(p)',
+    "gated": """a = Mul(p, slope)  s = Sigmoid(a)  g = Mul(s, p)
+                q = MatMul(x, other_w)  u = Add(q, other_b)  y = Mul(g, u)""",
+}
+
+
+@pytest.mark.parametrize("epilogue", LONG_EPILOGUES)
+def test_large_tiles_with_a_bias_and_a_long_epilogue(gpu: Ferrule, rng: np.random.Generator, epilogue: str) -> None:
+    """A block takes full tiles, and ones that hang over the last row or column. The bias reaches the flat tails."""
+    rows, depth, columns = 755, 1030, 376
+    feed = {"x": normal(rng, rows, depth), "half_skip": normal(rng, rows, columns).astype(np.float16)}
+    constants = {name: normal(rng, depth, columns, scale=depth**-0.5) for name in ("w", "other_w")}
+    constants |= {"b": normal(rng, columns, scale=3), "other_b": normal(rng, columns), "slope": np.array(1.702, "f")}
+    constants["down"] = normal(rng, columns, 40, scale=columns**-0.5)
+    body = "skip = Cast<to = 1>(half_skip)  m = MatMul(x, w)  p = Add(m, b)"
+    body += f"  {LONG_EPILOGUES[epilogue]}  z = MatMul(y, down)"
+    model = make_model(list(onnx.parser.parse_graph(f"g () => () {{ {body} }}").node), feed, ["z"], constants, opset=20)
+    kernels = hopper_kernels(gpu, model, [feed], "fp16", "--guard", "off", "--disable-tactics", "hopper_chain")
+    assert gpu.device == "cuda" or (len(kernels) == 2 and "staggered" in kernels[0]["configuration"])
+
+
 def test_half_precision_inputs_are_read_where_they_lie(gpu: Ferrule, rng: np.random.Generator) -> None:
     feed = {name: normal(rng, 2, 72, 72).astype(np.float16) for name in "ab"}
     model = make_model([helper.make_node("MatMul", ["a", "b"], ["y"])], feed, ["y"])

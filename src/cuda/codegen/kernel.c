@@ -137,6 +137,7 @@ void kernel_neighbours(KernelWriter *k) {
     kernel_weights(k, kernel_text(k, "next%d", i), DTYPE_U8, (Bytes){nothing, sizeof nothing});
     kernel_int(k, kernel_text(k, "next%d_bytes", i), size_of(0));
   }
+  kernel_int(k, "next_is_large", size_of(0));
 }
 
 static int add_kernel(KernelWriter *k) {

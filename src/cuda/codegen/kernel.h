@@ -65,6 +65,7 @@ const char *kernel_tensor_map(KernelWriter *k, const char *name, const TensorMap
 // Adds arguments that are filled in once the whole plan is known. `args.next0` to `args.next4`, with `args.next0_bytes`
 // and so on, are the weights that the next steps will read, largest first, to fetch into L2 meanwhile. `args.backwards`
 // alternates, so that a kernel can start on the rows that its predecessor wrote last, which are still in L2.
+// `args.next_is_large` says that a multiprocessor has room for only one block of the next kernel.
 void kernel_neighbours(KernelWriter *k);
 
 Address placement_address(const Placement *at);

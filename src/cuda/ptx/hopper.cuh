@@ -13,11 +13,12 @@ DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" 
 // Returns once the phase of this parity is complete. A wrong byte count ends the kernel with a store to address 0, and
 // does not hang the card. A trap here would hold every warpgroup to the registers that it had before setmaxnreg.
 DEVICE void barrier_wait(u32 barrier, u32 parity) {
-  for (u32 done = 0, tries = 0; !done; ++tries) {
+  for (u32 done = 0, tries = 0;; ++tries) {
     asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
                  : "=r"(done)
                  : "r"(barrier), "r"(parity)
                  : "memory");
+    if (done) return;
     if (tries > 1u << 22) asm volatile("st.global.u32 [%0], %1;" ::"l"(0ull), "r"(tries));
   }
 }
@@ -41,6 +42,10 @@ DEVICE u32 cluster_rank() {
 
 // Every thread of the cluster that has not ended takes part.
 DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
+// Shows the others only the barriers that this thread has set up, and so does not wait for memory.
+DEVICE void cluster_arrive_with_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed;" ::: "memory");
+}
 DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 // The same place in the shared memory of another block of the cluster, for the two functions after this one.
@@ -129,6 +134,14 @@ DEVICE void tma_load_im2col(u32 to, const TensorMap &map, u32 barrier, int c, in
                :: TMA_OPERANDS, "r"(c), "r"(w), "r"(h), "r"(d), "r"(n), "h"(tap_w), "h"(tap_h), "h"(tap_d) : "memory");
 }
 // clang-format on
+
+// ---- Arithmetic ----
+
+// The larger of the low halves and of the high ones, as unsigned numbers. Two in a row become one instruction.
+DEVICE u32 max_u16x2(u32 a, u32 b) {
+  asm("max.u16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
 
 // ---- Warpgroups ----
 

@@ -8,7 +8,7 @@ static const int64_t BRIEF_OPERATIONS = 2000000000;
 
 typedef struct Successor {
   int weights[UPCOMING_WEIGHTS], count; // buffers, largest first
-  bool backwards;
+  bool backwards, large;
 } Successor;
 
 static int64_t bytes_of(const Plan *plan, int buffer) { return plan->buffers.items[buffer].bytes.constant; }
@@ -23,6 +23,10 @@ static void add_weights(const Plan *plan, Successor *next, int buffer) {
   next->count += next->count < UPCOMING_WEIGHTS;
   memmove(next->weights + place + 1, next->weights + place, (size_t)(next->count - 1 - place) * sizeof buffer);
   next->weights[place] = buffer;
+}
+
+static bool is_large(const Backend *backend, const Launch *launch) {
+  return target_blocks_that_fit(&backend->target, launch->shared_bytes) == 1;
 }
 
 static void add_launch(const Plan *plan, Successor *next, const Launch *launch, int64_t most_bytes) {
@@ -45,15 +49,17 @@ static Successor link_block(Backend *backend, Block *block, Successor next) {
     }
     const NeighbourSlots *slots = table_get_pointer(&backend->neighbour_slots, step);
     if (!slots) {
-      // Other kernels go forwards.
-      if (step->kind == STEP_LAUNCH) next.backwards = false;
-      if (step->kind == STEP_LAUNCH) add_launch(plan, &next, &step->launch, SMALL_BYTES);
+      if (step->kind != STEP_LAUNCH) continue;
+      next.backwards = false; // as other kernels go
+      next.large = is_large(backend, &step->launch);
+      add_launch(plan, &next, &step->launch, SMALL_BYTES);
       continue;
     }
-    Successor own = {.backwards = !next.backwards};
+    Successor own = {.backwards = !next.backwards, .large = is_large(backend, &step->launch)};
     add_launch(plan, &own, &step->launch, INT64_MAX);
     Argument *arguments = &step->launch.arguments.items[slots->first_argument];
     arguments[0].value = size_of(own.backwards);
+    arguments[1 + 2 * UPCOMING_WEIGHTS].value = size_of(next.large);
     const bool brief = !step->label || backend_typical(backend, step->label->operations) < BRIEF_OPERATIONS;
     for (int n = 0; n < (brief ? min_i64(next.count, 1) : next.count); ++n) {
       arguments[1 + 2 * n].address = (Address){.buffer = next.weights[n]};

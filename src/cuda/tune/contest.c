@@ -137,9 +137,13 @@ typedef struct Runner {
   double microseconds;
 } Runner;
 
+static double in_real_runs(const Runner *runner) {
+  return runner->microseconds + runner->candidate->handicap + trial_power_microseconds(runner->candidate);
+}
+
 static int compare_runners(const void *left, const void *right) {
   const Runner *a = left, *b = right;
-  const double lead = a->microseconds + a->candidate->handicap - (b->microseconds + b->candidate->handicap);
+  const double lead = in_real_runs(a) - in_real_runs(b);
   return lead < 0 ? -1 : lead > 0 ? 1 : a->entry - b->entry;
 }
 

@@ -5,6 +5,7 @@
 
 #include "cuda/codegen/compiler.h"
 #include "cuda/fuser.h"
+#include "cuda/tune/trial.h"
 
 Backend *emit_apart(const Tuner *tuner, const Group *group, const Configuration *configuration) {
   Backend *apart = backend_fork(tuner->backend, tuner->arena);
@@ -68,7 +69,8 @@ static Digest problem_key(const Tuner *tuner, Sample sample, Bindings *point) {
 
 static int compare_candidates(const void *left, const void *right) {
   const Candidate *a = left, *b = right;
-  if (a->microseconds != b->microseconds) return a->microseconds < b->microseconds ? -1 : 1;
+  const double lead = a->microseconds + trial_power_microseconds(a) - (b->microseconds + trial_power_microseconds(b));
+  if (lead != 0) return lead < 0 ? -1 : 1;
   return memcmp(&a->configuration, &b->configuration, sizeof a->configuration);
 }
 

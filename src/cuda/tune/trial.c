@@ -1,5 +1,7 @@
 #include "cuda/tune/trial.h"
 
+#include <math.h>
+
 #include "cuda/codegen/kernel.h"
 #include "cuda/codegen/wgmma.h"
 #include "ir/composites/decoding.h"
@@ -307,7 +309,17 @@ void trial_prepare(Trial *trial, Arena *arena, Bindings *shapes) {
   device_wait(trial->stream);
 }
 
+static void steer(Trial *trial, bool timing) {
+  vec_each (input, &trial->group.inputs) {
+    const int buffer = input->at.buffer;
+    if (input->in_timings && trial->addresses[buffer])
+      device_fill(trial->addresses[buffer], timing ? input->in_timings : (uint8_t)input->in_trials,
+                  buffer_bytes(trial, buffer), trial->stream);
+  }
+}
+
 bool trial_check(Trial *trial, int entry) {
+  steer(trial, false);
   vec_each (output, &trial->outputs) {
     device_fill(trial->addresses[output->actual], POISON, buffer_bytes(trial, output->actual), trial->stream);
     device_fill(trial->addresses[output->verdict] + 4, 0, 4, trial->stream);
@@ -336,6 +348,7 @@ double trial_time(Trial *trial, int entry, double estimate, int replays) {
   Arena *scratch = arena_open();
   trial->repeats = (int)min_i64(MOST_REPEATS, 2 + (int64_t)(GRAPH_MICROSECONDS / (estimate + 1)));
   trial->repeats = (int)round_up(trial->repeats, trial->executors.count);
+  steer(trial, true);
   vec_each (executor, &trial->executors) {
     bindings_set(executor_bindings(*executor), trial->phase, FIRST_ENTRY + entry);
     executor_enqueue(*executor, trial->stream, LAUNCH_DIRECTLY);
@@ -344,4 +357,12 @@ double trial_time(Trial *trial, int entry, double estimate, int replays) {
                                          trial->stream, replays, NULL);
   arena_close(scratch);
   return total / trial->repeats;
+}
+
+// At its power limit the card lowers its clock, so the energy of each fetch is time. Short kernels leave enough gaps to
+// stay below that limit. The rate is what multicast saved an H100 in long runs of matmuls and attention.
+double trial_power_microseconds(const Candidate *candidate) {
+  const double microseconds_per_byte = 1.2e-8, cool_microseconds = 10, hot_microseconds = 20;
+  const double heat = (candidate->microseconds - cool_microseconds) / (hot_microseconds - cool_microseconds);
+  return fmin(fmax(heat, 0), 1) * microseconds_per_byte * candidate->fetched_bytes;
 }

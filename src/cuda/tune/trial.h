@@ -19,3 +19,5 @@ void trial_prepare(Trial *trial, Arena *arena, Bindings *shapes);
 bool trial_check(Trial *trial, int entry);
 // Microseconds for one run, of which `estimate` is a guess.
 double trial_time(Trial *trial, int entry, double estimate, int replays);
+// What a candidate will lose in a long run, by drawing power that a trial is too short to run out of.
+double trial_power_microseconds(const Candidate *candidate);

@@ -9,9 +9,12 @@ DEVICE void barrier_arrive_expecting(u32 barrier, u32 bytes) { standin_barrier_a
 
 DEVICE u32 cluster_rank() { return standin_cluster_rank(); }
 DEVICE void cluster_arrive() { standin_cluster_arrive(); }
+DEVICE void cluster_arrive_with_barriers() { standin_cluster_arrive(); }
 DEVICE void cluster_wait() { standin_cluster_wait(); }
 DEVICE u32 cluster_address(u32 address, u32 rank) { return standin_cluster_address(address, rank); }
 DEVICE void barrier_arrive_remote(u32 remote_barrier) { standin_barrier_arrive(remote_barrier, 0, 1); }
+
+DEVICE u32 max_u16x2(u32 a, u32 b) { return max(a & 0xFFFFu, b & 0xFFFFu) | max(a & 0xFFFF0000u, b & 0xFFFF0000u); }
 
 DEVICE void store_remote(u32 remote_address, u32 a, u32 b, u32 c, u32 d, u32 remote_barrier) {
   const u32 words[] = {a, b, c, d};

@@ -45,6 +45,7 @@ typedef NoAddition Addition;
 #else
 struct FoldedNorms {
   __device__ __forceinline__ FoldedNorms(const Arguments &, Sums &, int place, int column, int chunk, bool with_bias) {}
+  __device__ __forceinline__ void settle() {}
   __device__ __forceinline__ void scale(int chunk, f32 (&results)[P.width]) const {}
   __device__ __forceinline__ void note(int chunk, Packed packed) {}
 };

@@ -35,7 +35,7 @@ struct Kept {
 
   // Hands over the operands of the unit that begins, and starts on those of the next.
   __device__ __forceinline__ void advance(const Arguments &args, const Work &work, int next,
-                                          EpilogueLoaded (&loaded)[P.ahead]) {
+                                          EpilogueLoaded (&loaded)[OWN_CHUNKS]) {
 #pragma unroll
     for (int c = 0; c < P.ahead; ++c) loaded[c] = coming[c];
     fetch(args, work, next);

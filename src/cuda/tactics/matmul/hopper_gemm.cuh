@@ -33,8 +33,7 @@
 //   waits for it before it fills the stage again, and in a pair also before it ends.
 // - delivered: with `split`, it expects the inbox's bytes from the other blocks' stores.
 // - Named barrier 1 + g: with `turns`, warpgroup g waits there until the one before has issued its last products. With
-// a
-//   `stagger`, it does so that many steps before the end of their common tile. The warpgroups then finish one after
+//   a `stagger`, it does so that many steps before the end of their common tile. The warpgroups then finish one after
 //   another, and part of each epilogue runs under the others' products.
 
 #include "hopper_tile.cuh"
@@ -42,6 +41,7 @@
 #include "hopper_gemm_units.cuh"
 
 constexpr GemmShared SHARED = gemm_shared(P);
+constexpr int RESULT_CHUNKS = CHUNKS >> P.gated;
 constexpr bool TRADES = P.batched && !P.b_dealt;
 static_assert((2 * P.stages + 1) * 8 <= GEMM_BARRIER_BYTES, "");
 static_assert(!P.b_transposed || (P.element_bytes == 2 && P.step_bytes == 128 && T.columns % (64 << T.paired) == 0),
@@ -80,7 +80,7 @@ DEVICE void set_up(const Arguments &args, SharedMemory shared) {
     fence_async_proxy();
   }
   if (CLUSTER > 1)
-    cluster_arrive(), cluster_wait();
+    cluster_arrive_with_barriers(), cluster_wait();
   else
     __syncthreads();
 }
@@ -202,6 +202,8 @@ DEVICE void produce(const Arguments &args, SharedMemory shared, const Work &work
   }
   // Issued any earlier, this holds up the loads behind it.
   prefetch_share(args);
+  // Small blocks would crowd onto the multiprocessors that are free first.
+  if (args.next_is_large) release_successors();
 
   // The other block still arrives at this one's barriers, so this one must outlast that.
   for (int s = 0; T.paired && s < P.stages; ++s, at.advance()) barrier_wait(shared.empty(at.stage), at.parity ^ 1);
@@ -258,10 +260,11 @@ DEVICE void multiply_and_promote(Sums &sums, SharedMemory shared, Position &at, 
 }
 
 DEVICE void prefetch_unit(const Arguments &args, const Work &work, int index, int own_row) {
+  if (index >= work.units) return;
   const Unit unit = unit_at(args, work, index);
 #pragma unroll
   for (int r = 0; r < THREAD_ROWS; ++r)
-    if (const int place = unit.row + own_row + chunk_row(r); index < work.units && has_result(args, place, unit.part))
+    if (const int place = unit.row + own_row + chunk_row(r); has_result(args, place, unit.part))
       prefetch_operands(args, result_row(args, place, unit.part + chunk_line(r)), unit.column, args.columns);
 }
 
@@ -288,8 +291,31 @@ DEVICE void trade_columns(f32 (&results)[P.width]) {
   }
 }
 
+// `column` is the thread's first among the packed weights'.
+DEVICE void start_from_bias(const Arguments &args, Sums &sums, int column, bool with_bias) {
+  constexpr int SECTION_CHUNKS = RESULT_CHUNKS / (P.head ? 3 : 1);
+#pragma unroll
+  for (int c = 0; c < RESULT_CHUNKS; c += SECTION_CHUNKS)
+    start_sums(sums, args.bias + column + result_column(c), with_bias, c, SECTION_CHUNKS);
+  if (P.gated) start_sums(sums, gate_bias(args) + column, with_bias, RESULT_CHUNKS, RESULT_CHUNKS);
+}
+
+// For each chunk past those `ahead`, the chunk after which its epilogue's operands are fetched. They come in a few
+// batches, into the registers that finished chunks leave, since a wait for one load is often a wait for all.
+struct LateFetches {
+  int after[OWN_CHUNKS] = {};
+
+  __device__ constexpr LateFetches() {
+    constexpr int GROWTH = sizeof(EpilogueLoaded) <= 2 * P.width ? 2 : 1;
+    for (int done = 1, next = P.ahead; next < OWN_CHUNKS; ++done) {
+      const int room = P.ahead + GROWTH * done;
+      if (done < next && room < OWN_CHUNKS) continue;
+      while (next < room && next < OWN_CHUNKS) after[next++] = done - 1;
+    }
+  }
+};
+
 DEVICE void consume(const Arguments &args, SharedMemory shared, const Work &work, int group) {
-  constexpr int RESULT_CHUNKS = CHUNKS >> P.gated, SECTION_CHUNKS = RESULT_CHUNKS / (P.head ? 3 : 1);
   const int first_row = T.turns ? 0 : group * 64 * T.blocks / LINES,
             first_chunk = T.split > 1 ? work.rank * OWN_CHUNKS : 0;
   const int own_row = first_row + threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4, within = own_column();
@@ -314,19 +340,16 @@ DEVICE void consume(const Arguments &args, SharedMemory shared, const Work &work
     const auto row_of = [&](int chunk) {
       return result_row(args, row + chunk_row(chunk), unit.part + chunk_line(chunk));
     };
-    // The epilogue's operands are fetched `ahead` chunks before they are used.
-    EpilogueLoaded loaded[P.ahead];
-    const auto fetch = [&](int c) {
+    EpilogueLoaded loaded[OWN_CHUNKS];
+    const auto fetch = [&](int c, bool whole) {
       const int chunk = first_chunk + c;
-      if (is_inside(chunk)) epilogue_load(args, row_of(chunk), column + result_column(chunk), loaded[c % P.ahead]);
+      if (c >= P.ahead) loaded[c] = {}; // or its registers would be taken from the start
+      if (whole || is_inside(chunk)) epilogue_load(args, row_of(chunk), column + result_column(chunk), loaded[c]);
     };
 
     Sums sums;
     const bool with_bias = P.has_bias && unit.first_step == 0;
-#pragma unroll
-    for (int c = 0; c < RESULT_CHUNKS; c += SECTION_CHUNKS)
-      start_sums(sums, args.bias + unit.column + within + result_column(c), with_bias, c, SECTION_CHUNKS);
-    if (P.gated) start_sums(sums, gate_bias(args) + unit.column + within, with_bias, RESULT_CHUNKS, RESULT_CHUNKS);
+    start_from_bias(args, sums, unit.column + within, with_bias);
     await_predecessors();
     addition.begin(args, unit, unit.row + first_row);
     // The watches for overflow end with this scope. If they outlasted it, they could keep every sum in its register.
@@ -338,7 +361,7 @@ DEVICE void consume(const Arguments &args, SharedMemory shared, const Work &work
       if (has_columns(first_chunk)) kept.share(args, 0, column + result_column(first_chunk), common);
       if (P.keeping) kept.advance(args, work, index + stride, loaded);
 #pragma unroll
-      for (int c = 0; !P.keeping && c < P.ahead; ++c) fetch(c);
+      for (int c = 0; !P.keeping && c < P.ahead; ++c) fetch(c, false);
       if (P.prefetch && args.rows > P.streamed_rows) {
         if (P.ahead < RESULT_CHUNKS && index == first_unit) prefetch_unit(args, work, index, own_row);
         prefetch_unit(args, work, index + (1 + P.keeping) * stride, own_row);
@@ -363,28 +386,40 @@ DEVICE void consume(const Arguments &args, SharedMemory shared, const Work &work
       if constexpr (T.split > 1) exchange(sums, shared, work.rank, own);
       if constexpr (T.tail)
         if (unit.tail >= 0 && !gather_pieces(args, work, unit.tail, sums)) break;
+      norms.settle();
+      const auto finish_chunks = [&](bool whole) __attribute__((always_inline)) {
+        constexpr LateFetches LATE;
 #pragma unroll
-      for (int c = 0; c < OWN_CHUNKS; ++c) {
-        const int chunk = first_chunk + c, place = column + result_column(chunk);
-        if (c && c % THREAD_ROWS == 0 && has_columns(chunk)) kept.share(args, c, place, common);
-        f32 results[P.width], gates[P.width];
+        for (int c = 0; c < OWN_CHUNKS; ++c) {
+          const int chunk = first_chunk + c, place = column + result_column(chunk);
+          if (c && c % THREAD_ROWS == 0 && (whole || has_columns(chunk))) kept.share(args, c, place, common);
+          f32 results[P.width], gates[P.width];
 #pragma unroll
-        for (int i = 0; i < P.width; ++i) {
-          results[i] = T.split > 1 ? own[c][i] : sum_at(sums, c, i);
-          gates[i] = sum_at(sums, c + P.gated * RESULT_CHUNKS, i);
+          for (int i = 0; i < P.width; ++i) {
+            results[i] = T.split > 1 ? own[c][i] : sum_at(sums, c, i);
+            gates[i] = sum_at(sums, c + P.gated * RESULT_CHUNKS, i);
+          }
+          if (TRADES) trade_columns(results);
+          Packed packed = {};
+          // A full tile has more rows than that. Without some branches, the assembler leaves all the stores until last.
+          if (whole ? args.rows > c / 4 : is_inside(chunk)) {
+            repair_columns(args, row_of(chunk), place, results);
+            norms.scale(c, results), norms.scale(c, gates);
+            if (P.gated) finish_gate(args, row_of(chunk), place, gates, gate_common, loaded[c]);
+            packed = epilogue_finish(args, row_of(chunk), place, results, loaded[c], common);
+            norms.note(c, packed);
+          }
+#pragma unroll
+          for (int later = P.ahead; later < OWN_CHUNKS; ++later)
+            if (LATE.after[later] == c) fetch(later, whole);
+          addition.note(args, c, place, packed);
         }
-        if (TRADES) trade_columns(results);
-        Packed packed = {};
-        if (is_inside(chunk)) {
-          repair_columns(args, row_of(chunk), place, results);
-          norms.scale(c, results), norms.scale(c, gates);
-          if (P.gated) finish_gate(args, row_of(chunk), place, gates, gate_common, loaded[c % P.ahead]);
-          packed = epilogue_finish(args, row_of(chunk), place, results, loaded[c % P.ahead], common);
-          norms.note(c, packed);
-        }
-        if (c + P.ahead < OWN_CHUNKS) fetch(c + P.ahead);
-        addition.note(args, c, place, packed);
-      }
+      };
+      if (P.long_ending && (P.full_tiles || unit.row + P.rows <= args.rows) &&
+          ((P.columns && P.columns % RESULT_COLUMNS == 0) || unit.column + RESULT_COLUMNS <= args.columns))
+        finish_chunks(true);
+      else
+        finish_chunks(false);
     }
     addition.finish(args, shared, work.rank, row, column);
     if (T.split > 1 || P.across > 1) break; // the grid has a cluster for each unit

@@ -50,10 +50,11 @@ typedef struct GemmParameters {
   int entry_registers, producer_registers, consumer_registers; // 0 where no registers change hands
   int strip_taps, strip_reach, strip_gap; // 1, 0 and 0 without strips; the reach is from the first tap to the last
   int full_tiles;                         // every row of every tile has a result
+  int long_ending;                        // it has much arithmetic, so full tiles take it four chunks at a time
   int stagger;                            // the last steps of a tile, which its warpgroups take one after another
   int band;                               // tiles across
   int width;                              // the neighbouring columns that a thread finishes at once
-  int ahead;                              // chunks whose epilogue operands are loaded early
+  int ahead;                              // chunks whose epilogue operands are loaded before the products
   int keeping;                            // see hopper_gemm_kept.cuh
   int prefetch, streamed_rows;            // with more rows than that, those operands are prefetched into L2
   int across;                             // the tiles of one row that form a cluster, for a row norm; 1 for none

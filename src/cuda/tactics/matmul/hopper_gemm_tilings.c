@@ -155,6 +155,17 @@ static bool has_full_tiles(const Gemm *gemm, const GemmParameters *p) {
          size_divides(gemm_places(gemm, p->tiling.strips), size_of((int64_t)p->rows << p->tiling.paired), NULL);
 }
 
+// Where some tiles are not full, that is a second epilogue to compile, which only a long one repays.
+static bool has_long_ending(const Group *group, const GemmParameters *p) {
+  enum { FEWEST_SUMS = 96, LEAST_MAP_WORK = 8 };
+  const Gemm *gemm = group->detail;
+  const Tiling *t = &p->tiling;
+  double work = 0;
+  for (const Gemm *half = gemm; half; half = half->gate) work += epilogue_map_work(&half->epilogue);
+  return group->anchor->op == OP_MATMUL && !p->head && t->split == 1 && t->blocks * t->columns / 2 >= FEWEST_SUMS &&
+         work >= LEAST_MAP_WORK;
+}
+
 // What the kernel's static assertions ask.
 static bool tiling_suits(const Gemm *gemm, const GemmParameters *p, int64_t steps) {
   const Tiling *t = &p->tiling;
@@ -217,6 +228,7 @@ bool gemm_resources(const Backend *backend, const Group *group, const Tiling *t,
   if (t->split > 1) p->stages = (int)min_i64(p->stages, ceil_div(steps, t->split));
   if (p->across > 1) p->stages = (int)min_i64(p->stages, max_i64(steps, 3));
   p->stagger = stagger_of(backend, group, p, steps);
+  p->long_ending = has_long_ending(group, p);
   return p->stages >= (t->split > 1 ? 2 : 3) && gemm_can_start(p, t->columns) &&
          (spare >= -WORKING_REGISTERS / 2 || held <= 32);
 }
@@ -305,12 +317,24 @@ static HopperGemmWork work_of(Backend *backend, const Group *group, const GemmPa
   return w;
 }
 
+static double fetched_bytes(const Backend *backend, const HopperGemmWork *w) {
+  const double weight_users = w->paired ? 2 : w->resident ? fmax(w->load / w->occupancy, 1) : 1;
+  return w->load * backend->target.processors * w->steps * (w->row_bytes + w->weight_bytes / weight_users);
+}
+
 static Candidate estimate(Backend *backend, const Group *group, const GemmParameters *p, Bindings *shapes) {
   const double needless_us = 10, needless_factor = 1.5, crowding_share = 0.25, crowding_free_us = 3.5,
-               pair_wait_us = 0.4, cluster_wait_us = 0.2, hot_us = 20, pair_power_share = 0.02;
+               pair_wait_us = 0.4, cluster_wait_us = 0.2, crowded_pair_wait_us = 1.2, long_us = 80;
   const Tiling *t = &p->tiling;
   const HopperGemmWork w = work_of(backend, group, p, shapes);
+  const bool is_matmul = group->anchor->op == OP_MATMUL;
   Candidate candidate = {.microseconds = hopper_gemm_microseconds(&hopper_gemm_costs, &w)};
+  // The blocks of a pair fall into step during a long matmul, and then do not wait for each other.
+  if (t->paired && is_matmul && candidate.microseconds > long_us) {
+    HopperGemmCosts in_step = hopper_gemm_costs;
+    in_step.paired_step_cycles = 0;
+    candidate.microseconds = hopper_gemm_microseconds(&in_step, &w);
+  }
   // Weights that are used once gain nothing by staying, and a last wave that is nearly full nothing by being split.
   if ((t->resident && w.load <= t->occupancy) || (t->tail && w.pieces == 1))
     candidate.microseconds = candidate.microseconds * needless_factor + needless_us;
@@ -318,14 +342,12 @@ static Candidate estimate(Backend *backend, const Group *group, const GemmParame
   const double main_us = hopper_gemm_main_cycles(&hopper_gemm_costs, &w) / hopper_gemm_costs.cycles_per_us;
   if (t->occupancy > 1 && w.load <= 1) candidate.handicap = crowding_share * fmax(main_us - crowding_free_us, 0);
   // A pair starts only when both its multiprocessors are free, so pairing does not pay in every matmul.
-  if (t->paired) candidate.handicap = pair_wait_us;
-  // Long matmuls run at the card's power limit, which a trial is too short to reach. There the fetches saved are time.
-  // Three warpgroups in each block wait longer for one another, which only a far longer kernel repays.
-  if (t->paired && group->anchor->op == OP_MATMUL && candidate.microseconds > (t->groups > 2 ? 10 : 1) * hot_us)
-    candidate.handicap = -pair_power_share * candidate.microseconds;
-  // So does a larger cluster, which waits longer behind another kernel than behind a copy of itself.
+  // Three warpgroups in each block also wait for one another.
+  if (t->paired) candidate.handicap = t->groups > 2 && is_matmul ? crowded_pair_wait_us : pair_wait_us;
+  // A larger cluster, too, waits longer behind another kernel than behind a copy of itself.
   if (t->split > 2) candidate.handicap += cluster_wait_us;
   candidate.microseconds += candidate.handicap;
+  if (is_matmul) candidate.fetched_bytes = fetched_bytes(backend, &w);
   memcpy(candidate.configuration.knobs, t, sizeof *t);
   if (tactic_logs_costs(backend))
     tactic_log_cost(backend, group, "hopper_gemm", gemm_describe(backend->arena, group->detail, p), &w, sizeof w);

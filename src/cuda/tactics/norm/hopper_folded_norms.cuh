@@ -18,20 +18,13 @@ static_assert(!P.transposed && !P.batched && !P.slab_columns && !P.promotion && 
 static_assert(!OUTPUT_SLOT_COLUMNS || (OUTPUT_SLOT_COLUMNS == OWN_COLUMNS && P.columns % (4 * P.width) == 0),
               "a block fills one slot, with whole chunks");
 
-// The thread's share of the squares of a row of the input.
-DEVICE f32 own_squares(const Arguments &args, int place) {
-  const int row = has_result(args, place, 0) ? result_row(args, place, 0) : 0;
-  f32 sum = 0;
-#pragma unroll
-  for (int i = 0; i < INPUT_SLOTS; i += 4)
-    if (const int slot = i + threadIdx.x % 4; slot < INPUT_SLOTS)
-      sum += input_squares(args)[(i64)slot * args.slot_rows + row];
-  return sum;
-}
+// The slots of a row of the input that a thread adds. Without a bias, a few can stay in registers while the products
+// run, so that those need not wait for them.
+constexpr int OWN_SLOTS = (INPUT_SLOTS + 3) / 4;
+constexpr bool SETTLES_LATE = !P.has_bias && OWN_SLOTS * THREAD_ROWS <= 16;
 
 DEVICE void start_from_scaled_bias(const Arguments &args, Sums &sums, int column, const f32 (&spreads)[THREAD_ROWS],
                                    bool with_bias) {
-  constexpr int RESULT_CHUNKS = CHUNKS >> P.gated;
 #pragma unroll
   for (int c = 0; c < CHUNKS; c += THREAD_ROWS) {
     const f32 *biases = c < RESULT_CHUNKS ? args.bias : gate_bias(args);
@@ -47,27 +40,51 @@ DEVICE void start_from_scaled_bias(const Arguments &args, Sums &sums, int column
 struct FoldedNorms {
   const Arguments &args;
   int first_place, slot; // of what the block finishes
+  bool second_row;       // the first chunk is in it
   bool finished = false; // false in those pieces of a split tile that leave the epilogue to another
-  f32 scales[THREAD_ROWS], squares[OWN_ROWS] = {};
+  f32 slots[THREAD_ROWS][OWN_SLOTS ? OWN_SLOTS : 1], scales[THREAD_ROWS], squares[OWN_ROWS] = {};
 
   // `place` and `column` are those of the thread's first chunk in the tile.
   __device__ __forceinline__ FoldedNorms(const Arguments &args, Sums &sums, int place, int column, int first_chunk,
                                          bool with_bias)
       : args(args), first_place(place + chunk_row(first_chunk)),
-        slot((column + chunk_column(first_chunk)) / OWN_COLUMNS) {
+        slot((column + chunk_column(first_chunk)) / OWN_COLUMNS), second_row(first_chunk % 2) {
     if constexpr (INPUT_SLOTS > 0) {
-      f32 shares[THREAD_ROWS], spreads[THREAD_ROWS];
 #pragma unroll
-      for (int r = 0; r < THREAD_ROWS; ++r) shares[r] = own_squares(args, place + chunk_row(r));
-#pragma unroll
-      for (int r = 0; r < THREAD_ROWS; ++r) {
-        const f32 mean_square = team_sum<4>(shares[r]) * (1.f / INPUT_COLUMNS) + EPSILON;
-        scales[r] = rsqrtf(mean_square);
-        spreads[r] = mean_square * scales[r];
-      }
+      for (int r = 0; r < THREAD_ROWS; ++r) fetch_slots(r, place + chunk_row(r));
+      f32 spreads[THREAD_ROWS];
+      if (!SETTLES_LATE) add_slots(spreads);
       if (P.has_bias) start_from_scaled_bias(args, sums, column, spreads, with_bias);
-      if (OWN_ROWS == 1 && first_chunk % 2) scales[0] = scales[1];
     }
+  }
+
+  __device__ __forceinline__ void fetch_slots(int r, int place) {
+    const int row = has_result(args, place, 0) ? result_row(args, place, 0) : 0;
+#pragma unroll
+    for (int i = 0; i < OWN_SLOTS; ++i) {
+      const int own = 4 * i + threadIdx.x % 4;
+      slots[r][i] = own < INPUT_SLOTS ? input_squares(args)[(i64)own * args.slot_rows + row] : 0.f;
+    }
+  }
+
+  // Sets the scales, and gives their reciprocals.
+  __device__ __forceinline__ void add_slots(f32 (&spreads)[THREAD_ROWS]) {
+#pragma unroll
+    for (int r = 0; r < THREAD_ROWS; ++r) {
+      f32 sum = slots[r][0];
+#pragma unroll
+      for (int i = 1; i < OWN_SLOTS; ++i) sum += slots[r][i];
+      const f32 mean_square = team_sum<4>(sum) * (1.f / max(INPUT_COLUMNS, 1)) + EPSILON;
+      scales[r] = rsqrtf(mean_square);
+      spreads[r] = mean_square * scales[r];
+    }
+    if (OWN_ROWS == 1 && second_row) scales[0] = scales[1];
+  }
+
+  // After the products.
+  __device__ __forceinline__ void settle() {
+    f32 spreads[THREAD_ROWS];
+    if (INPUT_SLOTS && SETTLES_LATE) add_slots(spreads);
   }
 
   // Chunks are counted from the block's first.
