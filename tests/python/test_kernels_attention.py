@@ -115,6 +115,32 @@ def test_one_engine_serves_a_range_of_lengths(gpu: Ferrule, rng: np.random.Gener
     attention_kernels(gpu, kind, model, feeds, *flags)
 
 
+@pytest.mark.parametrize(
+    ("depth", "precision"), [(24, "fp16"), pytest.param(136, "bf16", marks=pytest.mark.slow)], ids=["narrow", "wide"]
+)
+def test_blocks_share_the_keys_of_a_last_wave(
+    gpu: Ferrule, rng: np.random.Generator, depth: int, precision: str
+) -> None:
+    """Some scores leap above those before them: a little, past float16's range as weights, or past float32's."""
+
+    def feed(queries: int, keys: int) -> dict[str, Any]:
+        q, k = (rng.integers(-1, 2, (1, 1, n, depth)).astype(np.float32) for n in (queries, keys))
+        q[..., 0] = np.arange(queries) // 20 % 3 - 1
+        k[0, 0, np.array([2, 3, 5, 6, 9]) * keys // 10, 0] = 24, -64, 72, 1024, -8192
+        return {"q": q, "k": k, "v": normal(rng, 1, 1, keys, depth)}
+
+    feeds = [feed(270, 9001), feed(1, 1), feed(1100, 700)]
+    shapes: Any = {"q": [1, 1, "l", depth], "k": [1, 1, "s", depth], "v": [1, 1, "s", depth]}
+    nodes = [helper.make_node("Attention", ["q", "k", "v"], ["y"], scale=0.25)]
+    model = make_model(nodes, feeds[0], ["y"], opset=23, shapes=shapes)
+    points = {"min": (1, 1), "opt": (270, 90001), "max": (4096, 1 << 20)}
+    flags = [f"--{point}-shape=q=1x1x{n}x{depth},k=1x1x{s}x{depth}" for point, (n, s) in points.items()]
+    report = attention_kernels(
+        gpu, ("hopper_attention", 90, precision), model, feeds, "--level=0", "--guard=off", *flags
+    )
+    assert any("last wave split" in kernel["configuration"] for kernel in report["kernels"])
+
+
 def test_projections_do_not_outlive_the_values_that_are_outputs(gpu: Ferrule, rng: np.random.Generator) -> None:
     layers, most_rows, feed = 6, 1 << 17, {"x0": normal(rng, 5, 32)}
     nodes = []

@@ -58,6 +58,8 @@ void attention_claim(Backend *backend, Node *anchor, Group *const *owners, Group
   attention->blocks = add_input(backend, group, (Operand){.value = o.blocks, .steers = true});
   attention->first_leaf = group->inputs.count;
   if (o.mask) mask_claim(backend, group, owners);
+  // Nearly all the blocks of padding are clear or hidden, whereas a seeded mask has no such block.
+  if (o.blocks && mask_is_padding(group)) group->inputs.items[attention->blocks].in_timings = BLOCK_CLEAR;
   attention->end_leaf = group->inputs.count;
   epilogue_claim(backend, group, owners, anchor->outputs[0], 3, &attention->epilogue);
   // What reads the result usually wants the heads of a query side by side.

@@ -89,6 +89,14 @@ DEVICE ColumnBits columns_before(int key) {
 DEVICE void hide_outside(f32 (&scores)[SCORES], Band band, int warp_query, int key) {
   constexpr bool HAS_START = A.windowed || A.has_lengths;
   if (key + A.keys <= band.end(warp_query) && (!HAS_START || key >= band.first(warp_query + 15))) return;
+  // Only one block can then reach past the keys, and the compiler may know which of its columns do.
+  if (!A.causal && !HAS_START && A.key_alignment == A.keys) {
+    const int left = (u32)band.keys % A.keys;
+#pragma unroll
+    for (int i = 0; i < SCORES; ++i)
+      if (i / 4 * 8 + i % 2 + int(threadIdx.x % 4) * 2 >= left) scores[i] = float_infinity(1);
+    return;
+  }
   const int own_key = key + threadIdx.x % 4 * 2;
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
@@ -111,15 +119,6 @@ struct Row {
   __device__ f32 base() const { return reference == float_infinity(1) ? 0.f : reference; }
 };
 
-struct Weighing {
-  // A reference moves only when a score exceeds it by this much, which is seldom after the first block. Weights then
-  // reach exp(slack). At 0, each block looks for its highest scores.
-  f32 slack;
-  bool integer_test; // scores are compared with that limit as integers, three at a time
-  int polynomial;    // of every 8 exponentials, those that the FMA units compute while the special ones do the rest
-  bool totals;       // false if the product with the values adds up the weights too
-};
-
 // Beyond this, the reference is subtracted from the scores on its own, since its product with LOG2_E would be rounded
 // by too much, or overflow. Masks bring scores near the type's limit.
 constexpr f32 LARGEST_PLAIN_REFERENCE = 1024.f;
@@ -131,79 +130,49 @@ DEVICE f32 highest_score(const f32 (&scores)[SCORES], int r) {
   return fmaxf(highest[0], highest[1]);
 }
 
-// False only if none of the thread's scores in the row is above the limit. Floats that are not negative are in the
-// order of their bits.
-template <bool AS_INTEGERS> DEVICE bool may_exceed(const f32 (&scores)[SCORES], int r, f32 limit) {
-  if (!AS_INTEGERS) return highest_score(scores, r) > limit;
-  i32 highest[2] = {}; // two chains, since each step waits for the one before
-#pragma unroll
-  for (int n = 0; n < SCORES / 2; n += 2)
-    highest[n / 2 % 2] = max(max(highest[n / 2 % 2], (i32)bits_of_float(scores[element_at(r, n)])),
-                             (i32)bits_of_float(scores[element_at(r, n + 1)]));
-  return (highest[0] > (i32)bits_of_float(limit)) | (highest[1] > (i32)bits_of_float(limit));
-}
+// What weights that were taken against `reference` must be multiplied by, to be against the row's.
+DEVICE f32 fade_to(Row row, f32 reference) { return fast_exp2((reference - row.base()) * LOG2_E); }
 
-// 2^x for x below 128, within 1e-4: the whole part goes to the exponent field, and a cubic gives the rest.
-DEVICE f32 polynomial_exp2(f32 x) {
-  constexpr f32 SHIFT = 0x1.8p23f + 127;
-  x = max_or_nan(x, -127.f);
-  const f32 whole = __fadd_rn(x, SHIFT), part = x - __fadd_rn(whole, -SHIFT);
-  return float_of_bits(bits_of_float(whole) << 23) *
-         fmaf(fmaf(fmaf(0.05500896f, part, 0.24221137f), part, 0.69328297f), part, 1.f);
-}
-
-DEVICE f32 move_reference(Row &row, f32 highest, f32 slack) {
-  highest = fmaxf(highest, __shfl_xor_sync(~0u, highest, 1));
-  highest = fmaxf(highest, __shfl_xor_sync(~0u, highest, 2));
+// Returns the fade, which the total has taken already.
+DEVICE f32 raise_reference(Row &row, f32 highest) {
   const f32 before = row.reference;
-  if (highest > before + slack) row.reference = highest;
-  const f32 fade = fast_exp2((before - row.base()) * LOG2_E);
+  row.reference = fmaxf(before, highest);
+  const f32 fade = fade_to(row, before);
   row.total *= fade;
   return fade;
 }
 
-// Turns scores, which are still to be multiplied by `factor`, into weights. Returns false, in all the warp's lanes, if
-// the references stayed; otherwise the sums must fade.
-template <const Weighing &HOW> DEVICE bool weigh(f32 (&scores)[SCORES], f32 factor, Row (&rows)[2], f32 (&fades)[2]) {
-  bool moves = HOW.slack == 0;
+// Turns scores, which are still to be multiplied by `factor`, into weights. The sums must then fade. Without `TOTALS`,
+// the product with the values adds up the weights too.
+template <bool TOTALS = true> DEVICE void weigh(f32 (&scores)[SCORES], f32 factor, Row (&rows)[2], f32 (&fades)[2]) {
   f32 slopes[2], offsets[2];
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
-    slopes[r] = factor * LOG2_E, offsets[r] = rows[r].reference * LOG2_E;
-    if (HOW.slack == 0) continue;
-    const f32 limit = (rows[r].reference + HOW.slack) * fast_reciprocal(factor);
-    moves |= may_exceed<HOW.integer_test>(scores, r, limit) | !(fabsf(rows[r].reference) <= LARGEST_PLAIN_REFERENCE);
+    f32 highest = highest_score(scores, r) * factor;
+    highest = fmaxf(highest, __shfl_xor_sync(~0u, highest, 1));
+    fades[r] = raise_reference(rows[r], fmaxf(highest, __shfl_xor_sync(~0u, highest, 2)));
+    slopes[r] = factor * LOG2_E, offsets[r] = rows[r].base() * LOG2_E;
   }
-  if (HOW.slack != 0) moves = __any_sync(~0u, moves);
-  if (moves) {
+  if (__any_sync(~0u, fmaxf(fabsf(rows[0].base()), fabsf(rows[1].base())) > LARGEST_PLAIN_REFERENCE)) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      fades[r] = move_reference(rows[r], highest_score(scores, r) * factor, HOW.slack);
-      offsets[r] = rows[r].base() * LOG2_E;
-    }
-    if (__any_sync(~0u, fmaxf(fabsf(rows[0].base()), fabsf(rows[1].base())) > LARGEST_PLAIN_REFERENCE)) {
+      const bool large = fabsf(rows[r].base()) > LARGEST_PLAIN_REFERENCE;
+      const f32 early_factor = large ? factor : 1.f, early_base = large ? rows[r].base() : 0.f;
 #pragma unroll
-      for (int r = 0; r < 2; ++r) {
-        const bool large = fabsf(rows[r].base()) > LARGEST_PLAIN_REFERENCE;
-        const f32 early_factor = large ? factor : 1.f, early_base = large ? rows[r].base() : 0.f;
-#pragma unroll
-        for (int n = 0; n < SCORES / 2; ++n)
-          scores[element_at(r, n)] = __fmul_rn(scores[element_at(r, n)], early_factor) - early_base;
-        if (large) slopes[r] = LOG2_E, offsets[r] = 0.f;
-      }
+      for (int n = 0; n < SCORES / 2; ++n)
+        scores[element_at(r, n)] = __fmul_rn(scores[element_at(r, n)], early_factor) - early_base;
+      if (large) slopes[r] = LOG2_E, offsets[r] = 0.f;
     }
   }
   f32 totals[2][2] = {{rows[0].total}, {rows[1].total}};
 #pragma unroll
   for (int i = 0; i < SCORES; ++i) {
-    const f32 exponent = fmaf(scores[i], slopes[i / 2 % 2], -offsets[i / 2 % 2]);
-    scores[i] = i * HOW.polynomial % 8 < HOW.polynomial ? polynomial_exp2(exponent) : fast_exp2(exponent);
+    scores[i] = fast_exp2(fmaf(scores[i], slopes[i / 2 % 2], -offsets[i / 2 % 2]));
     f32 &total = totals[i / 2 % 2][i % 2];
     total = i < 4 && i % 2 ? scores[i] : total + scores[i];
   }
 #pragma unroll
-  for (int r = 0; HOW.totals && r < 2; ++r) rows[r].total = totals[r][0] + totals[r][1];
-  return moves;
+  for (int r = 0; TOTALS && r < 2; ++r) rows[r].total = totals[r][0] + totals[r][1];
 }
 
 DEVICE void pack_weights(u32 (&packed)[SCORES / 2], const f32 (&weights)[SCORES]) {

@@ -1,6 +1,7 @@
 // The tactic for attention in half floats on Hopper, with scores in FP8 where the queries and keys are. Its two kernels
 // are hopper_attention.cuh, for few keys, and hopper_pipeline.cuh.
 #include "cuda/tactics/attention/hopper_blockings.h"
+#include "cuda/tactics/matmul/product.h"
 
 static bool wants(Backend *backend, Node *node) {
   (void)backend;
@@ -58,16 +59,19 @@ static void launch_pipeline(KernelWriter *k, const Group *group, const HopperTil
              runs = size_ceil_div(items, size_of(p->run));
   attention_count(k, "items", items);
   text_printf(&k->code, "#include \"hopper_pipeline.cuh\"\n");
-  const Size clusters =
-      persistent ? size_min(runs, size_of(max_i64(k->backend->target.processors / cluster, 1))) : runs;
+  const int64_t most = hopper_attention_most_clusters(k->backend, p);
+  const Size clusters = persistent ? size_min(size_times(runs, p->tail ? most : 1), size_of(most)) : runs;
+  // A block has at most two pieces. For each, a thread leaves its sums, and its two rows' references and totals.
+  const int64_t threads = most * cluster * 128 * p->groups;
+  if (p->tail) product_write_workspace(k, 2 * threads * (hopper_attention_sums(t->a, *p) + 4), threads / 32);
   k->launch.grid[0] = size_times(clusters, cluster);
   k->launch.cluster = p->paired ? cluster : 0;
   k->launch.threads = 128 * (p->groups + 1);
   k->least_registers = t->entry_registers;
   text_printf(description, " %d queries by %d keys, %d stages, pipelined%s%s%s", 64 * p->groups, t->a.keys, p->stages,
               persistent ? ", persistent" : "", p->ping_pong ? ", ping-pong" : "", p->paired ? ", paired" : "");
+  if (p->tail) text_printf(description, ", last wave split");
   if (p->ones) text_printf(description, ", totals on tensor cores");
-  if (p->polynomial) text_printf(description, ", %d in 8 exponentials by polynomial", p->polynomial);
   if (t->a.columns < t->a.width) text_printf(description, ", %d columns", t->a.columns);
 }
 

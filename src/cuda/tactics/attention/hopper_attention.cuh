@@ -8,7 +8,6 @@
 // `free` barrier of its keys. Where all the keys fit the ring, a block may go on to further tiles of queries instead.
 #include "hopper_tiles.cuh"
 
-constexpr Weighing WEIGHING = {0.f, false, 0, true};
 static_assert(P.tiles == 1 || !(A.causal || A.windowed), "a block's tiles share their keys");
 
 DEVICE void load_stage(const Arguments &args, SharedLayout shared, Tile tile, KeyRange range, u32 block) {
@@ -47,7 +46,7 @@ DEVICE void attend(const Arguments &args, SharedLayout shared, Tile tile, Band b
       if (A.masked) mask.apply(scores, factor);
       hide_outside(scores, band, warp_query, key);
       f32 fades[2];
-      weigh<WEIGHING>(scores, A.masked ? 1.f : factor, rows, fades);
+      weigh(scores, A.masked ? 1.f : factor, rows, fades);
       if (block) fade_sums(sums, fades);
     }
     u32 weights[SCORES / 2];

@@ -16,14 +16,21 @@ typedef struct HopperAttention {
   int early_release; // the next kernel may start as soon as this one has
 
   // ---- hopper_pipeline.cuh alone ----
-  int run;                                    // consecutive tiles that a block takes before it strides on
-  int paired;                                 // two blocks of a cluster each fetch half of the keys and values for both
-  int ping_pong;                              // the warpgroups issue their products in strict turns
-  int lazy, integer_test, polynomial;         // see Weighing in attention.cuh
-  int overlaps;                               // a warpgroup computes its exponentials while its own second product runs
-  int ones;                                   // the values have 8 more columns, of ones, which add up the weights
+  int run;       // consecutive tiles that a block takes before it strides on
+  int paired;    // two blocks of a cluster each fetch half of the keys and values for both
+  int tail;      // the blocks, or pairs, if they share the tiles of a last, partial wave; else 0
+  int ping_pong; // the warpgroups issue their products in strict turns
+  int lazy;      // see hopper_lazy_weights.cuh
+  int ones;      // the values have 8 more columns, of ones, which add up the weights
   int producer_registers, consumer_registers; // after setmaxnreg, or 0 without it
 } HopperAttention;
+
+enum { ATTENTION_FEWEST_SHARED_STEPS = 4 }; // of a block's share of a `tail`
+
+// Of a thread. The ones are the first 8 columns of a second slab.
+HOST_AND_KERNEL int hopper_attention_sums(AttentionParameters a, HopperAttention p) {
+  return p.ones ? p.row_bytes / 4 + 4 : a.columns / 2;
+}
 
 // Offsets from a base that is a multiple of 1024, and sizes, in bytes.
 typedef struct HopperAttentionShared {

@@ -43,6 +43,10 @@ static void fit_short_kernel(const Backend *backend, const Group *group, HopperB
   t->fits = registers <= MOST_THREAD_REGISTERS && t->p.occupancy > 0;
 }
 
+int hopper_attention_most_clusters(const Backend *backend, const HopperAttention *p) {
+  return (int)max_i64(backend->target.processors / (1 + p->paired), 1);
+}
+
 static void fit_pipeline(const Backend *backend, HopperBlocking b, HopperTiling *t) {
   enum { SPARE_REGISTERS = 28 };
   // By the number of warpgroups that multiply. One of them has all the registers that it can use anyway.
@@ -53,8 +57,8 @@ static void fit_pipeline(const Backend *backend, HopperBlocking b, HopperTiling 
   t->p.producer_registers = budgets[b.groups].producer;
   t->p.consumer_registers = budgets[b.groups].consumer;
   t->p.run = b.tiles;
-  const int sums = t->p.ones ? b.row_bytes / 4 + 4 : t->a.columns / 2;
-  if (b.keys / 2 + b.keys / 4 + sums + SPARE_REGISTERS >
+  t->p.tail = b.options & HOPPER_TAIL ? hopper_attention_most_clusters(backend, &t->p) : 0;
+  if (b.keys / 2 + b.keys / 4 + hopper_attention_sums(t->a, t->p) + SPARE_REGISTERS >
       (b.groups > 1 ? t->p.consumer_registers : MOST_THREAD_REGISTERS))
     return;
   // A second tile of queries is worth more than a third stage.
@@ -75,9 +79,6 @@ HopperTiling hopper_attention_tiling(const Backend *backend, const Group *group,
                           .paired = !!(b.options & HOPPER_PAIRED),
                           .ping_pong = !!(b.options & HOPPER_PING_PONG),
                           .lazy = !!(b.options & HOPPER_LAZY),
-                          .integer_test = !!(b.options & HOPPER_INTEGER_TEST),
-                          .overlaps = !!(b.options & HOPPER_OVERLAPS),
-                          .polynomial = b.polynomial,
                           .ones = !!(b.options & HOPPER_ONES)}};
   if (b.options & HOPPER_PIPELINED)
     fit_pipeline(backend, b, &t);
@@ -94,10 +95,15 @@ typedef struct Problem {
   Backend *backend;
   const Group *group;
   AttentionExtents extents;
+  bool has_few_keys; // for each tile of queries, in a head that both kernels take
 } Problem;
 
 static bool is_small(const Problem *problem) {
   return problem->extents.heads * problem->extents.queries <= 128ll * problem->backend->target.processors;
+}
+
+static int64_t tile_count(const Problem *problem, const HopperTiling *t, int queries) {
+  return problem->extents.heads * ceil_div(problem->extents.queries, queries) * ceil_div(t->a.width, t->a.columns);
 }
 
 static double mask_cycles(const Problem *problem, const HopperTiling *t) {
@@ -127,41 +133,70 @@ static double short_kernel_microseconds(const Problem *problem, const HopperTili
                             : -early_release);
 }
 
-static double pipeline_microseconds(const Problem *problem, const HopperTiling *t) {
-  const double start = 4000, per_tile = 500, per_turn = 100, softmax_per_key = 5, loaded_bytes_per_cycle = 40;
+static double step_cycles(const Problem *problem, const HopperTiling *t) {
+  const double per_turn = 100, per_step = 350, softmax_per_key = 5, crowding = 0.6, loaded_bytes_per_cycle = 40;
   const HopperAttention *p = &t->p;
-  const int cluster = 1 + p->paired, queries = 64 * p->groups * cluster;
-  const int64_t tiles =
-      problem->extents.heads * ceil_div(problem->extents.queries, queries) * ceil_div(t->a.width, t->a.columns);
-  const double rounds =
-      (double)(ceil_div(ceil_div(tiles, p->run), problem->backend->target.processors / cluster) * p->run);
   const double products =
       t->a.keys * (double)(round_up((int64_t)t->a.depth * p->key_element_bytes, 32) + 2ll * t->a.columns) / 64;
   const double softmax = t->a.keys * softmax_per_key + mask_cycles(problem, t);
-  const double loads = (t->shared.key_bytes + t->shared.value_bytes) / (cluster * loaded_bytes_per_cycle);
-  const double step =
-      fmax(fmax(p->groups * hypot(products, softmax), products + softmax), loads) + p->groups * per_turn;
-  const double cycles = start + rounds * (per_tile + attention_steps(&problem->extents, &t->a, queries) * step);
+  const double loads = (t->shared.key_bytes + t->shared.value_bytes) / ((1 + p->paired) * loaded_bytes_per_cycle);
+  if (problem->has_few_keys)
+    return fmax(fmax(p->groups * hypot(products, softmax), products + softmax), loads) + p->groups * per_turn;
+  // A warpgroup does one thing after another, and each of the others slows its softmax.
+  const double alone = per_step + products + softmax * (1 + crowding * (p->groups - 1)) + per_turn;
+  return fmax(fmax(alone, p->groups * (products + per_turn)), loads);
+}
+
+static double pipeline_microseconds(const Problem *problem, const HopperTiling *t) {
+  const double start = 4000, per_tile = 500, per_tail = 10000;
+  const HopperAttention *p = &t->p;
+  const int queries = 64 * p->groups * (1 + p->paired), clusters = hopper_attention_most_clusters(problem->backend, p);
+  const int64_t tiles = tile_count(problem, t, queries);
+  const double steps = attention_steps(&problem->extents, &t->a, queries);
+  const double rounds = p->tail ? fmax((double)tiles / clusters, ATTENTION_FEWEST_SHARED_STEPS / steps)
+                                : (double)(ceil_div(ceil_div(tiles, p->run), clusters) * p->run);
+  const double cycles = start + (p->tail ? per_tail : 0) + rounds * (per_tile + steps * step_cycles(problem, t));
   return LAUNCH_MICROSECONDS + cycles / CYCLES_PER_MICROSECOND;
+}
+
+// Of keys and values.
+static double fetched_bytes(const Problem *problem, const HopperTiling *t) {
+  const int queries = 64 * t->p.groups * (int)max_i64(t->p.tiles, 1 + t->p.paired);
+  return (double)tile_count(problem, t, queries) * attention_steps(&problem->extents, &t->a, queries) *
+         (t->shared.key_bytes + t->shared.value_bytes);
 }
 
 // ---- The list ----
 
-// What a trial does not show. Its seeded mask has no block that the pipeline could skip or leave unmasked, whereas
-// nearly all those of padding are such. And it is too short to reach the card's power limit, at which a pair gains.
-static double handicap_share(const Problem *problem, const HopperTiling *t, bool pipelined, double microseconds) {
-  const double any_mask = 0.2, padding = 0.6, hot_microseconds = 100, pair_power = -0.03;
-  if (pipelined) return t->p.paired && microseconds > hot_microseconds ? pair_power : 0;
-  return !t->a.summarised ? 0 : mask_is_padding(problem->group) && !is_small(problem) ? padding : any_mask;
+// The pipeline skips some of a summarised mask's blocks, and the other kernel does not. A trial shows that for padding.
+static Candidate short_kernel_candidate(const Problem *problem, const HopperTiling *t) {
+  const double any_mask = 0.2, much_padding = 0.6, alone = short_kernel_microseconds(problem, t);
+  if (!t->a.summarised) return (Candidate){.microseconds = alone};
+  const bool padding = mask_is_padding(problem->group);
+  const double more = alone * (padding && !is_small(problem) ? much_padding : any_mask);
+  return (Candidate){.microseconds = alone + more, .handicap = padding ? 0 : more};
+}
+
+// A split last wave takes a workspace of two tiles' sums for each block, which only a long kernel repays.
+static bool gains_by_tail(const Problem *problem, HopperBlocking b) {
+  const double long_microseconds = 60, least_gain = 1.03;
+  const HopperTiling plain = hopper_attention_tiling(problem->backend, problem->group, b);
+  const AttentionParameters *a = &plain.a;
+  if (!(b.options & HOPPER_PIPELINED) || a->causal || a->windowed || a->has_lengths || a->summarised) return false;
+  b.options |= HOPPER_TAIL;
+  const HopperTiling split = hopper_attention_tiling(problem->backend, problem->group, b);
+  return split.fits && pipeline_microseconds(problem, &plain) >
+                           fmax(long_microseconds, least_gain * pipeline_microseconds(problem, &split));
 }
 
 static void offer(const Problem *problem, Candidates *family, HopperBlocking b) {
+  b.options &= ~HOPPER_TAIL;
+  if (gains_by_tail(problem, b)) b.options |= HOPPER_TAIL;
   const HopperTiling t = hopper_attention_tiling(problem->backend, problem->group, b);
   if (!t.fits) return;
-  const bool pipelined = b.options & HOPPER_PIPELINED;
-  const double alone = pipelined ? pipeline_microseconds(problem, &t) : short_kernel_microseconds(problem, &t);
-  const double handicap = handicap_share(problem, &t, pipelined, alone) * alone;
-  Candidate candidate = {.microseconds = alone + handicap, .handicap = handicap};
+  Candidate candidate = b.options & HOPPER_PIPELINED ? (Candidate){.microseconds = pipeline_microseconds(problem, &t)}
+                                                     : short_kernel_candidate(problem, &t);
+  candidate.fetched_bytes = fetched_bytes(problem, &t);
   memcpy(candidate.configuration.knobs, &b, sizeof b);
   vec_push(problem->backend->arena, &family->list, candidate);
 }
@@ -193,7 +228,7 @@ static Candidates short_kernels(const Problem *problem, const AttentionParameter
     if (may_release || i / 2 % 2 == 0)
       offer(problem, &family,
             (HopperBlocking){1 + i % 2, key_counts[i / 12], i / 2 % 2 * HOPPER_EARLY_RELEASE, 1 << i / 4 % 3, 1,
-                             natural_row_bytes(a), 0});
+                             natural_row_bytes(a)});
   sort(&family);
   return family;
 }
@@ -207,11 +242,10 @@ static Candidates pipelines(const Problem *problem, int slices) {
     for (int i = 0; i < COUNT_OF(key_counts); ++i) {
       const AttentionParameters own = attention_parameters(problem->group, key_counts[i], slices);
       const bool lazy = attention_steps(&problem->extents, &own, 64 * groups) >= FEWEST_LAZY_STEPS;
-      const int options =
-          HOPPER_PIPELINED | HOPPER_PERSISTENT | HOPPER_OVERLAPS | lazy * HOPPER_LAZY | (groups > 1) * HOPPER_PING_PONG;
+      const int options = HOPPER_PIPELINED | HOPPER_PERSISTENT | lazy * HOPPER_LAZY | (groups > 1) * HOPPER_PING_PONG;
       offer(problem, &family,
             (HopperBlocking){groups, key_counts[i], options, a.causal && !a.windowed ? 2 : 1, slices,
-                             natural_row_bytes(&a), 0});
+                             natural_row_bytes(&a)});
     }
   sort(&family);
   // The model ranks blocks of keys better than numbers of warpgroups, so the best of each number should be timed.
@@ -221,23 +255,28 @@ static Candidates pipelines(const Problem *problem, int slices) {
   return family;
 }
 
-// The best pipeline's other schedules, which the cost model cannot tell apart.
-static Candidates variations(const Problem *problem, const Candidate *best) {
-  const HopperBlocking b = blocking_of(best);
+// Small heads are bound by the softmax, and larger ones by the power that their fetches draw.
+static void offer_relief(const Problem *problem, Candidates *family, HopperBlocking b) {
   const HopperTiling t = hopper_attention_tiling(problem->backend, problem->group, b);
+  if (t.shared.value_slabs > 1 && (t.a.causal || t.a.windowed)) return;
+  b.options |= t.shared.value_slabs == 1 ? HOPPER_ONES : HOPPER_PAIRED;
+  if (b.options & HOPPER_PAIRED && t.a.depth <= WIDEST_SHORT_HEAD) b.options &= ~HOPPER_PING_PONG;
+  offer(problem, family, b);
+}
+
+// Other schedules of the best pipeline, and of the best with other warpgroups. The cost model cannot tell them apart.
+static Candidates variations(const Problem *problem, const Candidates *all) {
+  const Candidate *best = all->list.items;
+  const HopperBlocking b = blocking_of(best);
   Candidates family = {0};
-  HopperBlocking other = b;
-  other.options &= ~HOPPER_PING_PONG;
-  if (b.groups > 1) offer(problem, &family, other);
-  other = b;
-  if (t.shared.value_slabs == 1) {
-    // The softmax takes longer than the products.
-    other.options |= HOPPER_ONES | (b.options & HOPPER_LAZY ? HOPPER_INTEGER_TEST : 0);
-    for (other.polynomial = 0; other.polynomial < 2; ++other.polynomial) offer(problem, &family, other);
-  } else if (!t.a.causal && !t.a.windowed) {
-    other.options |= HOPPER_PAIRED;
-    if (t.a.depth <= WIDEST_SHORT_HEAD) other.options &= ~HOPPER_PING_PONG;
-    offer(problem, &family, other);
+  HopperBlocking without_turns = b;
+  without_turns.options &= ~HOPPER_PING_PONG;
+  if (b.groups > 1) offer(problem, &family, without_turns);
+  offer_relief(problem, &family, b);
+  vec_each (other, &all->list) {
+    if (blocking_of(other).groups == b.groups) continue;
+    offer_relief(problem, &family, blocking_of(other));
+    break;
   }
   vec_each (candidate, &family.list) candidate->microseconds = fmax(candidate->microseconds, 1.01 * best->microseconds);
   return family;
@@ -252,10 +291,11 @@ static void share_out(Arena *arena, const Candidates *family, int count, Candida
 
 void hopper_attention_configure(Backend *backend, const Group *group, Bindings *shapes, Candidates *candidates) {
   enum { MOST_SHORT_KEYS = 512, THOROUGH_LEVEL = 4 };
-  const Problem problem = {backend, group, attention_extents(backend, group, shapes)};
+  const AttentionExtents extents = attention_extents(backend, group, shapes);
   const AttentionParameters a = attention_parameters(group, 16, 1);
   const bool narrow = a.depth <= WIDEST_SHORT_HEAD && a.width <= WIDEST_SHORT_HEAD;
-  const bool few = narrow && attention_steps(&problem.extents, &a, 64) * a.keys <= MOST_SHORT_KEYS;
+  const bool few = narrow && attention_steps(&extents, &a, 64) * a.keys <= MOST_SHORT_KEYS;
+  const Problem problem = {backend, group, extents, few};
   // Two trials then go to hopper_self_attention, so that this tactic keeps only its first eight.
   const bool thrifty = backend->options->level < THOROUGH_LEVEL && hopper_attention_suits_projection(backend, group);
   Candidates back = {0};
@@ -267,7 +307,7 @@ void hopper_attention_configure(Backend *backend, const Group *group, Bindings *
   if (!narrow || attention_most_keys(group) > FEWEST_PIPELINED_KEYS) {
     const Candidates family = pipelines(&problem, (int)ceil_div(a.width, MOST_COLUMNS));
     share_out(backend->arena, &family, few ? 2 : 5, candidates, &back);
-    const Candidates others = variations(&problem, family.list.items);
+    const Candidates others = variations(&problem, &family);
     share_out(backend->arena, &others, few ? 1 : 3, candidates, &back);
   }
   if (thrifty) return;

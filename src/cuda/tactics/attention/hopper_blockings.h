@@ -10,9 +10,8 @@ typedef enum HopperOption {
   HOPPER_PAIRED = 4,
   HOPPER_PING_PONG = 8,
   HOPPER_LAZY = 16,
-  HOPPER_INTEGER_TEST = 32,
+  HOPPER_TAIL = 32,
   HOPPER_ONES = 64,
-  HOPPER_OVERLAPS = 256,
   HOPPER_PERSISTENT = 128, // there is a block for each multiprocessor, and not for each run of tiles
 } HopperOption;
 
@@ -20,7 +19,7 @@ typedef enum HopperOption {
 typedef struct HopperBlocking {
   int groups, keys, options;
   int tiles; // that a block takes in a row
-  int slices, row_bytes, polynomial;
+  int slices, row_bytes;
 } HopperBlocking;
 
 typedef struct HopperTiling {
@@ -35,6 +34,9 @@ enum { HOPPER_DEEPEST_HEAD = 768 }; // whose 64 queries leave room for two stage
 
 // True if a head of a sequence fits one tile of a QKV projection, and there are enough of those to keep the card busy.
 bool hopper_attention_suits_projection(Backend *backend, const Group *group);
+
+// The pipeline's blocks, or pairs of them, that run at once.
+int hopper_attention_most_clusters(const Backend *backend, const HopperAttention *p);
 
 HopperTiling hopper_attention_tiling(const Backend *backend, const Group *group, HopperBlocking b);
 void hopper_attention_configure(Backend *backend, const Group *group, Bindings *shapes, Candidates *candidates);

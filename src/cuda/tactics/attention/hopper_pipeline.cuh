@@ -5,43 +5,25 @@
 // that is. Each of the other warpgroups has 64 of a tile's queries, and in each step
 //
 //   1. issues the scores of one block, and the product of the block before with its values;
-//   2. waits for the scores, and turns them into weights while the second product runs;
+//   2. waits for the scores, and turns them into weights: while the second product runs or, if `lazy`, after it;
 //   3. waits for that product, and fades the sums or, if they are a finished tile's, stores them.
 //
-// The steps run on from one tile into the next, so the tensor cores do not drain between tiles.
+// The steps run on from one whole tile into the next, so the tensor cores do not drain between tiles.
 //
 // Barriers. The producer waits for a buffer's `free` barrier, writes any note, and has TMA complete its `full` one.
 // Each warp arrives at `free` once the products that read the buffer are done: in both blocks of a pair, for keys and
 // values. With ping-pong, warpgroup g waits at named barrier 1 + g before step 1 and arrives at the next one's after
 // it, so that one warpgroup's softmax runs under the others' products.
-#include "hopper_tiles.cuh"
+#include "hopper_lazy_weights.cuh"
+#include "hopper_pipeline_work.cuh"
 
-constexpr int CONSUMERS = 128 * P.groups, CLUSTER = P.paired ? 2 : 1;
-constexpr Weighing WEIGHING = {P.lazy ? 5.5f : 0.f, P.integer_test != 0, P.polynomial, !P.ones};
+constexpr int CONSUMERS = 128 * P.groups;
+// In a ring of two, a block's values are asked for only a step before they are needed.
+constexpr bool AWAITS_VALUES_LATE = P.lazy && P.stages == 2;
 static_assert(P.stages > 1, "a step holds the keys of one block and the values of another");
 
 typedef RingPosition<P.stages> Position;
 typedef RingPosition<P.query_sets> QueryPosition;
-
-// The tiles of this block, or of its pair. In a causal layer, a run of two is a long tile and a short one.
-struct Work {
-  u32 item = blockIdx.x / CLUSTER * P.run;
-
-  __device__ bool remains(const Arguments &args) const { return item < args.items; }
-  __device__ void advance() {
-    if (++item % P.run == 0) item += (gridDim.x / CLUSTER - 1) * P.run;
-  }
-  __device__ Tile tile(const Arguments &args) const {
-    return locate_tile(args, item, CLUSTER * QUERIES, [](u32 i, u32 tiles) {
-      return !A.causal ? i : P.run == 1 ? tiles - 1 - i : i % 2 ? i / 2 : tiles - 1 - i / 2;
-    });
-  }
-};
-
-DEVICE Tile own_part(Tile tile) {
-  if (P.paired) tile.first_query += cluster_rank() * QUERIES;
-  return tile;
-}
 
 DEVICE i32 &note_of(SharedLayout shared, u32 stage) { return *shared.at<i32>(SHARED.notes + 8 * stage); }
 DEVICE i32 as_note(KeyBlock block) { return block.key * 4 + block.clear * 2 + block.last; }
@@ -51,10 +33,11 @@ DEVICE void produce(const Arguments &args, SharedLayout shared) {
   const bool leader = threadIdx.x % 32 == 0;
   Position at;
   QueryPosition set;
-  for (Work work; work.remains(args); work.advance(), set.advance()) {
+  for (Work work(args); work.remains(args); work.advance(), set.advance()) {
     const Tile tile = work.tile(args);
     const int queries = min(CLUSTER * QUERIES, args.queries - tile.first_query);
-    KeyWalk<CLUSTER * QUERIES> walk(args, tile, key_range(band_of(args, tile.batch), tile.first_query, queries));
+    KeyWalk<CLUSTER * QUERIES> walk(args, tile,
+                                    work.own_keys(key_range(band_of(args, tile.batch), tile.first_query, queries)));
 #pragma unroll 1
     for (bool first = true; first || !walk.done(); first = false, at.advance()) {
       // A tile that sees nothing takes one step, on a block from before the first key.
@@ -85,10 +68,9 @@ DEVICE void release_stage(Buffer buffer) {
   if (!P.paired && lane == 0) barrier_arrive(buffer.free);
 }
 
-// Step 2. Returns what weigh does.
+// Returns the factor that the scores are still owed.
 template <class Reader>
-DEVICE bool weigh_block(f32 (&scores)[SCORES], const Reader &reader, Band band, int warp_query, KeyBlock block,
-                        Row (&rows)[2], f32 (&fades)[2]) {
+DEVICE f32 mask_block(f32 (&scores)[SCORES], const Reader &reader, Band band, int warp_query, KeyBlock block) {
   f32 factor = cap_scores(scores);
   if (A.masked && !block.clear && block.key > -A.keys) {
     MaskAtOnce sink = {scores, factor};
@@ -96,10 +78,18 @@ DEVICE bool weigh_block(f32 (&scores)[SCORES], const Reader &reader, Band band, 
     factor = 1.f;
   }
   hide_outside(scores, band, warp_query, block.key);
-  return weigh<WEIGHING>(scores, factor, rows, fades);
+  return factor;
 }
 
-DEVICE void consume(const Arguments &args, SharedLayout shared, int group) {
+DEVICE void store_tile(const Arguments &args, u32 item, const f32 (&sums)[ALL_SUMS], const Row (&rows)[2],
+                       int own_row) {
+  const Tile tile = own_part(Work::tile_at(args, item));
+  store_rows(args, sums, rows, tile, tile.first_query + own_row);
+}
+
+// Takes a piece of a tile, or else all the tiles that remain.
+DEVICE void consume(const Arguments &args, SharedLayout shared, int group, Work &work, Position &at,
+                    QueryPosition &set) {
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), own_row = warp * 16 + threadIdx.x % 32 / 4;
   const int own_turn = 1 + group, next_turn = 1 + (group + 1) % P.groups;
   if (P.ping_pong && group == P.groups - 1) named_barrier_arrive(next_turn, 256);
@@ -107,17 +97,18 @@ DEVICE void consume(const Arguments &args, SharedLayout shared, int group) {
   // What the step before has left: weights that wait for the values at `earlier`, and perhaps a tile to store.
   f32 sums[ALL_SUMS] = {};
   u32 weights[SCORES / 2] = {};
-  Position at, earlier;
+  Position earlier;
   bool waiting = false, accumulate = false;
-  Tile finished = {};
+  u32 finished = 0;
   Row finished_rows[2];
 
-  QueryPosition set;
-  for (Work work; work.remains(args); work.advance(), set.advance()) {
+  for (bool piece = false; !piece && work.remains(args); work.advance(), set.advance()) {
+    piece = work.is_shared();
     const Tile tile = own_part(work.tile(args));
     const Band band = band_of(args, tile.batch);
     const auto reader = mask_of_rows<MaskAtOnce>(args, tile, tile.first_query + own_row);
     Row rows[2];
+    bool tries = false;
     barrier_wait(shared.queries(set.stage).full, set.parity);
 #pragma unroll 1
     for (bool first = true, last = false; !last; first = false, earlier = at, at.advance()) {
@@ -129,8 +120,9 @@ DEVICE void consume(const Arguments &args, SharedLayout shared, int group) {
       wgmma_fence();
       issue_scores(scores, shared.queries(set.stage), group, shared.keys(at.stage));
       wgmma_commit();
-      // A block's very first step has no weights yet. It multiplies zeros by the keys, and drops the result.
-      issue_sums(sums, weights, shared, waiting ? shared.values(earlier.stage) : shared.keys(0), accumulate);
+      // The very first step has no weights yet. It multiplies zeros by the keys, and drops the result.
+      issue_sums(sums, weights, shared, waiting ? shared.values(earlier.stage) : shared.keys(P.tail ? at.stage : 0),
+                 accumulate);
       wgmma_commit();
       if (P.ping_pong) named_barrier_arrive(next_turn, 256);
 
@@ -140,22 +132,30 @@ DEVICE void consume(const Arguments &args, SharedLayout shared, int group) {
       pin_all(scores);
       release_stage(shared.keys(at.stage));
       if (last && threadIdx.x % 32 == 0) barrier_arrive(shared.queries(set.stage).free);
+      const f32 factor = mask_block(scores, reader, band, tile.first_query + warp * 16, block);
       f32 fades[2];
-      const bool moved = weigh_block(scores, reader, band, tile.first_query + warp * 16, block, rows, fades);
-      pin_all(scores);
+      if (!P.lazy) weigh<!P.ones>(scores, factor, rows, fades), pin_all(scores);
 
-      // The assembler moves the next wait ahead of the exponentials unless a loop, such as this one, is in the way.
-      if (P.overlaps) barrier_wait(shared.values(at.stage).full, at.parity);
+      // The assembler moves the next wait ahead of those exponentials unless a loop, such as this one, is in the way.
+      if (!AWAITS_VALUES_LATE) barrier_wait(shared.values(at.stage).full, at.parity);
       wgmma_wait<0>();
       pin_all(weights), pin_all(sums);
       if (waiting) release_stage(shared.values(earlier.stage));
-      pack_weights(weights, scores);
-      if (first && waiting) store_rows(args, sums, finished_rows, finished, finished.first_query + own_row);
-      if (!first && moved) fade_sums(sums, fades);
-      if (!P.overlaps) barrier_wait(shared.values(at.stage).full, at.parity);
+      bool weighed = false;
+      if (P.lazy && tries) weighed = try_to_weigh(scores, factor, rows, weights);
+      // The vote shows the assembler that the warp stays together.
+      if (!P.lazy || __any_sync(~0u, !weighed)) {
+        if (P.lazy) weigh<!P.ones>(scores, factor, rows, fades);
+        pack_weights(weights, scores);
+        if (!first) fade_sums(sums, fades);
+        // Scores that have risen may well go on rising.
+        tries = P.lazy && !tries && are_plain(rows);
+      }
+      if (first && waiting) store_tile(args, finished, sums, finished_rows, own_row);
+      if (AWAITS_VALUES_LATE) barrier_wait(shared.values(at.stage).full, at.parity);
       waiting = true, accumulate = !first;
     }
-    finished = tile, finished_rows[0] = rows[0], finished_rows[1] = rows[1];
+    finished = work.item, finished_rows[0] = rows[0], finished_rows[1] = rows[1];
   }
 
   if (P.ping_pong) named_barrier_sync(own_turn, 256);
@@ -167,7 +167,9 @@ DEVICE void consume(const Arguments &args, SharedLayout shared, int group) {
   wgmma_wait<0>();
   pin_all(weights), pin_all(sums);
   release_stage(shared.values(earlier.stage));
-  store_rows(args, sums, finished_rows, finished, finished.first_query + own_row);
+  if constexpr (P.tail > 0)
+    if (!merge_pieces(args, finished, sums, finished_rows)) return;
+  store_tile(args, finished, sums, finished_rows, own_row);
 }
 
 KERNEL(CONSUMERS + 128, 1) {
@@ -179,16 +181,18 @@ KERNEL(CONSUMERS + 128, 1) {
     shared.at<Pack<u32, 4>>(SHARED.ones)[threadIdx.x] = {pair, pair, pair, pair};
     fence_async_proxy();
   }
-  if (P.paired)
-    cluster_arrive(), cluster_wait();
-  else
-    __syncthreads();
+  __syncthreads();
+  if (P.paired) cluster_arrive_with_barriers(), cluster_wait();
   await_predecessors();
   if (group == P.groups) {
     if constexpr (P.consumer_registers > 0) registers_lower<P.producer_registers>();
     if (threadIdx.x < CONSUMERS + 32) produce(args, shared);
   } else {
     if constexpr (P.consumer_registers > 0) registers_raise<P.consumer_registers>();
-    consume(args, shared, group);
+    Work work(args);
+    Position at;
+    QueryPosition set;
+    if (!P.tail) consume(args, shared, group, work, at, set);
+    while (P.tail && work.remains(args)) consume(args, shared, group, work, at, set);
   }
 }

@@ -14,7 +14,6 @@
 
 constexpr int HEAD_CHUNKS = P.head / 32, HEAD_BYTES = 2 * P.head, KEY_BYTES = P.rows * HEAD_BYTES;
 constexpr int FIRST_TILE_BARRIER = 8;
-constexpr attended::Weighing WEIGHING = {0.f, false, 0, true};
 static_assert(P.width == 8 && T.columns == 3 * P.head && T.split == 1 && !T.tail, "a warpgroup has whole heads");
 static_assert(A.keys <= P.rows && A.depth == P.head && A.columns == P.head, "a tile has all the keys");
 static_assert(SHARED.table % GEMM_ALIGNMENT == 0 && P.table_bytes == (T.turns ? T.groups : 1) * 2 * KEY_BYTES, "");
@@ -84,7 +83,7 @@ struct Addition : NoAddition {
     if (A.masked) mask_of_rows<MaskAtOnce>(args, tile, warp_query + threadIdx.x % 32 / 4)(0, sink);
     hide_outside(scores, band, warp_query, 0);
     f32 fades[2];
-    weigh<WEIGHING>(scores, A.masked ? 1.f : sink.factor, rows, fades);
+    weigh(scores, A.masked ? 1.f : sink.factor, rows, fades);
     // Or the assembler puts off the additions, and keeps all the weights for them.
 #pragma unroll
     for (Row &row : rows) row.total = row_total(row);

@@ -6,7 +6,7 @@
 
 constexpr HopperAttentionShared SHARED = hopper_attention_shared(A, P);
 constexpr int QUERIES = 64 * P.groups, SLAB = P.row_bytes / 2, KEY_SLAB = P.row_bytes / P.key_element_bytes;
-constexpr int ALL_SUMS = P.ones ? SLAB / 2 + 4 : SUMS; // the ones are the first 8 columns of a second slab
+constexpr int ALL_SUMS = hopper_attention_sums(A, P);
 static_assert(!P.ones || SHARED.value_slabs == 1, "the ones stand in for a second slab");
 static_assert(SHARED.slab_bytes % 1024 == 0 && A.keys <= 256 && A.columns <= 256, "what wgmma and its swizzle allow");
 

@@ -18,7 +18,6 @@ constexpr MmaAttentionShared SHARED = mma_attention_shared(A, P);
 constexpr int QUERIES = 16 * P.tiles * P.warps, THREADS = 32 * P.warps; // of a team
 constexpr int BLOCK_THREADS = P.teams * THREADS;
 constexpr bool IN_TF32 = P.element_bytes == 4 && !P.exact;
-constexpr Weighing WEIGHING = {0.f, false, 0, true};
 static_assert(P.parts == 1 || P.stages == 2, "one part is multiplied while the next arrives");
 static_assert(P.parts == 1 || P.teams == 1, "teams hold whole heads");
 static_assert(!P.exact || P.element_bytes == 4, "exact products read float32");
@@ -350,7 +349,7 @@ KERNEL(BLOCK_THREADS, P.occupancy) {
         if (masked) masks[m].apply(scores[m], factor);
         hide_outside(scores[m], band, warp_query + 16 * m, block.key);
         f32 fades[2];
-        weigh<WEIGHING>(scores[m], masked ? 1.f : factor, rows[m], fades);
+        weigh(scores[m], masked ? 1.f : factor, rows[m], fades);
         fade_sums(sums[m], fades);
       }
       (P.exact ? add_exact_values : add_values)(sums, scores, values_of(step - 1));
