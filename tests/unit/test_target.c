@@ -31,7 +31,7 @@ static void an_unlisted_architecture_gets_only_what_is_safe(Arena *arena) {
 static void abilities_follow_the_target_the_tier_and_the_disabled_tactics(Arena *arena) {
   (void)arena;
   assert_int_equal(cuda_abilities(&(CudaOptions){.arch = 90}),
-                   ABILITY_STEM | ABILITY_INT8 | ABILITY_FP8 | ABILITY_FP8_ATTENTION);
+                   ABILITY_STEM | ABILITY_INT8 | ABILITY_FP8 | ABILITY_FP8_ATTENTION | ABILITY_GATED_CODES);
   assert_int_equal(cuda_abilities(&(CudaOptions){.arch = 90, .tier = TIER_GENERIC}), 0);
   assert_false(cuda_abilities(&(CudaOptions){.arch = 86}) & ABILITY_FP8);
   assert_false(cuda_abilities(&(CudaOptions){.arch = 89, .disabled = "mma_gemm"}) & ABILITY_INT8);
