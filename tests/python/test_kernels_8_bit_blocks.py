@@ -105,7 +105,10 @@ def test_an_expansion_in_fp16_leaves_codes_and_their_sums(gpu: Ferrule, rng: Ran
     y = b.round_trip(y, 1 / 4, 100, np.uint8)
     y = b.add("Conv", b.add("Mul", y, squeeze(b, y, 72)), normal(rng, 16, 72, 1, 1))
     b.add("Add", y, b.add("Conv", b.round_trip("x", 1 / 8), b.round_trip(coarse(rng, 16, 16, 3, 3), 1 / 8)))
-    kernels = kernels_that_agree(gpu, b, [coarse(rng, 3, 16, 9, 12)], "--level", "1", limit=5e-3)
+    # Pooling the pixels takes as few kernels, so the stand-in's times would choose by chance. The cost model prefers
+    # the sums for large pictures.
+    gpu.environment["STANDIN_PROCESSORS"] = "132"
+    kernels = kernels_that_agree(gpu, b, [coarse(rng, 3, 16, 199, 200)], limit=5e-3)
     assert_used(gpu, kernels, "expanded_depthwise", "with sums")
 
 

@@ -52,7 +52,7 @@ def test_an_expansion_leaves_sums_for_its_gate(gpu: Ferrule, rng: Rng) -> None:
 
 # ---- Gates in the convolution after them ----
 
-# Input, gated channels, filters, and the gate's function. Steps of K are 32, 64 and 128 bytes, the last one partly full.
+# Input, gated channels, filters, and the gate's function. Steps of K are 32, 64 and 128 bytes, the last partly full.
 GATES: dict[str, Any] = {
     "whole_warps": ((5, 8, 12, 4), 200, 72, "Sigmoid"),
     "one_step": ((7, 8, 4, 4), 16, 40, "HardSigmoid"),
