@@ -129,6 +129,16 @@ void value_replace(Value *old, Value *replacement) {
   ensure(old->type == replacement->type && shape_same(&old->shape, &replacement->shape));
   while (old->uses) node_set_input(old->uses->node, old->uses->index, replacement);
   if (!replacement->name) replacement->name = old->name;
+  if (!replacement->joined) replacement->joined = old->joined;
+}
+
+void value_note_part(Value *whole, const Value *part) {
+  const Origin origin = part->node->origin;
+  const Joined alone = {part->name, origin.count ? origin.sources[origin.count - 1] : NULL, NULL};
+  for (const Joined *tensor = part->joined ? part->joined : &alone; tensor && tensor->source; tensor = tensor->next) {
+    const Joined link = {tensor->name, tensor->source, whole->joined};
+    whole->joined = arena_copy(whole->node->graph->module->arena, &link, sizeof link);
+  }
 }
 
 void node_remove(Node *node) {

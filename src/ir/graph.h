@@ -210,6 +210,18 @@ typedef struct Use {
   struct Use *previous, *next;
 } Use;
 
+// A node of the source model.
+typedef struct Source {
+  const char *name, *op_type;
+} Source;
+
+// A list of the model's tensors that a pass has laid side by side in one value.
+typedef struct Joined {
+  const char *name;     // or NULL
+  const Source *source; // that makes it
+  const struct Joined *next;
+} Joined;
+
 typedef struct Value {
   Node *node; // its producer
   int id;     // unique within the module, and below module->value_count
@@ -220,14 +232,10 @@ typedef struct Value {
   bool fits_f16; // no input can make an element of it overflow float16
   Shape shape;
   const char *name; // of the ONNX tensor that it equals, or NULL
+  const Joined *joined;
   Use *uses;
   int use_count;
 } Value;
-
-// A node of the source model.
-typedef struct Source {
-  const char *name, *op_type;
-} Source;
 
 // The source nodes that a node stands for. Immutable, and shared between nodes.
 typedef struct Origin {
@@ -308,6 +316,8 @@ Graph *rewrite_at(Node *node);
 void node_set_input(Node *node, int index, Value *value);
 // Moves all the uses of `old`, and its name, to `replacement`, which has the same type and shape.
 void value_replace(Value *old, Value *replacement);
+// Notes that a slice of `whole` is about to replace `part`, so that a fault in `whole` can name it.
+void value_note_part(Value *whole, const Value *part);
 // Its outputs must be unused.
 void node_remove(Node *node);
 void node_move_before(Node *node, Node *place);

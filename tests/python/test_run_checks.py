@@ -1,6 +1,7 @@
 """Faults that engines find while they run: FP16 overflow, indices out of range, division by zero, narrowed types."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -89,6 +90,23 @@ def test_only_finite_values_overflow(gpu: Ferrule) -> None:
     # An infinity in one row does not hide an overflow in another.
     x[3] *= 300
     assert "overflows FP16" in fault(gpu, engine, good | {"x": x})
+
+
+@pytest.mark.parametrize(("op", "sides"), [("MatMul", 1), ("MatMul", 2), ("Conv", 2)])
+def test_the_pins_that_a_fault_names_cure_it(gpu: Ferrule, op: str, sides: int) -> None:
+    """Two layers of one tensor run as one, and only the first overflows."""
+    shape = (16, 16, 1, 1) if op == "Conv" else (16, 16)
+    feed = {"x": normal(1, 16, 4, 16)}
+    nodes, weights = [], {}
+    for i, gain in enumerate([100, 1][:sides]):
+        nodes += [node(op, ["x", f"w{i}"], [f"h{i}"], f"side{i}"), node(op, [f"h{i}", f"v{i}"], [f"y{i}"], f"end{i}")]
+        weights |= {f"w{i}": normal(*shape, seed=i) * gain, f"v{i}": normal(*shape, seed=i + 2) / 100}
+    model, large = make_model(nodes, feed, [f"y{i}" for i in range(sides)], weights), {"x": feed["x"] * 500}
+    message = fault(gpu, gpu.build(model, *HALF), large)
+    assert all(f"node 'side{i}'" in message and f"tensor 'h{i}'" in message for i in range(sides))
+    cured = gpu.build(model, *HALF, *(f"--pin={pin}" for pin in re.findall("--pin '(.*?)'", message)))
+    for actual, expected in zip(gpu.run(cured, large), onnxruntime_outputs(model, large), strict=True):
+        np.testing.assert_allclose(actual, expected, atol=3e-3 * np.abs(expected).max())
 
 
 def test_a_picture_that_overflows_is_a_fault(gpu: Ferrule) -> None:

@@ -77,20 +77,59 @@ bool is_at_most_one_in_size(Value *value) {
   return bounds.low >= -1 && bounds.high <= 1;
 }
 
+enum { MOST_NAMED = 8 };
+
+typedef struct Pins {
+  Table named;
+  Text flags;
+} Pins;
+
+static void add_pin(Pins *pins, const Source *source) {
+  if (pins->named.count >= 2 * MOST_NAMED || table_get_pointer(&pins->named, source)) return;
+  table_put_pointer(&pins->named, source, source);
+  text_printf(&pins->flags, " --pin '%s=tf32'", source->name);
+}
+
+// A product in FP16 would round the value again, wherever it was kept.
+static void pin_narrow_readers(Pins *pins, const Value *value) {
+  for_each_use (use, value) {
+    const Node *reader = use->node;
+    if (reader->op == OP_VIEW) pin_narrow_readers(pins, reader->outputs[0]);
+    if (reader->arithmetic == ARITHMETIC_F16 && reader->origin.count) add_pin(pins, reader->origin.sources[0]);
+  }
+}
+
+// The check of a value that joins several tensors cannot tell them apart, so it names them all.
+static const char *overflow_message(Arena *arena, const Value *value, const Joined *tensors) {
+  Text nodes = {.arena = arena}, names = {.arena = arena};
+  Pins pins = {.named.arena = arena, .flags.arena = arena};
+  int count = 0;
+  for (const Joined *t = tensors; t; t = t->next) {
+    if (++count > MOST_NAMED) continue;
+    const char *separator = count > 1 ? " or " : "";
+    text_printf(&names, "%s%s", separator, t->name ? arena_printf(arena, "tensor '%s'", t->name) : "its result");
+    if (!t->source) continue;
+    text_printf(&nodes, "%snode '%s' (%s)", separator, t->source->name, t->source->op_type);
+    add_pin(&pins, t->source);
+  }
+  pin_narrow_readers(&pins, value);
+  if (count > MOST_NAMED) text_printf(&nodes, " or one of %d more beside them", count - MOST_NAMED);
+  if (nodes.length) text_printf(&nodes, ": ");
+  return arena_printf(arena,
+                      "%sa value of %s overflows FP16; build the engine with samples like this input (--samples), %sor "
+                      "with --precision bf16",
+                      text_string(&nodes), text_string(&names),
+                      pins.flags.length ? arena_printf(arena, "with%s, ", text_string(&pins.flags)) : "");
+}
+
 const char *kernel_overflow_fault(KernelWriter *k, Value *value, DType stored) {
   if (value->type != DTYPE_F32 || stored != DTYPE_F16 || beneath_views(value)->fits_f16) return NULL;
   if (is_bounded_below_for_f16(value) && bounds_of(value, BOUNDS_DEPTH).high <= dtype_info(stored)->highest)
     return NULL;
-  Value *made = beneath_views(value);
-  const char *name = made->name ? made->name : value->name;
-  const Source *source = source_of(made);
-  Text text = {.arena = k->backend->arena};
-  if (source) text_printf(&text, "node '%s' (%s): ", source->name, source->op_type);
-  text_printf(&text, "a value of %s overflows FP16; build the engine with samples like this input (--samples), ",
-              name ? kernel_text(k, "tensor '%s'", name) : "its result");
-  if (source) text_printf(&text, "with --pin '%s=tf32', ", source->name);
-  text_printf(&text, "or with --precision bf16");
-  return kernel_fault(k, text_string(&text));
+  const Value *made = beneath_views(value);
+  const Joined alone = {made->name ? made->name : value->name, source_of(made), NULL};
+  return kernel_fault(k,
+                      overflow_message(k->backend->arena, made, made->joined && !made->name ? made->joined : &alone));
 }
 
 const char *kernel_map_fails(KernelWriter *k, const Node *map, const char *const *operands, const char *result) {

@@ -99,6 +99,7 @@ static void merge(Pass *pass, const Family *family) {
   all = add_biases(g, family, apply_scales(g, family, all));
   int64_t start = 0;
   vec_each (member, &family->members) {
+    value_note_part(all, member->last->outputs[0]);
     value_replace(member->last->outputs[0],
                   op_slice(g, all, all->shape.rank - 1, size_of(start), size_of(member->width), size_of(1)));
     start += member->width;

@@ -162,6 +162,7 @@ static void merge(Pass *pass, const Siblings *siblings) {
   column = 0;
   vec_each (s, &siblings->list) {
     all->fits_f16 &= s->result->fits_f16;
+    value_note_part(all, s->result);
     value_replace(s->result, op_slice(g, all, axis, size_of(column), size_of(s->width), size_of(1)));
     column += s->width;
   }
