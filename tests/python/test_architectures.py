@@ -165,3 +165,10 @@ def test_mobile_blocks_compile_without_spills(ferrule: Ferrule, arch: int) -> No
     log = compile_for(ferrule, model, arch, "fp16", "--disable-tactics", "mma_chain")
     expected = {"expanded_depthwise"} | ({"hopper_patch"} if arch == 90 else set())
     assert expected <= set(re.findall(r"tactic (\w+)", log))
+
+
+def test_no_loop_counter_hides_a_type(ferrule: Ferrule) -> None:
+    """This kernel's second loop gets the number 8, and its body declares values of the type i8."""
+    transpose = helper.make_node("Transpose", ["x"], ["y"], perm=[0, 3, 1, 2])
+    model = make_model([transpose], {"x": np.zeros((128, 112, 112, 16), np.int8)}, ["y"])
+    assert "tactic generic_transpose" in compile_for(ferrule, model, 90, "fp32")

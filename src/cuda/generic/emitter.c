@@ -133,7 +133,7 @@ void emit_close(Emitter *e) { pop_scope(e, "}"); }
 void emit_close_function(Emitter *e) { pop_scope(e, "};"); }
 
 Index emit_loop(Emitter *e, Size extent, int unroll) {
-  const char *name = emit_text(e, "i%d", e->name_count++);
+  const char *name = emit_text(e, "j%d", e->name_count++); // i8 and i32 are types
   if (unroll)
     emit_line(e, "#pragma unroll %d", unroll);
   else
