@@ -141,7 +141,7 @@ static double estimate(Backend *backend, const Group *group, const PatchParamete
   const double alone = products + instructions + costs.latency + costs.fetch / t->stages;
   const int64_t load = ceil_div(backend_extent(backend, count_tiles(group, t), shapes), backend->target.processors);
   const double waiting = (double)ceil_div(load, (int64_t)t->groups * t->occupancy) * alone;
-  const double cycles = costs.start + t->occupancy * patch_shared(*p).patches / costs.weight_bytes_per_cycle +
+  const double cycles = costs.start + t->occupancy * patch_shared(*p).weight_bytes / costs.weight_bytes_per_cycle +
                         hypot((double)load * busy, waiting);
   const double launch = streaming_microseconds(backend, 0);
   const double bytes = (double)backend_extent(backend, group_bytes(group), shapes);
@@ -179,15 +179,15 @@ static int64_t depth_place(const PatchParameters *p, bool follows, int64_t tap, 
 
 static Bytes pack(Arena *arena, const Group *group, const PatchParameters *p) {
   const PatchShared shared = patch_shared(*p);
-  uint8_t *bytes = arena_alloc(arena, (size_t)shared.patches, 1);
+  uint8_t *bytes = arena_alloc(arena, (size_t)shared.weight_bytes, 1);
   Arena *scratch = arena_open();
   for (int follows = 0; follows < group->parts.count; ++follows) {
     const Gemm *gemm = layer_of(group, follows);
     const Product *product = gemm->sum.products;
     const PatchLayer *layer = follows ? &p->follower : &p->leader;
     const float *weights = product_weights(scratch, product);
-    uint8_t *matrix = bytes + (follows ? shared.follower : shared.leader);
-    float *bias = (float *)(bytes + (follows ? shared.follower_bias : shared.leader_bias));
+    uint8_t *matrix = bytes + (follows ? shared.follower - shared.leader : 0);
+    float *bias = (float *)(bytes + (follows ? shared.follower_bias : shared.leader_bias) - shared.leader);
     for (int64_t column = 0; column < product->columns; ++column) bias[column] = linear_sum_bias(&gemm->sum, column);
     for (int64_t i = 0; i < product->tap_count * product->channels; ++i) {
       const int64_t tap = i / product->channels, channel = i % product->channels;
@@ -198,7 +198,7 @@ static Bytes pack(Arena *arena, const Group *group, const PatchParameters *p) {
     }
   }
   arena_close(scratch);
-  return (Bytes){bytes, (size_t)shared.patches};
+  return (Bytes){bytes, (size_t)shared.weight_bytes};
 }
 
 static const char *describe(KernelWriter *k, OperandFormat format, const PatchParameters *p) {

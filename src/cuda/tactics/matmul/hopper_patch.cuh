@@ -189,14 +189,14 @@ DEVICE void set_up(const Arguments &args) {
   if (threadIdx.x == 0) {
     barrier_init(base + SHARED.barrier, 1);
     fence_async_proxy();
-    barrier_arrive_expecting(base + SHARED.barrier, SHARED.patches);
+    barrier_arrive_expecting(base + SHARED.barrier, SHARED.weight_bytes);
 #pragma unroll 1
-    for (int at = 0; at < SHARED.patches; at += PIECE)
-      bulk_load(base + at, args.weights + at, min(PIECE, SHARED.patches - at), base + SHARED.barrier);
+    for (int at = 0; at < SHARED.weight_bytes; at += PIECE)
+      bulk_load(base + SHARED.leader + at, args.weights + at, min(PIECE, SHARED.weight_bytes - at),
+                base + SHARED.barrier);
   }
   for (int stage = 0; ZEROS && stage < T.stages; ++stage) {
-    Chunk *end =
-        (Chunk *)(dynamic_shared() + SHARED.patches + (threadIdx.x / 128 * T.stages + stage + 1) * SHARED.patch_bytes);
+    Chunk *end = (Chunk *)(dynamic_shared() + (threadIdx.x / 128 * T.stages + stage + 1) * SHARED.patch_bytes);
     for (int i = threadIdx.x % 128; i < ZEROS; i += 128) end[i - ZEROS] = {};
   }
   __syncthreads();
@@ -206,7 +206,7 @@ KERNEL(128 * T.groups, T.occupancy) {
   const int group = __shfl_sync(~0u, threadIdx.x / 128, 0);
   const int first = blockIdx.x + group * gridDim.x, stride = T.groups * gridDim.x;
   const u32 base = shared_address(dynamic_shared());
-  const u32 patches = base + SHARED.patches + group * T.stages * SHARED.patch_bytes;
+  const u32 patches = base + group * T.stages * SHARED.patch_bytes;
   set_up(args);
   await_predecessors();
 #pragma unroll 1

@@ -51,23 +51,26 @@ HOST_AND_KERNEL int patch_place_in_step(PatchParameters p, int term) {
   return patch_term_offset(p, term) > patch_term_offset(p, term ^ 1);
 }
 
-// Offsets into shared memory. A layer's weights are [8 of K][column] of 16 bytes.
+// Offsets into shared memory. A layer's weights are [8 of K][column] of 16 bytes. The patches come first because
+// compute-sanitizer takes a wgmma's operand to be dense, and so sees a read past the end of the last one.
 typedef struct PatchShared {
+  int patch_bytes;                                  // of each of [warpgroup][stage], which is [vector][line][cell]
   int leader, follower, leader_bias, follower_bias; // these come from device memory as they are
-  int patches, patch_bytes;                         // [warpgroup][stage][vector][line][cell]
+  int weight_bytes;                                 // of those four
   int barrier;
   int bytes;
 } PatchShared;
 
 HOST_AND_KERNEL PatchShared patch_shared(PatchParameters p) {
   PatchShared s = {0};
+  // If the terms are odd in number, the last step ends in a plane of zeros.
+  s.patch_bytes = (p.vectors + p.vectors * p.y.taps * p.x.taps % 2) * p.plane_bytes;
+  s.leader = (p.tiling.groups * p.tiling.stages * s.patch_bytes + 127) / 128 * 128;
   s.follower = s.leader + 32 * p.leader.steps * p.leader.tile;
   s.leader_bias = s.follower + 32 * p.follower.steps * p.follower.tile;
   s.follower_bias = s.leader_bias + 4 * p.leader.tile;
-  s.patches = s.follower_bias + 4 * p.follower.tile;
-  // If the terms are odd in number, the last step ends in a plane of zeros.
-  s.patch_bytes = (p.vectors + p.vectors * p.y.taps * p.x.taps % 2) * p.plane_bytes;
-  s.barrier = s.patches + p.tiling.groups * p.tiling.stages * s.patch_bytes;
+  s.barrier = s.follower_bias + 4 * p.follower.tile;
+  s.weight_bytes = s.barrier - s.leader;
   s.bytes = s.barrier + 8;
   return s;
 }
