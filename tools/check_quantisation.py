@@ -99,7 +99,7 @@ def check_classifiers(bench: Bench) -> Iterator[Finding]:
             f"{account['share_in_8_bits']:.1%} in 8 bits; top-1 {score['top1']} against {score['source_top1']}",
         )
         if model == given.classifier[0]:
-            ours, half = bench.milliseconds(best), bench.milliseconds(bench.build(model, "fp16", *shape))
+            ours, half = bench.milliseconds(best), bench.milliseconds(bench.build(model, "fp16", "--samples", given.calibration, *shape))
             yield half >= 1.4 * ours, f"{model.name}: {ours:.3f} ms, {half / ours:.2f} times as fast as FP16"
 
 
@@ -110,13 +110,14 @@ def check_ranged(bench: Bench) -> Iterator[Finding]:
         raise RuntimeError("it needs --classifier, --calibration and --evaluation")
     batches = {"min": bench.size(32, 1), "opt": bench.size(128, 2), "max": bench.size(400, 4)}
     shapes = [f"--{end}-shape={batch}x3x224x224" for end, batch in batches.items()]
+    samples = "--samples", given.calibration  # without them, FP16 is slowed by making room for pixels up to 255
     for model in given.classifier:
-        best = bench.build(model, "best", "--samples", given.calibration, *shapes)
+        best = bench.build(model, "best", *samples, *shapes)
         yield best["build_s"] <= 40, f"{model.name}: calibrated, searched and built in {best['build_s']:.0f} s"
         score = bench.ferrule("eval", best["engine"], "--samples", given.evaluation, "--model", model)[0]
         agreeing, count = score["agreeing"], score["classified"]
         yield agreeing >= 0.97 * count, f"{model.name}: FP32's top class on {agreeing} of {count}"
-        ours, half = bench.milliseconds(best), bench.milliseconds(bench.build(model, "fp16", *shapes))
+        ours, half = bench.milliseconds(best), bench.milliseconds(bench.build(model, "fp16", *samples, *shapes))
         yield half >= 1.15 * ours, f"{model.name}: {ours:.3f} ms, {half / ours:.2f} times as fast as FP16"
 
 
