@@ -163,26 +163,28 @@
   "gated = GRU steps ~1x192x64 ~1x192x64 hidden_size=64 linear_before_reset=1\n"
 
 const Family checked_families[] = {
-    {"convolutions", "fp16", RESIDUAL_BLOCK OTHER_CONVOLUTIONS POOLED_CONVOLUTION MOBILE_BLOCKS NARROW_CONVOLUTIONS},
-    {"transformer", "fp16", TRANSFORMER_LAYER ATTENTION SHORT_SEQUENCES FOLDED_NORM},
-    {"decoder", "fp16", DECODER_STEP},
-    {"recurrent", "fp16", RECURRENT_LAYER},
-    {"int8", "int8", RESIDUAL_BLOCK OTHER_CONVOLUTIONS LINEAR},
-    {"quantised", "fp16", QUANTISED_BLOCK},
-    {"fp8", "fp8", RESIDUAL_BLOCK LINEAR},
-    {"bf16", "bf16", ATTENTION LINEAR},
-    {"tf32", "tf32", OTHER_CONVOLUTIONS ATTENTION LINEAR},
-    {"fp32", "fp32", ATTENTION LINEAR DOUBLE_MATMUL},
-    {"linear", "fp16", "rows = input 70x96\nlinear = MatMul rows ~96x72\n"},
+    {"convolutions", "fp16",
+     .model = RESIDUAL_BLOCK OTHER_CONVOLUTIONS POOLED_CONVOLUTION MOBILE_BLOCKS NARROW_CONVOLUTIONS},
+    {"transformer", "fp16", .model = TRANSFORMER_LAYER ATTENTION SHORT_SEQUENCES},
+    {"transformer", "fp16", .model = FOLDED_NORM, .rivals = "hopper_row_norm,hopper_chain,mma_chain"},
+    {"decoder", "fp16", .model = DECODER_STEP},
+    {"recurrent", "fp16", .model = RECURRENT_LAYER},
+    {"int8", "int8", .model = RESIDUAL_BLOCK OTHER_CONVOLUTIONS LINEAR},
+    {"quantised", "fp16", .model = QUANTISED_BLOCK},
+    {"fp8", "fp8", .model = RESIDUAL_BLOCK LINEAR},
+    {"bf16", "bf16", .model = ATTENTION LINEAR},
+    {"tf32", "tf32", .model = OTHER_CONVOLUTIONS ATTENTION LINEAR},
+    {"fp32", "fp32", .model = ATTENTION LINEAR DOUBLE_MATMUL},
+    {"linear", "fp16", .model = "rows = input 70x96\nlinear = MatMul rows ~96x72\n"},
     {0}};
 
 #define LARGE_MATMUL "x = input 8192x4096\ny = MatMul x ~4096x4096\nz = Relu y\nw = MatMul z ~4096x8\n"
 
 const Family timed_families[] = {
-    {"matmul 8192x4096x4096", "fp16", LARGE_MATMUL},
-    {"matmul 8192x4096x4096", "int8", LARGE_MATMUL},
+    {"matmul 8192x4096x4096", "fp16", .model = LARGE_MATMUL},
+    {"matmul 8192x4096x4096", "int8", .model = LARGE_MATMUL},
     {"convolution 3x3 of 64x256x28x28", "fp16",
-     "x = input 64x256x28x28\ny = Conv x ~256x256x3x3 pads=1,1,1,1\nz = Conv y ~8x256x1x1\n"},
-    {"attention 4x16x2048x128", "fp16", "x = input 4x16x2048x128 half\ny = Attention x x x\n"},
-    {"layer norm 32768x1024", "fp16", "x = input 32768x1024\ny = LayerNormalization x ~1024 ~1024\n"},
+     .model = "x = input 64x256x28x28\ny = Conv x ~256x256x3x3 pads=1,1,1,1\nz = Conv y ~8x256x1x1\n"},
+    {"attention 4x16x2048x128", "fp16", .model = "x = input 4x16x2048x128 half\ny = Attention x x x\n"},
+    {"layer norm 32768x1024", "fp16", .model = "x = input 32768x1024\ny = LayerNormalization x ~1024 ~1024\n"},
     {0}};

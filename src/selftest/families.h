@@ -3,6 +3,7 @@
 
 typedef struct Family {
   const char *name, *precision, *model;
+  const char *rivals; // tactics to disable, where the card's timings could otherwise keep another from being reached
 } Family;
 
 // Each list ends with a family that has no name. The first has layers for every tactic; the second, large layers that

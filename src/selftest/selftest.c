@@ -34,6 +34,7 @@ static Job *start_job(Arena *arena, const Selftest *test, int level) {
   options->quant.timing_only = options->quant.goal != GOAL_NONE;
   options->tier = test->tier;
   options->level = level;
+  options->choices.disabled_tactics = test->family->rivals;
   options->cache = "off"; // a cached choice would not be checked again
   Reporter *quiet = job_quiet_reporter(arena, test->given->reporter);
   if (quiet) options->reporter = quiet;

@@ -1,6 +1,7 @@
 // The self-test: that it reaches every tactic, and that it notices a fault which is planted in one at link time.
 #include "models.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #include "cuda/tactic.h"
@@ -115,6 +116,7 @@ static void bad_requests_are_refused(Arena *arena) {
 }
 
 int main(void) {
+  setenv("STANDIN_PROCESSORS", "132", 1); // some tactics are offered only where a layer fills the card
   const struct CMUnitTest tests[] = {UNIT_TEST(every_tactic_has_a_layer), UNIT_TEST(a_planted_fault_fails_it),
                                      UNIT_TEST(bad_requests_are_refused)};
   return cmocka_run_group_tests(tests, NULL, NULL);

@@ -45,9 +45,8 @@ static void offer(Backend *backend, Fuser *fuser, const Group *last) {
   Both both = {*(const Gemm *)product->detail, *(const GroupNorm *)last->detail};
   const Operand *images = &last->inputs.items[0];
   const Size bytes = size_times(shape_count(&images->value->shape), dtype_bytes(images->at.type));
-  if (!gemm_writes_rows_of(product, images, both.norm.channel_axis) ||
-      backend_typical(backend, bytes) < backend->target.processors * (int64_t)FEWEST_PROCESSOR_BYTES)
-    return;
+  const bool small = backend_typical(backend, bytes) < backend->target.processors * (int64_t)FEWEST_PROCESSOR_BYTES;
+  if (!gemm_writes_rows_of(product, images, both.norm.channel_axis) || (small && !backend->options->audit)) return;
   // The gaps of strips lie between lines, so an image must be whole lines.
   if (!size_same(both.gemm.sum.root->shape.dims[0], both.norm.images)) return;
   Group *group = fuser_merge(fuser, &hopper_moments_tactic, (const Group *[]){product, last}, 2);
