@@ -99,7 +99,8 @@ def check_classifiers(bench: Bench) -> Iterator[Finding]:
             f"{account['share_in_8_bits']:.1%} in 8 bits; top-1 {score['top1']} against {score['source_top1']}",
         )
         if model == given.classifier[0]:
-            ours, half = bench.milliseconds(best), bench.milliseconds(bench.build(model, "fp16", "--samples", given.calibration, *shape))
+            wide = bench.build(model, "fp16", "--samples", given.calibration, *shape)
+            ours, half = bench.milliseconds(best), bench.milliseconds(wide)
             yield half >= 1.4 * ours, f"{model.name}: {ours:.3f} ms, {half / ours:.2f} times as fast as FP16"
 
 
