@@ -16,8 +16,6 @@ const Group *fuser_writer(const Fuser *fuser, const Operand *input);
 
 // The groups that read a buffer, once for each of their inputs in it, and then NULL.
 const Group *fuser_reader(const Fuser *fuser, int buffer, int index);
-// The same, with the description that the merged group's tactic has made of it.
-Group group_part_as(Backend *backend, const Group *merged, int index, void *detail);
 // True for an activation that one group writes and some read, and that nothing else uses.
 bool fuser_is_temporary(const Fuser *fuser, int buffer);
 // The group's index in backend->pending.
@@ -37,6 +35,8 @@ void fuser_offer(Fuser *fuser, const Group *merged);
 
 // One of the groups that were merged, with its operands where the merged group now has them.
 Group group_part(Backend *backend, const Group *merged, int index);
+// The same, with the description that the merged group's tactic has made of it.
+Group group_part_as(Backend *backend, const Group *merged, int index, void *detail);
 
 // The cost model's estimate for a kernel that only moves these bytes.
 double streaming_microseconds(const Backend *backend, double bytes);

@@ -56,6 +56,12 @@ static inline int target_blocks_that_fit(const Target *target, int64_t shared_by
   return shared_bytes > target->block_shared_bytes ? 0 : (int)(target->processor_shared_bytes / (taken ? taken : 1));
 }
 
+// The warps that it holds at once, as far as registers decide. Each of its four schedulers has a quarter of those, and
+// gives them to a thread in eights.
+static inline int64_t target_warps_that_fit(int64_t thread_registers) {
+  return 4 * (PROCESSOR_REGISTERS / 4 / 32 / 8 / ((thread_registers + 7) / 8));
+}
+
 // What the kernels that a build may use can do, beyond the generic ones. Passes shape the graph to suit them.
 typedef enum Ability {
   ABILITY_STEM = 1, // a convolution over a picture of a few channels, without padding them

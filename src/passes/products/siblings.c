@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "passes/pass.h"
+#include "passes/precision/quantised.h"
 
 enum {
   ALIGNMENT = 8,           // of a slice's start, in elements: 16 bytes of float16
@@ -25,8 +26,6 @@ typedef struct Sibling {
 typedef struct Siblings {
   Vec(Sibling) list;
 } Siblings;
-
-static int column_axis(const Node *product) { return product->op == OP_CONV ? 1 : product->outputs[0]->shape.rank - 1; }
 
 static bool has_plain_weights(const Node *product) {
   Value *w = product->inputs[1];
@@ -84,7 +83,7 @@ static bool as_sibling(Module *module, Node *node, Sibling *s) {
   if (!is_product(node) || node->outputs[0]->type != DTYPE_F32 || node_is_8_bit(node) || !has_plain_weights(node))
     return false;
   Value *result = node->outputs[0];
-  const int axis = column_axis(node);
+  const int axis = product_column_axis(node);
   *s = (Sibling){.product = node, .result = result, .origin = node->origin, .width = result->shape.dims[axis].constant};
   if (!s->width || s->width % ALIGNMENT || size_upper_bound(shape_count(&result->shape)) > MOST_ELEMENTS) return false;
   if (result->use_count == 1 && node_is_map(result->uses->node, SCALAR_ADD))
@@ -115,7 +114,7 @@ static bool are_alike(const Sibling *a, const Sibling *b) {
 static Value *per_column(Graph *g, const Node *product, const float *numbers) {
   const Shape *result = &product->outputs[0]->shape;
   Shape shape = {0};
-  for (int axis = column_axis(product); axis < result->rank; ++axis)
+  for (int axis = product_column_axis(product); axis < result->rank; ++axis)
     shape_append(&shape, shape.rank ? size_of(1) : result->dims[axis]);
   return op_constant(g, DTYPE_F32, &shape, numbers);
 }
@@ -127,7 +126,7 @@ static Value *joint_product(Pass *pass, Graph *g, const Siblings *siblings) {
     weights[i] = weight_clone(g, siblings->list.items[i].product->inputs[1]);
     g->module->origin = origin_merge(g->module, g->module->origin, siblings->list.items[i].origin);
   }
-  Value *w = op_concat(g, weights, siblings->list.count, first->op == OP_CONV ? 0 : column_axis(first));
+  Value *w = op_concat(g, weights, siblings->list.count, first->op == OP_CONV ? 0 : product_column_axis(first));
   Value *product = first->op == OP_CONV
                        ? op_conv(g, first->inputs[0], w, &first->as.conv, first->outputs[0]->shape.dims + 2)
                        : op_matmul(g, first->inputs[0], w);
@@ -137,7 +136,7 @@ static Value *joint_product(Pass *pass, Graph *g, const Siblings *siblings) {
 
 static void merge(Pass *pass, const Siblings *siblings) {
   const Sibling *first = siblings->list.items;
-  const int axis = column_axis(first->product);
+  const int axis = product_column_axis(first->product);
   Graph *g = rewrite_at(first->product);
   Value *all = joint_product(pass, g, siblings);
   const Node *product = all->node;

@@ -140,8 +140,7 @@ static DottedParameters parameters_of(const Backend *backend, const Dotted *e, D
                         .stride_x = d->stride[1],
                         .ragged = !size_divides(output_extent(e, AXIS_X), size_of(t.tile_x), NULL)};
   find_span(e, t, &p);
-  // Each of a multiprocessor's four schedulers has its own quarter of the registers.
-  const int64_t needed = round_up(registers(e, &p), 8), warps = 4 * (PROCESSOR_REGISTERS / 128 / needed);
+  const int64_t needed = round_up(registers(e, &p), 8), warps = target_warps_that_fit(needed);
   if (needed <= MOST_REGISTERS)
     p.occupancy = (int)min_i64(min_i64(warps, MOST_RESIDENT_WARPS) / t.warps,
                                target_blocks_that_fit(&backend->target, dotted_shared(p).bytes));

@@ -5,7 +5,7 @@
 #include "cuda/tactics/conv_geometry.h"
 #include "cuda/tactics/depthwise/expanded.h"
 
-enum { WIDEST_SPAN = 32, WORKING_REGISTERS = 36, SCHEDULERS = 4, MOST_SCHEDULER_WARPS = 6 };
+enum { WIDEST_SPAN = 32, WORKING_REGISTERS = 36, SCHEDULERS = 4, MOST_RESIDENT_WARPS = 24 };
 
 Expanded expanded_of(const Group *group) {
   Expanded e = {.depthwise = group->parts.items[1].group->detail};
@@ -57,8 +57,7 @@ bool expanded_parameters(const Backend *backend, const Expanded *e, const Expand
   p->shares = (int)ceil_div(p->chunks, (int64_t)t->warps * t->rounds);
   p->line_bytes = (int)ceil_div(p->span_x, 2) * EXPANDED_PAIR_BYTES;
   p->plane_bytes = conv_plane_bytes(p->span_y * p->line_bytes, 2 * p->steps);
-  const int64_t warps =
-      min_i64(PROCESSOR_REGISTERS / SCHEDULERS / 32 / round_up(registers(p), 8), MOST_SCHEDULER_WARPS) * SCHEDULERS;
+  const int64_t warps = min_i64(target_warps_that_fit(registers(p)), MOST_RESIDENT_WARPS);
   p->occupancy = (int)min_i64(warps / t->warps, target_blocks_that_fit(&backend->target, expanded_shared_bytes(*p)));
   return p->occupancy && p->span_x <= WIDEST_SPAN && registers(p) <= MOST_THREAD_REGISTERS;
 }

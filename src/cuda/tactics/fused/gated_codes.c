@@ -90,8 +90,7 @@ static GatedParameters parameters_of(const Backend *backend, const Group *group,
   const int64_t registers = round_up(WARP_ROWS / 8 * t.warp_16s * (4 + loaded) + constants * min_i64(t.warp_16s, 2) +
                                          (p.chunks > 1 ? 3 * copies : 0) + WORKING_REGISTERS,
                                      8);
-  // Each of a multiprocessor's four schedulers has its own quarter of the registers.
-  const int64_t warps = min_i64(4 * (PROCESSOR_REGISTERS / 128 / registers), MOST_RESIDENT_WARPS);
+  const int64_t warps = min_i64(target_warps_that_fit(registers), MOST_RESIDENT_WARPS);
   if (registers <= MOST_REGISTERS)
     p.occupancy = (int)min_i64(warps / warps_of(&t),
                                target_blocks_that_fit(&backend->target, p.stages * (int64_t)gated_stage(t).bytes));

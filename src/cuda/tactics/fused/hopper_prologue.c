@@ -89,13 +89,12 @@ static void offer(Backend *backend, Fuser *fuser, const Group *product) {
 static Group product_of_root(Backend *backend, const Group *group, Adopted *maps) {
   Prologue *prologue = group->detail;
   const Group generic = group_part(backend, group, 0);
-  Group product = group_part(backend, group, 1);
+  const Group product = group_part_as(backend, group, 1, &prologue->gemm);
   ensure(epilogue_adopt(backend, &generic, prologue->root, prologue->gemm.epilogue.column_axis, maps));
   Operand *input = product.inputs.items;
   input->value = prologue->fetched;
   ensure(group_find_operand(&generic, prologue->fetched, &input->at));
   placement_tidy(&input->at, &input->value->shape, &input->demand);
-  product.detail = &prologue->gemm;
   return product;
 }
 

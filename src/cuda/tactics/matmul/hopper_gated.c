@@ -57,8 +57,7 @@ static void offer(Backend *backend, Fuser *fuser, const Group *reader) {
 // The second part, as a product whose epilogue is handed the gate's result.
 static Group reader_of(Backend *backend, const Group *group) {
   Gated *gated = group->detail;
-  Group reader = group_part(backend, group, 1);
-  reader.detail = &gated->gemm;
+  Group reader = group_part_as(backend, group, 1, &gated->gemm);
   reader.inputs.items[gated->gate_input].internal = true;
   return reader;
 }
