@@ -6,6 +6,7 @@ import re
 import signal
 import socket
 import sys
+import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -95,7 +96,7 @@ def serve_engine(args: argparse.Namespace, undo: ExitStack) -> None:
     place = f"{route}, where Ray Serve already listens" if was_running else f"http://{args.host}:{args.port}{route}"
     print(f"serving {place}", flush=True)
     while True:
-        signal.pause()
+        time.sleep(1)  # signal.pause() would sleep on if another thread took the signal
 
 
 def main() -> None:
