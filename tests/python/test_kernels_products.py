@@ -103,6 +103,18 @@ def test_large_tiles_with_a_bias_and_a_long_epilogue(gpu: Ferrule, rng: np.rando
     assert gpu.device == "cuda" or (len(kernels) == 2 and "staggered" in kernels[0]["configuration"])
 
 
+@pytest.mark.parametrize("tokens", [128, pytest.param(96, marks=pytest.mark.slow)])
+def test_each_sequence_has_its_own_gate(gpu: Ferrule, rng: np.random.Generator, tokens: int) -> None:
+    """As in a diffusion transformer. With 96 tokens, a warpgroup's rows lie in two sequences."""
+    depth, columns = 264, 328
+    feed = {"x": normal(rng, 5, tokens, depth), "gate": normal(rng, 5, 1, columns)}
+    feed["skip"] = normal(rng, 5, tokens, columns)
+    constants = {"w": normal(rng, depth, columns, scale=depth**-0.5), "gain": normal(rng, columns)}
+    body = "m = MatMul(x, w)  a = Mul(m, gate)  b = Mul(skip, gain)  y = Add(a, b)"
+    model = make_model(list(onnx.parser.parse_graph(f"g () => () {{ {body} }}").node), feed, ["y"], constants)
+    assert len(hopper_kernels(gpu, model, [feed], "fp16", "--guard", "off")) == 1
+
+
 def test_half_precision_inputs_are_read_where_they_lie(gpu: Ferrule, rng: np.random.Generator) -> None:
     feed = {name: normal(rng, 2, 72, 72).astype(np.float16) for name in "ab"}
     model = make_model([helper.make_node("MatMul", ["a", "b"], ["y"])], feed, ["y"])

@@ -66,6 +66,15 @@ def gated_layer(g: Builder) -> Value:
 
 
 @rule(1)
+def modulated_layer(g: Builder) -> Value:
+    """A product is scaled by a vector for each sequence, or for each token, and joins a residual."""
+    batch, tokens, width = g.extent(3), g.choice([*fixed(64, 128, 96), g.extent(67)]), g.choice([40, 72, 136])
+    y = linear(g, g.input(F32, [batch, tokens, *fixed(g.choice([8, 24]))]), width)
+    gate = g.input(F32, [*g.choice([(batch, *fixed(1)), fixed(1, 1), (*fixed(1), tokens)]), *fixed(width)])
+    return g.rounds("Add", *g.shuffled([g.rounds("Mul", *g.shuffled([y, gate])), g.like(y)]))
+
+
+@rule(1)
 def chained_layers(g: Builder) -> Value:
     """A pointwise layer and a narrower one that reads it."""
     changed = g.choice(["", "", "", "window", "read again", "wider"])

@@ -212,27 +212,32 @@ static bool varies_along(const Operand *operand, int axis) {
   return !size_is(operand->value->shape.dims[axis], 1) && !size_is(operand->at.walk.strides[axis], 0);
 }
 
-// False for what is the same in every row, such as a bias.
-static bool is_loaded_early(const Operand *operand, int column_axis) {
+// False for what is the same in every row, such as a bias, or in all that a thread finishes, such as a picture's gate.
+static bool is_loaded_early(const Operand *operand, const Epilogue *epilogue) {
   if (operand->internal) return true;
-  for (int axis = 0; axis < operand->value->shape.rank; ++axis)
-    if (axis != column_axis && varies_along(operand, axis)) return true;
+  Size run = size_of(1);
+  for (int axis = operand->value->shape.rank - 1; axis >= 0; --axis) {
+    if (axis == epilogue->column_axis) continue;
+    if (varies_along(operand, axis))
+      return !epilogue->alike_rows || !size_divides(run, size_of(epilogue->alike_rows), NULL);
+    run = size_mul(run, operand->value->shape.dims[axis]);
+  }
   return false;
 }
 
 // True if no two rows read the same, so that L1 need not keep it.
-static bool is_read_once(const Operand *operand, int column_axis) {
+static bool is_read_once(const Operand *operand, const Epilogue *epilogue) {
   for (int axis = 0; axis < operand->value->shape.rank; ++axis)
-    if (axis != column_axis && !size_is(operand->value->shape.dims[axis], 1) && !varies_along(operand, axis))
+    if (axis != epilogue->column_axis && !size_is(operand->value->shape.dims[axis], 1) && !varies_along(operand, axis))
       return false;
-  return is_loaded_early(operand, column_axis);
+  return is_loaded_early(operand, epilogue);
 }
 
 static int input_registers(const Group *group, const Epilogue *epilogue, int width, bool early) {
   int registers = 0;
   for (int i = epilogue->first_input; i < group->inputs.count; ++i) {
     const Operand *input = &group->inputs.items[i];
-    if (!input->internal && is_loaded_early(input, epilogue->column_axis) == early)
+    if (!input->internal && is_loaded_early(input, epilogue) == early)
       registers += (int)ceil_div((int64_t)width * dtype_bytes(input->at.type), 4);
   }
   return registers;
@@ -248,8 +253,7 @@ int epilogue_shared_registers(const Group *group, const Epilogue *epilogue, int 
 bool epilogue_shares_weights_only(const Group *group, const Epilogue *epilogue) {
   for (int i = epilogue->first_input; i < group->inputs.count; ++i) {
     const Operand *input = &group->inputs.items[i];
-    if (!is_loaded_early(input, epilogue->column_axis) && !value_is(beneath_views(input->value), OP_CONSTANT))
-      return false;
+    if (!is_loaded_early(input, epilogue) && !value_is(beneath_views(input->value), OP_CONSTANT)) return false;
   }
   return true;
 }
@@ -305,9 +309,9 @@ static const char *transfer(KernelWriter *k, const Operand *operand, const Epilo
   const char *left = columns_left(k, epilogue, width);
   return kernel_text(k, "  %s<%d%s>(%s, %s + (%s) + (i64)column * %s, %s, %s);\n",
                      access == ACCESS_READ ? "load_columns" : "store_columns", takes_vectors(operand, axis, width),
-                     access != ACCESS_READ         ? ""
-                     : is_read_once(operand, axis) ? ", true"
-                                                   : ", false",
+                     access != ACCESS_READ             ? ""
+                     : is_read_once(operand, epilogue) ? ", true"
+                                                       : ", false",
                      pack, pointer, offset, stride, stride, left);
 }
 
@@ -318,8 +322,7 @@ static const char *prefetch(KernelWriter *k, const Operand *operand, int column_
 }
 
 static const char *holder_of(KernelWriter *k, const Group *group, const Epilogue *epilogue, int input) {
-  return kernel_text(k, "%s.in%d",
-                     is_loaded_early(&group->inputs.items[input], epilogue->column_axis) ? "loaded" : "shared", input);
+  return kernel_text(k, "%s.in%d", is_loaded_early(&group->inputs.items[input], epilogue) ? "loaded" : "shared", input);
 }
 
 static const char *element_of(KernelWriter *k, const Group *group, const Epilogue *epilogue, Value *value) {
@@ -447,7 +450,7 @@ void epilogue_write_in(KernelWriter *k, const char *space, const Group *group, c
        prefetches = finish, watches = finish;
   for (int i = epilogue->first_input; i < group->inputs.count; ++i) {
     const Operand *input = &group->inputs.items[i];
-    const bool early = is_loaded_early(input, epilogue->column_axis);
+    const bool early = is_loaded_early(input, epilogue);
     text_printf(&fields[early], "  Columns<%s, %d> in%d;\n", device_type(input->at.type), width, i);
     if (input->internal) continue;
     text_printf(&loads[early], "%s",
@@ -455,15 +458,16 @@ void epilogue_write_in(KernelWriter *k, const char *space, const Group *group, c
     if (early) text_printf(&prefetches, "%s", prefetch(k, input, epilogue->column_axis));
   }
   write_finish(k, &finish, &watches, group, epilogue, width);
-  text_printf(&k->functions,
-              "#include \"epilogue.cuh\"\n\nnamespace %s {\n\nstruct EpilogueConstants {\n%s};\n\n"
-              "struct EpilogueShared : EpilogueConstants {\n%s};\n\nstruct EpilogueLoaded {\n%s};\n\n"
-              "DEVICE void epilogue_share(const Arguments &args, int column, EpilogueShared &shared) {\n%s}\n\n"
-              "DEVICE void epilogue_load(const Arguments &args, int row, int column, EpilogueLoaded &loaded) {\n%s}\n\n"
-              "DEVICE void epilogue_prefetch(const Arguments &args, int row, int column) {\n%s}\n\n"
-              "DEVICE auto epilogue_finish(const Arguments &args, int row, int column, const f32 *results,\n"
-              "                            const EpilogueLoaded &loaded, const EpilogueShared &shared) {\n%s}\n\n"
-              "#include \"epilogue_shorthand.cuh\"\n\n}\n\n",
-              space, text_string(&fields[0]), text_string(&watches), text_string(&fields[1]), text_string(&loads[0]),
-              text_string(&loads[1]), text_string(&prefetches), text_string(&finish));
+  text_printf(
+      &k->functions,
+      "#include \"epilogue.cuh\"\n\nnamespace %s {\n\nstruct EpilogueConstants {\n%s};\n\n"
+      "struct EpilogueShared : EpilogueConstants {\n%s};\n\nstruct EpilogueLoaded {\n%s};\n\n"
+      "DEVICE void epilogue_share(const Arguments &args, int column, EpilogueShared &shared, int row = 0) {\n%s}\n\n"
+      "DEVICE void epilogue_load(const Arguments &args, int row, int column, EpilogueLoaded &loaded) {\n%s}\n\n"
+      "DEVICE void epilogue_prefetch(const Arguments &args, int row, int column) {\n%s}\n\n"
+      "DEVICE auto epilogue_finish(const Arguments &args, int row, int column, const f32 *results,\n"
+      "                            const EpilogueLoaded &loaded, const EpilogueShared &shared) {\n%s}\n\n"
+      "#include \"epilogue_shorthand.cuh\"\n\n}\n\n",
+      space, text_string(&fields[0]), text_string(&watches), text_string(&fields[1]), text_string(&loads[0]),
+      text_string(&loads[1]), text_string(&prefetches), text_string(&finish));
 }

@@ -3,10 +3,10 @@
 // The result is seen as a matrix: one axis is the columns, and the others, in order, are the rows. epilogue_write adds
 // this to a kernel's functions, for use where row < rows, column < columns and column is a multiple of the width:
 //
-//   struct EpilogueShared;  // the operands of `width` neighbouring columns that are the same in every row,
-//                           // which are its base EpilogueConstants
+//   struct EpilogueShared;  // the operands of `width` neighbouring columns that are the same in every row, or in
+//                           // all of a run of `alike_rows`, which are its base EpilogueConstants
 //   struct EpilogueLoaded;  // the others, of one row, which may be fetched early
-//   void epilogue_share(const Arguments &, int column, EpilogueShared &);
+//   void epilogue_share(const Arguments &, int column, EpilogueShared &, int row = 0);
 //   void epilogue_load(const Arguments &, int row, int column, EpilogueLoaded &);
 //   void epilogue_prefetch(const Arguments &, int row, int column);  // starts to bring those into L2
 //   auto epilogue_finish(const Arguments &, int row, int column, const f32 *results, const EpilogueLoaded &,
@@ -24,6 +24,7 @@ typedef struct Epilogue {
   Vec(Node *) nodes;
   int first_input; // the group's inputs from here on are the epilogue's
   bool unrounded;  // its outputs are internal, and the kernel takes them as float32
+  int alike_rows;  // what a thread finishes with one EpilogueShared lies in an aligned run of this many; or 0
 } Epilogue;
 
 // Also the most columns. It leaves room for the tiles that hang over the end.

@@ -1,8 +1,43 @@
-// What the consumers of hopper_gemm.cuh keep from unit to unit, if they are `keeping`. An 8-bit epilogue has several
-// constants for each column, and a block with resident weights stays on its columns, so those are read only once. No
-// load then waits behind the other operands, which are fetched a whole unit ahead.
+// How the consumers of hopper_gemm.cuh get the epilogue's constants, such as a scale for each column. Loaded chunk by
+// chunk, they would cost a wait for L2 each time. There are two better ways.
+//
+// - `keeping`, from unit to unit. An 8-bit epilogue has several constants for each column, and a block with resident
+//   weights stays on its columns, so those are read only once. No load then waits behind the other operands, which are
+//   fetched a whole unit ahead.
+// - `lending`. The eight quads of a warp need the same constants, so each loads those of another chunk before the
+//   products, and the others borrow them by shuffles.
 
 static_assert(!P.keeping || (T.resident && !P.gated && PHASES == 1 && LINES == 1 && !P.slab_columns), "");
+
+// Lasts for one unit.
+struct Lent {
+  static constexpr int ACROSS = RESULT_CHUNKS / THREAD_ROWS, WORDS = (sizeof(EpilogueConstants) + 3) / 4;
+  union Words {
+    EpilogueConstants constants;
+    u32 at[WORDS];
+  } held[(ACROSS + 7) / 8] = {};
+
+  // `share` loads the constants of a chunk, if that has columns.
+  template <class Share> __device__ __forceinline__ explicit Lent(Share share) {
+#pragma unroll
+    for (int first = 0; P.lending && first < ACROSS; first += 8) {
+      const int across = first + threadIdx.x % 32 / 4;
+      EpilogueShared common = {};
+      if (across < ACROSS) share(across * THREAD_ROWS, common);
+      held[first / 8].constants = common;
+    }
+  }
+
+  // All the lanes of a warp call this together.
+  __device__ __forceinline__ void borrow(int chunk, EpilogueConstants &constants) const {
+    const int across = chunk / THREAD_ROWS;
+    Words words;
+#pragma unroll
+    for (int i = 0; i < WORDS; ++i)
+      words.at[i] = __shfl_sync(~0u, held[across / 8].at[i], across % 8 * 4 + threadIdx.x % 4);
+    constants = words.constants;
+  }
+};
 
 struct Kept {
   EpilogueConstants constants[P.keeping ? CHUNKS / THREAD_ROWS : 1] = {};

@@ -244,7 +244,8 @@ KernelWriter *gemm_begin_kernel(Backend *backend, const char *name, const Group 
   kernel_weights(k, "bias", DTYPE_F32, packed->bias);
   kernel_neighbours(k);
   wgmma_define(k, "mma", gemm->format, p.tiling.columns, false, p.b_transposed);
-  epilogue_write(k, group, &gemm->epilogue, p.width);
+  const Epilogue epilogue = gemm_epilogue(gemm, &p);
+  epilogue_write(k, group, &epilogue, p.width);
   repair_write(k, &packed->repair, gemm->sum.products, &group->inputs.items[0]);
   text_printf(&k->code, "typedef %s Sum;\n", device_type(format_sum_type(gemm->format)));
   k->launch.threads = p.threads;
@@ -284,7 +285,8 @@ void gemm_finish_kernel(KernelWriter *k, Block *block, const Group *group, const
   label->bytes = size_plus(label->bytes, (int64_t)gemm->packed->weights.size << p->gated);
   const int chunks = (t->blocks * t->columns / 2 / p->width >> p->gated) / t->split;
   const bool addition_overwrites = whole->overwriter >= group->outputs.count; // which it does after the last load
-  k->reads_late = !addition_overwrites && epilogue_loaded_registers(group, &gemm->epilogue, p->width) &&
+  const Epilogue epilogue = gemm_epilogue(gemm, p);
+  k->reads_late = !addition_overwrites && epilogue_loaded_registers(group, &epilogue, p->width) &&
                   p->ahead < min_i64(4ll * t->blocks, chunks);
   kernel_finish(k, block, label);
 }

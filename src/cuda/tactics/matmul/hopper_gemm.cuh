@@ -358,7 +358,10 @@ DEVICE void consume(const Arguments &args, SharedMemory shared, const Work &work
       FoldedNorms norms(args, sums, row, column, first_chunk, with_bias);
       GateShared gate_common;
       // Loads return in order, so those that L1 can answer go first.
-      if (has_columns(first_chunk)) kept.share(args, 0, column + result_column(first_chunk), common);
+      if (!P.lending && has_columns(first_chunk)) kept.share(args, 0, column + result_column(first_chunk), common);
+      const Lent lent([&](int chunk, EpilogueShared &to) {
+        if (has_columns(chunk)) epilogue_share(args, column + result_column(chunk), to, min(row, args.rows - 1));
+      });
       if (P.keeping) kept.advance(args, work, index + stride, loaded);
 #pragma unroll
       for (int c = 0; !P.keeping && c < P.ahead; ++c) fetch(c, false);
@@ -392,7 +395,10 @@ DEVICE void consume(const Arguments &args, SharedMemory shared, const Work &work
 #pragma unroll
         for (int c = 0; c < OWN_CHUNKS; ++c) {
           const int chunk = first_chunk + c, place = column + result_column(chunk);
-          if (c && c % THREAD_ROWS == 0 && (whole || has_columns(chunk))) kept.share(args, c, place, common);
+          if (P.lending && c % THREAD_ROWS == 0)
+            lent.borrow(c, common);
+          else if (c && c % THREAD_ROWS == 0 && (whole || has_columns(chunk)))
+            kept.share(args, c, place, common);
           f32 results[P.width], gates[P.width];
 #pragma unroll
           for (int i = 0; i < P.width; ++i) {

@@ -55,7 +55,7 @@ typedef struct GemmParameters {
   int band;                               // tiles across
   int width;                              // the neighbouring columns that a thread finishes at once
   int ahead;                              // chunks whose epilogue operands are loaded before the products
-  int keeping;                            // see hopper_gemm_kept.cuh
+  int keeping, lending;                   // see hopper_gemm_kept.cuh
   int prefetch, streamed_rows;            // with more rows than that, those operands are prefetched into L2
   int across;                             // the tiles of one row that form a cluster, for a row norm; 1 for none
   int table_bytes;                        // of a prologue, or of the keys and values of heads

@@ -197,6 +197,47 @@ static int stagger_of(const Backend *backend, const Group *group, const GemmPara
                                                                                                        : 0;
 }
 
+Epilogue gemm_epilogue(const Gemm *gemm, const GemmParameters *p) {
+  Epilogue epilogue = gemm->epilogue;
+  const bool places_are_rows = !p->batched && !p->transposed && !p->strip_gap && !p->head && gemm_lines(*p) == 1;
+  if (p->lending && places_are_rows) epilogue.alike_rows = 64 * p->tiling.blocks;
+  return epilogue;
+}
+
+// Those of the epilogue's constants: for the chunk at hand, and what a thread holds to lend.
+static int constant_registers(const Group *group, const GemmParameters *p) {
+  const Epilogue epilogue = gemm_epilogue(group->detail, p);
+  const int held = p->lending ? (int)ceil_div(p->tiling.columns >> p->gated, 32ll * p->width) : 0;
+  return (1 + held) * epilogue_shared_registers(group, &epilogue, p->width);
+}
+
+// In 8 bits there are too many constants to pass round.
+static void choose_lending(const Group *group, int room, GemmParameters *p) {
+  p->lending = p->element_bytes > 1 && p->tiling.split == 1 && p->tiling.columns >> p->gated > 4 * p->width;
+  const int registers = constant_registers(group, p);
+  if (!registers || registers > room + p->width / 2) p->lending = false;
+}
+
+// Shares out what the sums leave among the epilogue's operands. False if that is too little.
+static bool fit_registers(const Group *group, GemmParameters *p) {
+  const Gemm *gemm = group->detail;
+  const Tiling *t = &p->tiling;
+  const int sums = t->blocks * t->columns / 2, held = p->promotion ? 2 * sums : sums;
+  const int room = gemm_share_registers(held, p) - held - WORKING_REGISTERS - p->width - gemm->additions.registers -
+                   t->blocks * gemm->additions.block_registers;
+  choose_lending(group, room, p);
+  const Epilogue epilogue = gemm_epilogue(gemm, p);
+  const int loaded = epilogue_loaded_registers(group, &epilogue, p->width), constants = constant_registers(group, p);
+  const int spare = room - constants;
+  p->ahead = loaded ? (int)max_i64(1, min_i64((sums / p->width >> p->gated) / t->split, spare / loaded)) : 1;
+  const int kept = (t->columns / (4 * p->width) - 1) * constants + 2 * sums / p->width * loaded;
+  p->keeping = t->resident && p->element_bytes == 1 && !p->transposed && !p->gated && !p->promotion &&
+               !p->slab_columns && gemm_lines(*p) == 1 && spare >= 0 && kept <= spare + p->width;
+  if (p->keeping && loaded) p->ahead = sums / p->width;
+  p->prefetch = loaded && t->split == 1 && !gemm->slabs.groups && !p->head;
+  return spare >= -WORKING_REGISTERS / 2 || held <= 32;
+}
+
 bool gemm_resources(const Backend *backend, const Group *group, const Tiling *t, GemmParameters *p) {
   const Gemm *gemm = group->detail;
   if ((t->strips && !gemm->strips.taps) || (t->resident && gemm->batched)) return false;
@@ -210,27 +251,14 @@ bool gemm_resources(const Backend *backend, const Group *group, const Tiling *t,
   p->full_tiles = has_full_tiles(gemm, p);
   if (t->banded) p->band = band_of(backend, gemm, p);
 
-  const int sums = t->blocks * t->columns / 2, held = p->promotion ? 2 * sums : sums;
-  const int loaded = epilogue_loaded_registers(group, &gemm->epilogue, p->width);
-  const int spare = gemm_share_registers(held, p) - held - WORKING_REGISTERS - p->width -
-                    epilogue_shared_registers(group, &gemm->epilogue, p->width) - gemm->additions.registers -
-                    t->blocks * gemm->additions.block_registers;
-  p->ahead = loaded ? (int)max_i64(1, min_i64((sums / p->width >> p->gated) / t->split, spare / loaded)) : 1;
-  const int kept = (t->columns / (4 * p->width) - 1) * epilogue_shared_registers(group, &gemm->epilogue, p->width) +
-                   2 * sums / p->width * loaded;
-  p->keeping = t->resident && p->element_bytes == 1 && !p->transposed && !p->gated && !p->promotion &&
-               !p->slab_columns && gemm_lines(*p) == 1 && spare >= 0 && kept <= spare + p->width;
-  if (p->keeping && loaded) p->ahead = sums / p->width;
-  p->prefetch = loaded && t->split == 1 && !gemm->slabs.groups && !p->head;
-
+  const bool has_registers = fit_registers(group, p);
   const GemmShared without_stages = gemm_shared(*p);
   p->stages = (int)min_i64(max_i64(room - without_stages.bytes, 0) / without_stages.stage_bytes, GEMM_MOST_STAGES);
   if (t->split > 1) p->stages = (int)min_i64(p->stages, ceil_div(steps, t->split));
   if (p->across > 1) p->stages = (int)min_i64(p->stages, max_i64(steps, 3));
   p->stagger = stagger_of(backend, group, p, steps);
   p->long_ending = has_long_ending(group, p);
-  return p->stages >= (t->split > 1 ? 2 : 3) && gemm_can_start(p, t->columns) &&
-         (spare >= -WORKING_REGISTERS / 2 || held <= 32);
+  return p->stages >= (t->split > 1 ? 2 : 3) && gemm_can_start(p, t->columns) && has_registers;
 }
 
 const char *gemm_describe(Arena *arena, const Gemm *gemm, const GemmParameters *p) {
@@ -310,7 +338,8 @@ static HopperGemmWork work_of(Backend *backend, const Group *group, const GemmPa
   }
   w.row_bytes = gemm_shared(*p).row_bytes;
   w.weight_bytes = gemm_shared(*p).weight_bytes;
-  if (epilogue_loaded_registers(group, &gemm->epilogue, p->width)) w.waits = (double)ceil_div(chunks, p->ahead) - 1;
+  const Epilogue epilogue = gemm_epilogue(gemm, p);
+  if (epilogue_loaded_registers(group, &epilogue, p->width)) w.waits = (double)ceil_div(chunks, p->ahead) - 1;
   note_footprint(backend, group, shapes, &w);
   if (weights_leave_l2(backend, gemm))
     w.refetched_bytes = (double)(gemm->columns.constant * column_bytes(gemm)) * (t->banded ? 1 : ceil(w.load));
