@@ -70,6 +70,13 @@ def test_masks_are_computed_in_the_kernel(gpu: Ferrule, rng: np.random.Generator
     check_case(gpu, rng, (QUICK | THOROUGH)[case])
 
 
+def test_only_padding_gets_a_table_of_blocks_at_a_few_hundred_keys(gpu: Ferrule, rng: np.random.Generator) -> None:
+    feed = attention_feed(rng, ["padding", "documents"], 1, 70, 300, 16, 16)
+    report = attention_kernels(gpu, HOPPER, attention_model(rng, feed), [feed])
+    reads = [" ".join(kernel["inputs"]) for kernel in report["kernels"] if kernel["tactic"] == "hopper_attention"]
+    assert ["uint8" in inputs for inputs in reads] == [True, False]
+
+
 @pytest.mark.parametrize("kind", [TF32, pytest.param(AMPERE, marks=pytest.mark.slow)], ids=lambda kind: kind[2])
 def test_teams_share_the_keys_of_few_queries(gpu: Ferrule, rng: np.random.Generator, kind: Kind) -> None:
     feed = attention_feed(rng, ["padding", "causal"], 1, 20, 200, 12, 20)

@@ -6,7 +6,8 @@
 
 #include "passes/recover/mask_terms.h"
 
-enum { FEWEST_KEYS = 513, MOST_DEPTH = 8 };
+// Nearly all the blocks of plain padding are of one kind or the other, so its table pays from fewer keys on.
+enum { FEWEST_KEYS = 513, FEWEST_PADDED_KEYS = 256, MOST_DEPTH = 8 };
 
 // The part of a mask that may hide keys, which is what is left without its biases.
 typedef struct Gate {
@@ -137,6 +138,8 @@ static Value *summarise(Graph *g, const AttentionOperands *o, const AttentionAtt
   Gate gate = {.g = g};
   Value *numbers = gate_of(&gate, o->mask, 0);
   if (!numbers || numbers->shape.rank != 4 || size_is(numbers->shape.dims[3], 1)) return NULL;
+  const bool is_padding = !gate.biased && size_is(numbers->shape.dims[2], 1);
+  if (!is_padding && size_upper_bound(o->mask->shape.dims[3]) < FEWEST_KEYS) return NULL;
   if (gate.opaque && !shared && !size_is(numbers->shape.dims[1], 1) && !size_is(numbers->shape.dims[2], 1)) return NULL;
   Value *depth = gate.finite ? below_highest(g, o, as, numbers) : numbers;
   Value *clear = gate.biased ? NULL : op_binary_number(g, SCALAR_EQ, numbers, 0);
@@ -153,7 +156,8 @@ static Value *summarise(Graph *g, const AttentionOperands *o, const AttentionAtt
 static bool is_long_and_masked(const Node *node) {
   const Value *mask = node->op == OP_ATTENTION ? attention_input(node, ATTENTION_MASK) : NULL;
   return mask && mask->type == DTYPE_F32 && !attention_input(node, ATTENTION_BLOCKS) &&
-         size_upper_bound(mask->shape.dims[2]) >= BLOCK_QUERIES && size_upper_bound(mask->shape.dims[3]) >= FEWEST_KEYS;
+         size_upper_bound(mask->shape.dims[2]) >= BLOCK_QUERIES &&
+         size_upper_bound(mask->shape.dims[3]) >= FEWEST_PADDED_KEYS;
 }
 
 void summarise_masks(Pass *pass, Graph *graph) {

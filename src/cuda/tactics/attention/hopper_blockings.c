@@ -102,6 +102,12 @@ static bool is_small(const Problem *problem) {
   return problem->extents.heads * problem->extents.queries <= 128ll * problem->backend->target.processors;
 }
 
+// True if the pipeline gains much by leaving a padding mask out of most blocks.
+static bool favours_pipeline(const Problem *problem, const AttentionParameters *a) {
+  enum { FEWEST_KEYS = 256 };
+  return a->summarised && mask_is_padding(problem->group) && !is_small(problem) && problem->extents.keys >= FEWEST_KEYS;
+}
+
 static int64_t tile_count(const Problem *problem, const HopperTiling *t, int queries) {
   return problem->extents.heads * ceil_div(problem->extents.queries, queries) * ceil_div(t->a.width, t->a.columns);
 }
@@ -172,9 +178,8 @@ static double fetched_bytes(const Problem *problem, const HopperTiling *t) {
 static Candidate short_kernel_candidate(const Problem *problem, const HopperTiling *t) {
   const double any_mask = 0.2, much_padding = 0.6, alone = short_kernel_microseconds(problem, t);
   if (!t->a.summarised) return (Candidate){.microseconds = alone};
-  const bool padding = mask_is_padding(problem->group);
-  const double more = alone * (padding && !is_small(problem) ? much_padding : any_mask);
-  return (Candidate){.microseconds = alone + more, .handicap = padding ? 0 : more};
+  const double more = alone * (favours_pipeline(problem, &t->a) ? much_padding : any_mask);
+  return (Candidate){.microseconds = alone + more, .handicap = mask_is_padding(problem->group) ? 0 : more};
 }
 
 // A split last wave takes a workspace of two tiles' sums for each block, which only a long kernel repays.
@@ -298,17 +303,17 @@ void hopper_attention_configure(Backend *backend, const Group *group, Bindings *
   const Problem problem = {backend, group, extents, few};
   // Two trials then go to hopper_self_attention, so that this tactic keeps only its first eight.
   const bool thrifty = backend->options->level < THOROUGH_LEVEL && hopper_attention_suits_projection(backend, group);
+  const bool outrun = favours_pipeline(&problem, &a), mostly_short = few && !outrun;
   Candidates back = {0};
   if (narrow) {
-    const bool small = is_small(&problem), outrun = a.summarised && mask_is_padding(group) && !small;
-    const Candidates family = short_kernels(&problem, &a, (few && !thrifty) || small);
-    share_out(backend->arena, &family, few ? 7 + thrifty : outrun ? 0 : 2, candidates, &back);
+    const Candidates family = short_kernels(&problem, &a, (few && !thrifty) || is_small(&problem));
+    share_out(backend->arena, &family, mostly_short ? 7 + thrifty : outrun && !few ? 0 : 2, candidates, &back);
   }
   if (!narrow || attention_most_keys(group) > FEWEST_PIPELINED_KEYS) {
     const Candidates family = pipelines(&problem, (int)ceil_div(a.width, MOST_COLUMNS));
-    share_out(backend->arena, &family, few ? 2 : 5, candidates, &back);
+    share_out(backend->arena, &family, mostly_short ? 2 : 5, candidates, &back);
     const Candidates others = variations(&problem, &family);
-    share_out(backend->arena, &others, few ? 1 : 3, candidates, &back);
+    share_out(backend->arena, &others, mostly_short ? 1 : 3, candidates, &back);
   }
   if (thrifty) return;
   double slowest = 0;
