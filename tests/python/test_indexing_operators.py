@@ -128,3 +128,16 @@ def test_assignments_to_slices_and_masks_sort_nothing(ferrule: Ferrule, gpu: Fer
         device.compare(model, *feeds)
     tactics = [kernel["tactic"] for kernel in gpu.report("inspect", model, "--guard", "off")["kernels"]]
     assert not {"generic_sort", "generic_scatter"} & {*tactics}
+
+
+def test_assignments_to_every_third_row(ferrule: Ferrule, gpu: Ferrule, rng: Generator) -> None:
+    """x[1::3] = u alone and then with the other rows, and x[3::3] = u, which leaves out the first."""
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["" : 18]>
+    graph (float[6, n] x, float[2, n] u, float[1, n] v) => (float[6, n] some, float[6, n] all, float[6, n] late)
+        <int64[2, 1] first = {0, 3}, int64[2, 1] second = {1, 4}, int64[2, 1] third = {-4, -1}, int64[1, 1] next = {3}> {
+      a = Neg(u)  b = Exp(u)  some = ScatterND(x, second, u)  most = ScatterND(some, third, a)
+      all = ScatterND(most, first, b)  late = ScatterND(x, next, v)
+    }""")
+    feeds = [{"x": normal(rng, 6, n), "u": normal(rng, 2, n), "v": normal(rng, 1, n)} for n in (1, 9)]
+    for device in (ferrule, gpu):
+        device.compare(model, *feeds)

@@ -11,6 +11,14 @@ from kernel_checks import check_engine, normal, tactics_of
 pytestmark = pytest.mark.kernels
 
 HALVES = "a = Slice(x, start, half, last)  b = Slice(x, half, rotated, last)  "
+# A video's table has an axis for its frames, and repeats each entry. This is how `y[..., 0::2] = ...` is exported.
+ASSIGNED = """a = Slice(x, start, rotated, last, two)  b = Slice(x, one, rotated, last, two)
+    cosines = Reshape(frame_cos, by_token)  c = Slice(cosines, start, rotated, last, two)
+    sines = Reshape(frame_sin, by_token)  s = Slice(sines, one, rotated, last, two)
+    ac = Mul(a, c)  bs = Mul(b, s)  first = Sub(ac, bs)  as = Mul(a, s)  bc = Mul(b, c)  second = Add(as, bc)
+    t = Transpose<perm = [3, 1, 2, 0]>(x)  u = Transpose<perm = [3, 1, 2, 0]>(first)
+    v = Transpose<perm = [3, 1, 2, 0]>(second)  begun = ScatterND(t, evens, u)  done = ScatterND(begun, {}, v)
+    y = Transpose<perm = [3, 1, 2, 0]>(done)"""
 # Each makes y of x, both [batch, heads, tokens, head].
 ROTATIONS = {
     "halves": HALVES + "n = Neg(b)  r = Concat<axis = 3>(n, a)  c = Mul(x, cos)  s = Mul(r, sin)  y = Add(c, s)",
@@ -18,9 +26,11 @@ ROTATIONS = {
                 t = Concat<axis = 4>(n, a)  r = Reshape(t, whole)  c = Mul(cos, x)  s = Mul(sin, r)  y = Add(s, c)""",
     "operator": "y = RotaryEmbedding<rotary_embedding_dim = 16>(x, pair_cos, pair_sin)",
     "interleaved_operator": "y = RotaryEmbedding<interleaved = 1, rotary_embedding_dim = 16>(x, pair_cos, pair_sin)",
+    "assigned": ASSIGNED.format("odds"),
     "none": "y = Identity(x)",
     # Near misses.
     "other_sign": HALVES + "n = Neg(a)  r = Concat<axis = 3>(b, n)  c = Mul(x, cos)  s = Mul(r, sin)  y = Add(c, s)",
+    "assigned_twice": ASSIGNED.format("evens"),
     "not_swapped": HALVES + "n = Neg(a)  r = Concat<axis = 3>(n, b)  c = Mul(x, cos)  s = Mul(r, sin)  y = Add(c, s)",
 }
 NORMS = {
@@ -37,6 +47,9 @@ def layer(rng: np.random.Generator, head: int, norm: str, rotations: tuple[str, 
     constants = {"cos": normal(rng, TOKENS, head, scale=0.5), "gain": 1 + normal(rng, head, scale=0.1)}
     constants |= {"shift": normal(rng, head, scale=0.1), "pair_cos": normal(rng, BATCH, TOKENS, 8, scale=0.5)}
     constants |= {"pair_sin": normal(rng, BATCH, TOKENS, 8, scale=0.5)}
+    constants |= {"frame_cos": normal(rng, 3, TOKENS // 3, head, scale=0.5), "evens": np.arange(0, head, 2)[:, None]}
+    constants |= {"frame_sin": normal(rng, 3, TOKENS // 3, head, scale=0.5), "odds": np.arange(1, head, 2)[:, None]}
+    constants |= {"one": np.array([1]), "two": np.array([2]), "by_token": np.array([TOKENS, head])}
     integers = {"start": [0], "half": [head // 2], "rotated": [head], "last": [-1], "split": [0, 0, -1, head]}
     constants |= {k: np.array(v) for k, v in (integers | {"paired": [0, 0, 0, -1, 2], "whole": [0, 0, 0, -1]}).items()}
     nodes = []
@@ -60,6 +73,7 @@ def layer(rng: np.random.Generator, head: int, norm: str, rotations: tuple[str, 
         (64, "rms", ("halves", "pairs")),
         pytest.param(32, "layer", ("interleaved_operator", "none"), marks=pytest.mark.slow),
         pytest.param(128, "none", ("halves", "halves"), marks=pytest.mark.slow),
+        pytest.param(32, "rms", ("assigned", "assigned"), marks=pytest.mark.slow),
     ],
 )
 def test_the_projection_takes_them_in(
@@ -77,6 +91,7 @@ def test_the_projection_takes_them_in(
     ("head", "norm", "rotations", "kernels"),
     [
         (48, "layer", ("operator", "halves"), 2),
+        (16, "none", ("assigned", "assigned_twice"), 1),
         pytest.param(16, "none", ("other_sign", "not_swapped"), 0, marks=pytest.mark.slow),
     ],
 )

@@ -145,7 +145,26 @@ def self_attention(g: Builder) -> Value:
     return attend(g, q, k, k if changed == "keys twice" else v)
 
 
+def rotate_by_assignments(g: Builder, x: Value, cosines: Value, sines: Value, changed: str) -> Value:
+    """y[..., 0::2] and then y[..., 1::2], from every other entry of the tables."""
+    width, order = x.least(3), [3, 1, 2, 0]
+
+    def strand(whole: Value, start: int) -> Value:
+        return g.exact("Slice", whole, *(g.constant([n]) for n in (start, width, -1, 2)))
+
+    a, b, cosine, sine = strand(x, 0), strand(x, 1), strand(cosines, g.between(0, 1)), strand(sines, g.between(0, 1))
+    first = g.rounds("Add" if changed == "sign" else "Sub", g.rounds("Mul", a, cosine), g.rounds("Mul", b, sine))
+    second = g.rounds("Sub" if changed == "minus" else "Add", g.rounds("Mul", a, sine), g.rounds("Mul", b, cosine))
+    y = g.exact("Transpose", x, perm=order)
+    for start, part in zip({"order": (1, 0), "uneven": (1, 1)}.get(changed, (0, 1)), (first, second), strict=True):
+        places = g.constant([[place] for place in range(start, width, 2)])
+        y = g.exact("ScatterND", y, places, g.exact("Transpose", part, perm=order))
+    return g.exact("Transpose", y, perm=order)
+
+
 def rotate(g: Builder, x: Value, cosines: Value, sines: Value, changed: str) -> Value:
+    if g.chance(0.2):
+        return rotate_by_assignments(g, x, cosines, sines, changed)
     width, interleaved = x.least(3), g.chance(0.4)
     source = g.exact("Reshape", x, g.constant([0, 0, 0, -1, 2])) if interleaved else x
     sizes = [1, 1] if interleaved else [width // 2 + 8 * (changed == "uneven"), width // 2 - 8 * (changed == "uneven")]

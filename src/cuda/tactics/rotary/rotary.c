@@ -56,7 +56,8 @@ static bool claim(Backend *backend, Node *anchor, Group *const *owners, Group *g
   for (int i = 0; i < (int)r->read_count; ++i) {
     const Demand rows = {.type = i == ROTARY_HEADS ? DTYPE_NONE : table_type(r, r->reads[i].value),
                          .vector_rows = true,
-                         .inner_axis = r->reads[i].inner_axis};
+                         .inner_axis = r->reads[i].inner_axis,
+                         .merged_axes = r->reads[i].merged_axes};
     vec_push(backend->arena, &group->inputs, (Operand){.value = r->reads[i].value, .demand = rows});
   }
   r->siblings = find_siblings(owners, r->reads[ROTARY_HEADS].value);

@@ -12,6 +12,7 @@ enum { ROTARY_VECTOR = 8, MOST_ADJUSTMENTS = 6, MOST_SIBLINGS = 2 };
 typedef struct RotaryRead {
   Value *value;
   int inner_axis;
+  unsigned merged_axes; // these step as one, and the innermost has the coordinate of them all
   Strided coordinates[MAX_RANK];
 } RotaryRead;
 

@@ -5,7 +5,7 @@
 #pragma once
 
 template <class S> struct Angles {
-  static constexpr int ENTRIES = S::R.pair_tables && S::R.interleaved ? 4 : 8;
+  static constexpr int ENTRIES = S::R.pair_tables && S::R.interleaved && !S::R.spaced_tables ? 4 : 8;
   Columns<typename S::Cosine, ENTRIES> cosines;
   Columns<typename S::Sine, ENTRIES> sines;
 
@@ -13,7 +13,7 @@ template <class S> struct Angles {
     constexpr RotaryParameters R = S::R;
     if (!R.rotated || (R.rotated < R.head && element >= R.rotated)) return;
     const int half = R.rotated / 2;
-    const int entry = !R.pair_tables ? element : R.interleaved ? element / 2 : element - (element >= half ? half : 0);
+    const int entry = R.interleaved ? element / 8 * ENTRIES : element - (R.pair_tables && element >= half ? half : 0);
     load_columns<true>(cosines, S::cosines_of(args, place) + entry, 1, ENTRIES);
     load_columns<true>(sines, S::sines_of(args, place) + entry, 1, ENTRIES);
   }
@@ -49,10 +49,12 @@ DEVICE void rotate_and_store(const Arguments &args, typename S::Place place, int
   for (int i = 0; i < 8; ++i) {
     results[i] = x[i];
     if (!R.rotated || (R.rotated < R.head && element >= R.rotated)) continue;
-    const int entry = i * Angles<S>::ENTRIES / 8;
+    const int entry = R.spaced_tables ? i / 2 * 2 : i * Angles<S>::ENTRIES / 8;
     const bool first = R.interleaved ? i % 2 == 0 : element < R.rotated / 2;
-    const f32 term = (R.interleaved ? x[i ^ 1] : across[i]) * S::decode_sine(column_at(angles.sines, entry));
-    results[i] = fmaf(x[i], S::decode_cosine(column_at(angles.cosines, entry)), R.negates && first ? -term : term);
+    const f32 term =
+        (R.interleaved ? x[i ^ 1] : across[i]) * S::decode_sine(column_at(angles.sines, entry + R.first_sine));
+    const f32 cosine = S::decode_cosine(column_at(angles.cosines, entry + R.first_cosine));
+    results[i] = fmaf(x[i], cosine, R.negates && first ? -term : term);
   }
   S::store(args, place, element, results);
 }

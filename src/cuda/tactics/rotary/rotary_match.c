@@ -157,13 +157,20 @@ static bool lies_past(const Cursor *c, const Cursor *first, int64_t distance, co
 static bool is_rotated(const Tracer *t, const RotaryTerm *firsts, int element) {
   const RotaryParameters *p = &t->rotary->p;
   const int distance = p->interleaved ? 1 : p->rotated / 2, second = element / distance % 2;
-  const int entry = !p->pair_tables ? element : p->interleaved ? element / 2 : element % distance;
+  const int entry = !p->pair_tables ? element : p->interleaved ? element / 2 << p->spaced_tables : element % distance;
   const RotaryTerm *own = &t->terms[0], *partner = &t->terms[1];
   return t->term_count == 2 && !own->negated && partner->negated == (p->negates && !second) &&
          lies_past(&own->x, &firsts[0].x, element, &t->heads) &&
          lies_past(&partner->x, &firsts[0].x, element + (second ? -distance : distance), &t->heads) &&
          lies_past(&own->table, &firsts[0].table, entry, &t->heads) &&
          lies_past(&partner->table, &firsts[1].table, entry, &t->heads);
+}
+
+// Returns how far the cursor went.
+static int back_to_even(Cursor *c) {
+  const int odd = !size_divides(c->at.offset, size_of(2), NULL);
+  c->at.offset = size_plus(c->at.offset, -odd);
+  return odd;
 }
 
 // Gives the cursors of element 0, for each of the reads.
@@ -181,6 +188,8 @@ static bool match_rotation(Tracer *t, Cursor *cursors) {
   p->rotated = p->interleaved ? p->head : 2 * (int)distance.constant;
   p->negates = firsts[1].negated;
   p->pair_tables = lies_past(&t->terms[0].table, &firsts[0].table, 0, &t->heads);
+  p->spaced_tables = p->interleaved && p->pair_tables && trace_element(t, 2, &firsts[0].x) &&
+                     lies_past(&t->terms[0].table, &firsts[0].table, 2, &t->heads);
   for (int element = 0; element < p->head; ++element) {
     if (!trace_element(t, element, &firsts[0].x)) return false;
     const RotaryTerm *own = &t->terms[0];
@@ -192,6 +201,8 @@ static bool match_rotation(Tracer *t, Cursor *cursors) {
   cursors[ROTARY_HEADS] = firsts[0].x, cursors[ROTARY_COSINES] = firsts[0].table,
   cursors[ROTARY_SINES] = firsts[1].table;
   for (int i = 0; i < ROTARY_READS; ++i) cursors[i].at.strides[t->heads.rank] = size_of(1);
+  if (p->spaced_tables)
+    p->first_cosine = back_to_even(&cursors[ROTARY_COSINES]), p->first_sine = back_to_even(&cursors[ROTARY_SINES]);
   return p->rotated % (p->interleaved ? ROTARY_VECTOR : 2 * ROTARY_VECTOR) == 0;
 }
 
@@ -269,17 +280,32 @@ static bool match_head_norm(Tracer *t, Cursor *c) {
 
 // ---- The whole ----
 
+// The value's axes but the last, as one, at the innermost that moves. A video's table has three for its tokens.
+static bool find_merged_coordinate(const Cursor *c, const Shape *shape, RotaryRead *read) {
+  const Shape *table = &c->value->shape;
+  int axis = table->rank - 2;
+  if (axis < 1) return false;
+  Shape rows = *table;
+  --rows.rank;
+  const Strided along = strided_dense(&rows);
+  read->merged_axes = (2u << axis) - 1;
+  while (axis > 0 && size_is(table->dims[axis], 1)) --axis;
+  return strided_compose(&c->at, shape, &along, table, &read->coordinates[axis]);
+}
+
 // `count` neighbouring elements are read from the cursor on.
-static bool read_from(const Cursor *c, Shape shape, int count, RotaryRead *read) {
+static bool read_from(const Cursor *c, Shape shape, int count, bool merges, RotaryRead *read) {
   const int last = shape.rank - 1;
   shape.dims[last] = size_of(count);
   *read = (RotaryRead){.value = c->value, .inner_axis = -1};
+  if (merges && !find_merged_coordinate(c, &shape, read)) return false;
   for (int axis = 0; axis < c->value->shape.rank; ++axis) {
     const Strided *coordinate = &read->coordinates[axis];
-    if (!find_coordinate(c, &shape, axis, &read->coordinates[axis])) return false;
+    const bool merged = read->merged_axes >> axis & 1;
+    if (!merged && !find_coordinate(c, &shape, axis, &read->coordinates[axis])) return false;
     if (size_is(coordinate->strides[last], 0)) continue;
-    bool aligned =
-        size_is(coordinate->strides[last], 1) && size_divides(coordinate->offset, size_of(ROTARY_VECTOR), NULL);
+    bool aligned = !merged && size_is(coordinate->strides[last], 1) &&
+                   size_divides(coordinate->offset, size_of(ROTARY_VECTOR), NULL);
     for (int i = 0; i < last; ++i)
       aligned &= !moves(coordinate, &shape, i) || size_divides(coordinate->strides[i], size_of(ROTARY_VECTOR), NULL);
     if (!aligned || read->inner_axis >= 0) return false;
@@ -306,13 +332,17 @@ bool rotary_match(Arena *arena, Value *root, Rotary *rotary) {
   }
   const Rotary rotation = *rotary;
   Cursor input = cursors[ROTARY_HEADS];
-  if (!match_head_norm(&t, &input) || !read_from(&input, *shape, rotary->p.head, &rotary->reads[ROTARY_HEADS])) {
+  if (!match_head_norm(&t, &input) || !read_from(&input, *shape, rotary->p.head, false, &rotary->reads[ROTARY_HEADS])) {
     *rotary = rotation;
-    if (!rotary->p.rotated || !read_from(&cursors[ROTARY_HEADS], *shape, rotary->p.head, &rotary->reads[ROTARY_HEADS]))
+    if (!rotary->p.rotated ||
+        !read_from(&cursors[ROTARY_HEADS], *shape, rotary->p.head, false, &rotary->reads[ROTARY_HEADS]))
       return false;
   }
   rotary->read_count = rotary->p.rotated ? ROTARY_READS : ROTARY_COSINES;
+  const int entries = rotary->p.rotated >> rotary->p.pair_tables << rotary->p.spaced_tables;
   for (int i = ROTARY_COSINES; i < (int)rotary->read_count; ++i)
-    if (!read_from(&cursors[i], *shape, rotary->p.rotated >> rotary->p.pair_tables, &rotary->reads[i])) return false;
+    if (!read_from(&cursors[i], *shape, entries, false, &rotary->reads[i]) &&
+        !read_from(&cursors[i], *shape, entries, true, &rotary->reads[i]))
+      return false;
   return true;
 }

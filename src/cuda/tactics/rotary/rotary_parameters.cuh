@@ -10,4 +10,6 @@ typedef struct RotaryParameters {
   int rotated, interleaved;
   int negates;     // the first of a pair subtracts its partner's term
   int pair_tables; // the tables have an entry for each pair, and not for each element
+  // Of interleaved pairs: those entries are every other one of the tables, from these places on, 0 or 1.
+  int spaced_tables, first_cosine, first_sine;
 } RotaryParameters;

@@ -119,7 +119,34 @@ static Value *spread_run(Graph *g, Value **updates, int axis, Run run, Size size
   return along_axis(g, both(g, on_step, is_within(g, number, run.count)), axis, rank);
 }
 
-static bool match_slices(Lowering *l, const Value *data, Value *indices, Value *updates, Assignment *assignment) {
+enum { WIDEST_WEAVE = 8 };
+
+// The axis on which the runs take every `step`th position from end to end, if they take all of the others; or -1.
+static int woven_axis(const Value *data, const Run *runs, int length) {
+  int found = -1;
+  for (int axis = 0; axis < length; ++axis) {
+    const Run *run = &runs[axis];
+    if (!size_is_constant(run->start) || run->start.constant >= run->step || run->step > WIDEST_WEAVE ||
+        !size_same(size_times(run->count, run->step), extent(data, axis)) || (run->step > 1 && found >= 0))
+      return -1;
+    if (run->step > 1) found = axis;
+  }
+  return data->shape.rank < MAX_RANK ? found : -1;
+}
+
+// Stacks the updates with the data's other positions. Where a model assigns all of them in turn, as some rotary
+// embeddings do, the passes then leave one concatenation.
+static Value *weave(Graph *g, Value *data, Value *updates, int axis, Run run) {
+  Value *parts[WIDEST_WEAVE];
+  for (int i = 0; i < run.step; ++i) {
+    Value *strand =
+        i == run.start.constant ? updates : op_slice(g, data, axis, size_of(i), run.count, size_of(run.step));
+    parts[i] = op_unsqueeze(g, strand, axis + 1);
+  }
+  return op_reshape(g, op_concat(g, parts, (int)run.step, axis + 1), &data->shape);
+}
+
+static bool match_slices(Lowering *l, Value *data, Value *indices, Value *updates, Assignment *assignment) {
   Graph *g = l->g;
   const int listed = indices->shape.rank - 1, length = (int)extent(indices, listed).constant;
   const Strided dense = strided_dense(&updates->shape);
@@ -147,13 +174,15 @@ static bool match_slices(Lowering *l, const Value *data, Value *indices, Value *
   for (int axis = length; axis < shape.rank; ++axis) walk.strides[axis] = dense.strides[listed + axis - length];
   updates = op_view(g, updates, &shape, &walk);
   Value *assigned = NULL;
-  for (int axis = 0; axis < length; ++axis)
+  const int woven = woven_axis(data, runs, length);
+  if (woven >= 0) updates = weave(g, data, updates, woven, runs[woven]);
+  for (int axis = 0; woven < 0 && axis < length; ++axis)
     assigned = both(g, assigned, spread_run(g, &updates, axis, runs[axis], extent(data, axis)));
   *assignment =
       (Assignment){assigned ? assigned : op_integer(g, DTYPE_BOOL, 1), op_broadcast(g, updates, &data->shape)};
   return true;
 }
 
-bool match_assignment(Lowering *l, const Value *data, Value *indices, Value *updates, Assignment *assignment) {
+bool match_assignment(Lowering *l, Value *data, Value *indices, Value *updates, Assignment *assignment) {
   return match_mask(l, data, indices, updates, assignment) || match_slices(l, data, indices, updates, assignment);
 }

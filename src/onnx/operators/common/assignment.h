@@ -15,4 +15,4 @@ typedef struct Assignment {
 } Assignment;
 
 // Returns false if the indices are of neither kind. The updates have the shape that ScatterND requires.
-bool match_assignment(Lowering *l, const Value *data, Value *indices, Value *updates, Assignment *assignment);
+bool match_assignment(Lowering *l, Value *data, Value *indices, Value *updates, Assignment *assignment);
