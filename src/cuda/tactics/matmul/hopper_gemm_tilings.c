@@ -353,7 +353,7 @@ static double fetched_bytes(const Backend *backend, const HopperGemmWork *w) {
 
 static Candidate estimate(Backend *backend, const Group *group, const GemmParameters *p, Bindings *shapes) {
   const double needless_us = 10, needless_factor = 1.5, crowding_share = 0.25, crowding_free_us = 3.5,
-               pair_wait_us = 0.4, cluster_wait_us = 0.2, crowded_pair_wait_us = 1.2, long_us = 80;
+               pair_wait_us = 0.4, cluster_wait_us = 0.2, long_pair_wait_us = 1.2, long_us = 80;
   const Tiling *t = &p->tiling;
   const HopperGemmWork w = work_of(backend, group, p, shapes);
   const bool is_matmul = group->anchor->op == OP_MATMUL;
@@ -371,8 +371,8 @@ static Candidate estimate(Backend *backend, const Group *group, const GemmParame
   const double main_us = hopper_gemm_main_cycles(&hopper_gemm_costs, &w) / hopper_gemm_costs.cycles_per_us;
   if (t->occupancy > 1 && w.load <= 1) candidate.handicap = crowding_share * fmax(main_us - crowding_free_us, 0);
   // A pair starts only when both its multiprocessors are free, so pairing does not pay in every matmul.
-  // Three warpgroups in each block also wait for one another.
-  if (t->paired) candidate.handicap = t->groups > 2 && is_matmul ? crowded_pair_wait_us : pair_wait_us;
+  // It waits longer with three warpgroups in each block, and for a single tile, whose first operands come late.
+  if (t->paired) candidate.handicap = is_matmul && (t->groups > 2 || w.load <= 1) ? long_pair_wait_us : pair_wait_us;
   // A larger cluster, too, waits longer behind another kernel than behind a copy of itself.
   if (t->split > 2) candidate.handicap += cluster_wait_us;
   candidate.microseconds += candidate.handicap;
