@@ -184,15 +184,15 @@ KERNEL(CONSUMERS + 128, 1) {
   __syncthreads();
   if (P.paired) cluster_arrive_with_barriers(), cluster_wait();
   await_predecessors();
-  if (group == P.groups) {
-    if constexpr (P.consumer_registers > 0) registers_lower<P.producer_registers>();
-    if (threadIdx.x < CONSUMERS + 32) produce(args, shared);
-  } else {
+  if (group < P.groups) {
     if constexpr (P.consumer_registers > 0) registers_raise<P.consumer_registers>();
     Work work(args);
     Position at;
     QueryPosition set;
     if (!P.tail) consume(args, shared, group, work, at, set);
     while (P.tail && work.remains(args)) consume(args, shared, group, work, at, set);
+  } else {
+    if constexpr (P.consumer_registers > 0) registers_lower<P.producer_registers>();
+    if (threadIdx.x < CONSUMERS + 32) produce(args, shared);
   }
 }

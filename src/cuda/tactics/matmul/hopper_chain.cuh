@@ -299,19 +299,18 @@ KERNEL(P.threads, T.occupancy) {
   const SharedMemory shared = {(shared_address(dynamic_shared()) + GEMM_ALIGNMENT - 1) & -(u32)GEMM_ALIGNMENT};
   const int units = (args.rows + args.unit_rows - 1) / args.unit_rows, group = __shfl_sync(~0u, threadIdx.x / 128, 0);
   if (threadIdx.x == CONSUMERS) prefetch_maps(args);
-  if (threadIdx.x < P.stages + CHAIN.row_sets) {
-    barrier_init(shared.full(threadIdx.x), 1);
-    barrier_init(shared.empty(threadIdx.x), 4 * T.groups);
+  if (threadIdx.x == 0) {
+    set_up_ring<P.stages + CHAIN.row_sets>(shared, 4 * T.groups);
     fence_async_proxy();
   }
   LeaderTable::fill(args, shared, P.columns);
   FollowerTable::fill(args, shared, CHAIN.columns);
   __syncthreads();
-  if (group == T.groups) {
-    if constexpr (P.consumer_registers > 0) registers_lower<P.producer_registers>();
-    if (threadIdx.x == CONSUMERS) produce(args, shared, units);
-  } else {
+  if (group < T.groups) {
     if constexpr (P.consumer_registers > 0) registers_raise<P.consumer_registers>();
     consume(args, shared, units, group);
+  } else {
+    if constexpr (P.consumer_registers > 0) registers_lower<P.producer_registers>();
+    if (threadIdx.x == CONSUMERS) produce(args, shared, units);
   }
 }

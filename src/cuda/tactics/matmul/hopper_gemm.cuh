@@ -70,10 +70,9 @@ struct SharedMemory {
 
 DEVICE void set_up(const Arguments &args, SharedMemory shared) {
   if (threadIdx.x == CONSUMERS) prefetch_maps(args);
-  if (threadIdx.x < P.stages) {
-    barrier_init(shared.full(threadIdx.x), 1);
-    barrier_init(shared.empty(threadIdx.x), 4 * TILE_GROUPS << T.paired);
-    if (SHARED.inbox_bytes && threadIdx.x == 0) {
+  if (threadIdx.x == 0) {
+    set_up_ring<P.stages>(shared, 4 * TILE_GROUPS << T.paired);
+    if (SHARED.inbox_bytes) {
       barrier_init(shared.delivered(), 1);
       barrier_arrive_expecting(shared.delivered(), SHARED.inbox_bytes);
     }
@@ -447,15 +446,17 @@ DEVICE void stand_by(const Arguments &args) {
 KERNEL(P.threads, T.occupancy) {
   const SharedMemory shared = {(shared_address(dynamic_shared()) + GEMM_ALIGNMENT - 1) & -(u32)GEMM_ALIGNMENT};
   const Work work = work_of_block(args);
-  if (!T.tail && work.first >= work.units) return stand_by(args);
+  const bool idle = !T.tail && work.first >= work.units;
   const int group = __shfl_sync(~0u, threadIdx.x / 128, 0);
 
   set_up(args, shared);
-  if (group == T.groups) {
-    if constexpr (P.consumer_registers > 0) registers_lower<P.producer_registers>();
-    if (threadIdx.x == CONSUMERS) produce(args, shared, work);
-  } else {
+  // The compiler lays out the last branch first, so the producer starts without a miss in the instruction cache.
+  if (group < T.groups) {
+    if (idle) return stand_by(args);
     if constexpr (P.consumer_registers > 0) registers_raise<P.consumer_registers>();
     consume(args, shared, work, group);
+  } else {
+    if constexpr (P.consumer_registers > 0) registers_lower<P.producer_registers>();
+    if (threadIdx.x == CONSUMERS && !idle) produce(args, shared, work);
   }
 }

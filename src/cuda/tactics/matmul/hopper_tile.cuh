@@ -22,6 +22,12 @@ DEVICE void prefetch_maps(const Arguments &args) {
   if (P.second.steps || P.batched) tensor_map_prefetch(second_map(args));
 }
 
+// For one thread. Lanes that each took a stage would run one after another anyway, with a fence for every barrier.
+template <int STAGES, class Shared> DEVICE void set_up_ring(Shared shared, u32 reading_warps) {
+#pragma unroll
+  for (int s = 0; s < STAGES; ++s) barrier_init(shared.full(s), 1), barrier_init(shared.empty(s), reading_warps);
+}
+
 // ---- Fetching operands ----
 
 // The first row of a tile, as a place in the grid of windows.
