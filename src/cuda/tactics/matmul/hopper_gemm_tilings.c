@@ -184,7 +184,7 @@ static bool tiling_suits(const Gemm *gemm, const GemmParameters *p, int64_t step
   return !(p->b_transposed && t->columns % (64 << t->paired)) && !(p->promotion && t->turns);
 }
 
-// A stagger pays where tiles are large enough to be bound by their products, and a block has another one to go on to.
+// A stagger pays where tiles are large enough to be bound by their products, but not in a pair that has only one each.
 // With fewer steps than stages, a warpgroup could be a whole tile ahead, and arrive at its barrier twice.
 static int stagger_of(const Backend *backend, const Group *group, const GemmParameters *p, int64_t steps) {
   enum { SMALLEST_TILE = 128 * 128 };
@@ -193,8 +193,8 @@ static int stagger_of(const Backend *backend, const Group *group, const GemmPara
   const bool suits = group->anchor->op == OP_MATMUL && !t->turns && t->groups > 1 && t->occupancy == 1 &&
                      t->split == 1 && !t->tail && !p->promotion && p->across == 1 && !p->table_bytes &&
                      p->rows * t->columns >= SMALLEST_TILE && steps >= p->stages;
-  return suits && backend_typical(backend, gemm_units(gemm, p)) > gemm_most_clusters(backend, gemm, t) ? p->stages - 1
-                                                                                                       : 0;
+  const bool is_alone = backend_typical(backend, gemm_units(gemm, p)) <= gemm_most_clusters(backend, gemm, t);
+  return suits && !(is_alone && t->paired) ? p->stages - 1 : 0;
 }
 
 Epilogue gemm_epilogue(const Gemm *gemm, const GemmParameters *p) {
