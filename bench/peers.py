@@ -121,7 +121,7 @@ def prepare(name: str, network: Network, peer: str) -> tuple[Callable[..., Any],
     return fused_resnet(network.model) if HAS_GPU and name in ("resnet50", "resnet101", "resnet152") else run, inputs
 
 
-def median_ms(run: Callable[..., Any], inputs: Sequence[Any]) -> float:
+def median_ms(run: Callable[..., Any], inputs: Sequence[Any], warm_up_ms: float = 0) -> float:
     """Of replays of a CUDA graph. Without a GPU it is of a few plain calls, which only shows that a case works."""
     with torch.no_grad():
         if not HAS_GPU:
@@ -133,6 +133,11 @@ def median_ms(run: Callable[..., Any], inputs: Sequence[Any]) -> float:
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph):
                 run(*inputs)
+            end = time.perf_counter() + warm_up_ms / 1e3
+            while time.perf_counter() < end:
+                for _ in range(2):
+                    graph.replay()
+                torch.cuda.synchronize()
             marks = [torch.cuda.Event(enable_timing=True) for _ in range(WARM_UPS + REPLAYS + 1)]
             for mark in marks:
                 graph.replay()

@@ -134,9 +134,9 @@ def test_assignments_to_every_third_row(ferrule: Ferrule, gpu: Ferrule, rng: Gen
     """x[1::3] = u alone and then with the other rows, and x[3::3] = u, which leaves out the first."""
     model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["" : 18]>
     graph (float[6, n] x, float[2, n] u, float[1, n] v) => (float[6, n] some, float[6, n] all, float[6, n] late)
-        <int64[2, 1] first = {0, 3}, int64[2, 1] second = {1, 4}, int64[2, 1] third = {-4, -1}, int64[1, 1] next = {3}> {
+        <int64[2, 1] first = {0, 3}, int64[2, 1] second = {1, 4}, int64[2, 1] third = {-4, -1}, int64[1, 1] end = {3}> {
       a = Neg(u)  b = Exp(u)  some = ScatterND(x, second, u)  most = ScatterND(some, third, a)
-      all = ScatterND(most, first, b)  late = ScatterND(x, next, v)
+      all = ScatterND(most, first, b)  late = ScatterND(x, end, v)
     }""")
     feeds = [{"x": normal(rng, 6, n), "u": normal(rng, 2, n), "v": normal(rng, 1, n)} for n in (1, 9)]
     for device in (ferrule, gpu):
