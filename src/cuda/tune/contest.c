@@ -6,6 +6,7 @@
 #include "cuda/audit.h"
 #include "cuda/codegen/compiler.h"
 #include "cuda/tune/problem.h"
+#include "cuda/tune/rivals.h"
 #include "cuda/tune/trial.h"
 
 // By optimisation level.
@@ -184,13 +185,40 @@ static void settle(const Tuner *tuner, Problem *problem, const Candidate *best, 
   timing_cache_add(tuner->cache, &(Timing){solution_key(problem), best->configuration, problem->microseconds});
 }
 
-static void choose_winner(const Contest *contest, Runner *runners, int count) {
+static void log_runner(const Contest *contest, const Runner *runner) {
+  const Block *steps = trial_steps(contest->trial, runner->entry);
+  const Label *label = first_label(steps);
+  report_log(contest->tuner->backend->options->reporter, FERRULE_LOG_VERBOSE,
+             "tried '%s' with %s %s: %.2f us, estimated %.2f%s", first_node(label), label->tactic, label->configuration,
+             runner->microseconds, runner->candidate->microseconds,
+             flaw_of(trial_backend(contest->trial), steps) ? ", spills" : "");
+}
+
+typedef struct Race {
+  Trial *trial;
+  const Runner *runners;
+  int replays;
+} Race;
+
+static double time_runner(void *argument, int index) {
+  const Race *race = argument;
+  return trial_time(race->trial, race->runners[index].entry, race->runners[index].microseconds, race->replays);
+}
+
+static void rank(const Contest *contest, Runner *runners, int count, int replays) {
+  Arena *scratch = arena_open();
+  double *times = arena_new(scratch, double, count);
+  time_rivals(time_runner, &(Race){contest->trial, runners, replays}, count, times);
+  for (int i = 0; i < count; ++i) runners[i].microseconds = times[i];
   qsort(runners, (size_t)count, sizeof(Runner), compare_runners);
-  const int finalists = (int)min_i64(count, FINALISTS);
+  arena_close(scratch);
+}
+
+static void choose_winner(const Contest *contest, Runner *runners, int count) {
+  rank(contest, runners, count, QUICK_REPLAYS);
+  for (int i = 0; contest->tuner->backend->options->level >= 4 && i < count; ++i) log_runner(contest, &runners[i]);
   // A lone runner is timed well too, since an offer may be measured against it.
-  for (Runner *r = runners; r < runners + finalists; ++r)
-    r->microseconds = trial_time(contest->trial, r->entry, r->microseconds, CAREFUL_REPLAYS);
-  qsort(runners, (size_t)finalists, sizeof(Runner), compare_runners);
+  rank(contest, runners, (int)min_i64(count, FINALISTS), CAREFUL_REPLAYS);
   settle(contest->tuner, contest->problem, runners[0].candidate, runners[0].microseconds);
 }
 
@@ -209,7 +237,6 @@ static void solve_on_card(void *argument) {
   const Contest *contest = argument;
   Problem *problem = contest->problem;
   Trial *trial = contest->trial;
-  const CudaOptions *options = contest->tuner->backend->options;
   Arena *arena = arena_open();
   trial_prepare(trial, arena, problem->point);
   Vec(Runner) runners = {0};
@@ -218,13 +245,7 @@ static void solve_on_card(void *argument) {
     const int *entry = table_get(&contest->entries, &candidate->configuration, sizeof candidate->configuration);
     if (!entry || flaw_of(trial_backend(trial), trial_steps(trial, *entry)) == FLAW_CANNOT_RUN) continue;
     if (!admits(&shortlist, candidate) || !passes_check(contest, *entry)) continue;
-    const Runner runner = {candidate, *entry, trial_time(trial, *entry, estimate_of(problem), QUICK_REPLAYS)};
-    const Label *label = first_label(trial_steps(trial, *entry));
-    if (options->level >= 4)
-      report_log(options->reporter, FERRULE_LOG_VERBOSE, "tried '%s' with %s %s: %.2f us, estimated %.2f%s",
-                 first_node(label), label->tactic, label->configuration, runner.microseconds, candidate->microseconds,
-                 flaw_of(trial_backend(trial), trial_steps(trial, *entry)) ? ", spills" : "");
-    vec_push(arena, &runners, runner);
+    vec_push(arena, &runners, (Runner){candidate, *entry, estimate_of(problem)});
   }
   if (runners.items) {
     choose_winner(contest, runners.items, runners.count);
