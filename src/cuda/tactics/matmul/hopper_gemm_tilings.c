@@ -351,6 +351,19 @@ static double fetched_bytes(const Backend *backend, const HopperGemmWork *w) {
   return w->load * backend->target.processors * w->steps * (w->row_bytes + w->weight_bytes / weight_users);
 }
 
+// The share by which a convolution with resident weights is slower in a network than in its trial.
+static double resident_handicap(const Group *group, const GemmParameters *p, const HopperGemmWork *w) {
+  enum { NARROW_COLUMNS = 64, MANY_TILES = 4, DEEP_BYTES = 2 << 10 };
+  const double refetching = 0.2, late_operands = 0.03;
+  const Tiling *t = &p->tiling;
+  if (!t->resident || !t->turns || t->strips || group->anchor->op != OP_CONV) return 0;
+  // Narrow tiles of a deep layer fetch its rows many times over. They can win a trial, but lose to wider ones in a run.
+  if (t->columns <= NARROW_COLUMNS && p->columns >= MANY_TILES * t->columns && w->steps * p->step_bytes >= DEEP_BYTES)
+    return refetching;
+  // With a residual to wait for, two warpgroups tie with three in a trial, and are slower in a run.
+  return t->groups == 2 && p->prefetch ? late_operands : 0;
+}
+
 static Candidate estimate(Backend *backend, const Group *group, const GemmParameters *p, Bindings *shapes) {
   const double needless_us = 10, needless_factor = 1.5, crowding_share = 0.25, crowding_free_us = 3.5,
                pair_wait_us = 0.4, cluster_wait_us = 0.2, long_pair_wait_us = 1.2, long_us = 80;
@@ -375,6 +388,7 @@ static Candidate estimate(Backend *backend, const Group *group, const GemmParame
   if (t->paired) candidate.handicap = is_matmul && (t->groups > 2 || w.load <= 1) ? long_pair_wait_us : pair_wait_us;
   // A larger cluster, too, waits longer behind another kernel than behind a copy of itself.
   if (t->split > 2) candidate.handicap += cluster_wait_us;
+  candidate.handicap += candidate.microseconds * resident_handicap(group, p, &w);
   candidate.microseconds += candidate.handicap;
   if (is_matmul) candidate.fetched_bytes = fetched_bytes(backend, &w);
   memcpy(candidate.configuration.knobs, t, sizeof *t);
