@@ -24,6 +24,8 @@ typedef enum AttentionInput {
 } AttentionInput;
 
 enum { BLOCK_QUERIES = 64, BLOCK_KEYS = 16 };
+// Nearly all the blocks of plain padding are hidden or clear, so their table pays from this many keys on.
+enum { FEWEST_PADDED_KEYS = 256 };
 
 typedef enum BlockFact {
   BLOCK_HIDDEN = 1, // every key gets a weight of 0

@@ -6,8 +6,7 @@
 
 #include "passes/recover/mask_terms.h"
 
-// Nearly all the blocks of plain padding are of one kind or the other, so its table pays from fewer keys on.
-enum { FEWEST_KEYS = 513, FEWEST_PADDED_KEYS = 256, MOST_DEPTH = 8 };
+enum { FEWEST_KEYS = 513, MOST_DEPTH = 8 };
 
 // The part of a mask that may hide keys, which is what is left without its biases.
 typedef struct Gate {

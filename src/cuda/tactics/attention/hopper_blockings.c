@@ -104,8 +104,8 @@ static bool is_small(const Problem *problem) {
 
 // True if the pipeline gains much by leaving a padding mask out of most blocks.
 static bool favours_pipeline(const Problem *problem, const AttentionParameters *a) {
-  enum { FEWEST_KEYS = 256 };
-  return a->summarised && mask_is_padding(problem->group) && !is_small(problem) && problem->extents.keys >= FEWEST_KEYS;
+  return a->summarised && mask_is_padding(problem->group) && !is_small(problem) &&
+         problem->extents.keys >= FEWEST_PADDED_KEYS;
 }
 
 static int64_t tile_count(const Problem *problem, const HopperTiling *t, int queries) {

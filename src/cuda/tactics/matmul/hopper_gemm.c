@@ -285,9 +285,8 @@ void gemm_finish_kernel(KernelWriter *k, Block *block, const Group *group, const
   label->bytes = size_plus(label->bytes, (int64_t)gemm->packed->weights.size << p->gated);
   const int chunks = (t->blocks * t->columns / 2 / p->width >> p->gated) / t->split;
   const bool addition_overwrites = whole->overwriter >= group->outputs.count; // which it does after the last load
-  const Epilogue epilogue = gemm_epilogue(gemm, p);
-  k->reads_late = !addition_overwrites && epilogue_loaded_registers(group, &epilogue, p->width) &&
-                  p->ahead < min_i64(4ll * t->blocks, chunks);
+  k->reads_late =
+      !addition_overwrites && gemm_loaded_registers(group, p) && p->ahead < min_i64(4ll * t->blocks, chunks);
   kernel_finish(k, block, label);
 }
 

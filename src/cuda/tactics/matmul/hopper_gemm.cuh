@@ -168,9 +168,10 @@ DEVICE void produce(const Arguments &args, SharedMemory shared, const Work &work
   // Weights do not depend on the kernel before this one, so the ring is primed with them while it ends. That has often
   // ended already, and the first rows would then queue behind any further stages.
   constexpr int MOST_PRIMED = 2;
+  static_assert(MOST_PRIMED <= P.stages, "");
   const bool idle = T.tail && work.first >= work.units;
   Unit unit = unit_at(args, work, idle ? 0 : work.first);
-  int primed = P.batched || idle ? 0 : min(min(MOST_PRIMED, P.stages), unit.end_step - unit.first_step);
+  int primed = P.batched || idle ? 0 : min(MOST_PRIMED, unit.end_step - unit.first_step);
 #pragma unroll 1
   for (int s = 0; s < primed; ++s) load_weights(args, shared, work.rank, s, unit, unit.first_step + s);
   await_predecessors();

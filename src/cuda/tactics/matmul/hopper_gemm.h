@@ -102,8 +102,9 @@ GemmParameters gemm_problem(const Backend *backend, const Group *group, const Ti
 // Fills in everything. False if the tiling cannot serve the group.
 bool gemm_resources(const Backend *backend, const Group *group, const Tiling *tiling, GemmParameters *p);
 
-// The epilogue, as that kernel runs it.
+// The epilogue, as that kernel runs it, and the registers of its EpilogueLoaded.
 Epilogue gemm_epilogue(const Gemm *gemm, const GemmParameters *p);
+int gemm_loaded_registers(const Group *group, const GemmParameters *p);
 
 // Sets the threads and their registers for a tile of this many sums each, and returns a consumer's registers.
 int gemm_share_registers(int sums, GemmParameters *p);

@@ -193,8 +193,9 @@ static int stagger_of(const Backend *backend, const Group *group, const GemmPara
   const bool suits = group->anchor->op == OP_MATMUL && !t->turns && t->groups > 1 && t->occupancy == 1 &&
                      t->split == 1 && !t->tail && !p->promotion && p->across == 1 && !p->table_bytes &&
                      p->rows * t->columns >= SMALLEST_TILE && steps >= p->stages;
-  const bool is_alone = backend_typical(backend, gemm_units(gemm, p)) <= gemm_most_clusters(backend, gemm, t);
-  return suits && !(is_alone && t->paired) ? p->stages - 1 : 0;
+  const bool pays =
+      suits && (!t->paired || backend_typical(backend, gemm_units(gemm, p)) > gemm_most_clusters(backend, gemm, t));
+  return pays ? p->stages - 1 : 0;
 }
 
 Epilogue gemm_epilogue(const Gemm *gemm, const GemmParameters *p) {
@@ -202,6 +203,11 @@ Epilogue gemm_epilogue(const Gemm *gemm, const GemmParameters *p) {
   const bool places_are_rows = !p->batched && !p->transposed && !p->strip_gap && !p->head && gemm_lines(*p) == 1;
   if (p->lending && places_are_rows) epilogue.alike_rows = 64 * p->tiling.blocks;
   return epilogue;
+}
+
+int gemm_loaded_registers(const Group *group, const GemmParameters *p) {
+  const Epilogue epilogue = gemm_epilogue(group->detail, p);
+  return epilogue_loaded_registers(group, &epilogue, p->width);
 }
 
 // Those of the epilogue's constants: for the chunk at hand, and what a thread holds to lend.
@@ -226,8 +232,7 @@ static bool fit_registers(const Group *group, GemmParameters *p) {
   const int room = gemm_share_registers(held, p) - held - WORKING_REGISTERS - p->width - gemm->additions.registers -
                    t->blocks * gemm->additions.block_registers;
   choose_lending(group, room, p);
-  const Epilogue epilogue = gemm_epilogue(gemm, p);
-  const int loaded = epilogue_loaded_registers(group, &epilogue, p->width), constants = constant_registers(group, p);
+  const int loaded = gemm_loaded_registers(group, p), constants = constant_registers(group, p);
   const int spare = room - constants;
   p->ahead = loaded ? (int)max_i64(1, min_i64((sums / p->width >> p->gated) / t->split, spare / loaded)) : 1;
   const int kept = (t->columns / (4 * p->width) - 1) * constants + 2 * sums / p->width * loaded;
@@ -338,8 +343,7 @@ static HopperGemmWork work_of(Backend *backend, const Group *group, const GemmPa
   }
   w.row_bytes = gemm_shared(*p).row_bytes;
   w.weight_bytes = gemm_shared(*p).weight_bytes;
-  const Epilogue epilogue = gemm_epilogue(gemm, p);
-  if (epilogue_loaded_registers(group, &epilogue, p->width)) w.waits = (double)ceil_div(chunks, p->ahead) - 1;
+  if (gemm_loaded_registers(group, p)) w.waits = (double)ceil_div(chunks, p->ahead) - 1;
   note_footprint(backend, group, shapes, &w);
   if (weights_leave_l2(backend, gemm))
     w.refetched_bytes = (double)(gemm->columns.constant * column_bytes(gemm)) * (t->banded ? 1 : ceil(w.load));
