@@ -71,13 +71,15 @@ cluster-test: all
 	FERRULE_CLUSTER_TEST=1 FERRULE_BUILD=$(BUILD) $(PYTHON) -m pytest -q -rsP tests/python/test_ray.py -k two_nodes $(ARGS)
 
 # The tests again, under AddressSanitizer and UBSan, which then also watch the kernels that the stand-in runs.
+# GCC 12's runtime can misread the thread-local storage of a library that dlopen loaded, and crash in its leak check.
+sanitize: asan_tls := intercept_tls_get_addr=0
 sanitize:
 	@$(SETUP) test
 	@$(call python_packages,test)
 	@$(call configure,$(BUILD)-asan,-DFERRULE_SANITIZE=address$(comma)undefined -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS_DEBUG=-Og)
 	cmake --build $(BUILD)-asan -j $(JOBS)
-	ctest --test-dir $(BUILD)-asan -j $(JOBS) --output-on-failure --no-tests=error
-	ASAN_OPTIONS=exitcode=99 UBSAN_OPTIONS=exitcode=99 FERRULE_BUILD=$(BUILD)-asan \
+	ASAN_OPTIONS=$(asan_tls) ctest --test-dir $(BUILD)-asan -j $(JOBS) --output-on-failure --no-tests=error
+	ASAN_OPTIONS=exitcode=99:$(asan_tls) UBSAN_OPTIONS=exitcode=99 FERRULE_BUILD=$(BUILD)-asan \
 	  $(PYTHON) -m pytest -q -n $(JOBS) -m 'not slow' $(ARGS)
 
 # The tests of threads, under ThreadSanitizer. It cannot cope with the wide address randomisation of recent kernels.
